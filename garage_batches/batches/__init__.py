@@ -1,0 +1,1 @@
+"""The batch types, and single steps."""

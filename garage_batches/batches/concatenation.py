@@ -1,0 +1,63 @@
+"""Joining whole batches."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from garage_batches.core.arrays import device_of
+from garage_batches.core.comparing import spec_difference
+from garage_batches.core.errors import BatchError
+from garage_batches.core.joining import join_infos, join_leaves
+from garage_batches.core.nest import map_leaves
+from garage_batches.core.schema import schema, trusted
+
+B = TypeVar("B")
+
+
+def concatenate(cls: type[B], batches: Sequence[Any], fill_missing: bool) -> B:
+    """Join batches of the type `cls`, field by field."""
+    if not batches:
+        raise BatchError("concatenate() needs at least one batch.")
+    first = batches[0]
+    for index, batch in enumerate(batches):
+        _check_alike(cls, first, batch, index)
+    # An empty batch has no step that lacks an info or needs a wider dtype.
+    stored = [batch.__dict__ for batch in batches if len(batch)] or [first.__dict__]
+    fields: dict[str, Any] = {}
+    for field in schema(cls):
+        parts = [part[field.name] for part in stored]
+        specs = field.specs(first.env_spec)
+        if specs is None:
+            counted = "rewards" if field.axis == "step" else "lengths"
+            fields[field.name] = join_infos(
+                parts,
+                [tuple(part[counted].shape) for part in stored],
+                field.argument,
+                fill_missing=fill_missing,
+                device=device_of(first.rewards),
+            )
+        elif all(part is None for part in parts):
+            fields[field.name] = None
+        elif any(part is None for part in parts):
+            raise BatchError(f"Only some of the batches have {field.name}.", field.name)
+        else:
+            fields[field.name] = map_leaves(join_leaves, specs, *parts)
+    return trusted(cls, first.env_spec, fields)
+
+
+def _check_alike(cls: type, first: Any, batch: Any, index: int) -> None:
+    if batch.__class__ is not cls:
+        raise TypeError(
+            f"{cls.__name__}.concatenate() takes {cls.__name__} objects as separate arguments, "
+            f"but argument {index} is of type {type(batch).__name__}."
+        )
+    if difference := spec_difference(first.env_spec, batch.env_spec):
+        raise BatchError(f"Batches 0 and {index} have different specs: {difference}.", "env_spec")
+    ours, theirs = first.rewards, batch.rewards
+    if device_of(ours) != device_of(theirs):
+        here, there = (device_of(x) or "numpy" for x in (ours, theirs))
+        raise BatchError(f"Batch 0 is on {here}, but batch {index} is on {there}.")
+    if ours.shape[1:] != theirs.shape[1:]:
+        raise BatchError(
+            f"Segments are joined by environment, but batch 0 has {ours.shape[1]} steps in each "
+            f"and batch {index} has {theirs.shape[1]}."
+        )

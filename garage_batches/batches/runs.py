@@ -1,0 +1,227 @@
+"""What the two run types share: runs of consecutive steps, end to end on one axis."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.batches import indexing, lists
+from garage_batches.batches.attributes import derived, infos_property
+from garage_batches.batches.base import Batch
+from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.batches.typevars import ActT, ArrayT, Infos, ObsT
+from garage_batches.core import arrays
+from garage_batches.core.arrays import Array
+from garage_batches.core.checks import Sizes
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import BatchError
+from garage_batches.core.freezing import freeze
+from garage_batches.core.joining import join_leaves
+from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.schema import LENGTH, along, schema, trusted
+from garage_batches.core.spaces import Leaf
+from garage_batches.core.step_type import FIRST, MID, TERMINAL, StepType
+from garage_batches.core.values import check_leaf
+
+
+def _padded(name: str) -> Any:
+    def pad(batch: "RunBatch[Any, Any, Any]") -> Nest:
+        valids = batch.valids
+
+        def pad_leaf(x: Array) -> Array:
+            padded = arrays.zeros((*valids.shape, *x.shape[1:]), x)
+            arrays.put(padded, valids, x)
+            return freeze(padded)
+
+        return map_leaves(pad_leaf, getattr(batch, name))
+
+    return property(pad, doc=f"`{name}` as [runs, T, ...], zero where `valids` is false.")
+
+
+@attrs.frozen(init=False, eq=False, repr=False, slots=False, kw_only=True)
+class RunBatch(Batch[ObsT, ActT, ArrayT]):
+    """A `TrajectoryBatch` or an `EpisodeBatch`: R runs of N steps in all, laid end to end.
+
+    `len`, indexing and `split()` count runs. The constructors check every row and take ownership
+    of the arrays, which become read-only.
+
+    Attributes:
+        env_spec: The spaces that the data fits.
+        observations: [N, ...], or a dict or tuple of such arrays, as the space says.
+        last_observations: [R, ...], what each run's last action led to.
+        actions: [N, ...].
+        rewards: [N] real numbers.
+        step_types: [N] `StepType` values. Bool `terminals=` may be given instead: true is
+            TERMINAL, and a run whose last one is false is cut.
+        lengths: [R] positive integers that sum to N.
+        env_infos: A dict, which may nest, of [N, ...] arrays.
+        agent_infos: Likewise.
+        episode_infos_by_episode: The constructor's `episode_infos`, a dict of [R, ...] arrays.
+    """
+
+    lengths: ArrayT = attrs.field(metadata=along("run", LENGTH))
+    last_observations: ObsT = attrs.field(metadata=along("run", "observation"))
+    episode_infos_by_episode: Infos = attrs.field(
+        alias="episode_infos", metadata=along("run", "infos")
+    )
+
+    _anchor = "lengths"
+    _ragged = "step"
+
+    @classmethod
+    def _sizes(cls, fields: dict[str, Nest]) -> Sizes:
+        lengths = fields["lengths"]
+        if lengths.ndim != 1:
+            message = f"lengths has shape {lengths.shape}, but must be one-dimensional."
+            raise BatchError(message, "lengths")
+        check_leaf(LENGTH, lengths, "lengths")
+        offsets = fields["_offsets"] = arrays.offsets_of(lengths)
+        return {"step": (offsets.item(-1),), "run": lengths.shape}
+
+    @classmethod
+    def _complete(cls, fields: dict[str, Nest]) -> None:
+        offsets = fields["_offsets"]
+        starts = offsets[:-1]
+        name = "step_types"
+        if fields[name] is None:
+            first = np.zeros(offsets[-1], bool)
+            first[starts] = fields.get("from_reset", True)
+            fields[name], name = StepType.from_flags(fields["terminals"], False, first), "terminals"
+        step_types = fields["step_types"]
+        lasts = offsets[1:] - 1
+        ended = step_types.take(lasts) >= TERMINAL
+        # Only a FIRST that starts a run and an end that closes one may differ from MID.
+        placed = np.count_nonzero(ended) + len(starts) - np.count_nonzero(step_types.take(starts))
+        if np.count_nonzero(step_types != MID) != placed:
+            raise _misplaced(step_types, offsets, name)
+        cls._check_endings(ended, lasts, name)
+
+    @classmethod
+    def _check_endings(cls, ended: NDArray[np.bool_], lasts: NDArray[np.int64], name: str) -> None:
+        """Refuse the ways of ending that this type cannot hold. `name` is the field to blame."""
+
+    @functools.cached_property
+    def _offsets(self) -> NDArray[np.int64]:
+        return arrays.offsets_of(self.lengths)
+
+    def _read_rows(self, name: str, rows: Array) -> Nest:
+        return map_leaves(lambda x: arrays.take(x, rows), self.__dict__[name])
+
+    @derived
+    def next_observations(self) -> ObsT:
+        """[N, ...], the observation that followed each step, within its own run."""
+        lasts = self._offsets[1:] - 1
+
+        def shift(leaf: Leaf, x: Array, last: Array) -> Array:
+            # Joining on the final row settles a dtype that holds both arrays' values.
+            shifted = join_leaves(leaf, x[1:], last[-1:])
+            arrays.put(shifted, lasts, last)
+            return shifted
+
+        following: ObsT = map_leaves(
+            shift, self.env_spec._observation_leaves, self.observations, self.last_observations
+        )
+        return following
+
+    @derived
+    def episode_infos(self) -> Infos:
+        """`episode_infos_by_episode` with each run's row repeated for each of its steps."""
+        infos = self.episode_infos_by_episode
+        runs = self._run_of_step() if infos else None
+        repeated: Infos = map_leaves(lambda x: arrays.take(x, runs), infos)
+        return repeated
+
+    def _run_of_step(self) -> Array:
+        lengths: Array = self.lengths
+        if arrays.is_tensor(lengths):
+            repeat = arrays.library(lengths).repeat_interleave
+            return repeat(lengths.long(), output_size=self.num_steps)
+        return np.repeat(np.arange(len(self)), np.diff(self._offsets))
+
+    @derived
+    def total_rewards(self) -> ArrayT:
+        """[R], the undiscounted sum of each run's rewards, in float64."""
+        rewards: Array = self.rewards
+        totals: Array
+        if arrays.is_tensor(rewards):
+            rewards = rewards.double()
+            totals = rewards.new_zeros(len(self)).index_add_(0, self._run_of_step(), rewards)
+        else:
+            totals = np.add.reduceat(rewards, self._offsets[:-1], dtype=np.float64)
+        return totals  # type: ignore[no-any-return]
+
+    @property
+    def observations_list(self) -> list[ObsT]:
+        """Each run's observations, without its last one."""
+        return self._by_run(self.observations)
+
+    @property
+    def actions_list(self) -> list[ActT]:
+        """Each run's actions."""
+        return self._by_run(self.actions)
+
+    def _by_run(self, nest: Nest) -> list[Nest]:
+        return list(indexing.cut(nest, indexing.spans_between(self._offsets.tolist())))
+
+    @derived
+    def valids(self) -> ArrayT:
+        """[R, T] bools, true at real steps. T is the longest run, or `max_episode_length`."""
+        lengths = np.diff(self._offsets)
+        width = max(self.env_spec.max_episode_length or 0, lengths.max(initial=0))
+        valids = np.arange(width) < lengths[:, None]
+        return arrays.to_device(valids, arrays.device_of(self.rewards))  # type: ignore[no-any-return]
+
+    padded_observations = _padded("observations")
+    padded_next_observations = _padded("next_observations")
+    padded_actions = _padded("actions")
+    padded_rewards = _padded("rewards")
+    padded_step_types = _padded("step_types")
+    padded_env_infos = _padded("env_infos")
+    padded_agent_infos = _padded("agent_infos")
+
+    def to_time_steps(self) -> TimeStepBatch[ObsT, ActT, ArrayT]:
+        """The steps as independent transitions, in order. Only what is new takes memory."""
+        fields = {field.name: getattr(self, field.name, None) for field in schema(TimeStepBatch)}
+        return trusted(TimeStepBatch, self.env_spec, fields)
+
+    @classmethod
+    def from_list(cls, env_spec: EnvSpec, paths: Iterable[Mapping[str, Any]]) -> Self:
+        """Join paths, one dict per run. The arrays are copied, and may be lists or tensors.
+
+        A path has T `actions` and `rewards`; T + 1 `observations`, or T with `next_observations`;
+        and `step_types`, or else `dones` (true is TERMINAL). The three infos and `from_reset`
+        are optional.
+        """
+        read = functools.partial(lists.path_arguments, whole=cls._unit == "episode")
+        return lists.read_dicts(cls, env_spec, lists.with_episode_axis(paths), "path", read)
+
+    def to_list(self) -> list[dict[str, Any]]:
+        """One path per run, which `from_list` reads back. `episode_infos` keep an axis of 1."""
+        paths = [run._arguments() for run in self.split()]
+        for path, following in zip(paths, self._by_run(self.next_observations), strict=True):
+            del path["env_spec"], path["lengths"], path["last_observations"]
+            path["next_observations"] = following
+        return paths
+
+
+RunBatch.episode_infos_by_episode = infos_property("episode_infos_by_episode")
+
+
+def _misplaced(step_types: NDArray[Any], offsets: NDArray[np.int64], name: str) -> BatchError:
+    starts, lasts = offsets[:-1], offsets[1:] - 1
+    odd = step_types != MID
+    odd[starts] &= step_types[starts] != FIRST
+    odd[lasts] &= step_types[lasts] < TERMINAL
+    row = int(odd.argmax())
+    run = int(np.searchsorted(lasts, row))
+    step_type = StepType(step_types[row])
+    return BatchError(
+        f"{name} marks row {row} as {step_type.name}, but only a run's "
+        f"{'first' if step_type == FIRST else 'last'} step can be that, and by lengths run {run} "
+        f"covers rows {starts[run]} to {lasts[run]}.",
+        name,
+        row=row,
+    )

@@ -1,0 +1,100 @@
+"""Independent transitions."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.batches.attributes import infos_property
+from garage_batches.batches.base import Batch
+from garage_batches.batches.construction import construct
+from garage_batches.batches.lists import read_dicts
+from garage_batches.batches.typevars import ActT, ArrayT, Infos, ObsT
+from garage_batches.core.checks import Sizes
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.nest import Nest
+from garage_batches.core.schema import DISCOUNT, along, contents
+from garage_batches.core.step_type import StepType
+
+
+@attrs.frozen(init=False, eq=False, repr=False, slots=False, kw_only=True)
+class TimeStepBatch(Batch[ObsT, ActT, ArrayT]):
+    """N transitions, in any order. `len`, indexing and `split()` count steps.
+
+    The constructor checks every row and takes ownership of the arrays, which become read-only.
+
+    Attributes:
+        env_spec: The spaces that the data fits.
+        observations: [N, ...], or a dict or tuple of such arrays, as the space says.
+        actions: [N, ...], likewise.
+        rewards: [N] real numbers.
+        next_observations: [N, ...], what each action led to.
+        step_types: [N] `StepType` values. Bool `terminals=` may be given instead: true is
+            TERMINAL and false is MID.
+        env_infos: A dict, which may nest, of [N, ...] arrays.
+        agent_infos: Likewise.
+        episode_infos: Likewise, one row per step.
+        discounts: [N], or None. If present, a step's target is
+            `rewards + discounts * V(next_observations)`.
+    """
+
+    next_observations: ObsT = attrs.field(metadata=along("step", "observation"))
+    episode_infos: Infos = attrs.field(metadata=along("step", "infos"))
+    discounts: ArrayT | None = attrs.field(metadata=along("step", DISCOUNT))
+
+    _unit = "step"
+    _anchor = "rewards"
+
+    def __init__(
+        self,
+        *,
+        env_spec: EnvSpec,
+        observations: ObsT,
+        actions: ActT,
+        rewards: NDArray[Any],
+        next_observations: ObsT,
+        step_types: NDArray[Any] | None = None,
+        terminals: NDArray[np.bool_] | None = None,
+        env_infos: Infos | None = None,
+        agent_infos: Infos | None = None,
+        episode_infos: Infos | None = None,
+        discounts: NDArray[Any] | None = None,
+    ) -> None:
+        construct(self, locals())
+
+    @classmethod
+    def _sizes(cls, fields: dict[str, Nest]) -> Sizes:
+        return {"step": fields["rewards"].shape[:1] or (1,)}
+
+    @classmethod
+    def _complete(cls, fields: dict[str, Nest]) -> None:
+        if fields["step_types"] is None:
+            fields["step_types"] = StepType.from_flags(fields["terminals"], False, False)
+
+    @staticmethod
+    def from_episode_batch(batch: Batch[ObsT, ActT, ArrayT]) -> "TimeStepBatch[ObsT, ActT, ArrayT]":
+        """garage's name for `batch.to_time_steps()`."""
+        return batch.to_time_steps()
+
+    from_trajectory_batch = from_episode_batch
+
+    def to_time_steps(self) -> Self:
+        """This batch itself."""
+        return self
+
+    @classmethod
+    def from_time_step_list(cls, env_spec: EnvSpec, dicts: Iterable[Mapping[str, Any]]) -> Self:
+        """Join dicts keyed by field name, each of any batch size. The arrays are copied."""
+        return read_dicts(cls, env_spec, dicts, "step")
+
+    def to_time_step_list(self) -> list[dict[str, Any]]:
+        """One dict per step, keyed by field name. Each array keeps a leading axis of 1."""
+        return [
+            {name: nest for name, nest in contents(step).items() if nest is not None}
+            for step in self.split()
+        ]
+
+
+TimeStepBatch.episode_infos = infos_property("episode_infos")

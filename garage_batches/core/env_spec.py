@@ -1,0 +1,80 @@
+"""What an environment's observations and actions look like."""
+
+import math
+import numbers
+from typing import Any, Self
+
+import attrs
+
+from garage_batches.core.errors import BatchError
+from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.spaces import leaf_specs
+
+
+def _episode_limit(limit: float | None) -> int | None:
+    if limit is None or limit == math.inf:
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or limit < 1 or limit % 1:
+        raise BatchError(
+            f"max_episode_length must be a positive integer or None, but is {limit!r}.",
+            "max_episode_length",
+        )
+    return int(limit)
+
+
+@attrs.frozen(unsafe_hash=False)
+class EnvSpec:
+    """The spaces that a batch must fit. Frozen, hashable, and compared by what it admits.
+
+    The spaces are read once, here, so changing one afterwards does not change the spec.
+
+    Attributes:
+        observation_space: A Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict or Tuple space,
+            from gymnasium, akro or old gym.
+        action_space: Likewise.
+        max_episode_length: The time limit, if there is one. It sets the width of padded arrays;
+            longer episodes are accepted.
+        strict_bounds: Refuse values outside a float Box, instead of warning about them.
+    """
+
+    observation_space: Any = attrs.field(eq=False)
+    action_space: Any = attrs.field(eq=False)
+    max_episode_length: int | None = attrs.field(default=None, converter=_episode_limit)
+    strict_bounds: bool = attrs.field(default=False, kw_only=True, converter=bool)
+    _observation_leaves: Nest = attrs.field(init=False, repr=False)
+    _action_leaves: Nest = attrs.field(init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        for role in ("observation", "action"):
+            specs = leaf_specs(getattr(self, f"{role}_space"), f"{role}_space")
+            object.__setattr__(self, f"_{role}_leaves", specs)
+
+    def __hash__(self) -> int:
+        specs = frozenset(leaves((self._observation_leaves, self._action_leaves)))
+        return hash((specs, self.max_episode_length))
+
+    @classmethod
+    def from_env(cls, env: Any) -> Self:
+        """Read the spec of a single environment, or of one member of a vector environment."""
+        prefix = "single_" if hasattr(env, "single_observation_space") else ""
+        return cls(
+            getattr(env, f"{prefix}observation_space"),
+            getattr(env, f"{prefix}action_space"),
+            _time_limit(env),
+        )
+
+
+def _time_limit(env: Any) -> int | None:
+    if hasattr(env, "single_observation_space") and hasattr(env.unwrapped, "get_attr"):
+        spec = env.unwrapped.get_attr("spec")[0]
+    else:
+        spec = getattr(env, "spec", None)
+    # A TimeLimit around an unregistered environment has no spec to declare its limit in.
+    while spec is None and env is not None and "_max_episode_steps" not in vars(env):
+        env = vars(env).get("env")
+    limit: int | None = (
+        getattr(env, "_max_episode_steps", None)
+        if spec is None
+        else getattr(spec, "max_episode_steps", None)
+    )
+    return limit

@@ -1,0 +1,60 @@
+"""Nests: dicts and tuples, to any depth, with arrays at the leaves."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeAlias
+
+from garage_batches.core.errors import KeyPath
+
+Nest: TypeAlias = Any
+
+MAX_DEPTH = 64
+"""Spaces and infos that nest deeper than this are refused."""
+
+
+class FrozenDict(dict[Any, Any]):
+    """A read-only dict. `copy()` and `|` give plain ones."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("A batch's dicts are read-only. Use evolve() or with_agent_infos().")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type["FrozenDict"], tuple[dict[Any, Any]]]:
+        return FrozenDict, (dict(self),)
+
+
+EMPTY = FrozenDict()
+
+
+def map_leaves(fn: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    """Apply `fn` to the matching leaves of nests, in the first one's structure and key order."""
+    if isinstance(nest, dict):
+        if not nest:
+            return EMPTY
+        return FrozenDict(
+            {key: map_leaves(fn, sub, *[o[key] for o in others]) for key, sub in nest.items()}
+        )
+    if isinstance(nest, tuple):
+        return tuple([map_leaves(fn, *subs) for subs in zip(nest, *others, strict=True)])
+    return fn(nest, *others)
+
+
+def leaves(nest: Nest, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield each leaf with its key path, in the order that `map_leaves` visits them."""
+    if isinstance(nest, (dict, tuple)):
+        for key, sub in nest.items() if isinstance(nest, dict) else enumerate(nest):
+            yield from leaves(sub, (*path, key))
+    else:
+        yield path, nest
+
+
+def same_leaves(nest: Nest, other: Nest) -> bool:
+    """Whether two nests hold the very same objects under the same keys."""
+    if isinstance(nest, dict) and isinstance(other, dict):
+        return nest.keys() == other.keys() and all(same_leaves(nest[k], other[k]) for k in nest)
+    if isinstance(nest, tuple) and isinstance(other, tuple):
+        return len(nest) == len(other) and all(map(same_leaves, nest, other))
+    return nest is other

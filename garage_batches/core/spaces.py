@@ -1,0 +1,98 @@
+"""Spaces from gymnasium, akro and old gym, reduced to nests of leaf specs."""
+
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from garage_batches.core.errors import BatchError, KeyPath, place
+from garage_batches.core.nest import MAX_DEPTH, FrozenDict, Nest
+
+_KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Dict", "Tuple")
+
+
+@attrs.frozen
+class Leaf:
+    """What each row of one array must be.
+
+    Attributes:
+        kind: The name of the space's class, or of a field that has no space.
+        shape: The shape of one row.
+        dtype: The declared number type.
+        low: The least value of each entry. For Text, the least length.
+        high: The greatest value of each entry. For Text, the greatest length.
+        dtype_kinds: The values of numpy's `dtype.kind` that an array may have.
+        charset: The characters of a Text space.
+        floor: The greatest of `low`, so no value at or above it is too low.
+        ceiling: The least of `high`.
+    """
+
+    kind: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    low: NDArray[Any] = attrs.field(eq=attrs.cmp_using(eq=np.array_equal), hash=False)
+    high: NDArray[Any] = attrs.field(eq=attrs.cmp_using(eq=np.array_equal), hash=False)
+    dtype_kinds: str
+    charset: frozenset[str]
+    floor: float
+    ceiling: float
+
+    def __str__(self) -> str:
+        return f"{self.kind}({self.low.tolist()!s:.60}, {self.high.tolist()!s:.60}, {self.dtype})"
+
+
+def make_leaf(
+    kind: str,
+    dtype: DTypeLike,
+    low: ArrayLike,
+    high: ArrayLike,
+    dtype_kinds: str,
+    charset: frozenset[str] = frozenset(),
+) -> Leaf:
+    """Make a leaf whose rows are shaped like `low`. It keeps its own copy of the bounds."""
+    bounds_dtype = np.int64 if kind == "Text" else dtype
+    low, high = np.array(low, bounds_dtype), np.array(high, bounds_dtype)
+    low.flags.writeable = high.flags.writeable = False
+    floor, ceiling = (low.max().item(), high.min().item()) if low.size else (-np.inf, np.inf)
+    return Leaf(kind, low.shape, np.dtype(dtype), low, high, dtype_kinds, charset, floor, ceiling)
+
+
+def space_kind(space: object) -> str | None:
+    """Name the supported class that `space` derives from, without importing gym or akro."""
+    for cls in type(space).__mro__:
+        if cls.__name__ in _KINDS and cls.__module__.partition(".")[0] in ("gymnasium", "gym"):
+            return cls.__name__
+    return None
+
+
+def leaf_specs(space: Any, name: str = "space", path: KeyPath = ()) -> Nest:
+    """Reduce a space to a nest of `Leaf`, in the space's key order. `name` is for errors."""
+    if len(path) > MAX_DEPTH:
+        raise BatchError(f"{name} nests deeper than the limit of {MAX_DEPTH} levels.", name, path)
+    kind = space_kind(space)
+    if kind is None:
+        raise BatchError(
+            f"{place(name, path)} is of type {type(space).__name__}, which is not supported. "
+            f"The supported spaces are {', '.join(_KINDS)}.",
+            name,
+            path,
+        )
+    if kind == "Dict":
+        return FrozenDict({k: leaf_specs(s, name, (*path, k)) for k, s in space.spaces.items()})
+    if kind == "Tuple":
+        return tuple(leaf_specs(s, name, (*path, i)) for i, s in enumerate(space.spaces))
+    if kind == "Text":
+        charset = frozenset(space.character_set)
+        return make_leaf(kind, str, space.min_length, space.max_length, "UTO", charset)
+    dtype = np.dtype(space.dtype)
+    if kind == "Box":
+        dtype_kinds = {"f": "fiub", "b": "iub"}.get(dtype.kind, "iu")
+        return make_leaf(kind, dtype, space.low, space.high, dtype_kinds)
+    if kind == "MultiBinary":
+        return make_leaf(kind, dtype, np.zeros(space.shape), np.ones(space.shape), "iub")
+    # Python integers, because start + n may not fit the space's own dtype.
+    counts = np.asarray(space.n if kind == "Discrete" else space.nvec).astype(object)
+    start = np.broadcast_to(getattr(space, "start", 0), counts.shape).astype(object)
+    last = np.minimum(start + counts - 1, np.iinfo(dtype).max, dtype=object)
+    return make_leaf(kind, dtype, start, last, "iu")

@@ -1,0 +1,1 @@
+"""Returns and advantages, all from one recurrence."""

@@ -1,0 +1,152 @@
+"""Returns and advantages of a run batch or a segment, on numpy arrays or tensors.
+
+`values` are the values of `observations`, one per step (for a segment, of its first T columns).
+`last_values` are those of `last_observations`, and a segment's `timeout_values` those of
+`timeout_observations`. Any may carry a last axis of 1. A bootstrap that is needed and not given is
+an error; one that is not needed is ignored, even if NaN.
+
+A result is shaped like `rewards` and has no gradient. It has the library, device and float dtype
+of `values`, else of `last_values`, else of the rewards (float32 for integers).
+
+In the equations V' is the value of the next observation, or 0 after a termination, and every sum
+stops at the end of its run.
+"""
+
+from typing import Any, TypeAlias, TypeVar
+
+from garage_batches.batches.runs import RunBatch
+from garage_batches.batches.segments import SegmentBatch
+from garage_batches.targets import estimators
+from garage_batches.targets.backends import Backend
+from garage_batches.targets.estimators import VTrace, discounted_sum
+from garage_batches.targets.inputs import fraction
+from garage_batches.targets.problems import from_batch
+
+A = TypeVar("A")
+Ordered: TypeAlias = RunBatch[Any, Any, A] | SegmentBatch[Any, Any, A]
+
+
+def returns_to_go(batch: Ordered[A], *, gamma: float, backend: Backend | None = None) -> A:
+    """The discounted sum of each run's remaining rewards, with no bootstrap.
+
+        G[t] = r[t] + gamma * G[t+1]
+
+    Sutton and Barto, "Reinforcement Learning: An Introduction", 2018, chapter 3.
+    """
+    result: A = discounted_sum(from_batch(batch), gamma, 1.0, backend)
+    return result
+
+
+def bootstrapped_returns(
+    batch: Ordered[Any],
+    *,
+    gamma: float,
+    last_values: A | None,
+    timeout_values: Any = None,
+    backend: Backend | None = None,
+) -> A:
+    """Returns that count the value of what follows a time-out or a cut.
+
+        G[t] = r[t] + gamma * G[t+1], and r[t] + gamma * V'[t] at a run's last step
+
+    Pardo et al., "Time Limits in Reinforcement Learning", 2018.
+    """
+    posed = from_batch(batch, last_values=last_values, timeout_values=timeout_values)
+    result: A = discounted_sum(posed, gamma, 1.0, backend)
+    return result
+
+
+def td_errors(
+    batch: Ordered[Any],
+    values: A,
+    *,
+    gamma: float,
+    last_values: Any = None,
+    timeout_values: Any = None,
+    backend: Backend | None = None,
+) -> A:
+    """One-step temporal-difference errors.
+
+        delta[t] = r[t] + gamma * V'[t] - V[t]
+
+    Sutton, "Learning to Predict by the Methods of Temporal Differences", 1988.
+    """
+    posed = from_batch(batch, values=values, last_values=last_values, timeout_values=timeout_values)
+    result: A = discounted_sum(posed, gamma, 0.0, backend)
+    return result
+
+
+def gae(
+    batch: Ordered[Any],
+    values: A,
+    *,
+    gamma: float,
+    gae_lambda: float,
+    last_values: Any = None,
+    timeout_values: Any = None,
+    backend: Backend | None = None,
+) -> A:
+    """Generalised advantage estimates.
+
+        A[t] = r[t] + gamma * V'[t] - V[t] + gamma * lambda * A[t+1]
+
+    Schulman et al., "High-Dimensional Continuous Control Using Generalized Advantage
+    Estimation", 2016.
+    """
+    posed = from_batch(batch, values=values, last_values=last_values, timeout_values=timeout_values)
+    result: A = discounted_sum(posed, gamma, fraction("gae_lambda", gae_lambda), backend)
+    return result
+
+
+def lambda_returns(
+    batch: Ordered[Any],
+    values: A,
+    *,
+    gamma: float,
+    td_lambda: float,
+    last_values: Any = None,
+    timeout_values: Any = None,
+    backend: Backend | None = None,
+) -> A:
+    """TD(lambda) targets for a value function, which are `gae` plus the values.
+
+        G[t] = r[t] + gamma * ((1 - lambda) * V'[t] + lambda * G[t+1])
+
+    At a run's last step G[t+1] is V'[t]. Sutton and Barto, "Reinforcement Learning: An
+    Introduction", 2018, chapter 12.
+    """
+    posed = from_batch(batch, values=values, last_values=last_values, timeout_values=timeout_values)
+    decay = fraction("td_lambda", td_lambda)
+    result: A = discounted_sum(posed, gamma, decay, backend, add_values=True)
+    return result
+
+
+def vtrace(
+    batch: Ordered[Any],
+    values: A,
+    log_rhos: Any,
+    *,
+    gamma: float,
+    last_values: Any = None,
+    timeout_values: Any = None,
+    rho_clip: float = 1.0,
+    c_clip: float = 1.0,
+    backend: Backend | None = None,
+) -> VTrace[A]:
+    """Off-policy value targets and advantages. `log_rhos` is log(target / behaviour) per action.
+
+        rho[t] = min(rho_clip, exp(log_rhos[t])), and c[t] likewise with c_clip
+        v[t] = V[t] + rho[t] * (r[t] + gamma * V'[t] - V[t]) + gamma * c[t] * (v[t+1] - V[t+1])
+        A[t] = rho[t] * (r[t] + gamma * v[t+1] - V[t])
+
+    At a run's last step v[t+1] is V'[t]. Espeholt et al., "IMPALA: Scalable Distributed Deep-RL
+    with Importance Weighted Actor-Learner Architectures", 2018.
+    """
+    posed = from_batch(
+        batch,
+        values=values,
+        last_values=last_values,
+        timeout_values=timeout_values,
+        log_rhos=log_rhos,
+    )
+    return estimators.vtrace(posed, log_rhos, gamma, rho_clip, c_clip, backend)

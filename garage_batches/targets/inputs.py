@@ -1,0 +1,88 @@
+"""Checking an estimator's arguments, and bringing them to one library, device and dtype."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from garage_batches.core.arrays import Array, astype, is_tensor, to_device
+from garage_batches.core.errors import BatchError
+
+
+def fraction(name: str, value: Any, most: float = 1.0) -> float:
+    """`value` as a float from 0 to `most`. It may be a numpy scalar or a tensor of one element."""
+    try:
+        number = math.nan if isinstance(value, (str, bytes)) else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number <= most:
+        raise ValueError(f"{name} must be a number in [0, {most:g}], but is {value!r}.")
+    return number
+
+
+class Placement:
+    """Where an estimator works, and in what dtype: like the first array that it is given."""
+
+    def __init__(self, **arrays: Any) -> None:
+        devices = {name: x.device for name, x in arrays.items() if is_tensor(x)}
+        if len(devices) > 1 and len(set(devices.values())) > 1:
+            found = ", ".join(f"{name} on {device}" for name, device in devices.items())
+            raise ValueError(f"All tensors must be on one device, but found {found}.")
+        leader: Array = next((x for x in arrays.values() if hasattr(x, "dtype")), np.empty(0))
+        self.device = leader.device if is_tensor(leader) else None
+        floating = leader.is_floating_point() if self.device else leader.dtype.kind == "f"
+        self.result_dtype = leader.dtype if floating else None
+        self.dtype = np.dtype(np.float64 if floating and leader.dtype.itemsize > 4 else np.float32)
+
+    def floats(self, name: str, x: Any, shape: tuple[int, ...], rule: str) -> Array:
+        """`x` in the working dtype. It must have `shape`, to which it may add a last axis of 1."""
+        x = _shaped(name, x, shape, rule)
+        if not is_tensor(x):
+            x = x.astype(self.dtype, copy=False)
+        return _contiguous(astype(to_device(x, self.device), self.dtype))
+
+    def flags(self, name: str, x: Any, shape: tuple[int, ...]) -> Array:
+        """`x` as bools, true where it is not zero."""
+        x = _shaped(name, x, shape, "that of rewards")
+        return _contiguous(to_device(astype(x, np.bool_), self.device))
+
+    def result(self, y: Array, shape: tuple[int, ...]) -> Array:
+        """A solution, as the caller gets it."""
+        y = y.reshape(shape)
+        if self.result_dtype is None:
+            return y
+        return y.to(self.result_dtype) if self.device else y.astype(self.result_dtype, copy=False)
+
+
+def as_array(name: str, x: Any) -> Array:
+    """An array or tensor of real numbers, from one or from nested lists."""
+    if is_tensor(x):
+        real = not x.is_complex()
+    else:
+        try:
+            x = np.asarray(x)
+        except ValueError as error:
+            raise BatchError(f"{name} cannot become one array: {error}", name) from error
+        real = x.dtype.kind in "fiub"
+    if not real:
+        raise BatchError(f"{name} must hold real numbers, but has dtype {x.dtype}.", name)
+    return x
+
+
+def _shaped(name: str, x: Any, shape: tuple[int, ...], rule: str) -> Array:
+    if x is None:
+        raise BatchError(f"{name} is None, but must be an array of shape {shape}.", name)
+    x = as_array(name, x)
+    if x.shape == shape:
+        return x
+    if x.shape != (*shape, 1):
+        raise BatchError(
+            f"{name} has shape {tuple(x.shape)}, but must have shape {shape} ({rule}), "
+            "with or without a last axis of 1.",
+            name,
+        )
+    return x[..., 0]
+
+
+def _contiguous(x: Array) -> Array:
+    return x.contiguous() if is_tensor(x) else np.ascontiguousarray(x)

@@ -1,0 +1,23 @@
+"""The torch adapter. It needs the `torch` extra."""
+
+from garage_batches.core.extras import require
+
+require("torch", "torch")
+
+from garage_batches.torch.convert import (
+    TensorEpisodeBatch,
+    TensorSegmentBatch,
+    TensorTimeStepBatch,
+    TensorTrajectoryBatch,
+    to_numpy,
+    to_torch,
+)
+
+__all__ = [
+    "TensorEpisodeBatch",
+    "TensorSegmentBatch",
+    "TensorTimeStepBatch",
+    "TensorTrajectoryBatch",
+    "to_numpy",
+    "to_torch",
+]

@@ -1,0 +1,100 @@
+"""Batches whose leaves are tensors."""
+
+from typing import Any, TypeAlias, overload
+
+import attrs
+import torch
+
+from garage_batches.batches.base import BatchBase
+from garage_batches.batches.construction import check_arguments
+from garage_batches.batches.episodes import EpisodeBatch
+from garage_batches.batches.segments import SegmentBatch
+from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.batches.trajectories import TrajectoryBatch
+from garage_batches.core.arrays import is_tensor
+from garage_batches.core.schema import schema
+from garage_batches.core.transfer import to_arrays, to_tensors
+
+TensorTimeStepBatch: TypeAlias = TimeStepBatch[Any, Any, torch.Tensor]
+TensorTrajectoryBatch: TypeAlias = TrajectoryBatch[Any, Any, torch.Tensor]
+TensorEpisodeBatch: TypeAlias = EpisodeBatch[Any, Any, torch.Tensor]
+TensorSegmentBatch: TypeAlias = SegmentBatch[Any, Any, torch.Tensor]
+
+Device: TypeAlias = torch.device | str | int
+Dtype: TypeAlias = torch.dtype | None
+
+
+@overload
+def to_torch(
+    batch: TimeStepBatch[Any, Any, Any],
+    device: Device = ...,
+    dtype: Dtype = ...,
+    non_blocking: bool = ...,
+) -> TensorTimeStepBatch: ...
+@overload
+def to_torch(
+    batch: TrajectoryBatch[Any, Any, Any],
+    device: Device = ...,
+    dtype: Dtype = ...,
+    non_blocking: bool = ...,
+) -> TensorTrajectoryBatch: ...
+@overload
+def to_torch(
+    batch: EpisodeBatch[Any, Any, Any],
+    device: Device = ...,
+    dtype: Dtype = ...,
+    non_blocking: bool = ...,
+) -> TensorEpisodeBatch: ...
+@overload
+def to_torch(
+    batch: SegmentBatch[Any, Any, Any],
+    device: Device = ...,
+    dtype: Dtype = ...,
+    non_blocking: bool = ...,
+) -> TensorSegmentBatch: ...
+@overload
+def to_torch(
+    batch: Any, device: Device = ..., dtype: Dtype = ..., non_blocking: bool = ...
+) -> Any: ...
+def to_torch(
+    batch: Any, device: Device = "cpu", dtype: Dtype = None, non_blocking: bool = False
+) -> Any:
+    """Copy a batch to a device, with the same type and fields, and tensors for leaves.
+
+    Writing to a tensor never changes the numpy batch. Text and object leaves stay numpy arrays.
+
+    Args:
+        batch: Any batch, of numpy arrays or tensors.
+        device: Where the tensors go. Asking for CUDA where there is none is a RuntimeError.
+        dtype: If given, the dtype of every float leaf. The others keep theirs.
+        non_blocking: Stage the arrays in pinned memory, and return before they reach the GPU.
+    """
+    _check_batch(batch)
+    return to_tensors(batch, device, dtype, non_blocking)
+
+
+@overload
+def to_numpy(batch: TimeStepBatch[Any, Any, Any]) -> TimeStepBatch: ...
+@overload
+def to_numpy(batch: TrajectoryBatch[Any, Any, Any]) -> TrajectoryBatch: ...
+@overload
+def to_numpy(batch: EpisodeBatch[Any, Any, Any]) -> EpisodeBatch: ...
+@overload
+def to_numpy(batch: SegmentBatch[Any, Any, Any]) -> SegmentBatch: ...
+@overload
+def to_numpy(batch: Any) -> Any: ...
+def to_numpy(batch: Any) -> Any:
+    """Copy a tensor batch into a frozen numpy one. bfloat16 becomes float32.
+
+    Tensors can be written to, so the result is checked again, though with no second warning.
+    """
+    _check_batch(batch)
+    host = to_arrays(batch)
+    if is_tensor(batch.rewards) and isinstance(batch, BatchBase):
+        check_arguments(type(host), host._arguments())
+    return host
+
+
+def _check_batch(batch: Any) -> None:
+    if not (attrs.has(type(batch)) and schema(type(batch))):
+        raise TypeError(f"Expected a batch, but got a {type(batch).__name__}.")
