@@ -1,0 +1,1 @@
+"""The stored format, the formats of other libraries, and the audit."""
