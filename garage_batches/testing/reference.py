@@ -1,0 +1,150 @@
+"""The estimators as the plainest float64 loops, to test faster ones against.
+
+Each has the arguments of its namesake in `garage_batches.functional`, less `backend`, shares no
+arithmetic with it, and returns numpy arrays.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.core.arrays import to_host
+from garage_batches.targets.estimators import VTrace
+
+__all__ = ["bootstrapped_returns", "gae", "lambda_returns", "returns_to_go", "td_errors", "vtrace"]
+
+Floats = NDArray[np.float64]
+Index = tuple[int, ...]
+
+
+def _floats(*arrays: Any) -> list[Floats]:
+    """The arrays in float64. Each has the first one's shape, and may add a last axis of 1."""
+    floats = [to_host(x).astype(np.float64) for x in arrays]
+    shape = floats[0].shape
+    if any(x.shape not in (shape, (*shape, 1)) for x in floats):
+        raise ValueError(f"The arrays must have one shape, but have {[x.shape for x in floats]}.")
+    return [x.reshape(shape) for x in floats]
+
+
+def _backwards(terminated: Any, truncated: Any, axis: int) -> Iterator[tuple[Index, Index | None]]:
+    """Each step's index, later steps first, with the next step's, or None where the run stops."""
+    for t in reversed(list(np.ndindex(terminated.shape))):
+        following = list(t)
+        following[axis] += 1
+        stops = terminated[t] or truncated[t] or following[axis] == terminated.shape[axis]
+        yield t, None if stops else tuple(following)
+
+
+def returns_to_go(
+    rewards: Any, terminated: Any, truncated: Any, *, gamma: float, axis: int = -1
+) -> Floats:
+    """G[t] = r[t] + gamma * G[t+1], and r[t] at a run's last step."""
+    r, terminated, truncated = _floats(rewards, terminated, truncated)
+    returns = np.zeros(r.shape)
+    for t, following in _backwards(terminated, truncated, axis):
+        returns[t] = r[t] if following is None else r[t] + gamma * returns[following]
+    return returns
+
+
+def bootstrapped_returns(
+    rewards: Any, next_values: Any, terminated: Any, truncated: Any, *, gamma: float, axis: int = -1
+) -> Floats:
+    """G[t] = r[t] + gamma * G[t+1], and r[t] + gamma * V'[t] at a run's last step."""
+    r, after, terminated, truncated = _floats(rewards, next_values, terminated, truncated)
+    returns = np.zeros(r.shape)
+    for t, following in _backwards(terminated, truncated, axis):
+        future = 0.0 if terminated[t] else after[t] if following is None else returns[following]
+        returns[t] = r[t] + gamma * future
+    return returns
+
+
+def td_errors(
+    rewards: Any,
+    values: Any,
+    next_values: Any,
+    terminated: Any,
+    truncated: Any,
+    *,
+    gamma: float,
+    axis: int = -1,
+) -> Floats:
+    """delta[t] = r[t] + gamma * V'[t] - V[t], where V' is 0 at a termination."""
+    r, v, after, terminated, truncated = _floats(
+        rewards, values, next_values, terminated, truncated
+    )
+    errors = np.zeros(r.shape)
+    for t, _ in _backwards(terminated, truncated, axis):
+        errors[t] = r[t] + gamma * (0.0 if terminated[t] else after[t]) - v[t]
+    return errors
+
+
+def gae(
+    rewards: Any,
+    values: Any,
+    next_values: Any,
+    terminated: Any,
+    truncated: Any,
+    *,
+    gamma: float,
+    gae_lambda: float,
+    axis: int = -1,
+) -> Floats:
+    """A[t] = delta[t] + gamma * lambda * A[t+1], and delta[t] at a run's last step."""
+    errors = td_errors(rewards, values, next_values, terminated, truncated, gamma=gamma, axis=axis)
+    return returns_to_go(errors, terminated, truncated, gamma=gamma * gae_lambda, axis=axis)
+
+
+def lambda_returns(
+    rewards: Any,
+    values: Any,
+    next_values: Any,
+    terminated: Any,
+    truncated: Any,
+    *,
+    gamma: float,
+    td_lambda: float,
+    axis: int = -1,
+) -> Floats:
+    """G[t] = r[t] + gamma * (V'[t] + lambda * d), where d is (G - V)[t+1], or 0 at a run's end."""
+    r, v, after, terminated, truncated = _floats(
+        rewards, values, next_values, terminated, truncated
+    )
+    returns = np.zeros(r.shape)
+    for t, following in _backwards(terminated, truncated, axis):
+        future = 0.0 if terminated[t] else after[t]
+        if following is not None:
+            future += td_lambda * (returns[following] - v[following])
+        returns[t] = r[t] + gamma * future
+    return returns
+
+
+def vtrace(
+    rewards: Any,
+    values: Any,
+    next_values: Any,
+    terminated: Any,
+    truncated: Any,
+    log_rhos: Any,
+    *,
+    gamma: float,
+    rho_clip: float = 1.0,
+    c_clip: float = 1.0,
+    axis: int = -1,
+) -> VTrace[Floats]:
+    """The targets v and the advantages A, where d is (v - V)[t+1], or 0 at a run's last step.
+
+    v[t] = V[t] + rho[t] * delta[t] + gamma * c[t] * d, and A[t] = rho[t] * (delta[t] + gamma * d)
+    """
+    delta = td_errors(rewards, values, next_values, terminated, truncated, gamma=gamma, axis=axis)
+    _, v, terminated, truncated, log_rhos = _floats(delta, values, terminated, truncated, log_rhos)
+    targets, advantages = np.zeros(v.shape), np.zeros(v.shape)
+    for t, following in _backwards(terminated, truncated, axis):
+        with np.errstate(over="ignore"):
+            ratio = np.exp(log_rhos[t])
+        rho, c = min(ratio, rho_clip), min(ratio, c_clip)
+        d = 0.0 if following is None else targets[following] - v[following]
+        targets[t] = v[t] + rho * delta[t] + gamma * c * d
+        advantages[t] = rho * (delta[t] + gamma * d)
+    return VTrace(targets, advantages)
