@@ -1,0 +1,122 @@
+"""What is odd about a data set, and where."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple, Self
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from garage_batches.batches.runs import RunBatch
+from garage_batches.core.errors import KeyPath, place
+
+MAX_PLACES = 10_000
+"""A finding counts all its places, but lists at most this many."""
+
+Places = NDArray[np.int64]
+"""[K, 3]: the episode, the row counted through the whole file, and the step in the episode."""
+
+NOWHERE: Places = np.zeros((0, 3), np.int64)
+
+
+@attrs.frozen(eq=False)
+class Finding:
+    """One kind of oddity in one field, with the places where it occurs.
+
+    Attributes:
+        severity: `read` refuses an error, warns of a warning and passes over a note.
+        kind: A short name that programs can match.
+        message: What was found. It is the same for every place.
+        places: The first `MAX_PLACES` places. There are none if the file as a whole is meant.
+        field: The batch field or the file's key, if a single one is meant.
+        path: The keys that lead to the array inside that field.
+        count: The number of places, listed or not.
+    """
+
+    severity: Literal["error", "warning", "note"]
+    kind: str
+    message: str
+    places: Places = NOWHERE
+    field: str | None = None
+    path: KeyPath = ()
+    count: int = attrs.Factory(lambda self: len(self.places), takes_self=True)
+
+    def __str__(self) -> str:
+        shown = [f"episode {e} step {s} (row {r})" for e, r, s in self.places[:8].tolist()]
+        if self.count > len(shown):
+            shown.append(f"and {self.count - len(shown):,} more")
+        return self.message + (f" At {', '.join(shown)}." if shown else "")
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        names = ("episode", "row", "step")
+        return {
+            "severity": self.severity,
+            "kind": self.kind,
+            "field": self.field and place(self.field, self.path),
+            "message": self.message,
+            "count": self.count,
+            "places": [dict(zip(names, at, strict=True)) for at in self.places.tolist()],
+        }
+
+
+class Findings:
+    """Findings, of which those with the same message become one."""
+
+    def __init__(self, findings: Iterable[Finding] = ()) -> None:
+        self.by_message: dict[str, Finding] = {}
+        self.add(*findings)
+
+    def add(self, *findings: Finding) -> None:
+        """Record findings whose places come after those recorded so far."""
+        for finding in findings:
+            old = self.by_message.get(finding.message)
+            places = old.places if old else NOWHERE
+            if len(places) < MAX_PLACES:
+                places = np.concatenate([places, finding.places[: MAX_PLACES - len(places)]])
+            count = finding.count + (old.count if old else 0)
+            self.by_message[finding.message] = attrs.evolve(finding, places=places, count=count)
+
+    def __iter__(self) -> Iterator[Finding]:
+        order = ["error", "warning", "note"]
+        return iter(sorted(self.by_message.values(), key=lambda f: order.index(f.severity)))
+
+
+def locate(origins: Places, offsets: NDArray[np.int64], rows: NDArray[np.int64]) -> Places:
+    """The places of `rows`, where runs begin at the rows `offsets` and the places `origins`."""
+    runs = np.searchsorted(offsets[:-1], rows, "right") - 1
+    return later(origins[runs], rows - offsets[runs])
+
+
+def later(places: Places, steps: ArrayLike) -> Places:
+    """The places that lie so many steps further on in the same episodes."""
+    return places + np.multiply.outer(steps, (0, 1, 1)).astype(np.int64)
+
+
+def origins_of(offsets: NDArray[np.int64], episode: int = 0, row: int = 0) -> Places:
+    """Where runs that begin at `offsets` lie, if the first is `episode` and begins at `row`."""
+    runs = np.arange(len(offsets) - 1, dtype=np.int64)
+    return np.stack([episode + runs, row + offsets[:-1], 0 * runs], 1)
+
+
+class Chunk(NamedTuple):
+    """Whole runs of a data set, and where each begins in it.
+
+    The batch's shapes, dtypes and step types are right, but its values may be unchecked.
+    """
+
+    batch: RunBatch[Any, Any, Any]
+    origins: Places
+
+    @classmethod
+    def of(cls, batch: RunBatch[Any, Any, Any]) -> Self:
+        """A batch that is a data set of its own."""
+        return cls(batch, origins_of(batch._offsets))
+
+    def at_steps(self, rows: NDArray[np.int64]) -> Places:
+        """The places of steps of the batch."""
+        return locate(self.origins, self.batch._offsets, rows)
+
+    def at_ends(self, runs: Any) -> Places:
+        """The places of these runs' last steps."""
+        return later(self.origins[runs], self.batch.lengths[runs].astype(np.int64) - 1)
