@@ -1,0 +1,23 @@
+"""What a policy returns."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from garage_batches.core.nest import EMPTY
+
+
+class PolicyStep(NamedTuple):
+    """An action, and what the policy wants kept with it.
+
+    Attributes:
+        action: Numbers, arrays or tensors, nested as the action space is.
+        info: Becomes `agent_infos`. For a vector environment each value has a row per environment.
+    """
+
+    action: Any
+    info: Mapping[str, Any] = EMPTY
+
+
+def split_step(step: Any) -> tuple[Any, Mapping[str, Any]]:
+    """The action and the info of a `PolicyStep` or of a bare action."""
+    return step if isinstance(step, PolicyStep) else (step, EMPTY)
