@@ -1,0 +1,186 @@
+"""Changing a folder safely: the locks, the atomic commit, and clearing up."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from garage_batches.batches.episodes import EpisodeBatch
+from garage_batches.batches.runs import RunBatch
+from garage_batches.core.comparing import spec_difference
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import BatchError, StorageError
+from garage_batches.io.store.layout import Layout, join_field
+from garage_batches.io.store.manifest import (
+    MANIFEST,
+    Manifest,
+    NewerVersionError,
+    is_stored,
+    joined_infos,
+    layouts_of,
+    read_manifest,
+)
+from garage_batches.io.store.shards import (
+    SHARD_NAME,
+    Shard,
+    check_sizes,
+    failing_as,
+    remove_shard,
+    sync_folder,
+    write_file,
+)
+
+PathLike = str | os.PathLike[str]
+
+_LOCK = ".garage_batches.lock"
+_NEXT = ".garage_batches.next"
+
+
+def resolve(path: PathLike) -> Path:
+    """An absolute path, which a later change of directory or of a link does not move."""
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def pin(folder: Path, *, alone: bool = False) -> int:
+    """Keep writers from deleting shards until the returned descriptor is closed.
+
+    With `alone`, raise BlockingIOError if someone else is doing so.
+    """
+    import fcntl  # absent on Windows, where the rest of the package must still import
+
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+    except OSError:
+        # Where a folder cannot be locked it can still be read, since no writer then deletes.
+        if alone:
+            os.close(descriptor)
+            raise
+    return descriptor
+
+
+class Transaction:
+    """The sole right to change a folder. Readers see nothing of it until `commit`.
+
+    Attributes:
+        folder: Where shards are to be written.
+        cls: The type that the next commit will record.
+        env_spec: The spec that it will record.
+        shards: The shards that it will list.
+    """
+
+    def __init__(
+        self, path: PathLike, env_spec: EnvSpec, *, overwrite: bool, fill_missing: bool = False
+    ) -> None:
+        import filelock  # slow to import, and only writers need it
+
+        self.folder, self.env_spec = resolve(path), env_spec
+        self.cls: Any = EpisodeBatch
+        self.shards: list[Shard] = []
+        self._fill_missing = fill_missing
+        Manifest(self.cls, env_spec, []).encode()  # refuses a spec before anything is touched
+        with failing_as("write", self.folder):
+            new = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
+            self.folder.mkdir(parents=True, exist_ok=True)
+            for folder in new:
+                sync_folder(folder.parent)
+            self._lock = filelock.FileLock(self.folder / _LOCK, thread_local=False)
+            try:
+                self._lock.acquire(timeout=0)
+            except filelock.Timeout:
+                raise StorageError(f"{self.folder} is in use by another writer.") from None
+            try:
+                self._begin(overwrite)
+            except BaseException:
+                self._lock.release()
+                raise
+        self._admitted = layouts_of(shard for shard in self.shards if shard.rows["step"])
+
+    def _begin(self, overwrite: bool) -> None:
+        names = os.listdir(self.folder)
+        if MANIFEST not in names:
+            if not (overwrite or _NEXT in names) and any(map(SHARD_NAME.fullmatch, names)):
+                raise StorageError(
+                    f"{self.folder / MANIFEST} is missing, but its shards are there."
+                )
+            # Until the first commit, this tells shards that a kill left from ones that were lost.
+            (self.folder / _NEXT).touch()
+        else:
+            try:
+                old = read_manifest(self.folder)
+            except StorageError as error:
+                if isinstance(error, NewerVersionError) or not (
+                    overwrite and is_stored(self.folder)
+                ):
+                    raise
+                return
+            if not overwrite:
+                require_runs(self.folder, old)
+                check_sizes(self.folder, old.shards)
+                self.check_spec(old.env_spec)
+                self.cls, self.env_spec, self.shards = old
+        self._sweep()
+
+    def check_spec(self, env_spec: EnvSpec) -> None:
+        """Refuse a spec other than this one's."""
+        if difference := spec_difference(self.env_spec, env_spec):
+            raise BatchError(f"{self.folder} can hold only one spec: {difference}.", "env_spec")
+
+    def admit(self, layout: Layout) -> None:
+        """Refuse a layout whose infos cannot be joined to those so far."""
+        if layout in self._admitted:
+            return
+        earlier = joined_infos(self.env_spec, self._admitted) if self._admitted else {}
+        try:
+            for field, infos in earlier.items():
+                parts = [infos, layout.no_rows(field)]
+                join_field(field, self.env_spec, parts, [0, 0], self._fill_missing)
+        except BatchError as error:
+            message = f"The new data (batch 1) does not join {self.folder} (batch 0): {error}"
+            raise BatchError(message, error.field, error.path) from None
+        self._admitted.append(layout)
+
+    def add(self, cls: Any, shards: Sequence[Shard]) -> None:
+        """List written shards of a batch of the type `cls` in the next commit."""
+        if self.shards and not self.shards[0].rows["step"]:
+            self.shards = []  # an empty shard stands only where there is no other
+        self.cls = self.cls if self.shards and cls is EpisodeBatch else cls
+        self.shards += shards
+
+    def commit(self) -> None:
+        """Replace the manifest, atomically and durably."""
+        data = Manifest(self.cls, self.env_spec, self.shards).encode()
+        with failing_as("write", self.folder / MANIFEST):
+            write_file(self.folder / _NEXT, data)
+            os.replace(self.folder / _NEXT, self.folder / MANIFEST)
+            sync_folder(self.folder)
+
+    def close(self) -> None:
+        """Delete the shards that the manifest on disk does not list, and let the next writer in."""
+        try:
+            self._sweep()
+        finally:
+            with failing_as("unlock", self.folder):
+                self._lock.release()
+
+    def _sweep(self) -> None:
+        # Whatever stops this only leaves files for the next writer to delete.
+        with contextlib.suppress(OSError, StorageError):
+            names = set(os.listdir(self.folder))
+            if MANIFEST in names:
+                names -= {shard.name for shard in read_manifest(self.folder).shards}
+            if unlisted := list(filter(SHARD_NAME.fullmatch, names)):
+                sync_folder(self.folder)  # the manifest that listed them must not come back
+                os.close(pin(self.folder, alone=True))  # later readers get the present manifest
+                for name in unlisted:
+                    remove_shard(self.folder / name)
+
+
+def require_runs(folder: Path, manifest: Manifest) -> None:
+    """Refuse a folder that holds transitions or a segment."""
+    if not issubclass(manifest.cls, RunBatch):
+        raise StorageError(
+            f"{folder} holds a {manifest.cls.__name__}, but this needs runs: an EpisodeBatch or a "
+            "TrajectoryBatch. load() reads any type."
+        )

@@ -1,0 +1,169 @@
+"""Gathering rows from any number of shards as from one array.
+
+Each leaf gets one stretch of address space, and each shard's file is mapped into it, when first
+needed, at a multiple of the row size. A gather is then a single `take`, and no file stays open.
+"""
+
+import ctypes
+import functools
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.core.arrays import offsets_of
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.schema import Field
+from garage_batches.io.store.layout import RowType, join_field
+from garage_batches.io.store.shards import Shard, open_array
+
+Rows = NDArray[np.int64]
+
+MAX_MAPPED_FILES = 20_000
+"""For the whole process. Linux allows 65,530 maps, and a file takes two with the gap after it."""
+
+_MAP_FIXED = 0x10  # the same on Linux, macOS and the BSDs; the mmap module lacks it
+_groups: "weakref.WeakSet[_Group]" = weakref.WeakSet()
+
+
+class MappedField:
+    """One field of all the shards of a folder."""
+
+    def __init__(self, folder: Path, env_spec: EnvSpec, shards: Sequence[Shard], field: Field):
+        self._env_spec, self._field = env_spec, field
+        starts = offsets_of([shard.rows[field.axis] for shard in shards])
+        self._stops = starts[1:]
+        kind_of = functools.cache(lambda layout: repr(layout.fields[field]))
+        kinds: dict[str, int] = {}
+        self._kinds = np.array([kinds.setdefault(kind_of(s.layout), len(kinds)) for s in shards])
+        self._groups = [
+            _Group(folder, env_spec, shards, field, starts, self._kinds == kind)
+            for kind in kinds.values()
+        ]
+
+    def take(self, rows: Rows) -> Nest:
+        """Copy rows, given in any shape, into new arrays."""
+        owners = self._stops.searchsorted(rows, "right") if len(self._stops) > 1 else None
+        if len(self._groups) == 1:
+            return self._groups[0].take(rows, owners)
+        assert owners is not None
+        flat, owners = rows.ravel(), owners.ravel()
+        picks = [np.flatnonzero(self._kinds[owners] == kind) for kind in range(len(self._groups))]
+        parts = [g.take(flat[at], owners[at]) for g, at in zip(self._groups, picks, strict=True)]
+        joined = join_field(self._field, self._env_spec, parts, [len(at) for at in picks])
+        order = np.concatenate(picks).argsort().reshape(rows.shape)
+        return map_leaves(lambda x: x.take(order, 0), joined)
+
+
+class _Group:
+    """The shards, marked in `members`, in which a field has one and the same layout."""
+
+    def __init__(
+        self,
+        folder: Path,
+        env_spec: EnvSpec,
+        shards: Sequence[Shard],
+        field: Field,
+        starts: Rows,
+        members: NDArray[np.bool_],
+    ) -> None:
+        layout = shards[int(members.argmax())].layout
+        files = [(name, row_type) for name, owner, row_type in layout.files() if owner is field]
+        sized = [row_type for _, row_type in files if row_type.row_bytes]
+        # Slots count rows. Each file starts on a page, and has room for its header.
+        unit = mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, *(t.row_bytes for t in sized))
+        spare = max((len(t.header(0)) // t.row_bytes + 1 for t in sized), default=0)
+        self._slots = offsets_of(-(-(np.diff(starts) + spare) // unit) * unit * members)
+        self._shifts = self._slots - starts
+        self._folder, self._shards, self._starts = folder, shards, starts
+        self._leaves = [_Leaf(name, row_type, int(self._slots[-1])) for name, row_type in files]
+        position = iter(self._leaves)
+        self._nest = map_leaves(lambda _: next(position), layout.fields[field])
+        if (specs := field.specs(env_spec)) is not None:
+            self._nest = map_leaves(lambda _, leaf: leaf, specs, self._nest)  # in the spec's order
+        self._unmapped = members.copy()
+        self._complete = False
+        self.mapped_files = 0
+        _groups.add(self)
+
+    def take(self, rows: Rows, owners: Rows | None) -> Nest:
+        """Copy rows that lie in the shards `owners`, or in the only shard for None."""
+        if not self._complete:
+            owners = np.zeros_like(rows) if owners is None else owners
+            if self._unmapped.take(owners).any() and not self._map(np.unique(owners)):
+                return map_leaves(functools.partial(self._take_slowly, rows, owners), self._nest)
+        at = rows if owners is None else rows + self._shifts.take(owners)
+        return map_leaves(lambda leaf: leaf.row_type.restore(leaf.rows.take(at, 0)), self._nest)
+
+    def _map(self, wanted: Rows) -> bool:
+        """Map these shards as far as the limits allow, and say whether all of them are."""
+        room = MAX_MAPPED_FILES - sum(group.mapped_files for group in list(_groups))
+        for index in wanted[self._unmapped[wanted]]:
+            room -= len(self._leaves)
+            if room < 0 or any(leaf.rows is None for leaf in self._leaves):
+                return False
+            for leaf in self._leaves:
+                with self._open(leaf, index) as file:
+                    leaf.place(file.fileno(), int(self._slots[index]))
+            self.mapped_files += len(self._leaves)
+            self._unmapped[index] = False
+        self._complete = not self._unmapped.any()
+        return True
+
+    def _open(self, leaf: "_Leaf", index: int) -> Any:
+        path = f"{self._folder}/{self._shards[index].name}/{leaf.name}"
+        return open_array(path, leaf.row_type, int(self._starts[index + 1] - self._starts[index]))
+
+    def _take_slowly(self, rows: Rows, owners: Rows, leaf: "_Leaf") -> NDArray[Any]:
+        """Past the limits, each file that is not mapped is opened for the moment."""
+        shape, row_type = rows.shape, leaf.row_type
+        rows, owners = rows.ravel(), owners.ravel()
+        x, unmapped = row_type.empty(len(rows)), self._unmapped[owners]
+        if not unmapped.all():
+            x[~unmapped] = leaf.rows[(rows + self._shifts[owners])[~unmapped]]
+        for index in np.unique(owners[unmapped]) if x.nbytes else ():
+            at = np.flatnonzero(owners == index)
+            with self._open(leaf, index) as file:
+                data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+                stored = np.frombuffer(data, x.dtype, offset=file.tell()).reshape(-1, *x.shape[1:])
+            x[at] = stored[rows[at] - self._starts[index]]
+        return row_type.restore(x.reshape(*shape, *row_type.shape))
+
+
+class _Leaf:
+    """Address space for `slots` rows. `rows` views it, or is None if the system refused."""
+
+    def __init__(self, name: str, row_type: RowType, slots: int) -> None:
+        self.name, self.row_type = name, row_type
+        self._header = len(row_type.header(0))
+        self.rows: Any = None
+        try:
+            size = self._header + slots * row_type.row_bytes
+            space = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        except (OSError, OverflowError):
+            return
+        self._address = np.frombuffer(space, np.uint8).ctypes.data
+        self.rows = np.ndarray((slots, *row_type.shape), row_type.dtype, space, self._header)
+
+    def place(self, descriptor: int, slot: int) -> None:
+        """Map a file whose size was checked, so that its first row is `rows[slot]`."""
+        if self.row_type.row_bytes:
+            address = self._address + slot * self.row_type.row_bytes
+            size, flags = os.fstat(descriptor).st_size, mmap.MAP_SHARED | _MAP_FIXED
+            if _system_mmap()(address, size, mmap.PROT_READ, flags, descriptor, 0) != address:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@functools.cache
+def _system_mmap() -> Any:
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype = ctypes.c_void_p
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    return call
