@@ -31,14 +31,20 @@ def numbers(dtype: np.dtype[Any], low: Any = -math.inf, high: Any = math.inf) ->
     """A strategy for the numbers of `dtype` from `low` to `high`."""
     if dtype.kind == "f":
         width: Any = min(64, 8 * dtype.itemsize)
-        with np.errstate(over="ignore"):
-            return st.floats(float(dtype.type(low)), float(dtype.type(high)), width=width)
+        return st.floats(-_round_down(dtype, -low), _round_down(dtype, high), width=width)
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return st.integers(math.ceil(max(low, least)), math.floor(min(high, most)))
 
 
-@st.composite
-def arrays(draw: st.DrawFn, dtype: DTypeLike, shape: Shape, elements: Any) -> NDArray[Any]:
+def _round_down(dtype: np.dtype[Any], bound: float) -> float:
+    with np.errstate(over="ignore"):
+        nearest = dtype.type(bound)
+        return float(
+            np.nextafter(nearest, dtype.type(-np.inf)) if float(nearest) > bound else nearest
+        )
+
+
+def draw_array(draw: st.DrawFn, dtype: DTypeLike, shape: Shape, elements: Any) -> NDArray[Any]:
     """A list of elements, repeated to fill the shape, so an image costs no more than a scalar."""
     size = math.prod(shape)
     pattern = draw(st.lists(elements, min_size=min(size, 1), max_size=size))
@@ -51,12 +57,12 @@ def draw_values(draw: st.DrawFn, size: Shape, leaf: Leaf) -> NDArray[Any]:
         # numpy's strings drop trailing NULs.
         alphabet = sorted(leaf.charset - {"\0"})
         texts = st.text(alphabet, min_size=int(leaf.low), max_size=int(leaf.high))
-        return draw(arrays(str, size, texts))
+        return draw_array(draw, str, size, texts)
     if np.array_equal(leaf.low, leaf.high):
         return np.full((*size, *leaf.shape), leaf.low)
     bounds = leaf.low.min().item(), leaf.high.max().item()
-    x = draw(arrays(leaf.dtype, (*size, *leaf.shape), numbers(leaf.dtype, *bounds)))
-    return np.clip(x, leaf.low, leaf.high)
+    x = draw_array(draw, leaf.dtype, (*size, *leaf.shape), numbers(leaf.dtype, *bounds))
+    return np.asarray(x.clip(leaf.low, leaf.high))
 
 
 def draw_recast(draw: st.DrawFn, leaf: Leaf, x: NDArray[Any]) -> NDArray[Any]:
@@ -80,7 +86,7 @@ def draw_infos(draw: st.DrawFn, size: Shape, depth: int = 2) -> dict[str, Any]:
         elements = st.text("ab é", max_size=3) if dtype.kind == "U" else numbers(dtype)
         if dtype.kind == "f":
             elements = st.floats(width=8 * dtype.itemsize)  # type: ignore[arg-type]
-        infos[key] = draw(arrays(dtype, (*size, *shape), elements))
+        infos[key] = draw_array(draw, dtype, (*size, *shape), elements)
     if "count" in infos and draw(st.booleans()):
-        infos["_count"] = draw(arrays(bool, size, st.booleans()))
+        infos["_count"] = draw_array(draw, bool, size, st.booleans())
     return infos

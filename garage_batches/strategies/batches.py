@@ -22,7 +22,7 @@ from garage_batches.strategies.arrays import (
     FLOATS,
     INTEGERS,
     Shape,
-    arrays,
+    draw_array,
     draw_infos,
     draw_recast,
     draw_values,
@@ -62,7 +62,7 @@ def time_step_batches(
 
     def layout(draw: st.DrawFn) -> Layout:
         size = (draw(sizes),)
-        given = {"step_types": draw(arrays(np.int8, size, st.integers(FIRST, TIMEOUT)))}
+        given = {"step_types": draw_array(draw, np.int8, size, st.integers(FIRST, TIMEOUT))}
         absent = not draw(st.booleans()) if discounts is None else not discounts
         return given | ({"discounts": None} if absent else {}), {"step": size}
 
@@ -195,7 +195,7 @@ def _batches(
             elif name == "rewards":
                 dtype = np.dtype(draw(reward_dtypes))
                 elements = numbers(dtype, -max_reward, max_reward)
-                arguments[name] = draw(arrays(dtype, sizes["step"], elements))
+                arguments[name] = draw_array(draw, dtype, sizes["step"], elements)
             elif leaf_specs is None:
                 arguments[name] = draw_infos(draw, sizes[field.axis]) if infos else None
             else:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.strategies.arrays import FLOATS, INTEGERS, arrays, numbers
+from garage_batches.strategies.arrays import FLOATS, INTEGERS, draw_array, numbers
 
 _KINDS = ("Discrete", "Box", "MultiDiscrete", "MultiBinary", "Text", "Dict", "Tuple")
 _KEYS = ("a", "b", "c", "goal", "0", "x/y.z", "é ")
@@ -63,8 +63,8 @@ def _discretes(draw: st.DrawFn, shapes: Shapes) -> gym.Space[Any]:
     # Discrete has no dtype in the oldest supported gymnasium.
     typed = {"dtype": draw(st.sampled_from(INTEGERS))} if _takes_dtype(cls) else {}
     dtype = np.dtype(typed.get("dtype", np.int64))
-    counts = draw(arrays(dtype, shape, st.integers(1, 6)))
-    starts = draw(arrays(dtype, shape, st.just(0) | numbers(dtype, -100, 100)))
+    counts = draw_array(draw, dtype, shape, st.integers(1, 6))
+    starts = draw_array(draw, dtype, shape, st.just(0) | numbers(dtype, -100, 100))
     return cls(counts[()], start=starts[()], **typed)  # type: ignore[no-any-return]
 
 
@@ -81,9 +81,9 @@ def _boxes(draw: st.DrawFn, shapes: Shapes) -> gym.Box:
         widest = np.iinfo(dtype).min, np.iinfo(dtype).max
     finite = numbers(dtype, -100, 100)
     one, other = (
-        draw(
-            arrays(dtype, shape, st.just(limit) | finite if draw(st.booleans()) else st.just(limit))
-        )
+        draw_array(draw, dtype, shape, st.just(limit) | finite)
+        if draw(st.booleans())
+        else np.full(shape, limit, dtype)
         for limit in widest
     )
     low, high = (np.asarray(pick(one, other)) for pick in (np.minimum, np.maximum))

@@ -29,7 +29,7 @@ def assert_batches_equal(
         same, kinds = equal_values(a, b), {a.dtype.kind, b.dtype.kind}
         if (rtol or atol) and "f" in kinds and kinds <= set("fiub"):
             with np.errstate(all="ignore"):
-                return same | np.isclose(a.astype(float), b.astype(float), rtol, atol)
+                same |= np.isclose(a.astype(float), b.astype(float), rtol, atol)
         return same
 
     if difference := first_difference(actual, expected, close):
