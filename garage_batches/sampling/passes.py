@@ -66,4 +66,5 @@ def sequence_minibatches(
         )
     size = positive("num_envs", num_envs)
     order = np.random.default_rng(seed).permutation(len(segment))
-    return (segment[order[start : start + size]] for start in range(0, len(order), size))
+    rows: Any = segment
+    return (rows[order[start : start + size]] for start in range(0, len(order), size))

@@ -12,7 +12,7 @@ from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arrays import Array, device_of, put, to_device, zeros
 from garage_batches.core.joining import join_leaves
-from garage_batches.core.nest import Nest, map_leaves, same_leaves
+from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
 from garage_batches.core.source import RunSource
 from garage_batches.core.spaces import Leaf
 
@@ -30,7 +30,7 @@ class Window(NamedTuple):
 
     runs: NDArray[Any]
     rows: Rows
-    overhang: Rows
+    overhang: NDArray[Any]
 
 
 def ordered(source: Any, purpose: str) -> Any:
@@ -46,6 +46,11 @@ def ordered(source: Any, purpose: str) -> Any:
     return source
 
 
+def owner_table(counts: Rows) -> NDArray[Any]:
+    """Each index of `counts`, repeated that many times, in the narrowest dtype that holds it."""
+    return np.arange(len(counts), dtype=np.min_scalar_type(len(counts))).repeat(counts)
+
+
 class Runs:
     """A source of runs, with a table that finds any step's run in constant time."""
 
@@ -55,12 +60,12 @@ class Runs:
         offsets = source._offsets
         self.firsts, self.lasts, self.lengths = offsets[:-1], offsets[1:] - 1, np.diff(offsets)
         self.num_steps: int = offsets.item(-1)
-        count = len(self.lengths)
-        self.run_of = np.arange(count, dtype=np.min_scalar_type(count)).repeat(self.lengths)
-        probe = np.zeros(min(count, 1), np.int64)
+        self.run_of = owner_table(self.lengths)
+        probe = self.firsts[:1]
         self.device = device_of(source._read_rows("rewards", probe))
         seen, last = (self.read(name, probe) for name in ("observations", "last_observations"))
         self._wider = None if same_leaves(self.widened(seen, last), seen) else last
+        self._has_episode_infos = bool(self.read("episode_infos_by_episode", probe))
 
     def window(self, rows: Rows, offsets: Rows) -> Window:
         """The [rows, offsets] positions around each row, clipped to that row's run."""
@@ -91,6 +96,18 @@ class Runs:
             runs = self.run_of.take(window.rows.take(past)).astype(np.int64)
             overwrite(seen, window, past, self.read("last_observations", runs))
         return seen
+
+    def following(self, runs: NDArray[Any], rows: Rows) -> Nest:
+        """What these steps of these runs led to."""
+        positions = rows + 1
+        past = positions > self.lasts.take(runs)
+        return self.observations(Window(runs, positions - past, past))
+
+    def episode_infos(self, runs: NDArray[Any], shape: tuple[int, ...]) -> Nest:
+        """The infos of these runs, repeated to a leading shape."""
+        if not self._has_episode_infos:
+            return EMPTY
+        return self.read("episode_infos_by_episode", np.broadcast_to(runs, shape).astype(np.int64))
 
     def widened(self, observations: Nest, others: Nest) -> Nest:
         """`observations` in dtypes that also hold the values of `others`."""

@@ -12,8 +12,10 @@ from garage_batches.torch.convert import (
     to_numpy,
     to_torch,
 )
+from garage_batches.torch.dataset import BatchDataset
 
 __all__ = [
+    "BatchDataset",
     "TensorEpisodeBatch",
     "TensorSegmentBatch",
     "TensorTimeStepBatch",
