@@ -12,6 +12,7 @@ from garage_batches.strategies.batches import (  # noqa: E402
     segment_batches,
     time_step_batches,
     trajectory_batches,
+    window_batches,
 )
 from garage_batches.strategies.faults import Corruption, corruptions  # noqa: E402
 from garage_batches.strategies.specs import env_specs, spaces  # noqa: E402
@@ -25,4 +26,5 @@ __all__ = [
     "spaces",
     "time_step_batches",
     "trajectory_batches",
+    "window_batches",
 ]

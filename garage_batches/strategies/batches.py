@@ -18,6 +18,8 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import map_leaves
 from garage_batches.core.schema import schema
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
+from garage_batches.sampling.window_batch import WindowBatch
+from garage_batches.sampling.window_sampler import WindowSampler
 from garage_batches.strategies.arrays import (
     FLOATS,
     INTEGERS,
@@ -133,6 +135,29 @@ def segment_batches(
     return _batches(SegmentBatch, env_spec, layout, **options)
 
 
+def window_batches(
+    env_spec: EnvSpec | None = None,
+    *,
+    min_size: int = 0,
+    max_size: int = 4,
+    min_length: int = 1,
+    max_length: int = 6,
+    **options: Unpack[Options],
+) -> st.SearchStrategy[WindowBatch]:
+    """Batches of `min_size` to `max_size` windows of every field, with either kind of padding."""
+    sizes = _between("size", min_size, max_size, 0)
+    lengths = _between("length", min_length, max_length, 1)
+    sources = trajectory_batches(env_spec, min_size=1, max_length=max_length, **options)
+
+    @st.composite
+    def windows(draw: st.DrawFn) -> WindowBatch:
+        padding: Any = draw(st.sampled_from(["zero", "repeat"]))
+        sampler = WindowSampler(draw(sources), draw(lengths), padding=padding)
+        return sampler[draw_array(draw, np.int64, (draw(sizes),), st.integers(0, len(sampler) - 1))]
+
+    return windows()
+
+
 def _between(name: str, least: int, most: int, floor: int) -> st.SearchStrategy[int]:
     if not floor <= least <= most:
         raise InvalidArgument(f"{floor} <= min_{name}={least} <= max_{name}={most} must hold.")
@@ -185,8 +210,9 @@ def _batches(
 
     @st.composite
     def batches(draw: st.DrawFn) -> Any:
-        spec = draw(specs)
+        # The layout comes first, so that it survives the shrinking of the spec.
         given, sizes = layout(draw)
+        spec = draw(specs)
         arguments = {}
         for field in schema(cls):
             name, leaf_specs = field.argument, field.specs(spec)
@@ -235,5 +261,6 @@ st.register_type_strategy(TimeStepBatch, time_step_batches())
 st.register_type_strategy(TrajectoryBatch, trajectory_batches())
 st.register_type_strategy(EpisodeBatch, episode_batches())
 st.register_type_strategy(SegmentBatch, segment_batches())
+st.register_type_strategy(WindowBatch, window_batches())
 st.register_type_strategy(RunBatch, episode_batches() | trajectory_batches())
 st.register_type_strategy(Batch, time_step_batches() | episode_batches() | trajectory_batches())

@@ -14,6 +14,7 @@ from garage_batches.batches.base import BatchBase
 from garage_batches.batches.episodes import EpisodeBatch
 from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
+from garage_batches.core.arrays import is_tensor
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.schema import schema
@@ -60,7 +61,7 @@ def corruptions(batch: BatchBase[Any, Any, Any]) -> st.SearchStrategy[Corruption
     """The arguments of `batch` with one fault: in a type, nest, size, dtype, value or ending."""
     if not isinstance(batch, BatchBase):
         raise InvalidArgument(f"corruptions() needs a batch, not a {type(batch).__name__}.")
-    host = to_arrays(batch)
+    host = to_arrays(batch) if is_tensor(batch.rewards) else batch
     edits = defaultdict(list)
     for edit in (*_field_edits(host), *_order_edits(host)):
         if edit.entries is None or edit.entries.any():

@@ -107,9 +107,14 @@ def env_specs(
 ) -> st.SearchStrategy[EnvSpec]:
     """Specs with and without a time limit and strict bounds, over these strategies for spaces."""
     limits = st.none() | st.integers(1, 10)
-    return st.builds(
-        EnvSpec, observation_spaces, action_spaces, limits, strict_bounds=st.booleans()
-    )
+
+    # Not builds(), each of whose arguments Hypothesis would spend seconds explaining on a failure.
+    @st.composite
+    def specs(draw: st.DrawFn) -> EnvSpec:
+        observations, actions = draw(observation_spaces), draw(action_spaces)
+        return EnvSpec(observations, actions, draw(limits), strict_bounds=draw(st.booleans()))
+
+    return specs()
 
 
 st.register_type_strategy(EnvSpec, env_specs())
