@@ -1,6 +1,5 @@
 """What everything that draws at random shares."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -15,11 +14,14 @@ B = TypeVar("B", covariant=True)
 Seed: TypeAlias = int | np.random.SeedSequence | np.random.Generator | None
 
 
+def is_integer(value: object) -> bool:
+    """Whether `value` is a Python or numpy integer, and not a bool."""
+    return type(value) is int or isinstance(value, np.integer)
+
+
 def positive(name: str, value: Any) -> int:
     """`value` as an integer of at least 1."""
-    if type(value) is int and value > 0:
-        return value
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+    if not is_integer(value) or value < 1:
         raise ValueError(f"{name} must be a positive integer, but is {value!r}.")
     return int(value)
 

@@ -1,5 +1,6 @@
 """Drawing masked windows, for sequence models and action chunks."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,12 +12,12 @@ from garage_batches.core.errors import DataWarning, warn
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import schema, trusted
 from garage_batches.core.source import RunSource
-from garage_batches.sampling.drawing import Sampler, Seed, positive
+from garage_batches.sampling.drawing import Sampler, Seed, is_integer, positive
 from garage_batches.sampling.window import Rows, Runs, Window, ordered, overwrite, owner_table
 from garage_batches.sampling.window_batch import WindowBatch
 
 MAX_OFFSET = 1_000_000
-"""A window that reaches further from its anchor than this many steps is refused."""
+"""The most steps in a window, and the furthest that one may lie from the anchor."""
 
 _FIELDS = [field.name for field in schema(WindowBatch) if field.name != "valids"]
 
@@ -104,20 +105,20 @@ def _groups(length: Any, offsets: Any) -> list[tuple[Rows, list[str]]]:
     for name, given in offsets.items():
         if name not in _FIELDS:
             raise ValueError(f"offsets names {name!r}, but the fields are {', '.join(_FIELDS)}.")
-        steps = np.array(() if isinstance(given, range) and given[2 * MAX_OFFSET + 1 :] else given)
-        if not (
-            steps.ndim == 1
-            and steps.dtype.kind in "iu"
-            and len(steps)
-            and max(-int(steps.min()), int(steps.max())) <= MAX_OFFSET
-        ):
-            raise ValueError(
-                f"offsets[{name!r}] must list one or more integers from {-MAX_OFFSET} to "
-                f"{MAX_OFFSET}, but is {given!r:.80}."
-            )
-        steps = steps.astype(np.int64)
+        steps = _steps(name, given)
         groups.setdefault(steps.tobytes(), (steps, []))[1].append(name)
     return list(groups.values())
+
+
+def _steps(name: str, given: Any) -> Rows:
+    steps = list(itertools.islice(given, MAX_OFFSET + 1)) if np.iterable(given) else []
+    fitting = (is_integer(k) and abs(int(k)) <= MAX_OFFSET for k in steps)
+    if not (0 < len(steps) <= MAX_OFFSET and all(fitting)):
+        raise ValueError(
+            f"offsets[{name!r}] must list from 1 to {MAX_OFFSET} integers, none further than that "
+            f"from 0, but is {given!r:.80}."
+        )
+    return np.array(steps, np.int64)
 
 
 def _report_short_runs(lengths: Rows, span: int) -> None:
