@@ -4,6 +4,10 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+DEVICE = os.environ.get("GARAGE_BATCHES_TEST_DEVICE", "cpu")
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=40, deadline=None, database=None
 )
@@ -28,4 +32,4 @@ def torch():
 @pytest.fixture
 def device(torch):
     """Where tensor tests run. `make test-gpu` sets this to cuda."""
-    return torch.empty(0, device=os.environ.get("GARAGE_BATCHES_TEST_DEVICE", "cpu")).device
+    return torch.empty(0, device=DEVICE).device

@@ -15,13 +15,13 @@ from garage_batches.batches.concatenation import concatenate
 from garage_batches.batches.construction import construct, copy_arguments
 from garage_batches.batches.typevars import ActT, ArrayT, Infos, ObsT
 from garage_batches.core import transfer
-from garage_batches.core.arrays import Array, device_of, is_tensor, take, to_device
+from garage_batches.core.arrays import Array, device_of, is_tensor, to_device
 from garage_batches.core.checks import Entry, Sizes, check_arrays, find_arrays
 from garage_batches.core.comparing import first_difference
 from garage_batches.core.converting import copy_to_numpy
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.freezing import own
-from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import (
     REWARD,
     STEP_TYPE,
@@ -125,9 +125,13 @@ class BatchBase(Generic[ObsT, ActT, ArrayT]):
         ragged = indexing.expand(rows, self._offsets) if self._ragged else rows
         if (device := device_of(self.rewards)) and not isinstance(rows, slice):
             rows, ragged = to_device(rows, device), to_device(ragged, device)
-        return rebuild(
-            self, lambda field, x: take(x, ragged if field.axis == self._ragged else rows)
-        )
+        fields = {}
+        for field in schema(type(self)):
+            chosen = ragged if field.axis == self._ragged else rows
+            fields[field.name] = indexing.select(self.__dict__[field.name], chosen)
+        batch = object.__new__(type(self))
+        batch.__dict__.update(fields, env_spec=self.env_spec)
+        return batch
 
     def split(self) -> list[Self]:
         """One batch for each thing that `len` counts. They are views: no data is copied."""
@@ -171,7 +175,7 @@ class BatchBase(Generic[ObsT, ActT, ArrayT]):
         stored = contents(self)
         device = device_of(self.rewards)
         entries: list[Entry] = []
-        find_arrays(_AGENT_INFOS, None, _with_stand_ins(arrays), entries)
+        find_arrays(_AGENT_INFOS, None, arrays, entries, tensors=True)
         check_arrays(entries, {"step": tuple(stored["rewards"].shape)}, None)
 
         def attach(x: Array) -> Array:
@@ -219,13 +223,6 @@ class BatchBase(Generic[ObsT, ActT, ArrayT]):
             return own(x) if isinstance(x, np.ndarray) else x
 
         self.__dict__.update({name: map_leaves(refreeze, nest) for name, nest in state.items()})
-
-
-def _with_stand_ins(nest: Nest) -> Nest:
-    """Replace each tensor by an array of its shape, so that it can be checked where it is."""
-    if not any(is_tensor(x) for _, x in leaves(nest)):
-        return nest
-    return map_leaves(lambda x: np.broadcast_to(0, x.shape) if is_tensor(x) else x, nest)
 
 
 BatchBase.env_infos = infos_property("env_infos")

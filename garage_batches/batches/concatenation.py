@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from garage_batches.core.arrays import device_of
 from garage_batches.core.comparing import spec_difference
 from garage_batches.core.errors import BatchError
 from garage_batches.core.joining import join_infos, join_leaves
-from garage_batches.core.nest import map_leaves
+from garage_batches.core.nest import EMPTY, map_leaves
 from garage_batches.core.schema import schema, trusted
 
 B = TypeVar("B")
@@ -26,7 +28,9 @@ def concatenate(cls: type[B], batches: Sequence[Any], fill_missing: bool) -> B:
     for field in schema(cls):
         parts = [part[field.name] for part in stored]
         specs = field.specs(first.env_spec)
-        if specs is None:
+        if specs is None and not any(parts):
+            fields[field.name] = EMPTY
+        elif specs is None:
             counted = "rewards" if field.axis == "step" else "lengths"
             fields[field.name] = join_infos(
                 parts,
@@ -44,8 +48,8 @@ def concatenate(cls: type[B], batches: Sequence[Any], fill_missing: bool) -> B:
     return trusted(cls, first.env_spec, fields)
 
 
-def _check_alike(cls: type, first: Any, batch: Any, index: int) -> None:
-    if batch.__class__ is not cls:
+def _check_alike(cls: Any, first: Any, batch: Any, index: int) -> None:
+    if type(batch) is not cls:
         raise TypeError(
             f"{cls.__name__}.concatenate() takes {cls.__name__} objects as separate arguments, "
             f"but argument {index} is of type {type(batch).__name__}."
@@ -53,6 +57,8 @@ def _check_alike(cls: type, first: Any, batch: Any, index: int) -> None:
     if difference := spec_difference(first.env_spec, batch.env_spec):
         raise BatchError(f"Batches 0 and {index} have different specs: {difference}.", "env_spec")
     ours, theirs = first.rewards, batch.rewards
+    if type(ours) is type(theirs) is np.ndarray and ours.ndim == 1:
+        return
     if device_of(ours) != device_of(theirs):
         here, there = (device_of(x) or "numpy" for x in (ours, theirs))
         raise BatchError(f"Batch 0 is on {here}, but batch {index} is on {there}.")

@@ -11,7 +11,8 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, BoundsWarning, place, warn
 from garage_batches.core.freezing import own
 from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
-from garage_batches.core.schema import FLAG, Field, schema
+from garage_batches.core.schema import FLAG, STEP_TYPE, Field, schema
+from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import TERMINAL
 
 TERMINALS = Field("terminals", "terminals", "step", FLAG)
@@ -48,9 +49,12 @@ def check_arguments(
         specs = field.specs(env_spec)
         if value is None and (specs is None or name in _OPTIONAL):
             continue
-        if name == "step_types" and getattr(value, "dtype", None) == np.object_:
+        if type(value) is not np.ndarray or type(specs) is not Leaf:
+            find_arrays(field, specs, value, entries)
+            continue
+        if specs is STEP_TYPE and value.dtype.kind == "O":
             value = fields[name] = _unbox_step_types(value)
-        find_arrays(field, specs, value, entries)
+        entries.append((field, (), specs, value))
     if fields["step_types"] is None and terminals is None:
         raise BatchError("step_types is missing, and so is terminals.", "step_types")
     sizes = cls._sizes(fields)
@@ -104,11 +108,11 @@ def adopt(batch: Any, env_spec: EnvSpec, fields: Mapping[str, Nest]) -> None:
         given = fields[name]
         if type(given) is np.ndarray:
             stored[name] = own(given)
-        elif field.holds == "infos":
-            stored[name] = EMPTY if given is None else map_leaves(own, given)
-            stored.setdefault("_given", {})[name] = given
         elif given is None:
-            stored[name] = None
+            stored[name] = EMPTY if field.holds == "infos" else None
+        elif field.holds == "infos":
+            stored[name] = map_leaves(own, given)
+            stored.setdefault("_given", {})[name] = given
         else:
             owned = map_leaves(lambda _, x: own(x), field.specs(env_spec), given)
             flat = type(given) is tuple and all(type(x) is np.ndarray for x in given)

@@ -7,8 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.arrays import Array, astype, is_tensor, library, nonzero, ranges, to_host
-from garage_batches.core.nest import EMPTY, FrozenDict, Nest
+from garage_batches.core.arrays import (
+    Array,
+    astype,
+    is_tensor,
+    library,
+    nonzero,
+    ranges,
+    take,
+    to_host,
+)
+from garage_batches.core.freezing import freeze
+from garage_batches.core.nest import EMPTY, FrozenDict, Nest, map_leaves
 
 
 def resolve(key: Any, size: int) -> Array:
@@ -45,6 +55,15 @@ def expand(rows: Array, offsets: NDArray[np.int64]) -> Array:
         return slice(offsets.item(rows.start), offsets.item(rows.stop))
     rows = to_host(rows)
     return ranges(offsets[rows], offsets[rows + 1])
+
+
+def select(nest: Nest, rows: Array) -> Nest:
+    """Those rows of each array, frozen: a view of a frozen array for a slice, else a copy."""
+    if isinstance(nest, (dict, tuple)):
+        return map_leaves(lambda x: select(x, rows), nest)
+    if nest is None:
+        return None
+    return nest[rows] if type(rows) is slice else freeze(take(nest, rows))
 
 
 def cut(nest: Nest, spans: list[slice]) -> Iterable[Nest]:

@@ -1,5 +1,6 @@
 """Reading batches from lists of dicts: garage's step lists and paths."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -17,7 +18,7 @@ from garage_batches.core.converting import copy_to_numpy
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
 from garage_batches.core.nest import MAX_DEPTH, Nest, leaves, map_leaves
-from garage_batches.core.schema import FLAG, REWARD, Field, schema
+from garage_batches.core.schema import FLAG, Field, schema
 
 B = TypeVar("B")
 
@@ -66,15 +67,18 @@ def path_arguments(env_spec: EnvSpec, path: dict[str, Any], *, whole: bool) -> d
     for name in ("observations", "actions", "rewards"):
         if path.get(name) is None:
             raise BatchError(f"{name} is missing.", name)
-    path["rewards"] = copy_to_numpy(REWARD, path["rewards"], "rewards")
-    steps = len(np.atleast_1d(path["rewards"]))
+    dones = path.pop("dones", None)
+    if path.get("step_types") is None and dones is not None:
+        path["terminals"] = dones
+    # The path has as many steps as most of its fields say, so that the odd one takes the blame.
+    fields: list[Any] = [path.get(name) for name in ("rewards", "step_types", "terminals")]
+    fields += [x for _, x in leaves(path["actions"])][:1]
+    counts = [len(x) for x in fields if isinstance(x, (list, tuple)) or getattr(x, "ndim", 0)]
+    steps = Counter(counts or [1]).most_common(1)[0][0]
     path["lengths"] = [steps]
     path["observations"], path["last_observations"] = _split_observations(
         env_spec, path["observations"], path.pop("next_observations", None), steps
     )
-    dones = path.pop("dones", None)
-    if path.get("step_types") is None and dones is not None:
-        path["terminals"] = dones
     from_reset = copy_to_numpy(FLAG, path.pop("from_reset", True), "from_reset")
     if not whole:
         path["from_reset"] = np.atleast_1d(from_reset)

@@ -81,8 +81,8 @@ class TimeStepBatch(Batch[ObsT, ActT, ArrayT]):
     from_trajectory_batch = from_episode_batch
 
     def to_time_steps(self) -> Self:
-        """This batch itself."""
-        return self
+        """The same steps."""
+        return self[:]
 
     @classmethod
     def from_time_step_list(cls, env_spec: EnvSpec, dicts: Iterable[Mapping[str, Any]]) -> Self:

@@ -15,7 +15,7 @@ from garage_batches.core.arrays import (
     torch_dtype,
     zeros,
 )
-from garage_batches.core.checks import _matching_keys
+from garage_batches.core.checks import matching_keys
 from garage_batches.core.converting import copy_to_numpy
 from garage_batches.core.errors import BatchError, BoundsWarning, KeyPath, place, warn
 from garage_batches.core.nest import Nest, leaves, map_leaves
@@ -143,7 +143,7 @@ class Inlet:
         alone = type(envs) is int
         if type(specs) is not Leaf:
             x = tuple(x) if alone and type(x) is list and type(specs) is tuple else x
-            for key in _matching_keys(specs, x, self.name, path):
+            for key in matching_keys(specs, x, self.name, path):
                 self._walk(specs[key], x[key], (*path, key), envs, reset, found)
             return
         if type(x) is not np.ndarray or self._device is not None:

@@ -44,6 +44,8 @@ def torch_dtype(dtype: DTypeLike) -> Any:
 
 def to_host(x: Array) -> NDArray[Any]:
     """`x` as a numpy array, which shares a CPU tensor's memory. bfloat16 becomes float32."""
+    if type(x) is np.ndarray:
+        return x
     if not is_tensor(x):
         return np.asarray(x)
     widened = x.float() if x.dtype == library(x).bfloat16 else x

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.core.arrays import is_tensor
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.nest import MAX_DEPTH, Nest
 from garage_batches.core.schema import Axis, Field
@@ -21,9 +22,18 @@ Entry = tuple[Field, KeyPath, Leaf | None, NDArray[Any]]
 
 
 def find_arrays(
-    field: Field, specs: Nest, nest: Nest, found: list[Entry], path: KeyPath = ()
+    field: Field,
+    specs: Nest,
+    nest: Nest,
+    found: list[Entry],
+    path: KeyPath = (),
+    *,
+    tensors: bool = False,
 ) -> None:
-    """Add each array of `nest` to `found`, refusing a wrong nest or anything but numpy arrays."""
+    """Add each array of `nest` to `found`, refusing a wrong nest or anything but numpy arrays.
+
+    With `tensors`, infos may be tensors too.
+    """
     name = field.argument
     if specs is None and (not path or isinstance(nest, dict)):
         if not isinstance(nest, dict):
@@ -36,11 +46,11 @@ def find_arrays(
             if not isinstance(key, str):
                 message = f"{place(name, path)} has the key {key!r}, but info keys must be strings."
                 raise BatchError(message, name, (*path, key))
-            find_arrays(field, None, sub, found, (*path, key))
+            find_arrays(field, None, sub, found, (*path, key), tensors=tensors)
     elif isinstance(specs, (dict, tuple)):
-        for key in _matching_keys(specs, nest, name, path):
+        for key in matching_keys(specs, nest, name, path):
             find_arrays(field, specs[key], nest[key], found, (*path, key))
-    elif type(nest) is np.ndarray or isinstance(nest, np.memmap):
+    elif type(nest) is np.ndarray or isinstance(nest, np.memmap) or (tensors and is_tensor(nest)):
         found.append((field, path, specs, nest))
     elif specs is None:
         raise BatchError(
@@ -58,7 +68,8 @@ def find_arrays(
         )
 
 
-def _matching_keys(specs: Nest, nest: Nest, name: str, path: KeyPath) -> Any:
+def matching_keys(specs: Nest, nest: Nest, name: str, path: KeyPath) -> Any:
+    """The keys of a dict or tuple of specs, which `nest` must have too, and no others."""
     kind = dict if isinstance(specs, dict) else tuple
     if not isinstance(nest, kind):
         raise BatchError(

@@ -64,17 +64,16 @@ class EnvSpec:
         )
 
 
-def _time_limit(env: Any) -> int | None:
-    if hasattr(env, "single_observation_space") and hasattr(env.unwrapped, "get_attr"):
-        spec = env.unwrapped.get_attr("spec")[0]
-    else:
+def _time_limit(env: Any) -> Any:
+    if not hasattr(env, "single_observation_space"):
         spec = getattr(env, "spec", None)
+    elif hasattr(env.unwrapped, "get_attr"):
+        spec = env.unwrapped.get_attr("spec")[0]
+    elif (spec := env.spec) and "max_episode_steps" in spec.kwargs:
+        return spec.kwargs["max_episode_steps"]  # where make_vec puts a native environment's limit
+    if spec is not None:
+        return getattr(spec, "max_episode_steps", None)
     # A TimeLimit around an unregistered environment has no spec to declare its limit in.
-    while spec is None and env is not None and "_max_episode_steps" not in vars(env):
+    while env is not None and "_max_episode_steps" not in vars(env):
         env = vars(env).get("env")
-    limit: int | None = (
-        getattr(env, "_max_episode_steps", None)
-        if spec is None
-        else getattr(spec, "max_episode_steps", None)
-    )
-    return limit
+    return getattr(env, "_max_episode_steps", None)

@@ -21,9 +21,12 @@ def freeze(x: Array) -> Array:
 
 def own(x: NDArray[Any]) -> NDArray[Any]:
     """Freeze a caller's array, or a copy of it if someone else can still write its memory."""
-    if x.base is not None and not (_is_mere_reshape(x) or _memory_is_read_only(x)):
-        x = np.array(x, order="C")
-    freeze(x)
+    if x.base is not None:
+        if _is_mere_reshape(x):
+            freeze(x)
+        elif not _memory_is_read_only(x):
+            x = np.array(x, order="C")
+    x.setflags(write=False)
     return x
 
 

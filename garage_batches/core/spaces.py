@@ -38,6 +38,10 @@ class Leaf:
     floor: float
     ceiling: float
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        declared = self.kind, self.dtype, self.low, self.high, self.dtype_kinds, self.charset
+        return make_leaf, declared
+
     def __str__(self) -> str:
         return f"{self.kind}({self.low.tolist()!s:.60}, {self.high.tolist()!s:.60}, {self.dtype})"
 

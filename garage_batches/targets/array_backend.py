@@ -26,7 +26,7 @@ def _solve(problem: Recurrence) -> Array:
             c *= problem.trace
         zero_where(c, stop)
         del stop
-        _scan(x, c)
+        _scan(x, c, problem.ratios is None and _stays_finite(x))
     if problem.valids is not None:
         zero_where(x, ~problem.valids)
     return x
@@ -53,24 +53,37 @@ def _increments(problem: Recurrence, stop: Array) -> Array:
     return x
 
 
-def _scan(x: Array, c: Array) -> None:
-    """Turn x into y, in place: fold each odd step into the even one before it, and recurse."""
+def _stays_finite(x: Array) -> bool:
+    """Whether no sum of x along time can overflow. Not asked of a GPU, which would have to wait."""
+    xp = library(x)
+    if is_tensor(x) and (not x.is_cpu or xp.compiler.is_compiling()):
+        return False
+    limit = float(xp.finfo(x.dtype).max / (2 * x.shape[1]))
+    return -limit < float(x.min()) and float(x.max()) < limit
+
+
+def _scan(x: Array, c: Array, finite: bool) -> None:
+    """Turn x into y, in place: fold each odd step into the even one before it, and recurse.
+
+    Among `finite` numbers, multiplying by zero is the same as selecting it, and much faster.
+    """
     length = x.shape[1]
     if length == 1:
         return
     even_c = c[:, : length - 1 : 2]
-    stops = even_c == 0
-    _add_later(x[:, : length - 1 : 2], even_c, x[:, 1::2], stops)
+    _add_product(x[:, : length - 1 : 2], even_c, x[:, 1::2], finite)
+    stops = None if finite else even_c == 0
     even_c *= c[:, 1::2]
-    zero_where(even_c, stops)
-    _scan(x[:, ::2], c[:, ::2])
-    odd_c = c[:, 1 : length - 1 : 2]
-    _add_later(x[:, 1 : length - 1 : 2], odd_c, x[:, 2::2], odd_c == 0)
+    if stops is not None:
+        zero_where(even_c, stops)
+    _scan(x[:, ::2], c[:, ::2], finite)
+    _add_product(x[:, 1 : length - 1 : 2], c[:, 1 : length - 1 : 2], x[:, 2::2], finite)
 
 
-def _add_later(x: Array, c: Array, later: Array, stops: Array) -> None:
+def _add_product(x: Array, c: Array, later: Array, finite: bool) -> None:
     carried = c * later
-    zero_where(carried, stops)
+    if not finite:
+        zero_where(carried, c == 0)
     x += carried
 
 

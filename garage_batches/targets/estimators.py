@@ -27,12 +27,12 @@ def discounted_sum(
     """The TD errors, summed with the factor `gamma * decay`. With no values, that is a return."""
     gamma = fraction("gamma", gamma)
     y = solve(posed.problem._replace(gamma=gamma, trace=gamma * decay), backend)
-    with np.errstate(all="ignore"):
-        return posed.result(_add_values(posed, y) if add_values else y)
+    return posed.result(_add_values(posed, y) if add_values else y)
 
 
 def _add_values(posed: Posed, y: Array) -> Array:
-    y += posed.problem.values
+    with np.errstate(all="ignore"):
+        y += posed.problem.values
     return _zero_invalid(posed, y)
 
 

@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from garage_batches.core.arrays import Array, astype, is_tensor, to_device
+from garage_batches.core.arrays import Array, astype, is_tensor, to_device, to_host
 from garage_batches.core.errors import BatchError
 
 
@@ -36,15 +37,16 @@ class Placement:
 
     def floats(self, name: str, x: Any, shape: tuple[int, ...], rule: str) -> Array:
         """`x` in the working dtype. It must have `shape`, to which it may add a last axis of 1."""
-        x = _shaped(name, x, shape, rule)
-        if not is_tensor(x):
-            x = x.astype(self.dtype, copy=False)
-        return _contiguous(astype(to_device(x, self.device), self.dtype))
+        return self._place(_shaped(name, x, shape, rule), self.dtype)
 
     def flags(self, name: str, x: Any, shape: tuple[int, ...]) -> Array:
         """`x` as bools, true where it is not zero."""
-        x = _shaped(name, x, shape, "that of rewards")
-        return _contiguous(to_device(astype(x, np.bool_), self.device))
+        return self._place(_shaped(name, x, shape, "that of rewards"), np.bool_)
+
+    def _place(self, x: Array, dtype: DTypeLike) -> Array:
+        if self.device is None:
+            return np.asarray(to_host(x), dtype, order="C")
+        return to_device(astype(x, dtype), self.device).contiguous()
 
     def result(self, y: Array, shape: tuple[int, ...]) -> Array:
         """A solution, as the caller gets it."""
@@ -70,6 +72,8 @@ def as_array(name: str, x: Any) -> Array:
 
 
 def _shaped(name: str, x: Any, shape: tuple[int, ...], rule: str) -> Array:
+    if type(x) is np.ndarray and x.shape == shape and x.dtype.kind in "fiub":
+        return x
     if x is None:
         raise BatchError(f"{name} is None, but must be an array of shape {shape}.", name)
     x = as_array(name, x)
@@ -82,7 +86,3 @@ def _shaped(name: str, x: Any, shape: tuple[int, ...], rule: str) -> Array:
             name,
         )
     return x[..., 0]
-
-
-def _contiguous(x: Array) -> Array:
-    return x.contiguous() if is_tensor(x) else np.ascontiguousarray(x)

@@ -7,7 +7,7 @@
 The sum stops where a step terminated or was truncated, and at the end of the time axis.
 `next_value` is 0 at a termination, and `rho` is `min(rho_clip, ratios)`.
 
-Zeros are selected and never multiplied in, so a NaN or an infinity stays within its own episode.
+A NaN or an infinity stays within its own episode: it is selected away, never multiplied by zero.
 """
 
 from typing import NamedTuple

@@ -86,13 +86,15 @@ def solve(problem: Recurrence) -> Array:
 
 
 @triton.jit
-def _combine(later_c: Any, later_x: Any, c: Any, x: Any) -> Any:
+def _combine(later_c: tl.tensor, later_x: tl.tensor, c: tl.tensor, x: tl.tensor) -> Any:
     stops = c == 0
     return tl.where(stops, c, c * later_c), tl.where(stops, x, x + c * later_x)
 
 
 @triton.jit
-def _scan(carry_c: Any, carry_x: Any, c: Any, x: Any, BLOCK: tl.constexpr) -> Any:
+def _scan(
+    carry_c: tl.tensor, carry_x: tl.tensor, c: tl.tensor, x: tl.tensor, BLOCK: tl.constexpr
+) -> Any:
     """Scan a block whose column 0 is the latest. Returns the new carry, and y."""
     c, x = tl.associative_scan((c, x), 1, _combine)
     c, y = _combine(carry_c[:, None], carry_x[:, None], c, x)
@@ -102,20 +104,20 @@ def _scan(carry_c: Any, carry_x: Any, c: Any, x: Any, BLOCK: tl.constexpr) -> An
 
 @triton.jit
 def kernel(
-    out: Any,
-    pairs: Any,
-    rewards: Any,
-    values: Any,
-    next_values: Any,
-    ratios: Any,
-    terminated: Any,
-    truncated: Any,
-    valids: Any,
-    outer: Any,
-    length: Any,
-    inner: Any,
-    chunks: Any,
-    chunk_length: Any,
+    out: tl.tensor,
+    pairs: tl.tensor,
+    rewards: tl.tensor,
+    values: tl.tensor,
+    next_values: tl.tensor,
+    ratios: tl.tensor,
+    terminated: tl.tensor,
+    truncated: tl.tensor,
+    valids: tl.tensor,
+    outer: tl.tensor,
+    length: tl.tensor,
+    inner: tl.tensor,
+    chunks: tl.tensor,
+    chunk_length: tl.tensor,
     gamma: tl.float64,
     trace: tl.float64,
     rho_clip: tl.float64,

@@ -1,0 +1,140 @@
+import pickle
+import subprocess
+import sys
+
+import attrs
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import garage_batches as gb
+
+BOX, CHOICE = spaces.Box(0, 1, (2,)), spaces.Discrete(3)
+
+
+def test_a_spec_is_frozen_even_against_changes_to_its_spaces():
+    box = spaces.Box(0, 1, (2,))
+    spec = gb.EnvSpec(box, CHOICE)
+    with pytest.raises(attrs.exceptions.FrozenInstanceError):
+        spec.action_space = BOX
+    assert spec.observation_space is box
+    box.high[:] = 5
+    assert spec == gb.EnvSpec(BOX, CHOICE)
+
+
+def test_specs_compare_by_what_they_admit():
+    spec = gb.EnvSpec(spaces.Dict(a=BOX, b=CHOICE), CHOICE, 5)
+    same = gb.EnvSpec(spaces.Dict(b=CHOICE, a=BOX), spaces.Discrete(3), np.int64(5))
+    assert spec == same == pickle.loads(pickle.dumps(spec))
+    assert hash(spec) == hash(same)
+    for change in (
+        {"action_space": spaces.Discrete(3, start=1)},
+        {"observation_space": spaces.Dict(a=spaces.Box(0, 1.000005, (2,)), b=CHOICE)},
+        {"observation_space": spaces.Dict(a=spaces.Box(0, 1, (2,), np.float64), b=CHOICE)},
+        {"max_episode_length": None},
+        {"strict_bounds": True},
+    ):
+        assert spec != attrs.evolve(spec, **change)
+
+
+@pytest.mark.parametrize("module", ["akro", "gym.spaces"])
+def test_akro_and_gym_spaces_equal_gymnasiums(module):
+    def spec(source):
+        nested = source.Dict({"a": source.Tuple((source.Box(0, 1, (2,)), source.Discrete(3)))})
+        return gb.EnvSpec(nested, source.Discrete(2))
+
+    assert spec(pytest.importorskip(module)) == spec(spaces)
+
+
+@pytest.mark.parametrize(
+    "space", [spaces.Sequence(BOX), spaces.Graph(BOX, None), spaces.OneOf([BOX, CHOICE]), None]
+)
+def test_unsupported_spaces_are_refused_by_name(space):
+    with pytest.raises(gb.BatchError, match=type(space).__name__):
+        gb.EnvSpec(BOX, space)
+    if space is not None:
+        with pytest.raises(gb.BatchError, match=r"observation_space\['a'\]\[1\]") as caught:
+            gb.EnvSpec(spaces.Dict(a=spaces.Tuple([BOX, space])), CHOICE)
+        assert (caught.value.field, caught.value.path) == ("observation_space", ("a", 1))
+
+
+def test_nesting_has_a_limit():
+    space = BOX
+    for _ in range(64):
+        space = spaces.Tuple([space])
+    gb.EnvSpec(space, CHOICE)
+    with pytest.raises(gb.BatchError, match="64 levels"):
+        gb.EnvSpec(spaces.Tuple([space]), CHOICE)
+
+
+@pytest.mark.parametrize("limit", [0, -1, 2.5, np.nan, "5", True])
+def test_a_time_limit_is_a_positive_integer(limit):
+    with pytest.raises(gb.BatchError, match="max_episode_length"):
+        gb.EnvSpec(BOX, CHOICE, limit)
+
+
+def test_an_infinite_time_limit_is_none():
+    assert gb.EnvSpec(BOX, CHOICE, np.inf).max_episode_length is None
+
+
+def bare():
+    return gym.make("CartPole-v1").unwrapped.__class__()
+
+
+@pytest.mark.parametrize(
+    ("make", "limit"),
+    [
+        (lambda: gym.make("CartPole-v1"), 500),
+        (lambda: gym.make("CartPole-v1", max_episode_steps=7), 7),
+        (bare, None),
+        (lambda: gym.wrappers.RecordEpisodeStatistics(gym.wrappers.TimeLimit(bare(), 9)), 9),
+        (lambda: gym.make_vec("CartPole-v1", 2), 500),
+        (lambda: gym.make_vec("CartPole-v1", 2, max_episode_steps=7), 7),
+        (lambda: gym.make_vec("CartPole-v1", 2, "sync", max_episode_steps=7), 7),
+        (lambda: gym.make_vec("CartPole-v1", 2, "async"), 500),
+        (lambda: gym.vector.SyncVectorEnv([bare]), None),
+    ],
+)
+def test_from_env(make, limit):
+    env = make()
+    assert gb.EnvSpec.from_env(env) == gb.EnvSpec(
+        bare().observation_space, spaces.Discrete(2), limit
+    )
+    env.close()
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    code = "import sys, garage_batches; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    heavy = {
+        "torch",
+        "numba",
+        "triton",
+        "gym",
+        "akro",
+        "h5py",
+        "pyarrow",
+        "hypothesis",
+        "ray",
+        "tqdm",
+    }
+    assert "garage_batches" in loaded
+    assert not heavy & loaded
+
+
+@pytest.mark.parametrize(
+    ("blocked", "code", "extra"),
+    [
+        ("torch", "import garage_batches.torch", "torch"),
+        ("numba", "gb.functional.returns_to_go([1], [0], [0], gamma=1, backend='numba')", "fast"),
+    ],
+)
+def test_a_missing_extra_is_named(blocked, code, extra):
+    start = f"import sys; sys.modules[{blocked!r}] = None; import garage_batches as gb\n"
+    works = "print(gb.functional.returns_to_go([1, 1], [0, 0], [0, 0], gamma=0.5).tolist())\n"
+    done = subprocess.run(
+        [sys.executable, "-c", start + works + code], capture_output=True, text=True
+    )
+    assert done.stdout == "[1.5, 1.0]\n"
+    assert f"'{extra}' extra" in done.stderr.splitlines()[-1]

@@ -1,0 +1,133 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import garage_batches as gb
+from garage_batches.core import transfer
+from tests.batches.garage_data import KINDS, step_data
+from tests.batches.test_operations import three_runs
+from tests.batches.test_segments import segment
+from tests.builders import assert_frozen, two_episodes
+
+torch = pytest.importorskip("torch")
+from garage_batches.torch import to_numpy, to_torch  # noqa: E402
+
+BATCHES = [cls(**make()) for cls, make in KINDS] + [three_runs(), segment()]
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_a_round_trip_shares_no_memory(batch, device, non_blocking):
+    moved = to_torch(batch, device=device, non_blocking=non_blocking)
+    assert (type(moved), moved.rewards.device) == (type(batch), device)
+    assert moved != batch
+    back = to_numpy(moved)
+    moved.observations.zero_()
+    assert back == batch
+    assert batch.observations.any()
+    assert back.step_types.dtype == batch.step_types.dtype
+    assert_frozen(back)
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_operations_stay_on_the_device(batch, device):
+    moved, cls = to_torch(batch, device), type(batch)
+    ones = np.ones(batch.rewards.shape)
+    mask = np.arange(len(batch)) % 2 == 1
+    operations = [
+        lambda b: b[-1],
+        lambda b: b[[1, 0, 1]],
+        lambda b: b[torch.tensor([-1, 0], device=device)],
+        lambda b: b[torch.tensor(mask, device=device)],
+        lambda b: b.split()[1],
+        lambda b: b.to_time_steps(),
+        lambda b: b.with_agent_infos(a=ones, b=torch.tensor(ones, requires_grad=True)),
+        lambda b: cls.concatenate(b, b.with_agent_infos(a=ones), fill_missing=True),
+        lambda b: b.evolve(rewards=b.rewards * 2),
+    ]
+    operations += [
+        getattr(cls, name) for name in ("to_trajectories", "to_episodes") if hasattr(cls, name)
+    ]
+    for operation in operations:
+        result = operation(moved)
+        assert result.step_types.device == device
+        assert to_numpy(result) == operation(batch)
+    for name in ("total_rewards", "padded_next_observations", "masks", "episode_starts", "valids"):
+        if hasattr(cls, name):
+            assert getattr(moved, name).tolist() == getattr(batch, name).tolist()
+    assert moved.summary().splitlines()[1:] == batch.summary().splitlines()[1:]
+
+
+def test_dtypes_are_kept_unless_floats_are_asked_to_change(device):
+    batch = two_episodes(rewards=np.full(7, 16777217.0))
+    assert to_torch(batch, device).rewards[0].item() == 16777217
+    narrow = to_torch(batch, device, dtype=torch.float32)
+    assert (narrow.rewards[0].item(), narrow.actions.dtype) == (16777216, torch.int64)
+    assert to_numpy(to_torch(batch, device, torch.bfloat16)).observations.tolist()[:2] == [1, 2]
+    with pytest.raises(TypeError, match="floating-point"):
+        to_torch(batch, dtype=torch.int32)
+
+
+def test_arrays_that_torch_finds_awkward(device):
+    spec = gb.EnvSpec(spaces.Box(0, 2**64 - 1, (), np.uint64), spaces.Text(1, charset="abcdefg"))
+    backwards = np.arange(7.0)
+    backwards.flags.writeable = False
+    batch = two_episodes().evolve(
+        env_spec=spec,
+        observations=np.arange(7, dtype=np.uint64) + np.uint64(2**63),
+        last_observations=np.array([8, 9], np.uint16),
+        actions=np.array(list("abcdefg")),
+        rewards=backwards[::-1],
+        lengths=np.array([4, 3], np.uint32),
+        env_infos={"big_endian": np.arange(7, dtype=">i4"), "objects": np.full(7, None)},
+        episode_infos={"name": np.array(["x", "y"])},
+    )
+    moved = to_torch(batch, device)
+    assert moved[[1]].actions.tolist() == ["e", "f", "g"]
+    assert to_numpy(moved.to_time_steps()[[3, 0]]) == batch.to_time_steps()[[3, 0]]
+    assert moved.padded_actions[1].tolist() == ["e", "f", "g", ""]
+
+
+def test_one_array_in_two_fields_becomes_two_tensors(device):
+    moved = to_torch(gb.TimeStepBatch(**step_data()), device)
+    moved.actions.zero_()
+    assert moved.agent_infos["prev_action"].any()
+
+
+def test_small_arrays_travel_in_one_block_per_dtype(device):
+    arrays = [np.arange(6.0).reshape(2, 3), np.array(["x"]), np.int8([1]), np.arange(3.0)[::-1]]
+    sent = transfer._send_packed([*arrays, np.zeros(1 << 17)], device, pinned=False)
+    assert {i: x.tolist() for i, x in sent.items()} == {i: arrays[i].tolist() for i in (0, 2, 3)}
+    blocks = [sent[i].untyped_storage().data_ptr() for i in (0, 3, 2)]
+    assert blocks[0] == blocks[1] != blocks[2]
+
+
+def test_a_device_other_than_the_cpu():
+    moved = to_torch(BATCHES[1], "meta", torch.float16)
+    assert (moved.observations.shape, moved.observations.dtype) == ((142, 4, 3, 2), torch.float16)
+    assert moved.episode_infos_by_episode["task_one_hot"].shape == (8, 2)
+    assert to_torch(BATCHES[0]).to("meta").env_infos["goal"].is_meta
+
+
+def test_to_numpy_checks_what_was_written_to_the_tensors(device):
+    moved = to_torch(two_episodes(), device)
+    moved.actions[3] = 7
+    with pytest.raises(gb.BatchError, match="actions has 7 at row 3"):
+        to_numpy(moved)
+
+
+def test_clear_errors():
+    with pytest.raises(RuntimeError, match="CUDA devices"):
+        to_torch(two_episodes(), f"cuda:{torch.cuda.device_count()}")
+    with pytest.raises(TypeError, match="dict"):
+        to_torch({})
+    with pytest.raises(gb.BatchError, match="on numpy"):
+        gb.EpisodeBatch.concatenate(two_episodes(), to_torch(two_episodes()))
+
+
+def test_pinning(device):
+    if device.type != "cuda":
+        pytest.skip("pinned memory needs a GPU")
+    pinned = to_torch(two_episodes()).pin_memory()
+    assert pinned.observations.is_pinned()
+    assert to_numpy(pinned.to(device, non_blocking=True)) == two_episodes()
