@@ -87,5 +87,5 @@ class _SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
     pass
 
 
-class _VectorRecorder(Recorder, VectorWrapper):  # type: ignore[type-arg]
+class _VectorRecorder(Recorder, VectorWrapper):
     pass

@@ -15,8 +15,9 @@ from garage_batches.core.schema import schema, trusted
 
 Ids = NDArray[np.int64]
 
-# The tape holds about this many bytes, and from 16 to 512 calls.
+# The tape holds about this many bytes, within these least and greatest numbers of calls.
 _TAPE_BYTES = 1 << 20
+_TAPE_CALLS = (16, 512)
 
 
 class _Chunk(NamedTuple):
@@ -45,7 +46,7 @@ class RunLog:
         envs = self._num_envs = tape.clock.num_envs
         specs = (*tape.observations.leaves, *tape.actions.leaves)
         call_bytes = envs * sum(leaf.low.nbytes for leaf in specs) + 1
-        tape.rewind(min(max(_TAPE_BYTES // call_bytes, 16), 512))
+        tape.rewind(int(np.clip(_TAPE_BYTES // call_bytes, *_TAPE_CALLS)))
         self._ids = np.arange(envs) - envs
         self._ids_on_tape = np.empty((tape.length, envs), np.int64)
         self._reset_infos = InfoTable(0, tape.omissions["episode_infos"])

@@ -1,0 +1,125 @@
+import functools
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+
+import garage_batches as gb
+from garage_batches.core.nest import leaves, map_leaves
+from tests.builders import SCALAR_SPEC
+from tests.collect.envs import DISABLED, MODES, NESTED, SAME, Sampled, vector
+
+CHOICE, GRID = spaces.Discrete(4), spaces.Box(0, 1, (10, 2))
+
+
+@pytest.fixture
+def tensor(torch, device):
+    return functools.partial(torch.tensor, device=device)
+
+
+@pytest.mark.parametrize(("num_envs", "length"), [(2, 1), (4, 6)])
+@pytest.mark.parametrize(
+    "space", [CHOICE, GRID, spaces.Tuple([CHOICE, GRID]), spaces.Dict(a=CHOICE, b=GRID)]
+)
+def test_minibatches_of_nested_observations(torch, device, tensor, space, num_envs, length):
+    builder = gb.SegmentBuilder(gb.EnvSpec(space, CHOICE), num_envs, length, device=device)
+    batched = batch_space(space, num_envs)
+    batched.seed(0)
+    given = [batched.sample() for _ in range(length + 1)]
+    builder.start(map_leaves(tensor, given[0]))
+    zeros = tensor([0] * num_envs)
+    for t in range(length):
+        place = tensor([[env, t] for env in range(num_envs)])
+        observations = map_leaves(tensor, given[t + 1])
+        builder.add(zeros, observations, zeros, zeros, zeros, agent_infos={"place": place})
+    drawn = list(gb.minibatches(builder.build(), 2, seed=0))
+    assert len(drawn) == num_envs * length // 2
+    for steps in drawn:
+        rows = [
+            map_leaves(lambda x, e=e: x[e], given[t])
+            for e, t in steps.agent_infos["place"].tolist()
+        ]
+        expected = map_leaves(lambda *xs: tensor(np.stack(xs)), *rows)
+        for (_, x), (_, y) in zip(leaves(steps.observations), leaves(expected), strict=True):
+            assert (x.dtype, x.device) == (y.dtype, device)
+            assert torch.equal(x, y)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_device_builder_equals_a_numpy_one(device, mode):
+    from garage_batches.torch import to_numpy
+
+    space = spaces.Dict({**NESTED.spaces, "depth": spaces.Box(1, 60000, (2,), np.uint16)})
+    env = vector([functools.partial(Sampled, space)] * 3, mode)
+    spec = gb.EnvSpec.from_env(env)
+    builders = [
+        gb.SegmentBuilder(spec, 3, 9, device=d, autoreset_mode=mode) for d in (None, device)
+    ]
+    observations, _ = env.reset(seed=0)
+    for builder in builders:
+        builder.start(observations)
+    for _ in range(2):
+        for t in range(9):
+            outcome = env.step([0, 1, 0])
+            for builder in builders:
+                builder.add(
+                    [0, 1, 0], *outcome, agent_infos={"say": ["a" * t] * 3, "x": [t or 0.5] * 3}
+                )
+            if mode is DISABLED and (mask := outcome[2] | outcome[3]).any():
+                observations, _ = env.reset(options={"reset_mask": mask})
+                for builder in builders:
+                    builder.start(observations, mask=mask)
+        on_host, on_device = (builder.build() for builder in builders)
+        assert on_device.rewards.device == device
+        assert on_host.dones.any()
+        assert to_numpy(on_device) == on_host
+
+
+def test_a_simulators_tensors_never_come_to_the_host(torch, device, tensor, monkeypatch):
+    builder = gb.SegmentBuilder(SCALAR_SPEC, 2, 2, device=device, autoreset_mode=SAME)
+    value = tensor([1.0, 2.0], requires_grad=True)
+    ended, never = tensor([False, True]), tensor([False, False])
+    infos = {"final_obs": tensor([np.nan, 7]), "final_info": {"won": ended}}
+    with monkeypatch.context() as patch:
+        for name in ("numpy", "cpu", "__array__"):
+            patch.setattr(torch.Tensor, name, lambda *_, **__: pytest.fail("copied to the host"))
+        builder.start(tensor([0.0, 5.0]))
+        builder.add(tensor([0, 1]), tensor([1, 6]), value, never, never, agent_infos={"v": value})
+        builder.add(tensor([0, 1]), tensor([2, 20]), value, never, ended, infos)
+        segment = builder.build()
+    assert segment.observations.tolist() == [[0, 1, 2], [5, 6, 20]]
+    assert segment.timeout_observations.tolist() == [7]
+    assert segment.env_infos["_won"].tolist() == [[False, False], [False, True]]
+    assert not (segment.rewards.requires_grad or segment.agent_infos["v"].requires_grad)
+
+
+def test_a_built_segment_shares_nothing_with_the_builder(device):
+    builder = gb.SegmentBuilder(SCALAR_SPEC, 1, 1, device=device)
+    builder.start([0])
+    builder.add([0], [1], [1], [False], [False])
+    first = builder.build()
+    first.observations[:] = -1
+    first.from_reset[:] = True
+    builder.add([1], [2], [2], [False], [False])
+    second = builder.build()
+    second.from_reset[:] = True
+    builder.add([1], [3], [2], [False], [False])
+    assert (first.actions.tolist(), second.observations.tolist()) == ([[0]], [[1, 2]])
+    assert builder.build().valids.all()
+
+
+@pytest.mark.parametrize(
+    ("space", "values", "dtype", "phrase"),
+    [
+        (spaces.Box(0, 255, (), np.uint8), [0, 256], "int64", "environment 1: .* has 256"),
+        (spaces.Box(0, 9, (), np.uint64), [0, -1], "int8", "environment 1: .* has -1"),
+        (CHOICE, [0, 4], "uint16", "environment 1: .* has 4"),
+        (CHOICE, [0, 1], "float32", "must hold integers"),
+        (spaces.Box(0, 1, ()), [0, np.nan], "bfloat16", "environment 1: .* has NaN"),
+    ],
+)
+def test_misfits_on_the_device_are_named(torch, device, tensor, space, values, dtype, phrase):
+    builder = gb.SegmentBuilder(gb.EnvSpec(space, CHOICE), 2, 1, device=device)
+    with pytest.raises(gb.BatchError, match=phrase):
+        builder.start(tensor(values, dtype=getattr(torch, dtype)))

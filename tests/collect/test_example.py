@@ -1,0 +1,12 @@
+import runpy
+import sys
+from pathlib import Path
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "ppo_cartpole.py"
+
+
+def test_ppo_improves_on_a_random_policy(torch, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), "--updates", "3"])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    report = capsys.readouterr().out.splitlines()[0]
+    assert float(report.split()[-1]) > 40  # random play lasts about 22 steps

@@ -1,0 +1,124 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import garage_batches as gb
+from tests.builders import SCALAR_SPEC
+from tests.collect.envs import MODES, Counter, constant, counters, lists
+
+
+@pytest.fixture(params=[None, *MODES])
+def collect(request):
+    """Episodes of one Counter, alone or in a vector environment."""
+
+    def run(lengths, **infos):
+        mode = request.param
+        env = counters(lengths, mode=mode, **infos) if mode else Counter(lengths, **infos)
+        return gb.Collector(env, constant(env)).episodes(len(lengths)).evolve()
+
+    return run
+
+
+def one_call(infos, num_envs=3):
+    builder = gb.SegmentBuilder(SCALAR_SPEC, num_envs, 1)
+    zeros = np.zeros(num_envs, int)
+    builder.start(zeros)
+    builder.add(zeros, zeros, zeros, zeros, zeros, infos)
+    return builder.build().to_time_steps().evolve().env_infos
+
+
+def test_a_key_that_some_steps_lack_is_marked(collect):
+    batch = collect([3], step_info=lambda count: {"cut": True} if count == 3 else {})
+    assert lists(batch.env_infos) == {"cut": [False, False, True], "_cut": [False, False, True]}
+    joined = gb.EpisodeBatch.concatenate(collect([2]), batch, fill_missing=True)
+    assert joined.env_infos["_cut"].tolist() == [False] * 4 + [True]
+
+
+def test_reset_infos_belong_to_the_episode(collect):
+    batch = collect(
+        [2, 1],
+        step_info=lambda count: {"x": count, "cost": count + 4},
+        reset_info=lambda count: {"x": count} | ({"hard": True} if count else {}),
+    )
+    assert lists(batch.env_infos) == {"x": [1, 2, 11], "cost": [5, 6, 15]}
+    assert lists(batch.episode_infos_by_episode) == {
+        "x": [0, 10],
+        "hard": [False, True],
+        "_hard": [False, True],
+    }
+
+
+def test_nested_marks_survive_and_get_none_of_their_own():
+    present = np.array([False, True, True])
+    infos = {"stats": {"score": np.array([9, 0, 7]), "_score": present}, "_stats": present}
+    assert lists(one_call(infos)) == {
+        "stats": {"score": [0, 0, 7], "_score": [False, True, True]},
+        "_stats": [False, True, True],
+    }
+
+
+def test_text_lists_and_wider_numbers_are_kept(collect):
+    def info(count):
+        return {"name": "ab" * count, "x": [1, 0.5][count - 1], "pair": (count, 0), 7: np.True_}
+
+    assert lists(collect([2], step_info=info).env_infos) == {
+        "name": ["ab", "abab"],
+        "x": [1, 0.5],
+        "pair": [[1, 0], [2, 0]],
+        "7": [True, True],
+    }
+
+
+def test_a_value_that_is_no_array_is_left_out_with_one_warning(collect):
+    def info(count):
+        return {"sim": {"handle": object(), "time": count}, "goal": None if count > 1 else 4}
+
+    with pytest.warns(gb.DataWarning) as caught:
+        batch = collect([600], step_info=info)
+    assert [str(warning.message).split()[0] for warning in caught] == [
+        "env_infos['sim']['handle']",
+        "env_infos['goal']",
+    ]
+    assert lists(batch.env_infos) == {
+        "sim": {"time": list(range(1, 601))},
+        "goal": [4] + [0] * 599,
+        "_goal": [True] + [False] * 599,
+    }
+
+
+@pytest.mark.parametrize("change_at", [2, 513])
+@pytest.mark.parametrize(
+    ("before", "after"), [([1], [1, 2]), (1, "one"), (1, {"a": 1}), ({"a": 1}, 1)]
+)
+def test_a_key_that_changes_its_kind_is_left_out_whole(before, after, change_at):
+    env = Counter([520], step_info=lambda n: {"x": before if n < change_at else after, "n": n})
+    with pytest.warns(gb.DataWarning, match=r"env_infos\['x'\].*altogether") as caught:
+        batch = gb.Collector(env, constant(env)).episodes(1)
+    assert len(caught) == 1
+    assert list(batch.env_infos) == ["n"]
+
+
+def test_a_dict_that_holds_itself_is_left_out():
+    loop = {}
+    loop["a"] = loop["b"] = loop
+    with pytest.warns(gb.DataWarning, match=r"\['loop'\] nests deeper than 64"):
+        assert lists(one_call([{"loop": loop, "x": 1}], 1)) == {"x": [1]}
+
+
+@pytest.mark.parametrize("value", [1.5, np.zeros(2), "abc", None])
+def test_a_vector_info_needs_a_row_for_each_environment(value):
+    with pytest.warns(gb.DataWarning, match=r"env_infos\['x'\]"):
+        assert one_call({"x": value}) == {}
+
+
+def test_a_key_never_passes_for_the_marks_of_another():
+    with pytest.warns(gb.DataWarning, match=r"env_infos\['_x'\] has the name of the marks"):
+        infos = one_call([{"x": 1, "_x": 5}, {}], 2)
+    assert lists(infos) == {"x": [1, 0], "_x": [True, False]}
+
+
+def test_episode_statistics_stay_on_the_step_that_ended():
+    env = gym.wrappers.vector.RecordEpisodeStatistics(counters([2], [3]))
+    infos = gb.Collector(env, constant(env)).episodes(2).env_infos
+    assert infos["_episode"].tolist() == [False, True, False, False, True]
+    assert infos["episode"]["r"].tolist() == [0, 2, 0, 0, 3]
