@@ -73,7 +73,7 @@ def path_arguments(env_spec: EnvSpec, path: dict[str, Any], *, whole: bool) -> d
     # The path has as many steps as most of its fields say, so that the odd one takes the blame.
     fields: list[Any] = [path.get(name) for name in ("rewards", "step_types", "terminals")]
     fields += [x for _, x in leaves(path["actions"])][:1]
-    counts = [len(x) for x in fields if isinstance(x, (list, tuple)) or getattr(x, "ndim", 0)]
+    counts = [len(x) for x in fields if isinstance(x, (list, tuple)) or getattr(x, "shape", None)]
     steps = Counter(counts or [1]).most_common(1)[0][0]
     path["lengths"] = [steps]
     path["observations"], path["last_observations"] = _split_observations(

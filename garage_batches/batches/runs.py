@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import attrs
 import numpy as np
@@ -26,19 +26,7 @@ from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, StepType
 from garage_batches.core.values import check_leaf
 
-
-def _padded(name: str) -> Any:
-    def pad(batch: "RunBatch[Any, Any, Any]") -> Nest:
-        valids = batch.valids
-
-        def pad_leaf(x: Array) -> Array:
-            padded = arrays.zeros((*valids.shape, *x.shape[1:]), x)
-            arrays.put(padded, valids, x)
-            return freeze(padded)
-
-        return map_leaves(pad_leaf, getattr(batch, name))
-
-    return property(pad, doc=f"`{name}` as [runs, T, ...], zero where `valids` is false.")
+T = TypeVar("T")
 
 
 @attrs.frozen(init=False, eq=False, repr=False, slots=False, kw_only=True)
@@ -174,13 +162,51 @@ class RunBatch(Batch[ObsT, ActT, ArrayT]):
         valids = np.arange(width) < lengths[:, None]
         return arrays.to_device(valids, arrays.device_of(self.rewards))  # type: ignore[no-any-return]
 
-    padded_observations = _padded("observations")
-    padded_next_observations = _padded("next_observations")
-    padded_actions = _padded("actions")
-    padded_rewards = _padded("rewards")
-    padded_step_types = _padded("step_types")
-    padded_env_infos = _padded("env_infos")
-    padded_agent_infos = _padded("agent_infos")
+    def _padded(self, nest: T) -> T:
+        valids: Array = self.valids
+
+        def pad(x: Array) -> Array:
+            padded = arrays.zeros((*valids.shape, *x.shape[1:]), x)
+            arrays.put(padded, valids, x)
+            return freeze(padded)
+
+        result: T = map_leaves(pad, nest)
+        return result
+
+    @property
+    def padded_observations(self) -> ObsT:
+        """`observations` as [R, T, ...], zero where `valids` is false."""
+        return self._padded(self.observations)
+
+    @property
+    def padded_next_observations(self) -> ObsT:
+        """`next_observations` as [R, T, ...], zero where `valids` is false."""
+        return self._padded(self.next_observations)
+
+    @property
+    def padded_actions(self) -> ActT:
+        """`actions` as [R, T, ...], zero where `valids` is false."""
+        return self._padded(self.actions)
+
+    @property
+    def padded_rewards(self) -> ArrayT:
+        """`rewards` as [R, T], zero where `valids` is false."""
+        return self._padded(self.rewards)
+
+    @property
+    def padded_step_types(self) -> ArrayT:
+        """`step_types` as [R, T], zero where `valids` is false."""
+        return self._padded(self.step_types)
+
+    @property
+    def padded_env_infos(self) -> Infos:
+        """`env_infos` as [R, T, ...], zero where `valids` is false."""
+        return self._padded(self.env_infos)
+
+    @property
+    def padded_agent_infos(self) -> Infos:
+        """`agent_infos` as [R, T, ...], zero where `valids` is false."""
+        return self._padded(self.agent_infos)
 
     def to_time_steps(self) -> TimeStepBatch[ObsT, ActT, ArrayT]:
         """The steps as independent transitions, in order. Only what is new takes memory."""

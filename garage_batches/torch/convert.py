@@ -2,7 +2,6 @@
 
 from typing import Any, TypeAlias, overload
 
-import attrs
 import torch
 
 from garage_batches.batches.base import BatchBase
@@ -12,8 +11,8 @@ from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.core.arrays import is_tensor
-from garage_batches.core.schema import schema
 from garage_batches.core.transfer import to_arrays, to_tensors
+from garage_batches.sampling.window_batch import WindowBatch
 
 TensorTimeStepBatch: TypeAlias = TimeStepBatch[Any, Any, torch.Tensor]
 TensorTrajectoryBatch: TypeAlias = TrajectoryBatch[Any, Any, torch.Tensor]
@@ -54,8 +53,8 @@ def to_torch(
 ) -> TensorSegmentBatch: ...
 @overload
 def to_torch(
-    batch: Any, device: Device = ..., dtype: Dtype = ..., non_blocking: bool = ...
-) -> Any: ...
+    batch: WindowBatch, device: Device = ..., dtype: Dtype = ..., non_blocking: bool = ...
+) -> WindowBatch: ...
 def to_torch(
     batch: Any, device: Device = "cpu", dtype: Dtype = None, non_blocking: bool = False
 ) -> Any:
@@ -82,7 +81,7 @@ def to_numpy(batch: EpisodeBatch[Any, Any, Any]) -> EpisodeBatch: ...
 @overload
 def to_numpy(batch: SegmentBatch[Any, Any, Any]) -> SegmentBatch: ...
 @overload
-def to_numpy(batch: Any) -> Any: ...
+def to_numpy(batch: WindowBatch) -> WindowBatch: ...
 def to_numpy(batch: Any) -> Any:
     """Copy a tensor batch into a frozen numpy one. bfloat16 becomes float32.
 
@@ -90,11 +89,11 @@ def to_numpy(batch: Any) -> Any:
     """
     _check_batch(batch)
     host = to_arrays(batch)
-    if is_tensor(batch.rewards) and isinstance(batch, BatchBase):
+    if isinstance(batch, BatchBase) and is_tensor(batch.rewards):
         check_arguments(type(host), host._arguments())
     return host
 
 
 def _check_batch(batch: Any) -> None:
-    if not (attrs.has(type(batch)) and schema(type(batch))):
+    if not isinstance(batch, (BatchBase, WindowBatch)):
         raise TypeError(f"Expected a batch, but got a {type(batch).__name__}.")
