@@ -1,5 +1,6 @@
 """Reading a stored folder: all at once, or by memory map."""
 
+import collections
 import functools
 import os
 import weakref
@@ -21,6 +22,7 @@ from garage_batches.core.freezing import freeze
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import schema
 from garage_batches.io.store.folder import PathLike, pin, require_runs, resolve
+from garage_batches.io.store.layout import conformed
 from garage_batches.io.store.manifest import layouts_of, read_manifest
 from garage_batches.io.store.mapping import MappedField
 from garage_batches.io.store.shards import (
@@ -115,22 +117,14 @@ class Dataset:
 
         All have the same info keys and dtypes, which are those that `load` gives.
         """
-        start = 0
-        alike = len(layouts_of(self._shards)) == 1
+        layouts = layouts_of(self._shards)
         for shard in self._shards:
             self._check_open()
-            runs = slice(start, start := start + shard.rows["run"])
-            if alike:
-                yield read_shards(self.path, self._cls, self.env_spec, [shard])
-            else:
-                read_shards(self.path, self._cls, self.env_spec, [shard])
-                yield self[runs]
+            yield conformed(read_shards(self.path, self._cls, self.env_spec, [shard]), layouts)
 
     def verify(self) -> None:
         """Check every checksum and every value, one shard at a time, or raise a StorageError."""
-        self._check_open()
-        for shard in self._shards:
-            read_shards(self.path, self._cls, self.env_spec, [shard])
+        collections.deque(self.iter_shards(), maxlen=0)
 
     def close(self) -> None:
         """Release the maps, and let writers delete replaced shards. Batches stay valid."""

@@ -30,6 +30,7 @@ from garage_batches.io.store.shards import (
     sync_folder,
     write_file,
 )
+from garage_batches.io.store.spaces import spec_to_json
 
 PathLike = str | os.PathLike[str]
 
@@ -66,20 +67,27 @@ class Transaction:
     Attributes:
         folder: Where shards are to be written.
         cls: The type that the next commit will record.
-        env_spec: The spec that it will record.
+        env_spec: The spec that it will record. If None was given, the first that it meets.
         shards: The shards that it will list.
     """
 
     def __init__(
-        self, path: PathLike, env_spec: EnvSpec, *, overwrite: bool, fill_missing: bool = False
+        self,
+        path: PathLike,
+        env_spec: EnvSpec | None,
+        *,
+        overwrite: bool,
+        fill_missing: bool = False,
     ) -> None:
         import filelock  # slow to import, and only writers need it
 
-        self.folder, self.env_spec = resolve(path), env_spec
+        self.folder = resolve(path)
+        self.env_spec: Any = env_spec
         self.cls: Any = EpisodeBatch
         self.shards: list[Shard] = []
         self._fill_missing = fill_missing
-        Manifest(self.cls, env_spec, []).encode()  # refuses a spec before anything is touched
+        if env_spec:
+            spec_to_json(env_spec)  # refuses a spec before anything is touched
         with failing_as("write", self.folder):
             new = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -124,6 +132,7 @@ class Transaction:
 
     def check_spec(self, env_spec: EnvSpec) -> None:
         """Refuse a spec other than this one's."""
+        self.env_spec = self.env_spec or env_spec
         if difference := spec_difference(self.env_spec, env_spec):
             raise BatchError(f"{self.folder} can hold only one spec: {difference}.", "env_spec")
 

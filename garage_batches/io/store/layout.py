@@ -10,11 +10,16 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.batches.construction import check_arguments
+from garage_batches.batches.episodes import EpisodeBatch
+from garage_batches.batches.trajectories import TrajectoryBatch
+from garage_batches.core.arrays import is_tensor
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.joining import join_infos, join_leaves
 from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
-from garage_batches.core.schema import Field, schema
+from garage_batches.core.schema import Field, schema, trusted
+from garage_batches.core.transfer import to_arrays
 from garage_batches.io.store.spaces import expect, members, pairs
 
 
@@ -87,14 +92,37 @@ def join_field(
     return map_leaves(join_leaves, field.specs(env_spec), *parts)
 
 
-def layout_of(batch: Any) -> Layout:
-    """How a numpy batch would be stored. Arrays that cannot be are refused by name."""
+def conformed(batch: Any, layouts: Sequence[Layout]) -> Any:
+    """One shard's runs, with the info keys and dtypes that joining all the layouts gives."""
+    if len(layouts) == 1:
+        return batch
     fields = {}
+    for field in schema(type(batch)):
+        parts = [*(layout.no_rows(field) for layout in layouts), batch.__dict__[field.name]]
+        sizes = [0] * len(layouts) + [len(batch) if field.axis == "run" else batch.num_steps]
+        fields[field.name] = join_field(field, batch.env_spec, parts, sizes)
+    return trusted(type(batch), batch.env_spec, fields)
+
+
+def on_host(batch: Any) -> Any:
+    """A batch in numpy arrays. Tensors can be written to, so theirs are checked again."""
+    if is_tensor(batch.rewards):
+        batch = to_arrays(batch)
+        check_arguments(type(batch), batch._arguments())
+    return batch
+
+
+def take_apart(batch: Any) -> tuple[Layout, Iterator[NDArray[Any]]]:
+    """The layout of a numpy batch, and the rows of each file. What cannot be stored is refused."""
+    batch = batch.to_trajectories() if isinstance(batch, EpisodeBatch) else batch
+    fields, arrays = {}, list[NDArray[Any]]()
     for field in schema(type(batch)):
         if (nest := batch.__dict__[field.name]) is not None:
             paths = (path for path, _ in leaves(nest))
             fields[field] = map_leaves(functools.partial(_row_type, field, paths), nest)
-    return Layout(fields)
+            arrays += [x for _, x in leaves(nest)]
+    layout = Layout(fields)
+    return layout, map(np.ascontiguousarray, arrays, (t.dtype for _, _, t in layout.files()))
 
 
 def _row_type(field: Field, paths: Iterator[KeyPath], x: NDArray[Any]) -> RowType:
@@ -125,7 +153,7 @@ def _nest_to_json(nest: Nest) -> dict[str, Any]:
 
 def layout_from_json(cls: type, node: Any) -> Layout:
     """Parse the layout of a batch of the type `cls`."""
-    fields = {field.argument: field for field in schema(cls)}
+    fields = {f.argument: f for f in schema(TrajectoryBatch if cls is EpisodeBatch else cls)}
     if odd := (expect(node, dict).keys() ^ fields.keys()) - (fields.keys() & {"discounts"}):
         raise ValueError(f"the field {min(odd)!r:.60} is missing or unknown")
     return Layout({fields[name]: _nest_from_json(node[name], 0) for name in fields if name in node})

@@ -111,11 +111,10 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _parse(document: dict[str, Any]) -> Manifest:
     cls, env_spec = TYPES[document["type"]], spec_from_json(document["env_spec"])
-    stored_as = TrajectoryBatch if cls is EpisodeBatch else cls
-    layouts = [layout_from_json(stored_as, node) for node in expect(document["layouts"], list)]
+    layouts = [layout_from_json(cls, node) for node in expect(document["layouts"], list)]
     for layout in layouts:
         arguments = {field.argument: layout.no_rows(field) for field in layout.fields}
-        check_arguments(stored_as, arguments | {"env_spec": env_spec})
+        check_arguments(cls, arguments | {"env_spec": env_spec})
     joined_infos(env_spec, layouts)
     names = [{name for name, _, _ in layout.files()} for layout in layouts]
     axes: set[str] = {field.axis for field in layouts[0].fields}

@@ -75,7 +75,9 @@ class _Group:
         members: NDArray[np.bool_],
     ) -> None:
         layout = shards[int(members.argmax())].layout
-        files = [(name, row_type) for name, owner, row_type in layout.files() if owner is field]
+        files = [
+            (name, row_type) for name, owner, row_type in layout.files() if owner.name == field.name
+        ]
         sized = [row_type for _, row_type in files if row_type.row_bytes]
         # Slots count rows. Each file starts on a page, and has room for its header.
         unit = mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, *(t.row_bytes for t in sized))

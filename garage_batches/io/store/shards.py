@@ -16,12 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.construction import adopt, check_arguments, report_strays
-from garage_batches.batches.episodes import EpisodeBatch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
-from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import Field
-from garage_batches.io.store.layout import Layout, RowType, layout_of
+from garage_batches.io.store.layout import Layout, RowType, take_apart
 
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{32}")
 _FILE_NAME = re.compile(r"[a-z_]+\.[0-9]+\.npy")
@@ -72,27 +71,28 @@ def _open_unlinked(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
 
 
+def bytes_of(x: NDArray[Any]) -> memoryview:
+    """A contiguous array's memory, even in the dtypes that have no buffer format."""
+    return x.reshape(-1).view(np.uint8).data if x.nbytes else memoryview(b"")
+
+
 def _pieces(data: Any) -> Iterator[memoryview]:
-    if isinstance(data, np.ndarray):
-        data = data.reshape(-1).view(np.uint8) if data.nbytes else b""
-    view = memoryview(data)
+    view = bytes_of(data) if isinstance(data, np.ndarray) else memoryview(data)
     return (view[start : start + _PIECE] for start in range(0, len(view), _PIECE))
 
 
 def write_shard(folder: Path, batch: Any) -> Shard:
     """Write a numpy batch durably under a new name. No reader sees it until it is committed."""
-    batch = batch.to_trajectories() if isinstance(batch, EpisodeBatch) else batch
-    shard = Shard(f"shard-{os.urandom(16).hex()}", layout_of(batch), {}, {})
-    arrays = (x for field in shard.layout.fields for _, x in leaves(batch.__dict__[field.name]))
+    layout, arrays = take_apart(batch)
+    shard = Shard(f"shard-{os.urandom(16).hex()}", layout, {}, {})
     target = folder / shard.name
     # A space may have no arrays, so an axis may have none either.
-    shard.rows.update({field.axis: 0 for field in shard.layout.fields})
+    shard.rows.update({field.axis: 0 for field in layout.fields})
     try:
         with failing_as("write", target):
             target.mkdir()
-            for (name, field, row_type), x in zip(shard.layout.files(), arrays, strict=True):
-                stored = np.ascontiguousarray(x, row_type.dtype)
-                shard.crc32[name] = write_file(target / name, row_type.header(len(x)), stored)
+            for (name, field, row_type), x in zip(layout.files(), arrays, strict=True):
+                shard.crc32[name] = write_file(target / name, row_type.header(len(x)), x)
                 shard.rows[field.axis] = len(x)
             sync_folder(target)
             sync_folder(folder)
@@ -150,7 +150,7 @@ def open_array(path: str, row_type: RowType, rows: int) -> Iterator[FileIO]:
 
 def read_field(folder: Path, shards: Sequence[Shard], field: Field) -> Nest:
     """Read one field of shards that share its layout into new arrays, checking the checksums."""
-    names = (name for name, owner, _ in shards[0].layout.files() if owner is field)
+    names = (name for name, owner, _ in shards[0].layout.files() if owner.name == field.name)
 
     def read(row_type: RowType) -> NDArray[Any]:
         name, start = next(names), 0
@@ -185,7 +185,9 @@ def read_shards(
     return parts[0] if len(parts) == 1 else cls.concatenate(*parts, fill_missing=True)
 
 
-def checked(where: Path, cls: Any, arguments: dict[str, Any], strays: list[BatchError]) -> Any:
+def checked(
+    where: Path | str, cls: Any, arguments: dict[str, Any], strays: list[BatchError]
+) -> Any:
     """Make a batch of stored arrays. Values out of bounds are added to `strays`."""
     try:
         fields, found = check_arguments(cls, arguments)

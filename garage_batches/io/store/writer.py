@@ -7,18 +7,15 @@ from typing import Any, Self
 import numpy as np
 
 from garage_batches.batches.base import BatchBase
-from garage_batches.batches.construction import check_arguments
 from garage_batches.batches.episodes import EpisodeBatch
 from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.trajectories import TrajectoryBatch
-from garage_batches.core.arrays import is_tensor
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
-from garage_batches.core.transfer import to_arrays
 from garage_batches.io.store.folder import PathLike, Transaction
-from garage_batches.io.store.layout import layout_of
+from garage_batches.io.store.layout import on_host, take_apart
 from garage_batches.io.store.manifest import TYPES
 from garage_batches.io.store.shards import write_shard
 
@@ -40,8 +37,8 @@ def save(batch: BatchBase[Any, Any, Any], path: PathLike) -> None:
     cls = next((cls for cls in TYPES.values() if isinstance(batch, cls)), None)
     if cls is None:
         raise TypeError(f"save(batch, path) takes a batch first, not a {type(batch).__name__}.")
-    batch = _on_host(batch)
-    layout_of(batch)  # refuses objects before anything is touched
+    batch = on_host(batch)
+    take_apart(batch)  # refuses objects before anything is touched
     parts = split_runs(batch, SHARD_BYTES) if isinstance(batch, RunBatch) else [batch]
     with contextlib.closing(Transaction(path, batch.env_spec, overwrite=True)) as transaction:
         transaction.add(cls, [write_shard(transaction.folder, part) for part in parts])
@@ -109,8 +106,8 @@ class DatasetWriter:
         self._transaction.check_spec(batch.env_spec)
         if not len(batch):
             return
-        runs = _on_host(batch.to_trajectories() if isinstance(batch, EpisodeBatch) else batch)
-        self._transaction.admit(layout_of(runs))
+        runs = on_host(batch.to_trajectories() if isinstance(batch, EpisodeBatch) else batch)
+        self._transaction.admit(take_apart(runs)[0])
         whole = isinstance(batch, EpisodeBatch)
         size = size_in_bytes(runs)
         if self._waiting_bytes + size > self._shard_bytes or len(self._waiting) >= _MAX_WAITING:
@@ -130,7 +127,7 @@ class DatasetWriter:
         if self._changed:
             self._write_waiting()
             if not self._transaction.shards:
-                self._write([no_episodes(self._transaction.env_spec)], True)
+                self._write([no_episodes(self._transaction.env_spec)], whole=True)
             self._transaction.commit()
             self._changed = False
 
@@ -180,14 +177,6 @@ class DatasetWriter:
     def _write(self, parts: list[Any], whole: bool) -> None:
         shards = [write_shard(self._transaction.folder, part) for part in parts]
         self._transaction.add(EpisodeBatch if whole else TrajectoryBatch, shards)
-
-
-def _on_host(batch: Any) -> Any:
-    """A batch in numpy arrays. Tensors can be written to, so theirs are checked again."""
-    if is_tensor(batch.rewards):
-        batch = to_arrays(batch)
-        check_arguments(type(batch), batch._arguments())
-    return batch
 
 
 def size_in_bytes(batch: Any) -> int:

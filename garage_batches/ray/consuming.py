@@ -1,0 +1,144 @@
+"""Using a Ray data set of episodes: changing it, storing it, measuring it, training on it."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from garage_batches.batches.episodes import EpisodeBatch
+from garage_batches.batches.runs import RunBatch
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.io.audit import Audit
+from garage_batches.io.findings import Finding
+from garage_batches.io.statistics import Statistics
+from garage_batches.io.store.folder import PathLike, Transaction
+from garage_batches.io.store.shards import check_sizes, write_shard
+from garage_batches.io.store.writer import no_episodes
+from garage_batches.ray.rows import join, pa, require_cluster, to_batch, to_table
+from garage_batches.sampling.drawing import Seed, positive
+
+
+def _map_blocks(ds: Any, fn: Callable[[Any], Any], name: str, **options: Any) -> Any:
+    require_cluster()
+    if not hasattr(ds, "map_batches"):
+        raise TypeError(f"{name}() needs a ray.data.Dataset, but got a {type(ds).__name__}.")
+
+    def on_block(table: Any) -> Iterator[Any]:
+        if len(table):
+            yield fn(to_batch(table))
+
+    on_block.__name__ = name  # Ray's progress bars show it
+    return ds.map_batches(on_block, batch_format="pyarrow", **{"batch_size": None, **options})
+
+
+def _results(ds: Any, fn: Callable[[Any], Any], name: str) -> Iterator[Any]:
+    """`fn` of each block's batch, in order. Only what it returns comes to the driver."""
+    packed = _map_blocks(ds, lambda batch: pa.table({"result": [pickle.dumps(fn(batch))]}), name)
+    return (pickle.loads(row["result"]) for row in packed.iter_rows())
+
+
+def map_episodes(ds: Any, fn: Callable[[Any], RunBatch[Any, Any, Any]], **options: Any) -> Any:
+    """A lazy data set of what `fn` makes of each block's runs.
+
+    Args:
+        ds: From `read_dataset` or `collect`, after any of Ray's operations that keep the columns.
+        fn: Takes a checked batch of one or more whole runs, and returns an `EpisodeBatch` or a
+            `TrajectoryBatch` of any size and spec. It may be called again on the same runs.
+        options: For `ray.data.Dataset.map_batches`, such as `batch_size` (runs) or `num_gpus`.
+    """
+
+    def apply(batch: Any) -> Any:
+        if not isinstance(result := fn(batch), RunBatch):
+            raise TypeError(
+                "The function given to map_episodes() must return an EpisodeBatch or a "
+                f"TrajectoryBatch, but returned a {type(result).__name__}."
+            )
+        return to_table(result)
+
+    return _map_blocks(ds, apply, "map_episodes", **options)
+
+
+def write_dataset(
+    ds: Any, path: PathLike, *, append: bool = False, env_spec: EnvSpec | None = None
+) -> None:
+    """Run `ds` and store its runs in order: the workers write a shard for each block.
+
+    The driver commits them in one step at the end, so a job that fails leaves the folder's data
+    as it was. Info keys that only some runs have are filled, as by `concatenate`.
+
+    Args:
+        ds: A data set of episodes.
+        path: A folder, at the same path on every node.
+        append: Add to the runs that are there, instead of replacing them.
+        env_spec: The spec that the runs must have. Needed only if there may be none.
+    """
+    require_cluster()
+    transaction = Transaction(path, env_spec, overwrite=not append, fill_missing=True)
+    with contextlib.closing(transaction):
+        folder = transaction.folder
+        for cls, spec, shard in _results(ds, functools.partial(_write, folder), "write_dataset"):
+            transaction.check_spec(spec)
+            transaction.admit(shard.layout)
+            check_sizes(folder, [shard])  # fails if the worker has some other folder of that name
+            transaction.add(cls, [shard])
+        if not transaction.shards:
+            if transaction.env_spec is None:
+                raise ValueError("The data set is empty. To store it all the same, pass env_spec.")
+            transaction.add(EpisodeBatch, [write_shard(folder, no_episodes(transaction.env_spec))])
+        transaction.commit()
+
+
+def _write(folder: Path, batch: Any) -> tuple[type, EnvSpec, Any]:
+    return type(batch), batch.env_spec, write_shard(folder, batch)
+
+
+def statistics(ds: Any) -> dict[str, Any]:
+    """`episodes`, `steps`, `endings`, `return` and `length`, as `garage-batches info` has them."""
+    return Statistics.merge(_results(ds, Statistics.of, "statistics")).as_dict()
+
+
+def audit(ds: Any) -> list[Finding]:
+    """The findings of `garage-batches check`, errors first. Episodes count through all of `ds`."""
+    return Audit.merge(_results(ds, Audit.of, "audit")).findings()
+
+
+def iter_batches(
+    ds: Any,
+    batch_size: int,
+    *,
+    unit: Literal["step", "episode"] = "step",
+    shuffle_episodes: int | None = None,
+    seed: Seed = None,
+    drop_last: bool = False,
+) -> Iterator[Any]:
+    """One pass over the data in this process, in checked batches.
+
+    Args:
+        ds: A data set of episodes, or one of the iterators that `ds.streaming_split` gives.
+        batch_size: How many of `unit` each batch has. The last has what remains.
+        unit: "step" gives `TimeStepBatch`es, and "episode" batches of whole runs.
+        shuffle_episodes: Hold this many runs at a time, and shuffle the units among them.
+        seed: For that shuffle: an integer, or a `np.random.Generator`.
+        drop_last: Leave out a last batch that is short.
+    """
+    require_cluster()
+    size, rng = positive("batch_size", batch_size), np.random.default_rng(seed)
+    if unit not in ("step", "episode"):
+        raise ValueError(f"unit must be 'step' or 'episode', but is {unit!r}.")
+    held = None if shuffle_episodes is None else positive("shuffle_episodes", shuffle_episodes)
+
+    def batches() -> Iterator[Any]:
+        rest: list[Any] = []
+        for table in filter(len, ds.iter_batches(batch_size=held, batch_format="pyarrow")):
+            items = to_batch(table).to_time_steps() if unit == "step" else to_batch(table)
+            items = join([*rest, items[rng.permutation(len(items))] if held else items])
+            full = len(items) - len(items) % size
+            yield from (items[start : start + size] for start in range(0, full, size))
+            rest = [items[full:]] if full < len(items) else []
+        yield from () if drop_last else rest
+
+    return batches()

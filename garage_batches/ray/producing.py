@@ -1,0 +1,148 @@
+"""Where a Ray data set of episodes comes from: a stored folder, or environments."""
+
+import functools
+import inspect
+import numbers
+import random
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from garage_batches.collect.collector import Collector
+from garage_batches.io.store.dataset import Dataset
+from garage_batches.io.store.folder import PathLike
+from garage_batches.io.store.layout import Layout, conformed
+from garage_batches.io.store.manifest import layouts_of
+from garage_batches.io.store.shards import read_shards
+from garage_batches.ray.rows import SCHEMA, ray, require_cluster, to_table
+from garage_batches.sampling.drawing import positive
+
+Task = tuple[Callable[[], list[Any]], int]
+"""What makes some blocks, and how many rows they will have."""
+
+
+class _Tasks(ray.data.Datasource):  # type: ignore[misc]
+    """Read tasks that do not depend on the size of the cluster. `keep` lives as long as they do."""
+
+    def __init__(self, name: str, tasks: Sequence[Task], keep: object) -> None:
+        super().__init__()
+        self._task_name, self._tasks, self._keep = name, tasks, keep
+
+    def get_name(self) -> str:
+        return self._task_name
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, *_: object, **__: object) -> list[Any]:
+        metadata = functools.partial(ray.data.block.BlockMetadata, size_bytes=None, exec_stats=None)
+        return [
+            ray.data.ReadTask(task, metadata(num_rows=rows, input_files=None), SCHEMA)
+            for task, rows in self._tasks
+        ]
+
+
+def _in_order(source: _Tasks, options: dict[str, Any]) -> Any:
+    options = {"override_num_blocks": len(source._tasks), **options}
+    ds = ray.data.read_datasource(source, **options)
+    ds.context.execution_options.preserve_order = True  # on this data set's own copy of the context
+    return ds
+
+
+def read_dataset(path: PathLike, **options: Any) -> Any:
+    """A lazy `ray.data.Dataset` with one row for each stored run, in order.
+
+    Each shard is read and fully checked by one task. The data set shows the runs that are
+    committed now. Ray's own operations can use the columns `length` and `total_reward`.
+
+    Args:
+        path: A folder of runs, at the same path on every node.
+        options: For `ray.data.read_datasource`, such as `concurrency`.
+    """
+    require_cluster()
+    stored = Dataset(path)
+    read = functools.partial(
+        _read, layouts_of(stored._shards), stored.path, stored._cls, stored.env_spec
+    )
+    tasks = [(functools.partial(read, [shard]), shard.rows["run"]) for shard in stored._shards]
+    return _in_order(_Tasks("Shards", tasks, stored), options)
+
+
+def _read(layouts: list[Layout], *arguments: Any) -> list[Any]:
+    return [to_table(conformed(read_shards(*arguments), layouts))]
+
+
+def collect(
+    env_fn: Callable[[], Any],
+    policy_fn: Callable[..., Any],
+    episodes: int,
+    *,
+    seed: int,
+    episodes_per_task: int | None = None,
+    **options: Any,
+) -> Any:
+    """A lazy `ray.data.Dataset` of whole episodes, collected in parallel.
+
+    Each task makes an environment and a policy, and runs a `Collector`. Its seeds depend only on
+    `seed` and its position, so neither the number of workers nor a retry changes the data.
+
+    Args:
+        env_fn: Makes a single or a vector environment.
+        policy_fn: Makes the policy. It is passed `env` and `seed` if it has parameters of those
+            names. The generators of `random`, numpy, torch and the action space are seeded first.
+        episodes: How many to collect.
+        seed: A non-negative integer.
+        episodes_per_task: Changing it changes the data. By default a 64th of `episodes`, up to 100.
+        options: For `ray.data.read_datasource`, such as `concurrency` or `num_gpus`.
+    """
+    require_cluster()
+    episodes = positive("episodes", episodes)
+    default = min(-(-episodes // 64), 100)
+    share = (
+        default if episodes_per_task is None else positive("episodes_per_task", episodes_per_task)
+    )
+    if not isinstance(seed, numbers.Integral) or seed < 0:
+        raise ValueError(f"seed must be a non-negative integer, but is {seed!r}.")
+    if not callable(env_fn):
+        raise TypeError(f"env_fn must be a function that makes an environment, not {env_fn!r:.80}.")
+    try:
+        signature = inspect.signature(policy_fn)
+        wants = signature.parameters.keys() & {"env", "seed"}
+        signature.bind(**dict.fromkeys(wants))
+    except TypeError as error:
+        raise TypeError(
+            f"policy_fn must be a function that makes a policy, from nothing but `env` and `seed` "
+            f"({error}). For a policy that exists already, pass `lambda: policy`."
+        ) from None
+    counts = [min(share, episodes - start) for start in range(0, episodes, share)]
+    run = functools.partial(_collect, env_fn, policy_fn, wants, int(seed))
+    tasks = [(functools.partial(run, task, count), count) for task, count in enumerate(counts)]
+    return _in_order(_Tasks("Episodes", tasks, None), options)
+
+
+def _collect(
+    env_fn: Any, policy_fn: Any, wants: set[str], seed: int, task: int, episodes: int
+) -> list[Any]:
+    # Consecutive seeds cannot collide within a job, as random ones would in a large one.
+    for_env, for_policy, for_space, for_globals = (
+        np.random.SeedSequence(seed).generate_state(4).astype(np.int64) >> 2
+    ).tolist()
+    _seed_globals(for_globals + task)
+    env = env_fn()
+    try:
+        env.action_space.seed(for_space + task)
+        offered = {"env": env, "seed": for_policy + task}
+        policy = policy_fn(**{name: offered[name] for name in wants})
+        env_seed = for_env + task * getattr(env, "num_envs", 1)
+        return [to_table(Collector(env, policy, env_seed).episodes(episodes))]
+    finally:
+        env.close()
+
+
+def _seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002 (it is the user's code that draws from it)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)

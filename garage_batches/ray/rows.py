@@ -1,0 +1,124 @@
+"""Run batches as Arrow tables with one row per run, so that Ray can never split one.
+
+A row stands alone. `layout` is compressed JSON with the batch's type, spec and layout, as in a
+manifest, and `data` is the run's part of each of the layout's files. Nothing is pickled.
+"""
+
+import functools
+import itertools
+import json
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.batches.episodes import EpisodeBatch
+from garage_batches.batches.runs import RunBatch
+from garage_batches.batches.trajectories import TrajectoryBatch
+from garage_batches.core.arrays import offsets_of
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.extras import require
+from garage_batches.core.nest import map_leaves
+from garage_batches.io.store.layout import Layout, RowType, layout_from_json, on_host, take_apart
+from garage_batches.io.store.manifest import TYPES
+from garage_batches.io.store.shards import bytes_of, checked
+from garage_batches.io.store.spaces import spec_from_json, spec_to_json
+
+ray = require("ray", "ray")
+require("ray.data", "ray")
+pa = require("pyarrow", "ray")
+
+SCHEMA = pa.schema(
+    {"length": "int64", "total_reward": "float64", "layout": "binary", "data": pa.large_binary()}
+)
+
+
+def require_cluster() -> None:
+    """Refuse to go on where Ray Data would start a cluster of its own."""
+    if not ray.is_initialized():
+        raise RuntimeError(
+            "This process has not joined a Ray cluster, and garage_batches never starts one. "
+            "Call ray.init() first."
+        )
+
+
+def to_table(batch: RunBatch[Any, Any, Any]) -> Any:
+    """One row for each run."""
+    if not len(batch):
+        return SCHEMA.empty_table()
+    batch = on_host(batch)
+    layout, arrays = take_apart(batch)
+    kind = "EpisodeBatch" if isinstance(batch, EpisodeBatch) else "TrajectoryBatch"
+    text = json.dumps([kind, spec_to_json(batch.env_spec), json.loads(layout.text)])
+    lengths = np.diff(batch._offsets)
+    sizes = _sizes(layout, lengths)
+    columns = [_cut(bytes_of(x), size) for x, size in zip(arrays, sizes, strict=True)]
+    data = b"".join(itertools.chain.from_iterable(zip(*columns, strict=True)))
+    buffers = [None, pa.py_buffer(offsets_of(sizes.sum(0))), pa.py_buffer(data)]
+    with np.errstate(all="ignore"):
+        returns = batch.total_rewards
+    return pa.table(
+        [
+            lengths,
+            returns,
+            pa.repeat(zlib.compress(text.encode()), len(batch)),
+            pa.Array.from_buffers(pa.large_binary(), len(batch), buffers),
+        ],
+        schema=SCHEMA,
+    )
+
+
+def to_batch(table: Any) -> Any:
+    """The checked batch that a table of at least one row holds."""
+    if missing := {"length", "layout", "data"} - set(table.column_names):
+        raise ValueError(
+            f"The Ray data set has no column {min(missing)!r}, so its rows are not episodes. "
+            "Make it with read_dataset() or collect(), and keep their columns."
+        )
+    rows = zip(table["layout"].to_pylist(), table["length"].to_pylist(), table["data"], strict=True)
+    groups = itertools.groupby(rows, lambda row: row[0])
+    return join([_from_rows(*_parse(text), list(group)) for text, group in groups])
+
+
+def join(batches: Sequence[Any]) -> Any:
+    """Concatenate, filling infos. Episodes become trajectories if some of the others are."""
+    if len({type(batch) for batch in batches}) > 1:
+        batches = [b if isinstance(b, TrajectoryBatch) else b.to_trajectories() for b in batches]
+    return batches[0].concatenate(*batches, fill_missing=True) if batches[1:] else batches[0]
+
+
+@functools.lru_cache(64)
+def _parse(text: bytes) -> tuple[Any, EnvSpec, Layout]:
+    kind, spec, layout = json.loads(zlib.decompress(text))
+    return TYPES[kind], spec_from_json(spec), layout_from_json(TYPES[kind], layout)
+
+
+def _sizes(layout: Layout, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """[files, runs], the bytes that each run has in each file."""
+    rows = {"step": lengths, "run": np.ones_like(lengths)}
+    return np.array([rows[field.axis] * t.row_bytes for _, field, t in layout.files()])
+
+
+def _cut(data: memoryview, sizes: NDArray[np.int64]) -> list[memoryview]:
+    return [data[start:stop] for start, stop in itertools.pairwise(offsets_of(sizes).tolist())]
+
+
+def _from_rows(cls: Any, env_spec: EnvSpec, layout: Layout, rows: list[Any]) -> Any:
+    lengths = np.array([length for _, length, _ in rows], np.int64)
+    sizes, runs = _sizes(layout, lengths), [memoryview(data.as_buffer()) for _, _, data in rows]
+    if sizes.sum(0).tolist() != list(map(len, runs)):
+        raise ValueError("A row's length does not match its data. Change rows with map_episodes().")
+    files = zip(*map(_cut, runs, sizes.T), strict=True)
+
+    def read(count: int, row_type: RowType) -> NDArray[Any]:
+        shape = (count, *row_type.shape)
+        return row_type.restore(np.ndarray(shape, row_type.dtype, b"".join(next(files))))
+
+    counts = {"step": int(lengths.sum()), "run": len(rows)}
+    arguments = {
+        field.argument: map_leaves(functools.partial(read, counts[field.axis]), nest)
+        for field, nest in layout.fields.items()
+    }
+    return checked("A block of the Ray data set", cls, arguments | {"env_spec": env_spec}, [])

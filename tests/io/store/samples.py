@@ -1,0 +1,87 @@
+"""Batches and helpers that the tests of the stored format share."""
+
+import json
+import zlib
+
+import numpy as np
+from gymnasium import spaces
+
+import garage_batches as gb
+from garage_batches.core.nest import leaves
+from garage_batches.core.schema import contents
+from tests.builders import assert_frozen
+
+
+def everything():
+    """Two runs with every kind of space and many kinds of info. Version 1's folder holds them."""
+    arm = spaces.Box(np.float32([-1, -np.inf]), np.float32([0.1, np.inf]))
+    observation_space = spaces.Dict(
+        [
+            ("word", spaces.Text(3, min_length=0, charset="béa")),
+            ("body", spaces.Tuple([arm, spaces.MultiBinary([2])])),
+        ]
+    )
+    action_space = spaces.Tuple(
+        [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 5], np.int16, start=[0, 10])]
+    )
+    return gb.TrajectoryBatch(
+        env_spec=gb.EnvSpec(observation_space, action_space, 3, strict_bounds=True),
+        observations={
+            "word": np.array(["a", "", "bé", "aaa", "b"], object),
+            "body": (
+                np.float32([[0, 1], [-1, 2], [0.1, 3], [0, np.inf], [0, 5]]),
+                np.int8([[0, 1], [1, 1], [0, 0], [1, 0], [0, 1]]),
+            ),
+        },
+        last_observations={
+            "word": np.array(["é", "ab"]),
+            "body": (np.float64([[0, 6], [0, 7]]), np.array([[True, True], [False, True]])),
+        },
+        actions=(
+            np.int64([-1, 0, 1, 0, -1]),
+            np.int16([[0, 10], [1, 14], [0, 11], [1, 12], [0, 13]]),
+        ),
+        rewards=np.float64([16777217, 0.5, -1, 0, 2]),
+        step_types=np.int8([0, 3, 1, 1, 1]),
+        lengths=np.int32([2, 3]),
+        from_reset=np.array([True, False]),
+        env_infos={"z/../x": {"cost": np.float16([0, np.nan, 2, 3, 4]), "none": {}}},
+        agent_infos={"value": np.arange(5, dtype=">u2")},
+        episode_infos={"day": np.array(["2020-02-29", "NaT"], "M8[D]")},
+    )
+
+
+def assert_identical(found, wanted):
+    """Equal, frozen, and with the same key order and dtypes."""
+
+    def described(batch):
+        arrays = sorted(contents(batch).items())
+        return [[(path, getattr(x, "dtype", None)) for path, x in leaves(n)] for _, n in arrays]
+
+    assert found == wanted
+    assert described(found) == described(wanted)
+    assert_frozen(found)
+
+
+def write_shards(path, batches, **options):
+    """A folder with one shard for each batch."""
+    with gb.DatasetWriter(path, batches[0].env_spec, **options) as writer:
+        for batch in batches:
+            writer.append(batch)
+            writer.flush()
+    return path
+
+
+def shard_names(path):
+    """The shards on disk, whether the manifest lists them or not."""
+    return sorted(shard.name for shard in path.glob("shard-*"))
+
+
+def manifest_of(path):
+    return json.loads((path / "manifest.json").read_bytes())
+
+
+def rewrite_manifest(path, document):
+    """Write a manifest with a right checksum, as the specification describes it."""
+    body = json.dumps({key: x for key, x in document.items() if key != "crc32"}).encode()[:-1]
+    (path / "manifest.json").write_bytes(body + b', "crc32": "%08x"}' % zlib.crc32(body))

@@ -1,0 +1,247 @@
+"""Tests that need a cluster. `test_on_cluster.py` runs them where one may be started."""
+
+import gc
+import os
+import re
+import signal
+import time
+
+import gymnasium
+import numpy as np
+import pytest
+import ray
+
+import garage_batches as gb
+from garage_batches import ray as gbr
+from garage_batches.io.audit import Audit
+from tests.builders import MID, TERMINAL, TIMEOUT, assert_frozen, runs, two_episodes
+from tests.io.store.samples import everything, shard_names, write_shards
+from tests.ray.cluster import ROOT, two_nodes
+
+# Run i has i % 4 + 1 steps, and sees 100 i, 100 i + 1, ... Every reward is 1.
+NUMBERED = runs(
+    [range(100 * i, 100 * i + i % 4 + 2) for i in range(24)],
+    [TERMINAL, TIMEOUT, MID] * 8,
+    env_infos={"row": np.arange(60)},
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with two_nodes() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_shards(tmp_path / "source", [NUMBERED[i : i + 6] for i in range(0, 24, 6)])
+
+
+def gathered(ds):
+    (batch,) = gbr.iter_batches(ds, 10**6, unit="episode")
+    return batch
+
+
+def cartpole():
+    return gymnasium.make("CartPole-v1")
+
+
+def noisy_policy(env, seed):
+    rng = np.random.default_rng(seed)
+    return lambda _: gb.PolicyStep(
+        env.action_space.sample(),
+        {"own": rng.random(), "shared": np.random.random()},  # noqa: NPY002
+    )
+
+
+def die_once(marker):
+    try:
+        marker.touch(exist_ok=False)
+    except FileExistsError:
+        return
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_rows_are_episodes_that_ray_can_filter_and_regroup(source):
+    ds = gbr.read_dataset(source)
+    assert ds.count() == 24
+    assert [row["length"] for row in ds.take_all()] == [1, 2, 3, 4] * 6
+    assert gathered(ds.filter(lambda row: row["total_reward"] > 3).repartition(4)) == NUMBERED[3::4]
+    assert not ray.data.DataContext.get_current().execution_options.preserve_order
+
+
+def test_every_space_and_differing_infos_pass_through(tmp_path):
+    parts = [everything(), everything().evolve(env_infos={"other": np.arange(5)})]
+    source = write_shards(tmp_path / "source", parts, fill_missing=True)
+    gbr.write_dataset(gbr.read_dataset(source), tmp_path / "copy")
+    assert gb.load(tmp_path / "copy") == gb.TrajectoryBatch.concatenate(*parts, fill_missing=True)
+
+
+def test_both_nodes_map_and_slow_blocks_keep_their_place(source, tmp_path):
+    def double(batch):
+        assert_frozen(batch)
+        node = ray.get_runtime_context().get_node_id()
+        (tmp_path / f"node-{node}").touch()
+        deadline = time.monotonic() + 60
+        while len(list(tmp_path.glob("node-*"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        time.sleep(0.5 if batch.observations[0] == 0 else 0)
+        return batch.evolve(rewards=batch.rewards * 2)[batch.lengths > 1]
+
+    gbr.write_dataset(gbr.map_episodes(gbr.read_dataset(source), double), tmp_path / "out")
+    assert (
+        gb.load(tmp_path / "out") == NUMBERED.evolve(rewards=np.full(60, 2))[NUMBERED.lengths > 1]
+    )
+    assert len(list(tmp_path.glob("node-*"))) == 2
+
+
+def test_statistics_and_audit_equal_those_of_one_process(tmp_path):
+    source = write_shards(tmp_path, [NUMBERED[:10], NUMBERED[10:], NUMBERED[5:6]])
+    figures = gbr.statistics(gbr.read_dataset(source))
+    assert (figures["episodes"], figures["steps"]) == (25, 62)
+    assert figures["endings"] == {"terminated": 8, "timed_out": 8, "cut": 9}
+    assert figures["return"]["mean"] == pytest.approx(62 / 25)
+    found = [finding.as_dict() for finding in gbr.audit(gbr.read_dataset(source))]
+    assert "duplicate-episodes" in [finding["kind"] for finding in found]
+    assert found == [finding.as_dict() for finding in Audit.of(gb.load(source)).findings()]
+
+
+def test_collected_data_depends_on_the_seed_and_not_on_workers_or_a_kill(tmp_path):
+    def collected(seed, policy_fn=noisy_policy, **options):
+        ds = gbr.collect(cartpole, policy_fn, 10, seed=seed, episodes_per_task=3, **options)
+        gbr.write_dataset(ds, tmp_path / "out")
+        return gb.load(tmp_path / "out")
+
+    def doomed_policy(env, seed):
+        policy, calls = noisy_policy(env, seed), iter(range(10**6))
+        return lambda seen: (next(calls) == 12 and die_once(tmp_path / "died")) or policy(seen)
+
+    alone = collected(7, concurrency=1)
+    assert type(alone) is gb.EpisodeBatch
+    assert len({run.observations[0].tobytes() for run in alone}) == len(alone) == 10
+    assert collected(7, doomed_policy) == alone
+    assert (tmp_path / "died").exists()
+    assert not np.array_equal(collected(8).observations[0], alone.observations[0])
+
+
+def test_collecting_equals_a_collector_with_the_documented_seeds():
+    def pair():
+        return gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="sync")
+
+    def lean(seen):
+        return (seen[:, 2] > 0).astype(np.int64)
+
+    first = int(np.random.SeedSequence(3).generate_state(1)[0]) // 4
+    parts = [gb.Collector(pair(), lean, first + 2 * i).episodes(n) for i, n in enumerate([4, 4, 1])]
+    ds = gbr.collect(pair, lambda: lean, 9, seed=3, episodes_per_task=4)
+    assert gathered(ds) == gb.EpisodeBatch.concatenate(*parts)
+
+
+def test_a_worker_killed_after_writing_a_shard_loses_and_repeats_nothing(source, tmp_path):
+    out = tmp_path / "out"
+
+    def kill_the_writer(batch):
+        from garage_batches.io.store import shards
+
+        def sync_and_die(folder, sync=shards.sync_folder):
+            sync(folder)
+            shards.sync_folder = sync
+            die_once(tmp_path / "died")
+
+        if not (tmp_path / "died").exists():
+            shards.sync_folder = sync_and_die
+        return batch
+
+    gbr.write_dataset(gbr.map_episodes(gbr.read_dataset(source), kill_the_writer), out)
+    assert (tmp_path / "died").exists()
+    assert gb.load(out) == NUMBERED
+    assert len(shard_names(out)) == 4
+
+
+def test_a_failed_job_leaves_the_old_data(source, tmp_path):
+    out = tmp_path / "out"
+    gb.save(two_episodes(), out)
+
+    def fail_late(batch):
+        return batch if batch.observations[0] < 1800 else batch.to_time_steps()
+
+    with pytest.raises(Exception, match="must return an EpisodeBatch"):
+        gbr.write_dataset(gbr.map_episodes(gbr.read_dataset(source), fail_late), out)
+    assert gb.load(out) == two_episodes()
+    gbr.write_dataset(gbr.read_dataset(source), out, append=True)
+    parts = two_episodes().to_trajectories(), NUMBERED
+    assert gb.load(out) == gb.TrajectoryBatch.concatenate(*parts, fill_missing=True)
+    assert len(shard_names(out)) == 5
+
+
+def test_a_damaged_shard_fails_the_job_by_name(source):
+    file = source / shard_names(source)[0] / "rewards.0.npy"
+    file.write_bytes(file.read_bytes()[:-1] + b"\1")
+    with pytest.raises(gb.StorageError, match=re.escape(str(file))):
+        gbr.statistics(gbr.read_dataset(source))
+
+
+def test_another_spec_is_not_appended(source, tmp_path):
+    gb.save(everything(), tmp_path / "out")
+    with pytest.raises(gb.BatchError, match="only one spec"):
+        gbr.write_dataset(gbr.read_dataset(source), tmp_path / "out", append=True)
+    assert gb.load(tmp_path / "out") == everything()
+
+
+def test_a_folder_can_be_rewritten_from_itself(source):
+    ds = gbr.read_dataset(source)
+    gc.collect()
+    gbr.write_dataset(gbr.map_episodes(ds, lambda batch: batch[:1]), source)
+    assert gb.load(source) == NUMBERED[::6]
+    assert gathered(ds) == NUMBERED
+
+
+def test_an_empty_result_needs_a_spec(source, tmp_path):
+    nothing = gbr.map_episodes(gbr.read_dataset(source), lambda batch: batch[:0])
+    with pytest.raises(ValueError, match="pass env_spec"):
+        gbr.write_dataset(nothing, source)
+    assert gb.load(source) == NUMBERED
+    gbr.write_dataset(nothing, tmp_path / "out", env_spec=NUMBERED.env_spec)
+    assert gbr.statistics(gbr.read_dataset(tmp_path / "out"))["episodes"] == 0
+
+
+def test_a_trainer_gets_every_step_once(source):
+    ds = gbr.read_dataset(source).materialize()
+    batches = list(gbr.iter_batches(ds, 16))
+    assert [len(batch) for batch in batches] == [16, 16, 16, 12]
+    assert gb.TimeStepBatch.concatenate(*batches) == NUMBERED.to_time_steps()
+    assert len(list(gbr.iter_batches(ds, 16, drop_last=True))) == 3
+
+    def shuffled(seed):
+        batches = gbr.iter_batches(ds, 16, shuffle_episodes=10, seed=seed)
+        return gb.TimeStepBatch.concatenate(*batches)
+
+    order = shuffled(1).env_infos["row"].argsort()
+    assert shuffled(1)[order] == NUMBERED.to_time_steps()
+    assert shuffled(1) != shuffled(2)
+
+
+def test_bad_arguments_are_refused_on_the_driver(source):
+    with pytest.raises(TypeError, match="lambda: policy"):
+        gbr.collect(cartpole, lambda observation: 0, 4, seed=0)
+    with pytest.raises(TypeError, match="env_fn"):
+        gbr.collect(cartpole(), noisy_policy, 4, seed=0)
+    with pytest.raises(ValueError, match="seed"):
+        gbr.collect(cartpole, noisy_policy, 4, seed=None)
+    with pytest.raises(ValueError, match="episodes"):
+        gbr.collect(cartpole, noisy_policy, 0, seed=0)
+    with pytest.raises(TypeError, match=r"ray\.data\.Dataset"):
+        gbr.statistics(gb.Dataset(source))
+    with pytest.raises(ValueError, match="unit"):
+        gbr.iter_batches(gbr.read_dataset(source), 4, unit="row")
+
+
+def test_the_manual_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/ray.md").read_text(), re.DOTALL)
+    assert "ray.init" in blocks[0]
+    namespace = {"__name__": "__main__"}
+    for block in blocks[1:]:
+        assert "ray.init" not in block
+        exec(block, namespace)
+    assert 0 < len(gb.Dataset("good")) < len(gb.Dataset("expert"))
