@@ -101,6 +101,8 @@ class Audit:
     def findings(self) -> list[Finding]:
         """Everything that was found, errors first."""
         ends = later(self._origins, self.statistics.lengths - 1)
+        # A run that gave up its last row had its flag on that row.
+        ends[:-1] = later(ends[:-1], self._origins[1:, 1] - ends[:-1, 1] == 2)
         suspects = [
             ("terminations-at-one-length", *self._piled_up(), ends),
             ("timeout-carries-on", *self._carried_on(), ends),

@@ -42,7 +42,11 @@ class Finding:
     count: int = attrs.Factory(lambda self: len(self.places), takes_self=True)
 
     def __str__(self) -> str:
-        shown = [f"episode {e} step {s} (row {r})" for e, r, s in self.places[:8].tolist()]
+        return self.describe(5)
+
+    def describe(self, most: int) -> str:
+        """The message, and at most so many of the places."""
+        shown = [f"episode {e} step {s} (row {r})" for e, r, s in self.places[:most].tolist()]
         if self.count > len(shown):
             shown.append(f"and {self.count - len(shown):,} more")
         return self.message + (f" At {', '.join(shown)}." if shown else "")

@@ -1,0 +1,37 @@
+"""The `garage-batches` command. docs/command.md describes it."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from garage_batches.cli.arguments import parser
+from garage_batches.cli.terminal import WrongCall, complain
+from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. Gives 0 for success, 1 for bad data or a failure, 2 for a wrong call."""
+    try:
+        arguments = parser().parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    with warnings.catch_warnings():
+        for category in (BoundsWarning, DataWarning):
+            warnings.simplefilter("default", category)
+        warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+        try:
+            status: int = arguments.run(arguments)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as in `check | head`; Python would flush once more on exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except KeyboardInterrupt:
+            complain("error", "Interrupted.")
+            return 130
+        except (WrongCall, StorageError, BatchError, ImportError, OSError) as error:
+            complain("error", error)
+            return 2 if isinstance(error, WrongCall) else 1
+    return status

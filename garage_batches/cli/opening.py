@@ -1,0 +1,59 @@
+"""From the command's arguments to a reader, an environment or a policy."""
+
+import contextlib
+import os
+import pkgutil
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+
+from garage_batches.cli.terminal import WrongCall, progress
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.io.formats.reading import Reader
+
+
+@contextlib.contextmanager
+def open_reader(arguments: Namespace) -> Iterator[Reader]:
+    """The data set that the arguments name, with a progress bar."""
+    env_spec = None
+    if arguments.env:
+        with make_env(arguments) as env:
+            env_spec = EnvSpec.from_env(env)
+    limit = arguments.max_episode_length
+    try:
+        reader = Reader(arguments.path, arguments.format, env_spec, limit, arguments.ends)
+    except ValueError as error:
+        if type(error) is not ValueError:
+            raise
+        raise WrongCall(error) from error
+    with reader, progress(reader.episodes) as reader.on_progress:
+        yield reader
+
+
+def make_env(arguments: Namespace) -> Any:
+    """The environment that the user named."""
+    with _importing(f"Cannot make the environment {arguments.env}"):
+        return gymnasium.make(arguments.env, max_episode_steps=arguments.max_episode_length)
+
+
+def find_policy(name: str) -> Any:
+    """The callable that the user named as `module:name`."""
+    with _importing(f"Cannot load the policy {name}"):
+        policy = pkgutil.resolve_name(name)
+    if not callable(policy) or isinstance(policy, type):
+        raise WrongCall(f"The policy {name} must be a function or a callable object.")
+    return policy
+
+
+@contextlib.contextmanager
+def _importing(failure: str) -> Iterator[None]:
+    """Let modules be found in the working directory too, as `python -m` does."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        yield
+    except Exception as error:
+        raise WrongCall(f"{failure}: {error}") from error

@@ -1,0 +1,58 @@
+"""The picture that `info --plot` draws."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from garage_batches.cli.terminal import WrongCall
+from garage_batches.core.extras import require
+from garage_batches.io.statistics import ENDINGS, Statistics
+
+# One for each ending, told apart with any kind of colour vision.
+_COLOURS = ("#D55E00", "#0072B2", "#999999")
+_MAX_DOTS = 20_000
+
+
+def new_figure(path: str) -> Any:
+    """A figure that can be saved as `path`, so that a wrong name fails before any reading."""
+    figure = require("matplotlib.figure", "plot").Figure(figsize=(12, 4), layout="constrained")
+    if Path(path).suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+        raise WrongCall(f"--plot needs the name of a picture, such as .png or .svg, not {path}.")
+    return figure
+
+
+def plot(figure: Any, statistics: Statistics, title: str, path: str) -> None:
+    """Draw the returns and lengths by ending, and the returns in the order of the episodes."""
+    returns, lengths, order = figure.subplots(1, 3)
+    shown = np.abs(statistics.returns) < 1e300
+    groups = [np.flatnonzero(shown & (statistics.endings == end)) for end in ENDINGS.values()]
+    for axes, x, name in (
+        (returns, statistics.returns, "Return"),
+        (lengths, statistics.lengths, "Length in steps"),
+    ):
+        axes.hist([x[runs] for runs in groups], _bins(x[shown]), stacked=True, color=_COLOURS)
+        axes.set(xlabel=name, ylabel="Episodes")
+        axes.yaxis.get_major_locator().set_params(integer=True)
+    for (name, end), runs, colour in zip(ENDINGS.items(), groups, _COLOURS, strict=True):
+        label = f"{name.replace('_', ' ')}: {(statistics.endings == end).sum():,}"
+        runs = runs[:: 1 + len(shown) // _MAX_DOTS]
+        order.plot(runs, statistics.returns[runs], ".", color=colour, label=label, markersize=5)
+    order.set(xlabel="Episode", ylabel="Return")
+    order.xaxis.get_major_locator().set_params(integer=True)
+    for axes in (returns, lengths, order):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, markerscale=2.5)
+    sizes = f"{len(shown):,} episodes, {statistics.lengths.sum():,} steps"
+    figure.suptitle(f"{title}: {sizes}", parse_math=False)
+    figure.savefig(path, dpi=120)
+
+
+def _bins(x: Any) -> Any:
+    """About 30 bins. Those for whole numbers each cover equally many."""
+    low, high = (float(x.min()), float(x.max())) if len(x) else (0.0, 0.0)
+    margin = 1e-6 * max(abs(low), abs(high), 1e-6)
+    if (x % 1).any() or margin > 1:
+        return np.linspace(low - margin, high + margin, 31)
+    width = (high - low) // 30 + 1
+    return np.arange(low - 0.5 - width, high + 2 * width, width)

@@ -1,0 +1,82 @@
+"""Small files in other libraries' layouts, and ways to look at what was read from them."""
+
+import json
+import warnings
+
+import numpy as np
+import pytest
+
+import garage_batches as gb
+from tests.builders import MID
+
+SCALAR_BOX = {"type": "Box", "dtype": "float32", "shape": [], "low": -np.inf, "high": np.inf}
+
+
+def save_keys(path, **keys):
+    """An `.npz` or HDF5 file, by its suffix. A key of None is left out."""
+    keys = {key: value for key, value in keys.items() if value is not None}
+    if path.suffix == ".npz":
+        np.savez(path, **keys)
+    else:
+        with pytest.importorskip("h5py").File(path, "w") as file:
+            file.update(keys)
+    return path
+
+
+def flags(rows, *at):
+    return np.isin(np.arange(rows), at)
+
+
+def d4rl(path, seen, following=None, terminals=(), timeouts=(), **changes):
+    """Scalar observations, rewards of 1, and flags at the given rows."""
+    rows = len(seen)
+    keys = {
+        "observations": np.float32(seen),
+        "next_observations": following and np.float32(following),
+        "actions": np.arange(rows) % 2,
+        "rewards": np.ones(rows),
+        "terminals": flags(rows, *terminals),
+        "timeouts": None if timeouts is None else flags(rows, *timeouts),
+    }
+    return save_keys(path, **keys | changes)
+
+
+def minari_set(folder, *episodes, **metadata):
+    """Each episode is a dict that changes the keys of 3 steps that see 0 to 3 and terminate."""
+    usual = {
+        "observations": np.float32([0, 1, 2, 3]),
+        "actions": [0, 1, 0],
+        "rewards": [1.0, 1, 1],
+        "terminations": flags(3, 2),
+        "truncations": flags(3),
+    }
+    keys = {f"episode_{i}/{k}": x for i, e in enumerate(episodes) for k, x in (usual | e).items()}
+    (folder / "data").mkdir(parents=True)
+    save_keys(folder / "data/main_data.hdf5", **keys)
+    metadata = {
+        "total_episodes": len(episodes),
+        "data_format": "hdf5",
+        "observation_space": json.dumps(SCALAR_BOX),
+        "action_space": json.dumps({"type": "Discrete", "n": 2, "start": 0}),
+    } | metadata
+    (folder / "data/metadata.json").write_text(json.dumps(metadata))
+    return folder
+
+
+def read_warned(path, **options):
+    """The batch, and the text of the DataWarnings, a line each."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", gb.DataWarning)
+        batch = gb.read(path, **options)
+    return batch, "\n".join(str(w.message) for w in caught if w.category is gb.DataWarning)
+
+
+def seen(batch):
+    """Each run's T + 1 observations."""
+    pairs = zip(batch.observations_list, batch.last_observations, strict=True)
+    return [[*run.tolist(), last.tolist()] for run, last in pairs]
+
+
+def endings(batch):
+    """TERMINAL, TIMEOUT or MID (cut) for each run."""
+    return np.maximum(batch.step_types[np.cumsum(batch.lengths) - 1], MID).tolist()
