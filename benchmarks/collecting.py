@@ -71,9 +71,9 @@ def times_per_call(num_envs, vectorizer):
         play = playback(envs[2])
         calls.clear()
         collector = gb.Collector(envs[2], lambda seen: calls.append(None) or play(seen), seed=0)
-        collector.episodes(20 * num_envs)
+        collector.episodes(50 * num_envs)
 
-    times = best_times(bare, lambda: segments.segment(CALLS), episodes, rounds=25)
+    times = best_times(bare, lambda: segments.segment(CALLS), episodes, rounds=15)
     return np.divide(times, [CALLS, CALLS, len(calls)])
 
 

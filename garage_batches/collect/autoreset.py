@@ -12,6 +12,7 @@ from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest
 
 _FINAL_KEYS = frozenset({"final_obs", "_final_obs", "final_info", "_final_info"})
+_ADVICE = "Its autoreset mode is probably SAME_STEP, and must be declared so."
 _OLDER_KEYS = frozenset({"terminal_observation", "TimeLimit.truncated"})
 
 
@@ -21,9 +22,10 @@ class Call(NamedTuple):
     Attributes:
         skipped: True where the call only reset the environment, and so was no step.
         terminated: True where an episode terminated.
-        truncated: True where an episode was truncated.
-        ended: Either of the two.
+        ended: True where an episode terminated or was truncated.
+        ends: The indices where `ended` is true.
         fresh: True where the returned observation and `infos` are those of a reset.
+        any_fresh: Whether that is anywhere.
         finals: The final observations, where they are not the returned ones. Each is an index
             and that environment's observation, or indices and the observations of all N.
         infos: A dict of arrays, or a dict per environment.
@@ -32,9 +34,10 @@ class Call(NamedTuple):
 
     skipped: Array
     terminated: Array
-    truncated: Array
     ended: Array
+    ends: Array
     fresh: Array
+    any_fresh: bool
     finals: Sequence[tuple[Any, Nest]]
     infos: Any
     final_infos: Any
@@ -56,6 +59,7 @@ class Autoreset:
         self.device = device
         self.single = False
         self.calls = 0
+        # `pending` is this very array whenever it is all false, which saves looking through it.
         self._nobody = to_device(np.zeros(num_envs, bool), device)
         self.pending = self.fresh = self._nobody
         self._count = library(self._nobody).count_nonzero
@@ -100,13 +104,18 @@ class Autoreset:
         if mask is None:
             mask, self.calls = ~self._nobody, 0
         if self._reset_clears_pending:
-            self.pending = self.pending & ~mask
+            waiting = self.pending & ~mask
+            self.pending = waiting if self._count(waiting) else self._nobody
         self.fresh = (self.fresh | mask) & ~self.pending
         return mask & ~self.pending
 
+    def awaits_reset(self) -> bool:
+        """Whether an environment has ended that does not reset itself."""
+        return self.pending is not self._nobody and self.mode is AutoresetMode.DISABLED
+
     def check_ready(self) -> None:
         """Refuse to step an environment that has ended and does not reset itself."""
-        if self.mode is AutoresetMode.DISABLED and self._count(self.pending):
+        if self.awaits_reset():
             raise self._fault(self.pending, "has ended, and must be reset before its next step.")
 
     def read(self, terminated: Array, truncated: Array | None, infos: Any) -> Call:
@@ -114,37 +123,38 @@ class Autoreset:
         if truncated is None:
             return self._read_older(terminated, infos)
         skipped, ended = self.pending, terminated | truncated
-        if self.mode is AutoresetMode.SAME_STEP:
-            if not self._count(ended):
-                return Call(skipped, terminated, truncated, ended, ended, (), infos, None)
-            if isinstance(infos, Mapping):
-                finals, final_infos = infos.get("final_obs"), infos.get("final_info")
-            else:
-                finals, final_infos = (_column(infos, key) for key in ("final_obs", "final_info"))
-            finals = self._finals(finals, ended, "final_obs")
-            infos = _without(infos, _FINAL_KEYS)
-            return Call(skipped, terminated, truncated, ended, ended, finals, infos, final_infos)
-        if self._count(ended):
-            advice = "Its autoreset mode is probably SAME_STEP, and must be declared so."
-            if self._count(ended & skipped):
-                raise self._fault(ended & skipped, f"ends in a call that only resets it. {advice}")
-            if isinstance(infos, Mapping) and "final_obs" in infos:
-                raise self._fault(ended, f"reports 'final_obs'. {advice}")
-        return Call(skipped, terminated, truncated, ended, skipped, (), infos, None)
+        ends = ended.nonzero()[0] if self.device is None else nonzero(ended)
+        resets = skipped is not self._nobody
+        if len(ends):
+            if self.mode is AutoresetMode.SAME_STEP:
+                return self._read_same_step(terminated, ended, ends, infos)
+            if resets and self._count(ended & skipped):
+                raise self._fault(ended & skipped, f"ends in a call that only resets it. {_ADVICE}")
+            if infos and isinstance(infos, Mapping) and "final_obs" in infos:
+                raise self._fault(ended, f"reports 'final_obs'. {_ADVICE}")
+        return Call(skipped, terminated, ended, ends, skipped, resets, (), infos, None)
+
+    def _read_same_step(self, terminated: Array, ended: Array, ends: Array, infos: Any) -> Call:
+        finals, final_infos = (
+            infos.get(key) if isinstance(infos, Mapping) else _column(infos, key)
+            for key in ("final_obs", "final_info")
+        )
+        finals = self._finals(finals, ends, "final_obs")
+        infos = _without(infos, _FINAL_KEYS)
+        return Call(self._nobody, terminated, ended, ends, ended, True, finals, infos, final_infos)
 
     def _read_older(self, dones: Array, infos: Any) -> Call:
         if not isinstance(infos, (list, tuple)) or len(infos) != self.num_envs:
             message = f"With truncated=None, infos must be a list of {self.num_envs} dicts."
             raise BatchError(message, "infos")
         limited = to_device(np.array(_column(infos, "TimeLimit.truncated"), bool), self.device)
-        finals = self._finals(_column(infos, "terminal_observation"), dones, "terminal_observation")
+        ended, ends = dones | False, nonzero(dones)  # a copy, since it outlives the call
+        finals = self._finals(_column(infos, "terminal_observation"), ends, "terminal_observation")
         infos = _without(infos, _OLDER_KEYS)
-        return Call(
-            self._nobody, dones & ~limited, dones & limited, dones, dones, finals, infos, infos
-        )
+        flags = self._nobody, ended & ~limited, ended, ends
+        return Call(*flags, ended, len(ends) > 0, finals, infos, infos)
 
-    def _finals(self, reported: Any, ended: Array, key: str) -> list[tuple[Any, Nest]]:
-        envs = nonzero(ended)
+    def _finals(self, reported: Any, envs: Array, key: str) -> list[tuple[Any, Nest]]:
         boxed = isinstance(reported, list) or str(getattr(reported, "dtype", "")) == "object"
         if reported is not None and not boxed:
             return [(envs, reported)]
@@ -160,7 +170,7 @@ class Autoreset:
 
     def advance(self, call: Call) -> None:
         """Move on past a call that `read` interpreted."""
-        self.pending = self._nobody if call.fresh is call.ended else call.ended
+        self.pending = call.ended if len(call.ends) and not call.finals else self._nobody
         self.fresh = call.fresh
         self.calls += 1
 

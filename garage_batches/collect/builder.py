@@ -82,7 +82,7 @@ class SegmentBuilder:
         if tape.filled == tape.length:
             raise RuntimeError(f"The segment has its {tape.length} steps. Call build() first.")
         tape.act(actions)
-        tape.observe(observations, rewards, terminated, truncated, infos, agent_infos)
+        tape.observe((observations, rewards, terminated, truncated, infos), agent_infos)
 
     def build(self) -> SegmentBatch[Any, Any, Any]:
         """The steps since the last `build`, `length` or fewer. Recording goes on from here."""

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 from numpy.typing import DTypeLike
 
 from garage_batches.batches.episodes import EpisodeBatch
@@ -73,8 +72,8 @@ class Collector:
         with self._collecting(log.runs, n, "episode") as bar:
             log.reset(*self._reset_all())
             while log.num_ended < n:
-                if reset := self._reset_ended():
-                    log.reset(*reset)
+                if self._clock.awaits_reset():
+                    log.reset(*self._reset_ended())
                 log.observe(*self._step())
                 if bar is not None and log.num_ended > bar.n:
                     bar.update(log.num_ended - bar.n)
@@ -96,10 +95,10 @@ class Collector:
             if not going_on:
                 tape.reset(self._reset_all()[0])
             for _ in range(length):
-                outcome, agent_infos = self._step()
-                tape.observe(*outcome, agent_infos)  # type: ignore[call-arg]
-                if ended := self._reset_ended():
-                    tape.reset(ended[0], ended[2])
+                tape.observe(*self._step())
+                if self._clock.awaits_reset():
+                    observations, _, mask = self._reset_ended()
+                    tape.reset(observations, mask)
                 if bar is not None:
                     bar.update()
             segment = tape.snapshot()
@@ -136,14 +135,12 @@ class Collector:
         self._wants_tensors = any(is_tensor(x) for _, x in leaves(self._observations))
         return self._observations, infos
 
-    def _reset_ended(self) -> tuple[Any, Any, Any] | None:
-        """Reset the environments that have ended and do not reset themselves, if there are any."""
-        mask = self._clock.pending
-        if self._clock.mode is not AutoresetMode.DISABLED or not np.count_nonzero(mask):
-            return None
+    def _reset_ended(self) -> tuple[Any, Any, Any]:
+        """Reset the environments that have ended and do not reset themselves."""
         if self._clock.single:
             self._observations, infos = self._env.reset()
             return self._observations, infos, True
+        mask = self._clock.pending
         self._observations, infos = self._env.reset(options={"reset_mask": mask.copy()})
         return self._observations, infos, mask
 

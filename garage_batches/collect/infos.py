@@ -70,7 +70,7 @@ class InfoTable:
         self, path: KeyPath, infos: Mapping[Any, Any], rows: Array, mask: Array | None, alone: bool
     ) -> None:
         shape = () if alone else (len(rows),)
-        marks = {key: mark for key in infos if _is_mark(mark := infos.get(f"_{key}"), shape)}
+        marks = {key: infos[f"_{key}"] for key in infos if _is_mark(infos.get(f"_{key}"), shape)}
         companions = {f"_{key}" for key in marks}
         for key, value in infos.items():
             if key in companions:

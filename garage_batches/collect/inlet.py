@@ -37,7 +37,8 @@ class _Sieve:
     def __init__(self, leaf: Leaf, num_envs: int, device: Any) -> None:
         self.leaf, self._num_envs, self._device = leaf, num_envs, device
         self._kinds = "" if leaf.kind == "Text" else leaf.dtype_kinds
-        self._filled: Any = ()
+        self._shape = leaf.shape
+        self._filled: Any = ()  # the dtype of which every value fits, if there is one
         if self._kinds:
             self.set_bounds(leaf.low, leaf.high)
 
@@ -69,22 +70,25 @@ class _Sieve:
             self._low, self._high = (to_device(b, self._device) for b in repeated)
 
     def passes(self, x: Array) -> Any:
-        if x.shape[1:] != self.leaf.shape:
+        shape, dtype = x.shape, x.dtype
+        if shape[1:] != self._shape or not shape[0]:
             return False
-        if x.dtype in self._filled:
+        if dtype in self._filled:
             return True
         if type(x) is np.ndarray:
-            if x.dtype.kind not in self._kinds or self._device is not None or not x.size:
+            if dtype.kind not in self._kinds or self._device is not None:
                 return False
             if self._uniform:  # argmin finds a NaN too, and costs a fraction of min
                 return x.item(x.argmin()) >= self._low and x.item(x.argmax()) <= self._high
         elif _tensor_kind(x) not in self._kinds:
             return False
         low, high = self._low, self._high
-        if len(x) < len(low):
+        if shape[0] < self._num_envs:
             low, high = low[:1], high[:1]
-        inside = (x >= low) & (x <= high)
-        return inside.all() if self._device else np.count_nonzero(inside) == inside.size
+        if self._device is not None:
+            return ((x >= low) & (x <= high)).all()
+        # Searching the bytes is several times quicker than all() on a few values.
+        return 0 not in (x >= low).tobytes() and 0 not in (x <= high).tobytes()
 
 
 def _tensor_kind(x: Array) -> str:
@@ -100,6 +104,8 @@ class Inlet:
         self.leaves: list[Leaf] = [leaf for _, leaf in leaves(specs)]
         self._clock, self._device, self._strays = clock, clock.device, strays
         self._sieves = {p: _Sieve(leaf, clock.num_envs, clock.device) for p, leaf in leaves(specs)}
+        plain = type(specs) is Leaf and clock.device is None
+        self._usual_shape = (clock.num_envs, *specs.shape) if plain else None
 
     def nest(self, arrays: list[Array]) -> Nest:
         """Arrange one array per leaf as the space is."""
@@ -110,8 +116,9 @@ class Inlet:
 
     def hand_out(self, arrays: list[Array]) -> Nest:
         """Copies of stored rows, in the form that the environment takes and gives."""
-        single = self._clock.single
-        return self.nest([x.copy()[0] if single else x.copy() for x in arrays])
+        if self._clock.single:
+            return self.nest([x.copy()[0] for x in arrays])
+        return arrays[0].copy() if self._usual_shape else self.nest([x.copy() for x in arrays])
 
     def allocate(self, *leading: int) -> list[Array]:
         """Storage for each leaf, in the space's dtype. Text is held as objects, on the host."""
@@ -130,6 +137,10 @@ class Inlet:
         """
         if self._clock.single:
             envs = 0
+        elif type(value) is np.ndarray and envs is None and value.shape == self._usual_shape:
+            value = np.ascontiguousarray(value)
+            if self._sieves[()].passes(value):
+                return [value]
         found: list[Array] = []
         try:
             self._walk(self.specs, value, (), envs, reset, found)

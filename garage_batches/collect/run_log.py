@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.collect.infos import InfoTable
-from garage_batches.collect.tape import Tape
-from garage_batches.core.arrays import Array, nonzero, offsets_of, ranges, take
+from garage_batches.collect.tape import Tape, opaque_rows
+from garage_batches.core.arrays import Array, nonzero, offsets_of, put, ranges, take
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import schema, trusted
 
@@ -66,17 +66,16 @@ class RunLog:
         """Take what `env.step` returned for the actions that the tape was given."""
         tape = self._tape
         self._ids_on_tape[tape.filled] = self._ids
-        observations, rewards, terminated, truncated, infos = outcome
-        call = tape.observe(observations, rewards, terminated, truncated, infos, agent_infos)
-        if np.count_nonzero(call.ended):
-            self.num_ended += int(np.count_nonzero(call.ended & (self._ids < self._limit)))
-        if np.count_nonzero(call.fresh):
+        call = tape.observe(outcome, agent_infos)
+        if len(call.ends):
+            self.num_ended += (self._ids.take(call.ends) < self._limit).tobytes().count(1)
+        if call.any_fresh:
             self._begin(call.fresh, call.infos)
         if tape.filled == tape.length:
             self._seal()
 
     def _begin(self, mask: Array, infos: Any) -> None:
-        self._ids += mask * self._num_envs
+        np.add(self._ids, self._num_envs, self._ids, where=mask)
         if infos:
             self._reset_infos.reserve(min(int(self._ids.max()) + 1, self._limit))
             self._reset_infos.write(self._ids, infos, mask & (self._ids < self._limit))
@@ -169,4 +168,4 @@ def _room_for(size: int, *parts: Array) -> Array:
 
 
 def _scatter(target: Nest, rows: Ids, source: Nest) -> None:
-    map_leaves(lambda room, x: room.__setitem__(rows, x), target, source)
+    map_leaves(lambda room, x: put(opaque_rows(room, 1), rows, opaque_rows(x, 1)), target, source)

@@ -18,7 +18,8 @@ from garage_batches.core.schema import trusted
 from garage_batches.core.spaces import make_leaf
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
 
-_FLAG = make_leaf("bool", np.bool_, False, True, "iub")
+_BOOL = np.dtype(bool)
+_FLAG = make_leaf("bool", _BOOL, False, True, "iub")
 
 
 class Tape:
@@ -44,6 +45,7 @@ class Tape:
         self.actions = inlet("actions", env_spec._action_leaves)
         self._reward = inlet("rewards", make_leaf("reward", reward_dtype, -np.inf, np.inf, "fiub"))
         self._flags = {name: inlet(name, _FLAG) for name in ("terminated", "truncated", "mask")}
+        self._usual_shape = (clock.num_envs,) if clock.device is None else None
         self.omissions = {
             name: Omissions(name) for name in ("env_infos", "agent_infos", "episode_infos")
         }
@@ -61,11 +63,11 @@ class Tape:
             self._seen = self.observations.allocate(length + 1, envs)
             self._taken = self.actions.allocate(length, envs)
             (self._rewards,) = self._reward.allocate(length, envs)
-            self._skipped, self._terminated, self._ended = zeros_on((3, length, envs), bool, device)
             self._finals = self.observations.allocate(0)
             self.length = length
         for seen, x in zip(self._seen, latest, strict=True):
             seen[0] = x
+        self._skipped, self._terminated, self._ended = zeros_on((3, length, envs), bool, device)
         self._from_reset = self.clock.fresh
         self._env_infos = InfoTable(length * envs, self.omissions["env_infos"], device)
         self._agent_infos = InfoTable(length * envs, self.omissions["agent_infos"], device)
@@ -100,47 +102,42 @@ class Tape:
                 "There is no first observation yet: a reset must come before a step."
             )
         self.clock.check_ready()
-        t, stored = self.filled, []
-        for taken, x in zip(self._taken, self.actions.receive(actions), strict=True):
-            taken[t] = x
-            stored.append(taken[t])
-        return stored
+        received = self.actions.receive(actions)
+        for i, x in enumerate(received):
+            received[i] = row = self._taken[i][self.filled]
+            row[...] = x
+        return received
 
-    def observe(
-        self,
-        observations: Nest,
-        rewards: Any,
-        terminated: Any,
-        truncated: Any,
-        infos: Any,
-        agent_infos: Any,
-    ) -> Call:
-        """Take what the environments returned for those actions, which completes the call."""
+    def observe(self, outcome: tuple[Any, ...], agent_infos: Any) -> Call:
+        """Take what `env.step` returned for those actions, which completes the call."""
+        observations, rewards, terminated, truncated, infos = outcome
         t, clock = self.filled, self.clock
         if clock.single:
             infos, agent_infos = infos and [infos], agent_infos and [agent_infos]
         received = self.observations.receive(observations)
+        for i, x in enumerate(received):
+            self._seen[i][t + 1] = x
         (self._rewards[t],) = self._reward.receive(rewards)
         call = clock.read(
             self._flag("terminated", terminated),
             None if truncated is None else self._flag("truncated", truncated),
             infos,
         )
-        for seen, x in zip(self._seen, received, strict=True):
-            seen[t + 1] = x
-        self._skipped[t] = call.skipped
-        self._terminated[t] = call.terminated
-        self._ended[t] = call.ended
         num_finals = self._num_finals
-        if len(ended := nonzero(call.ended)):
-            finals = [self.observations.receive(final, envs) for envs, final in call.finals]
-            for part in finals or [[take(x, ended) for x in received]]:
-                num_finals = self._keep_finals(part, num_finals)
+        if len(call.ends):
+            for envs, final in call.finals:
+                num_finals = self._keep_finals(self.observations.receive(final, envs), num_finals)
+            if not call.finals:
+                num_finals = self._keep_finals([take(x, call.ends) for x in received], num_finals)
+            self._terminated[t] = call.terminated
+            self._ended[t] = call.ended
+        if call.any_fresh:
+            self._skipped[t] = call.skipped
         if call.infos or call.final_infos is not None or agent_infos:
             rows = self._envs + t * clock.num_envs
             if call.infos:
-                self._env_infos.write(rows, call.infos, ~call.fresh)
-            if call.final_infos is not None:
+                self._env_infos.write(rows, call.infos, ~call.fresh if call.any_fresh else None)
+            if call.final_infos is not None and len(call.ends):
                 self._env_infos.write(rows, call.final_infos, call.ended)
             if agent_infos:
                 self._agent_infos.write(rows, agent_infos)
@@ -149,6 +146,8 @@ class Tape:
         return call
 
     def _flag(self, name: str, value: Any) -> Array:
+        if type(value) is np.ndarray and value.dtype is _BOOL and value.shape == self._usual_shape:
+            return value
         (x,) = self._flags[name].receive(value)
         return x.astype(bool) if type(x) is np.ndarray else x != 0
 
@@ -206,12 +205,16 @@ def _by_environment(x: Array) -> Array:
     if is_tensor(x):
         return x.swapaxes(0, 1).clone(memory_format=library(x).contiguous_format)
     swapped = np.empty((x.shape[1], x.shape[0], *x.shape[2:]), x.dtype)
-    source, target = x, swapped
-    if x.ndim > 2 and x.size and x.dtype != object:  # numpy moves a row faster as one opaque item
-        row = np.dtype((np.void, x[0, 0].nbytes))
-        source, target = (a.reshape(*a.shape[:2], -1).view(row) for a in (x, swapped))
-    target[...] = source.swapaxes(0, 1)
+    opaque_rows(swapped, 2)[...] = opaque_rows(x, 2).swapaxes(0, 1)
     return swapped
+
+
+def opaque_rows(x: Array, leading: int) -> Array:
+    """A view of a C-ordered array with each row as one item, which numpy moves much faster."""
+    if x.ndim == leading or not x.size:
+        return x
+    rows = x.reshape(*x.shape[:leading], -1)
+    return rows.view((np.void, rows.shape[-1] * x.itemsize))[..., 0]
 
 
 def _finished(x: Array) -> Array:

@@ -50,8 +50,8 @@ class _Stacking:
             infos = {**infos, "final_obs": self._final_stacks(call)}
         received = self._inlet.receive(observations)
         self._history = _pushed(self._history, received)
-        if len(fresh := np.flatnonzero(call.fresh)):
-            self._restart(fresh, [x[fresh] for x in received])
+        if call.any_fresh:
+            self._restart(call.fresh, [x[call.fresh] for x in received])
         clock.advance(call)
         stacks = self._stacks(self._history, alone=clock.single)
         return stacks, rewards, terminated, truncated, infos
