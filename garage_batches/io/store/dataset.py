@@ -24,7 +24,7 @@ from garage_batches.core.schema import schema
 from garage_batches.io.store.folder import PathLike, pin, require_runs, resolve
 from garage_batches.io.store.layout import conformed
 from garage_batches.io.store.manifest import layouts_of, read_manifest
-from garage_batches.io.store.mapping import MappedField
+from garage_batches.io.store.mapping import MappedField, ShardAxis
 from garage_batches.io.store.shards import (
     check_sizes,
     checked,
@@ -90,7 +90,7 @@ class Dataset:
     @property
     def num_steps(self) -> int:
         """The number of steps."""
-        return int(self._bounds["step"][-1])
+        return int(self._axes["step"].starts[-1])
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -98,7 +98,7 @@ class Dataset:
         return np.diff(self._offsets)
 
     def __len__(self) -> int:
-        return int(self._bounds["run"][-1])
+        return int(self._axes["run"].starts[-1])
 
     def __getitem__(self, key: Any) -> RunBatch:
         """Copy runs into a batch, chosen by integer, slice, indices or mask."""
@@ -158,9 +158,8 @@ class Dataset:
             raise StorageError(f"This Dataset of {self.path} is closed.")
 
     @functools.cached_property
-    def _bounds(self) -> dict[str, NDArray[np.int64]]:
-        """Where each shard begins on each axis, then where the last one stops."""
-        return {axis: offsets_of([s.rows[axis] for s in self._shards]) for axis in ("run", "step")}
+    def _axes(self) -> dict[str, ShardAxis]:
+        return {axis: ShardAxis(self._shards, axis) for axis in ("run", "step")}
 
     @functools.cached_property
     def _offsets(self) -> NDArray[np.int64]:
@@ -178,6 +177,9 @@ class Dataset:
     def _read_rows(self, name: str, rows: Array) -> Nest:
         if (mapped := self._mapped.get(name)) is None:
             self._check_open()
-            mapped = MappedField(self.path, self.env_spec, self._shards, _FIELDS[name])
+            field = _FIELDS[name]
+            mapped = MappedField(
+                self.path, self.env_spec, self._shards, field, self._axes[field.axis]
+            )
             self._mapped[name] = mapped
         return mapped.take(rows if type(rows) is np.ndarray else to_host(rows))

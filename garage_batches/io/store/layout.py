@@ -1,8 +1,10 @@
 """Which arrays a shard holds: the nest of each field, with the type of each leaf's rows."""
 
+import contextlib
 import functools
 import json
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -53,11 +55,16 @@ class RowType:
         """Room for rows as the file has them."""
         return np.empty((rows, *self.shape), self.dtype)
 
-    def restore(self, x: NDArray[Any]) -> NDArray[Any]:
+    def restore(self, x: NDArray[Any], where: object = "An array") -> NDArray[Any]:
         """Rows from the file, in the dtype that they were saved from. numpy 1 has no "variable"."""
-        if self.strings == "variable" and hasattr(np.dtypes, "StringDType"):
-            return x.astype("T")
-        return x.astype(object) if self.strings == "object" else x
+        if x.dtype.kind != "U":
+            return x
+        if x.reshape(-1).view(x.dtype.byteorder + "u4").max(initial=0) <= sys.maxunicode:
+            with contextlib.suppress(TypeError, UnicodeError):  # surrogates, which UTF-8 lacks
+                if self.strings == "variable" and hasattr(np.dtypes, "StringDType"):
+                    return x.astype("T")
+                return x.astype(object) if self.strings == "object" else x
+        raise StorageError(f"{where} is damaged: it has strings that are not Unicode.")
 
 
 @attrs.frozen

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -78,7 +79,7 @@ def is_stored(path: Path | str) -> bool:
     """Whether `path` is a folder in the stored format, damaged or not."""
     try:
         with open_file(Path(path, MANIFEST)) as file:
-            if b'"garage_batches"' in (file.read(100) or b""):
+            if re.match(rb'\s*{\s*"format":\s*"garage_batches"', file.read(100) or b""):
                 return True
     except OSError:
         pass
@@ -126,7 +127,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
         rows = {axis: expect(node["rows"][axis], int) for axis in sorted(axes)}
         if expect(node["crc32"], dict).keys() != names[index]:
             raise ValueError(f"the checksums of {name} are not those of its layout's files")
-        shards.append(Shard(name, layouts[index], rows, node["crc32"]))
+        crc32 = {file: expect(number, int) for file, number in node["crc32"].items()}
+        shards.append(Shard(name, layouts[index], rows, crc32))
     if len({shard.name for shard in shards}) != len(shards) or not shards:
         raise ValueError("it lists a shard twice, or none")
     if len(shards) > 1 and not (issubclass(cls, RunBatch) and all(s.rows["run"] for s in shards)):

@@ -33,24 +33,46 @@ _MAP_FIXED = 0x10  # the same on Linux, macOS and the BSDs; the mmap module lack
 _groups: "weakref.WeakSet[_Group]" = weakref.WeakSet()
 
 
+class ShardAxis:
+    """Where each shard's rows begin on one axis. `starts` ends with the number of rows."""
+
+    def __init__(self, shards: Sequence[Shard], axis: str) -> None:
+        self.starts = offsets_of([shard.rows[axis] for shard in shards])
+        self._last: tuple[object, Any] = (None, None)
+
+    def owners(self, rows: Rows) -> Rows:
+        """The shard of each row. Samplers ask about the same rows for one field after another."""
+        key = (rows.shape, rows.dtype, rows.tobytes()) if rows.size <= 1 << 16 else None
+        known, owners = self._last
+        if key is None or key != known:
+            owners = self.starts[1:].searchsorted(rows, "right")
+            self._last = (key, key and owners)
+        return owners  # type: ignore[no-any-return]
+
+
 class MappedField:
     """One field of all the shards of a folder."""
 
-    def __init__(self, folder: Path, env_spec: EnvSpec, shards: Sequence[Shard], field: Field):
-        self._env_spec, self._field = env_spec, field
-        starts = offsets_of([shard.rows[field.axis] for shard in shards])
-        self._stops = starts[1:]
+    def __init__(
+        self,
+        folder: Path,
+        env_spec: EnvSpec,
+        shards: Sequence[Shard],
+        field: Field,
+        axis: ShardAxis,
+    ) -> None:
+        self._env_spec, self._field, self._axis = env_spec, field, axis
         kind_of = functools.cache(lambda layout: repr(layout.fields[field]))
         kinds: dict[str, int] = {}
         self._kinds = np.array([kinds.setdefault(kind_of(s.layout), len(kinds)) for s in shards])
         self._groups = [
-            _Group(folder, env_spec, shards, field, starts, self._kinds == kind)
+            _Group(folder, env_spec, shards, field, axis.starts, self._kinds == kind)
             for kind in kinds.values()
         ]
 
     def take(self, rows: Rows) -> Nest:
         """Copy rows, given in any shape, into new arrays."""
-        owners = self._stops.searchsorted(rows, "right") if len(self._stops) > 1 else None
+        owners = self._axis.owners(rows) if len(self._kinds) > 1 else None
         if len(self._groups) == 1:
             return self._groups[0].take(rows, owners)
         assert owners is not None
@@ -91,25 +113,32 @@ class _Group:
         if (specs := field.specs(env_spec)) is not None:
             self._nest = map_leaves(lambda _, leaf: leaf, specs, self._nest)  # in the spec's order
         self._unmapped = members.copy()
+        self._reserved = all(leaf.rows is not None for leaf in self._leaves)
         self._complete = False
         self.mapped_files = 0
         _groups.add(self)
 
     def take(self, rows: Rows, owners: Rows | None) -> Nest:
         """Copy rows that lie in the shards `owners`, or in the only shard for None."""
+        if not self._leaves:
+            return self._nest
         if not self._complete:
             owners = np.zeros_like(rows) if owners is None else owners
-            if self._unmapped.take(owners).any() and not self._map(np.unique(owners)):
+            if not self._reserved or not self._map(owners[self._unmapped.take(owners)]):
                 return map_leaves(functools.partial(self._take_slowly, rows, owners), self._nest)
         at = rows if owners is None else rows + self._shifts.take(owners)
-        return map_leaves(lambda leaf: leaf.row_type.restore(leaf.rows.take(at, 0)), self._nest)
+        return map_leaves(
+            lambda x: x.row_type.restore(x.rows.take(at, 0), self._folder), self._nest
+        )
 
     def _map(self, wanted: Rows) -> bool:
         """Map these shards as far as the limits allow, and say whether all of them are."""
+        if not len(wanted):
+            return True
         room = MAX_MAPPED_FILES - sum(group.mapped_files for group in list(_groups))
-        for index in wanted[self._unmapped[wanted]]:
+        for index in np.unique(wanted):
             room -= len(self._leaves)
-            if room < 0 or any(leaf.rows is None for leaf in self._leaves):
+            if room < 0:
                 return False
             for leaf in self._leaves:
                 with self._open(leaf, index) as file:
@@ -136,7 +165,7 @@ class _Group:
                 data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
                 stored = np.frombuffer(data, x.dtype, offset=file.tell()).reshape(-1, *x.shape[1:])
             x[at] = stored[rows[at] - self._starts[index]]
-        return row_type.restore(x.reshape(*shape, *row_type.shape))
+        return row_type.restore(x.reshape(*shape, *row_type.shape), self._folder)
 
 
 class _Leaf:

@@ -165,7 +165,7 @@ def read_field(folder: Path, shards: Sequence[Shard], field: Field) -> Nest:
             if crc32 != shard.crc32[name]:
                 raise StorageError(f"{path} is damaged: it does not match its checksum.")
             start += rows
-        return row_type.restore(x)
+        return row_type.restore(x, path if len(shards) == 1 else folder)
 
     return map_leaves(read, shards[0].layout.fields[field])
 

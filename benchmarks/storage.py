@@ -1,0 +1,98 @@
+"""The stored format against Minari's default HDF5 storage, on 1,000 episodes of 1,000 steps.
+
+- save: `gb.save`, which sums and syncs every file, against `create_dataset_from_buffers` from
+  ready-made buffers, which does neither. Both write to a new folder in the temporary directory.
+- load: `gb.load`, with every checksum and every value checked, against reading all the episodes of
+  `minari.load_dataset`. Both read from the page cache.
+- open: `gb.Dataset` against `gb.load`.
+- sample: 256 transitions, or 256 windows of 16 steps, from a `Dataset` in the page cache against
+  the same sampler on the batch in memory. The data is in 1 shard, and then in 1,000.
+"""
+
+import itertools
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import minari
+import numpy as np
+from minari.data_collector import EpisodeBuffer
+
+import garage_batches as gb
+from benchmarks.harness import episode_arguments, race, report
+
+
+def minari_buffers(batch):
+    return [
+        EpisodeBuffer(
+            observations=np.concatenate([episode.observations, episode.last_observations]),
+            actions=episode.actions,
+            rewards=episode.rewards,
+            terminations=episode.terminals,
+            truncations=episode.timeouts,
+            infos={},
+        )
+        for episode in batch
+    ]
+
+
+def against_minari(batch, folder):
+    buffers, spec = minari_buffers(batch), batch.env_spec
+    ours, theirs = itertools.count(), itertools.count()
+
+    def minari_save():
+        with warnings.catch_warnings(action="ignore"):  # about metadata that is left out
+            minari.create_dataset_from_buffers(
+                f"bench-v{next(theirs)}",
+                buffers,
+                observation_space=spec.observation_space,
+                action_space=spec.action_space,
+            )
+
+    def save():
+        gb.save(batch, folder / str(next(ours)))
+
+    def load():
+        return gb.load(folder / "0")
+
+    def minari_load():
+        return list(minari.load_dataset("bench-v0").iterate_episodes())
+
+    yield race("save 1M steps", save, "Minari", minari_save, 0.1, rounds=4)
+    yield race("load 1M steps, all checked", load, "Minari", minari_load, 0.1, rounds=4)
+    yield race("open a Dataset of 1M steps", lambda: gb.Dataset(folder / "0"), "load", load, 0.05)
+
+
+def against_memory(batch, folder):
+    samplers = {
+        "transitions": lambda source: gb.TransitionSampler(source, seed=0),
+        "windows of 16": lambda source: gb.WindowSampler(source, 16, seed=0),
+    }
+    for shards, shard_bytes in {"1 shard": 1 << 27, "1,000 shards": 1}.items():
+        with gb.DatasetWriter(folder / shards, batch.env_spec, shard_bytes=shard_bytes) as writer:
+            writer.append(batch)
+        with gb.Dataset(folder / shards) as dataset:
+            assert dataset[:] == batch  # which also touches every page
+            for name, make in samplers.items():
+                stored, in_memory = make(dataset), make(batch)
+                yield race(
+                    f"sample 256 {name} from a Dataset of {shards}",
+                    lambda sampler=stored: sampler.sample(256),
+                    "in memory",
+                    lambda sampler=in_memory: sampler.sample(256),
+                    2,
+                )
+
+
+def run():
+    batch = gb.EpisodeBatch(**episode_arguments())
+    with tempfile.TemporaryDirectory() as folder:
+        with mock.patch.dict(os.environ, MINARI_DATASETS_PATH=folder):
+            yield from against_minari(batch, Path(folder))
+        yield from against_memory(batch, Path(folder))
+
+
+if __name__ == "__main__":
+    report(run())
