@@ -1,6 +1,7 @@
 """What every batch type shares. All of it walks the schema."""
 
 import functools
+import inspect
 import types
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self
@@ -153,8 +154,7 @@ class BatchBase(Generic[ObsT, ActT, ArrayT]):
     def evolve(self, **changes: Any) -> Self:
         """A new batch with some of the constructor's arguments replaced, checked like any other."""
         cls = type(self)
-        allowed = {field.argument for field in schema(cls)} | {"env_spec"}
-        if unknown := changes.keys() - allowed - ({"terminals"} if cls._ragged != "end" else set()):
+        if unknown := changes.keys() - inspect.signature(cls).parameters.keys():
             raise TypeError(f"{cls.__name__} has no argument {min(unknown)!r}.")
         kept = self._arguments()
         if "terminals" in changes:

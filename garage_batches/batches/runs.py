@@ -210,7 +210,9 @@ class RunBatch(Batch[ObsT, ActT, ArrayT]):
 
     def to_time_steps(self) -> TimeStepBatch[ObsT, ActT, ArrayT]:
         """The steps as independent transitions, in order. Only what is new takes memory."""
-        fields = {field.name: getattr(self, field.name, None) for field in schema(TimeStepBatch)}
+        # Through a view, so that this batch does not go on holding what the result needed.
+        runs = self if "next_observations" in self.__dict__ else self[:]
+        fields = {field.name: getattr(runs, field.name, None) for field in schema(TimeStepBatch)}
         return trusted(TimeStepBatch, self.env_spec, fields)
 
     @classmethod

@@ -1,5 +1,7 @@
 """Indexing, splitting, joining, padding, comparing and describing."""
 
+import weakref
+
 import attrs
 import numpy as np
 import pytest
@@ -113,6 +115,12 @@ def test_run_members():
     assert isinstance(batch, gb.RunBatch)
     assert isinstance(batch.to_time_steps(), gb.Batch)
     assert not isinstance(batch.to_time_steps(), gb.RunBatch)
+
+
+def test_time_steps_leave_no_copy_behind():
+    batch = three_runs()
+    following = weakref.ref(batch.to_time_steps().next_observations)
+    assert following() is None
 
 
 def test_terminals_alone_give_first_steps_and_cuts():
