@@ -6,13 +6,15 @@ Every timed call draws its own indices, and returns new arrays or tensors on the
   The peers' rings hold the same steps: cpprb's, Stable-Baselines3's (which returns tensors), and
   TorchRL's `TensorDictReplayBuffer` on a `LazyTensorStorage`.
 - Windows: 256 of 20 steps with every field, next observations included. TorchRL's `SliceSampler`
-  has `cache_values=True`. The bare gather is `take` on the same five arrays at `start + arange(20)`,
-  with next observations stored, no masks and no regard for episodes.
-- Stacks: 32 stacks of 4 frames of 84 x 84 bytes and their next stacks, from 20,000 steps, against two
-  bare `take`s. Memory is the frames plus the peak of building the sampler and drawing once.
+  has `cache_values=True`. The bare gather is `take` at `start + arange(20)` on the same five
+  arrays, with next observations stored, no masks and no regard for episodes.
+- Stacks: 32 stacks of 4 frames of 84 x 84 bytes and their next stacks, from 20,000 steps, against
+  two bare `take`s. Memory is the frames plus the peak of building the sampler and drawing once.
 - Ten times the data: 10,000,000 steps against 1,000,000. Neither fits in the processor's cache,
   but the larger misses it more often, so a bare gather's own growth is given too.
 """
+
+import logging
 
 import numpy as np
 from gymnasium import spaces
@@ -51,6 +53,7 @@ def torchrl_samples(episodes):
     from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
     torch.set_num_threads(1)
+    logging.getLogger("torchrl").setLevel(logging.WARNING)  # it logs to stdout, amid the table
     count = episodes.num_steps
     columns = {name: torch.tensor(getattr(episodes, name)) for name in FIELDS}
     columns["episode"] = torch.tensor(np.repeat(np.arange(len(episodes)), episodes.lengths))

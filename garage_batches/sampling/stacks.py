@@ -4,11 +4,12 @@ from typing import Any, Protocol
 
 import attrs
 import numpy as np
+from numpy.typing import NDArray
 
 from garage_batches.core.arrays import merge_leading, take, to_host
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.sampling.window import Rows, Runs, overwrite
+from garage_batches.sampling.window import Rows, Runs, Window, overwrite
 
 
 class Frames(Protocol):
@@ -54,7 +55,16 @@ class Stacks:
 
     def at(self, rows: Rows, *, following: bool = False) -> Nest:
         """The stack that each of these steps was taken from, or the one `following` it."""
-        window = self._runs.window(rows, self._offsets + following)
+        return self._gather(self._runs.window(rows, self._offsets + following))
+
+    def around(self, runs: NDArray[Any], firsts: Rows, lasts: Rows) -> tuple[Nest, Nest]:
+        """`at(firsts)` and `at(lasts, following=True)` in these runs, as halves of one gather."""
+        positions = np.concatenate((firsts, lasts + 1))[:, None] + self._offsets
+        both = self._gather(self._runs.clip(np.concatenate((runs, runs))[:, None], positions))
+        half = len(runs)
+        return map_leaves(lambda x: x[:half], both), map_leaves(lambda x: x[half:], both)
+
+    def _gather(self, window: Window) -> Nest:
         stacks = self._runs.observations(window)
         before = (window.overhang < 0).ravel().nonzero()[0]
         if self._frames.padding == "zero":

@@ -164,8 +164,7 @@ class _Transitions:
             fields["observations"] = read("observations", first)
             fields["next_observations"] = runs.following(owners, lasts)
         else:
-            fields["observations"] = stacks.at(rows)
-            fields["next_observations"] = stacks.at(lasts, following=True)
+            fields["observations"], fields["next_observations"] = stacks.around(owners, rows, lasts)
         fields["step_types"] = read("step_types", last)
         fields["episode_infos"] = runs.episode_infos(owners, rows.shape)
         fields["discounts"] = None
