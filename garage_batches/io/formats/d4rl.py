@@ -92,7 +92,7 @@ def write_d4rl(
                 "infos": batch.env_infos,
                 OWN: flat.by_step(batch),
             }
-            hdf5.append(file, escaped(columns), chunk_rows=batch.num_steps)
+            hdf5.append(file, escaped(columns), chunk_rows=max(batch.num_steps, 256))
     if cut:
         message = (
             f"D4RL's layout has no cut runs, so other libraries will see {cut:,} as timed out."

@@ -38,52 +38,58 @@ class Hdf5(Mapping[str, Nest]):
     def __getitem__(self, name: str) -> Nest:
         if name not in self:
             raise KeyError(name)
-        return self._open(self._file, name, set(), 0)
+        return self._open(self._file.id, name.encode(), name, set())
 
-    def _open(self, group: Any, name: str, seen: set[Any], depth: int) -> Nest:
-        if group.id.links.get_info(name.encode()).type != self._h5py.h5l.TYPE_HARD:
-            raise StorageError(f"{name} in {group.name} is a link, and links are not followed.")
-        member = group[name]
-        if not isinstance(member, self._h5py.Group):
-            self._check_storage(member)
-            return _Column(member)
-        if depth > MAX_DEPTH or member.id in seen:
+    # h5py's own objects cost more to make than a short episode takes to read, hence the low level.
+    def _open(self, group: Any, name: bytes, where: str, seen: set[Any]) -> Nest:
+        if group.links.get_info(name).type != self._h5py.h5l.TYPE_HARD:
+            raise StorageError(f"{where} is a link, and links are not followed.")
+        member = self._h5py.h5o.open(group, name)
+        if not isinstance(member, self._h5py.h5g.GroupID):
+            column = _Column(member, self._h5py)
+            self._check_storage(member, column.shape, where)
+            return column
+        if where.count("/") > MAX_DEPTH or member in seen:
             raise StorageError(
-                f"{member.name:.80} is in the file twice, or nests deeper than the limit of "
+                f"{where:.80} is in the file twice, or nests deeper than the limit of "
                 f"{MAX_DEPTH} levels."
             )
-        seen.add(member.id)
-        return {key: self._open(member, key, seen, depth + 1) for key in member}
+        seen.add(member)
+        return {k.decode(): self._open(member, k, f"{where}/{k.decode()}", seen) for k in member}
 
-    def _check_storage(self, dataset: Any) -> None:
+    def _check_storage(self, dataset: Any, shape: tuple[int, ...], where: str) -> None:
         """Refuse data that lies elsewhere, or that HDF5 would make up from a fill value."""
-        layout = dataset.id.get_create_plist()
-        if layout.get_layout() == self._h5py.h5d.VIRTUAL or layout.get_external_count():
-            raise StorageError(
-                f"{dataset.name} has virtual or external storage, which is not read."
-            )
-        shape = dataset.shape or ()
-        if chunks := dataset.chunks:
-            wanted = math.prod(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
-            whole = dataset.id.get_num_chunks() >= wanted
+        options = dataset.get_create_plist()
+        layout = options.get_layout()
+        if layout == self._h5py.h5d.VIRTUAL or options.get_external_count():
+            raise StorageError(f"{where} has virtual or external storage, which is not read.")
+        if layout == self._h5py.h5d.CHUNKED:
+            sizes = zip(shape, options.get_chunk(), strict=True)
+            whole = dataset.get_num_chunks() >= math.prod(-(-size // part) for size, part in sizes)
         else:
-            wanted = math.prod(shape) * dataset.id.get_type().get_size()
-            whole = not shape or wanted <= dataset.id.get_storage_size() <= self._size
+            wanted = math.prod(shape) * dataset.get_type().get_size()
+            whole = not shape or wanted <= dataset.get_storage_size() <= self._size
         if not whole:
-            raise StorageError(f"{dataset.name} claims the shape {shape}, but the file holds less.")
+            raise StorageError(f"{where} claims the shape {shape}, but the file holds less.")
 
 
 class _Column:
-    def __init__(self, dataset: Any) -> None:
-        self._text = (dataset.dtype.metadata or {}).get("vlen") in (str, bytes)
-        self._dataset = dataset
+    def __init__(self, dataset: Any, h5py: Any) -> None:
+        dtype = dataset.dtype
+        self._text = (dtype.metadata or {}).get("vlen") in (str, bytes)
+        self._dataset, self._h5py = dataset, h5py
         self.shape: tuple[int, ...] = dataset.shape or ()
-        self.dtype: np.dtype[Any] = np.dtype(str) if self._text else dataset.dtype
+        self.dtype: np.dtype[Any] = np.dtype(str) if self._text else dtype
 
     def __getitem__(self, rows: Any) -> NDArray[Any]:
         if self._text:
-            return np.array(self._dataset.asstr("utf-8")[rows], str)
-        return np.asarray(self._dataset[rows])
+            return np.array(self._h5py.Dataset(self._dataset).asstr("utf-8")[rows], str)
+        whole = self.shape and rows.indices(self.shape[0]) == (0, self.shape[0], 1)
+        if not whole or self.dtype.kind not in "biuf":
+            return np.asarray(self._h5py.Dataset(self._dataset)[rows])
+        x = np.empty(self.shape, self.dtype)
+        self._dataset.read(self._h5py.h5s.ALL, self._h5py.h5s.ALL, x)
+        return x
 
 
 def create(path: Path) -> Any:
@@ -91,25 +97,23 @@ def create(path: Path) -> Any:
     return require("h5py", "hdf5").File(path, "w-", track_order=True)
 
 
-def append(group: Any, nest: Mapping[str, Nest], *, chunk_rows: int = 1 << 16) -> None:
+def append(group: Any, nest: Mapping[str, Nest], *, chunk_rows: int) -> None:
     """Add rows to the arrays of a nest of dicts, which are made at their first use."""
     for name, x in nest.items():
         if isinstance(x, dict):
             members = group[name] if name in group else group.create_group(name, track_order=True)
             append(members, x, chunk_rows=chunk_rows)
             continue
-        text = x.dtype.kind == "U"
+        if text := x.dtype.kind == "U":
+            x = x.astype(require("h5py", "hdf5").string_dtype())
         if name not in group:
             rows = max(1, min(chunk_rows, (1 << 18) // (math.prod(x.shape[1:]) * x.itemsize or 1)))
+            chunks = (rows, *(size or 1 for size in x.shape[1:]))
             group.create_dataset(
-                name,
-                shape=(0, *x.shape[1:]),
-                dtype=require("h5py", "hdf5").string_dtype() if text else x.dtype,
-                maxshape=(None,) * x.ndim,
-                chunks=(rows, *(size or 1 for size in x.shape[1:])),
-                fletcher32=not text,
+                name, data=x, maxshape=(None,) * x.ndim, chunks=chunks, fletcher32=not text
             )
+            continue
         dataset = group[name]
         dataset.resize(len(dataset) + len(x), 0)
         if x.size:
-            dataset[-len(x) :] = x.astype(object) if text else x
+            dataset[-len(x) :] = x

@@ -1,0 +1,79 @@
+"""The memory that converting and checking take, which must not grow with the data.
+
+A D4RL file of random steps (17 observation and 6 action floats, with next observations, 1,000 to
+an episode) is converted to each format in turn, each from the one before, and each is checked.
+Every command is a process of its own. Its figure is its peak resident memory as the system reports
+it, with the interpreter and any mapped pages included.
+
+The file has 0.3 GB. `--gigabytes 10` is the full size, and needs 25 GB in the temporary folder.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from benchmarks.harness import Row, report
+
+_ROW_BYTES = 4 * (17 + 17 + 6 + 1) + 2
+_BLOCK = 100_000
+
+
+def write_source(path, gigabytes):
+    rows = -(-int(gigabytes * 1e9) // (_ROW_BYTES * _BLOCK)) * _BLOCK
+    rng = np.random.default_rng(0)
+    with h5py.File(path, "w") as file:
+        for start in range(0, rows, _BLOCK):
+            seen = rng.random((_BLOCK // 1000, 1001, 17), np.float32)
+            block = {
+                "observations": seen[:, :-1].reshape(_BLOCK, 17),
+                "next_observations": seen[:, 1:].reshape(_BLOCK, 17),
+                "actions": rng.random((_BLOCK, 6), np.float32),
+                "rewards": rng.random(_BLOCK, np.float32),
+                "terminals": np.zeros(_BLOCK, bool),
+                "timeouts": np.arange(_BLOCK) % 1000 == 999,
+            }
+            for name, x in block.items():
+                file.require_dataset(name, (rows, *x.shape[1:]), x.dtype)[
+                    start : start + _BLOCK
+                ] = x
+    return rows
+
+
+def peak(rows, *arguments):
+    """The peak memory of a command, which must succeed and account for every row."""
+    command = [sys.executable, "-m", "garage_batches", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        said = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status or f" {rows:,} steps" not in said:
+        raise RuntimeError(f"{command} ended with status {status} and said: {said}")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def run(gigabytes=0.3):
+    with tempfile.TemporaryDirectory() as folder:
+        source, name = Path(folder, "source"), "d4rl"
+        rows = write_source(source, gigabytes)
+        for index, format in enumerate(("dataset", "parquet", "d4rl", "minari", "dataset")):
+            out = Path(folder, str(index))
+            commands = {
+                f"check {gigabytes:g} GB of {name}": ("check", source),
+                f"convert it to {format}": ("convert", source, out, "--to", format),
+            }
+            for work, arguments in commands.items():
+                yield Row(f"Peak memory: {work}", peak(rows, *arguments), "the limit", 1e9, 1, "B")
+            shutil.rmtree(source) if source.is_dir() else source.unlink()
+            source, name = out, format
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gigabytes", type=float, default=0.3)
+    report(run(parser.parse_args().gigabytes))
