@@ -1,7 +1,5 @@
 """Every back end of every estimator against the reference, and the identities between them."""
 
-import inspect
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,9 +8,15 @@ from hypothesis import strategies as st
 import garage_batches as gb
 from garage_batches import strategies as gbst
 from garage_batches.testing import reference
-from tests.builders import SCALAR_SPEC, TERMINAL, TIMEOUT
-
-each_backend = pytest.mark.parametrize("backend", ["numpy", "numba", "torch"])
+from tests.builders import SCALAR_SPEC
+from tests.laws.estimating import (
+    as_arrays,
+    assert_close,
+    critic,
+    each_backend,
+    estimate,
+    random_arrays,
+)
 
 FRACTIONS = st.sampled_from([0.0, 0.5, 0.9, 1.0]) | st.floats(0, 1)
 CLIPS = st.sampled_from([1.0, 0.0, 0.7, 2.5, np.inf])
@@ -28,52 +32,6 @@ ORDERED = st.one_of(
 )
 
 
-def estimate(module, **arguments):
-    """Every estimator's results by name. Each gets those of the arguments that it takes."""
-    results = {}
-    for name in reference.__all__:
-        fn = getattr(module, name)
-        taken = inspect.signature(fn).parameters.keys() & arguments.keys()
-        results[name] = fn(**{key: arguments[key] for key in taken})
-    results["vtrace targets"], results["vtrace advantages"] = results.pop("vtrace")
-    return results
-
-
-def assert_close(results, expected, dtype):
-    for name, wanted in expected.items():
-        # Returns with no values take the dtype of the rewards, which may be as narrow as float16.
-        got = results[name]
-        assert got.shape == wanted.shape
-        assert got.dtype == dtype or name == "returns_to_go"
-        tolerance = np.finfo(got.dtype).eps * (2 if got.itemsize == 2 else 200)
-        scale = np.abs(wanted).max(initial=10)
-        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale, err_msg=name)
-
-
-def critic(batch, rng, dtype=np.float64):
-    """Random arguments for a batch's estimators."""
-    shapes = dict.fromkeys(["values", "log_rhos"], batch.rewards.shape)
-    shapes["last_values"] = len(batch)
-    if isinstance(batch, gb.SegmentBatch):
-        shapes["timeout_values"] = int(batch.timeouts.sum())
-    return {name: rng.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
-
-
-def as_arrays(batch, values, log_rhos, last_values, timeout_values=None):
-    """The same problem as the reference takes it."""
-    next_values = np.roll(values, -1, -1)
-    truncated = batch.step_types == TIMEOUT
-    if isinstance(batch, gb.SegmentBatch):
-        next_values[:, -1] = last_values
-        next_values[truncated] = timeout_values
-    else:
-        lasts = np.cumsum(batch.lengths.tolist(), dtype=int) - 1
-        next_values[lasts], truncated[lasts] = last_values, True
-    arrays = {"values": values, "next_values": next_values, "log_rhos": log_rhos}
-    flags = {"terminated": batch.step_types == TERMINAL, "truncated": truncated}
-    return {"rewards": batch.rewards, **arrays, **flags}
-
-
 @each_backend
 @given(batch=ORDERED, rng=RNGS, dtype=DTYPES, factors=FACTORS)
 def test_batch_forms_agree_with_the_reference(backend, batch, rng, dtype, factors):
@@ -85,16 +43,6 @@ def test_batch_forms_agree_with_the_reference(backend, batch, rng, dtype, factor
     assert_close(
         estimate(gb, batch=batch, backend=backend, **arguments, **factors), expected, dtype
     )
-
-
-def random_arrays(rng, shape, dtype, end_rate):
-    names = ("rewards", "values", "next_values", "log_rhos")
-    arrays = {name: rng.normal(size=shape).astype(dtype) for name in names}
-    arrays |= {name: rng.random(shape) < end_rate for name in ("terminated", "truncated")}
-    arrays["next_values"][arrays["terminated"]] = np.nan
-    for x in arrays.values():
-        x.flags.writeable = False
-    return arrays
 
 
 @each_backend
