@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from garage_batches.batches.segments import SegmentBatch
-from garage_batches.core.arrays import offsets_of
+from garage_batches.core.arrays import is_tensor, offsets_of, to_host
 from garage_batches.core.errors import DataWarning, warn
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import schema, trusted
@@ -111,6 +111,7 @@ def _groups(length: Any, offsets: Any) -> list[tuple[Rows, list[str]]]:
 
 
 def _steps(name: str, given: Any) -> Rows:
+    given = to_host(given) if is_tensor(given) else given
     steps = list(itertools.islice(given, MAX_OFFSET + 1)) if np.iterable(given) else []
     fitting = (is_integer(k) and abs(int(k)) <= MAX_OFFSET for k in steps)
     if not (0 < len(steps) <= MAX_OFFSET and all(fitting)):

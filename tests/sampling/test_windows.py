@@ -59,9 +59,14 @@ def test_a_history_of_observations_with_a_chunk_of_rewards():
     }
 
 
+def test_offsets_may_be_a_tensor(torch, device):
+    offsets = {"observations": torch.arange(-1, 1, device=device)}
+    assert gb.WindowSampler(numbered([2]), offsets=offsets)[:].observations.tolist() == [[1, 2]]
+
+
 def test_attached_arrays_and_episode_infos_come_along():
     batch = two_episodes(episode_infos={"task": [7, 8]})
-    batch = batch.with_agent_infos(to_go=gb.returns_to_go(batch, gamma=1))
+    batch = batch.with_agent_infos(to_go=np.array([4, 3, 2, 1, 3, 2, 1]))
     windows = gb.WindowSampler(batch, 3, padding="zero")[[2, 4]]
     assert windows.agent_infos["to_go"].tolist() == [[2, 1, 0], [3, 2, 1]]
     assert windows.episode_infos["task"].tolist() == [[7, 7, 0], [8, 8, 8]]
