@@ -1,27 +1,30 @@
 """What collecting and frame stacking cost.
 
 Collecting: a policy that plays back random actions, so it costs next to nothing, against a bare
-loop of the same policy and `env.step` that keeps nothing. `episodes` is timed per call of
-`env.step`. Overhead is the time per call beyond the bare loop's.
+loop of the same policy and `env.step` that keeps nothing. Each is timed in CPU seconds per call
+of `env.step`, over about 1,000 calls, in turn; the round with the median ratio is shown. Overhead
+is the time per call beyond the bare loop's.
 
-`apply`: against `.copy()` of a C-ordered array as large as the stacked observations.
+`apply`: against `.copy()` of a C-ordered array as large as the stacked observations. Stacks
+joined on an inner axis are not C-ordered themselves: that axis is outermost in memory.
 
 Memory: tracemalloc's peak while making a collector and one batch, against that batch's arrays.
 """
 
 import functools
 import itertools
+import time
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
 import garage_batches as gb
-from benchmarks.harness import Row, best_times, episode_arguments, peak_bytes, race, report
+from benchmarks.harness import Row, episode_arguments, peak_bytes, race, report
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import contents
 
-CALLS = 512
+CALLS = 1024
 
 
 class Screen(gym.Env):
@@ -53,40 +56,40 @@ def playback(env):
     return lambda observations: next(actions)
 
 
-def times_per_call(num_envs, vectorizer):
-    """Seconds per `env.step` of the bare loop, of `segment` and of `episodes`."""
+def times_per_call(num_envs, vectorizer, rounds):
+    """Seconds per `env.step`, [rounds, 3]: of the bare loop, of `segment` and of `episodes`."""
     envs = [gym.make_vec("CartPole-v1", num_envs, vectorizer) for _ in range(3)]
-    policy = playback(envs[0])
     envs[0].reset(seed=0)
-    segments = gb.Collector(envs[1], playback(envs[1]), seed=0)
+    actions, calls = random_actions(num_envs), [0]
+
+    def policy(observations):
+        calls[0] += 1
+        return actions[calls[0] % len(actions)]
 
     def bare():
         observations = None
         for _ in range(CALLS):
             observations, *_ = envs[0].step(policy(observations))
 
-    calls = []
+    def per_call(work):
+        before, start = calls[0], time.process_time()
+        work()
+        return (time.process_time() - start) / (calls[0] - before)
 
-    def episodes():
-        play = playback(envs[2])
-        calls.clear()
-        collector = gb.Collector(envs[2], lambda seen: calls.append(None) or play(seen), seed=0)
-        collector.episodes(50 * num_envs)
-
-    times = best_times(bare, lambda: segments.segment(CALLS), episodes, rounds=15)
-    return np.divide(times, [CALLS, CALLS, len(calls)])
+    segments, episodes = (gb.Collector(env, policy, seed=0) for env in envs[1:])
+    works = bare, lambda: segments.segment(CALLS), lambda: episodes.episodes(40 * num_envs)
+    return np.array([[per_call(work) for work in works] for _ in range(rounds)])
 
 
 def collecting():
-    bare, *ours = times_per_call(8, "sync")
-    names = ("segment", "episodes")
-    for name, time in zip(names, ours, strict=True):
-        yield Row(f"`{name}`, 8 sync CartPoles, per call", time, "bare stepping", bare, 1.3)
-    few, many = (times_per_call(n, "vector_entry_point") for n in (8, 1024))
-    for i, name in enumerate(names, 1):
-        work = f"`{name}`, 1,024 native CartPoles"
-        yield Row(f"{work}, per call", many[i], "bare stepping", many[0], None)
-        yield Row(f"{work}, overhead", many[i] - many[0], "overhead at 8", few[i] - few[0], 2)
+    sync = times_per_call(8, "sync", 31)
+    few, many = (times_per_call(n, "vector_entry_point", 11) for n in (8, 1024))
+    for i, name in enumerate(("segment", "episodes"), 1):
+        for work, times, target in (("8 sync", sync, 1.3), ("1,024 native", many, None)):
+            bare, ours = times[np.argsort(times[:, i] / times[:, 0])[len(times) // 2], [0, i]]
+            yield Row(f"`{name}`, {work} CartPoles, per call", ours, "bare stepping", bare, target)
+        at_many, at_few = (np.median(times[:, i] - times[:, 0]) for times in (many, few))
+        yield Row(f"`{name}`, overhead at 1,024 native CartPoles", at_many, "at 8", at_few, 2)
 
 
 def stacking():
@@ -98,6 +101,7 @@ def stacking():
         ("4 of 84 x 84, new axis", gray, gb.FrameStack(4)),
         ("4 of 84 x 84 x 1, last axis", gray, gb.FrameStack(4, axis=-1)),
         ("4 of 84 x 84 x 3, last axis", colour, gb.FrameStack(4, axis=-1)),
+        ("4 of 17 floats, new axis", vectors, gb.FrameStack(4)),
         ("10 of 17 floats, axis 0", vectors, gb.FrameStack(10, "repeat", 0)),
     ):
         result = frames.apply(batch).observations.copy(order="C")

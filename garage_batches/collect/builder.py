@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.collect.autoreset import Autoreset
+from garage_batches.collect.policy import check_info
 from garage_batches.collect.tape import Tape
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError
@@ -81,6 +82,7 @@ class SegmentBuilder:
         tape = self._tape
         if tape.filled == tape.length:
             raise RuntimeError(f"The segment has its {tape.length} steps. Call build() first.")
+        check_info(agent_infos)
         tape.act(actions)
         tape.observe((observations, rewards, terminated, truncated, infos), agent_infos)
 

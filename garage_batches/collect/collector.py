@@ -54,6 +54,7 @@ class Collector:
             raise TypeError(f"policy must be callable, but is of type {type(policy).__name__}.")
         self.env_spec = env_spec or EnvSpec.from_env(env)
         self._env, self._policy = env, policy
+        self._reset_policy = getattr(policy, "reset", None)
         self._seed = int(seed) if isinstance(seed, np.integer) else seed
         self._tape = Tape(self.env_spec, self._clock, reward_dtype)
         self._tqdm = require("tqdm.auto", "progress").tqdm if progress else None
@@ -146,10 +147,9 @@ class Collector:
 
     def _step(self) -> tuple[tuple[Any, ...], Any]:
         """Ask the policy and step the environments. Returns their outcome and the policy's info."""
-        clock, policy = self._clock, self._policy
-        if hasattr(policy, "reset") and np.count_nonzero(clock.fresh):
-            policy.reset(clock.fresh.copy())
-        action, agent_infos = split_step(policy(self._observations))
+        if self._reset_policy and np.count_nonzero(self._clock.fresh):
+            self._reset_policy(self._clock.fresh.copy())
+        action, agent_infos = split_step(self._policy(self._observations))
         stored = self._tape.act(action)
         if not self._wants_tensors:
             # The environment gets the very values that are stored, in arrays that it may change.

@@ -138,7 +138,7 @@ class Inlet:
         if self._clock.single:
             envs = 0
         elif type(value) is np.ndarray and envs is None and value.shape == self._usual_shape:
-            value = np.ascontiguousarray(value)
+            value = value if value.flags.c_contiguous else value.copy()
             if self._sieves[()].passes(value):
                 return [value]
         found: list[Array] = []

@@ -20,4 +20,13 @@ class PolicyStep(NamedTuple):
 
 def split_step(step: Any) -> tuple[Any, Mapping[str, Any]]:
     """The action and the info of a `PolicyStep` or of a bare action."""
-    return step if isinstance(step, PolicyStep) else (step, EMPTY)
+    if not isinstance(step, PolicyStep):
+        return step, EMPTY
+    check_info(step.info)
+    return step
+
+
+def check_info(info: object) -> None:
+    """Refuse an agent's info that is not a dict."""
+    if not (info is None or isinstance(info, Mapping)):
+        raise TypeError(f"The agent's info must be a dict, but is of type {type(info).__name__}.")

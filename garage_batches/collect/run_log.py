@@ -48,16 +48,20 @@ class RunLog:
         call_bytes = envs * sum(leaf.low.nbytes for leaf in specs) + 1
         tape.rewind(int(np.clip(_TAPE_BYTES // call_bytes, *_TAPE_CALLS)))
         self._ids = np.arange(envs) - envs
-        self._ids_on_tape = np.empty((tape.length, envs), np.int64)
+        # Filled in only for the calls at which a piece can start: the first, and after a reset.
+        self._ids_on_tape = np.empty((tape.length + 1, envs), np.int64)
         self._reset_infos = InfoTable(0, tape.omissions["episode_infos"])
         # By the tape's position, so that sealing again after an interrupt replaces, not repeats.
         self._chunks: dict[int, _Chunk] = {}
+        # Lets a loop drain after every step without moving its open runs each time.
+        self._any_over = False
 
     def reset(self, observations: Nest, infos: Any, mask: Array | None = None) -> None:
         """Begin a run in the environments in `mask`, or in all. An unfinished one is cut."""
         tape = self._tape
         if len(tape.cut_by(mask)):
-            self._seal()
+            self._seal(tape.length)
+        self._any_over = True
         self._begin(
             tape.reset(observations, mask), infos and [infos] if tape.clock.single else infos
         )
@@ -65,39 +69,45 @@ class RunLog:
     def observe(self, outcome: tuple[Any, ...], agent_infos: Any) -> None:
         """Take what `env.step` returned for the actions that the tape was given."""
         tape = self._tape
-        self._ids_on_tape[tape.filled] = self._ids
         call = tape.observe(outcome, agent_infos)
         if len(call.ends):
+            self._any_over = True
             self.num_ended += (self._ids.take(call.ends) < self._limit).tobytes().count(1)
         if call.any_fresh:
             self._begin(call.fresh, call.infos)
         if tape.filled == tape.length:
-            self._seal()
+            self._seal(tape.length)
 
     def _begin(self, mask: Array, infos: Any) -> None:
         np.add(self._ids, self._num_envs, self._ids, where=mask)
+        self._ids_on_tape[self._tape.filled] = self._ids
         if infos:
             self._reset_infos.reserve(min(int(self._ids.max()) + 1, self._limit))
             self._reset_infos.write(self._ids, infos, mask & (self._ids < self._limit))
 
-    def _seal(self) -> None:
+    def _seal(self, length: int) -> None:
         tape = self._tape
         segment = tape.snapshot()
         pieces = segment.to_trajectories()
-        env, t = np.divmod(nonzero(segment.valids)[pieces._offsets[:-1]], max(tape.filled, 1))
+        firsts = nonzero(segment.valids)[offsets_of(pieces.lengths)[:-1]]
+        env, t = np.divmod(firsts, max(tape.filled, 1))
         ids = self._ids_on_tape[t, env]
         # Even an empty tape gives a chunk, from which an empty batch takes its dtypes.
         self._chunks[tape.position] = _Chunk(pieces, ids).select(ids < self._limit)
-        tape.rewind(tape.length)
+        tape.rewind(length)
+        self._ids_on_tape[0] = self._ids
 
     def runs(self) -> TrajectoryBatch:
-        """Every run so far, by environment and then in time order. Unfinished ones are cut."""
-        self._seal()
-        return self._join(list(self._chunks.values())).pieces
+        """End the recording, and return its runs by environment, then time. Open ones are cut."""
+        self._seal(1)  # which frees the tape's memory for the result
+        self._chunks = {-1: self._join(list(self._chunks.values()))}
+        return self._chunks[-1].pieces
 
     def drain(self, cut: bool) -> TrajectoryBatch:
         """Remove and return the runs that are over, and with `cut` the open ones as well."""
-        self._seal()
+        if not (cut or self._any_over):
+            return self._no_runs
+        self._seal(self._tape.length)
         envs = self._num_envs
         staying = self._ids[~self._tape.clock.pending & (not cut)]
         marked = [(chunk, np.isin(chunk.ids, staying)) for chunk in self._chunks.values()]
@@ -108,7 +118,13 @@ class RunLog:
         table.write(np.arange(envs), self._episode_infos(self._ids))
         self._chunks = {-1: _Chunk(kept.pieces, kept.ids % envs)}
         self._ids, self._reset_infos = np.arange(envs), table
+        self._ids_on_tape[0] = self._ids
+        self._any_over = False
         return drained.pieces
+
+    @functools.cached_property
+    def _no_runs(self) -> TrajectoryBatch:
+        return self._tape.snapshot().to_trajectories()[[]].evolve(env_infos={}, agent_infos={})
 
     def _episode_infos(self, ids: Ids) -> Nest:
         self._reset_infos.reserve(int(ids.max(initial=0)) + 1)

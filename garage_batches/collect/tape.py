@@ -1,6 +1,7 @@
 """The storage that every way of collecting writes to: T calls of N environments."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ class Tape:
         self.position, self.filled, self._num_finals = self.position + 1, 0, 0
         envs, device = self.clock.num_envs, self.clock.device
         if length != self.length:
+            self.length = 0
             self._seen = self.observations.allocate(length + 1, envs)
             self._taken = self.actions.allocate(length, envs)
             (self._rewards,) = self._reward.allocate(length, envs)
@@ -211,10 +213,10 @@ def _by_environment(x: Array) -> Array:
 
 def opaque_rows(x: Array, leading: int) -> Array:
     """A view of a C-ordered array with each row as one item, which numpy moves much faster."""
-    if x.ndim == leading or not x.size:
+    size = math.prod(x.shape[leading:])
+    if size < 2:
         return x
-    rows = x.reshape(*x.shape[:leading], -1)
-    return rows.view((np.void, rows.shape[-1] * x.itemsize))[..., 0]
+    return x.reshape(*x.shape[:leading], size).view((np.void, size * x.itemsize))[..., 0]
 
 
 def _finished(x: Array) -> Array:

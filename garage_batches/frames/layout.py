@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.lib.stride_tricks import sliding_window_view
 
 from garage_batches.core.arrays import Array, library
 from garage_batches.core.errors import BatchError, KeyPath, place
@@ -18,6 +19,24 @@ def join_frames(x: Array, axis: int | None) -> Array:
     axis %= len(shape)
     shape[axis] *= size
     return library(x).moveaxis(x, 1, axis + 1).reshape(rows, *shape)
+
+
+def axis_outermost(x: Array, axis: int | None) -> Array:
+    """The same rows, stored so that `join_frames` on `axis` has nothing to move."""
+    if axis is None or x.ndim < 3:
+        return x
+    axis = axis % (x.ndim - 1) + 1
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, axis, 1)), 1, axis)
+
+
+def consecutive(x: Array, size: int, dtype: Any) -> Array:
+    """[rows, size, ...], each row of `x` after those before it. The first `size - 1` are unset."""
+    order = np.argsort(np.negative(x.strides[1:]), kind="stable") + 1
+    stored = x.transpose(0, *order)
+    frames = np.empty((len(x), size, *stored.shape[1:]), dtype)
+    if len(x) >= size:
+        frames[size - 1 :] = np.moveaxis(sliding_window_view(stored, size, 0), -1, 1)
+    return frames.transpose(0, 1, *np.argsort(order) + 2)
 
 
 def stacked_space(specs: Nest, size: int, zeros: bool, axis: int | None, path: KeyPath = ()) -> Any:

@@ -8,7 +8,7 @@ from gymnasium.vector import VectorEnv
 
 from garage_batches.batches.construction import report_strays
 from garage_batches.batches.runs import RunBatch
-from garage_batches.core.arrays import to_host
+from garage_batches.core.arrays import Array, is_tensor, ranges, to_host
 from garage_batches.core.checks import Entry, find_arrays
 from garage_batches.core.converting import copy_to_numpy
 from garage_batches.core.errors import BatchError, place
@@ -16,7 +16,7 @@ from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import Field, contents, trusted
 from garage_batches.core.spaces import leaf_specs
 from garage_batches.core.values import check_leaf
-from garage_batches.frames.layout import join_frames, stacked_space
+from garage_batches.frames.layout import axis_outermost, consecutive, join_frames, stacked_space
 from garage_batches.frames.wrappers import StackedEnv, StackedVectorEnv
 from garage_batches.sampling.drawing import positive
 from garage_batches.sampling.stacks import Stacks
@@ -72,13 +72,29 @@ class FrameStack:
                 f"apply() needs a TrajectoryBatch or an EpisodeBatch, not a "
                 f"{type(batch).__name__}. A segment has to_trajectories()."
             )
-        runs = Runs(batch)
+        fields = contents(batch)
+        if not is_tensor(batch.rewards):
+            for name in ("observations", "last_observations"):
+                fields[name] = map_leaves(lambda x: axis_outermost(x, self.axis), fields[name])
+        runs = Runs(trusted(type(batch), batch.env_spec, fields))
         stacks = Stacks(runs, self, None if lookback is None else self._checked(lookback, runs))
-        fields = contents(batch) | {
-            "observations": stacks.at(np.arange(runs.num_steps)),
-            "last_observations": stacks.at(runs.lasts, following=True),
-        }
+        fields["observations"] = self._at_every_step(runs, stacks, fields["observations"])
+        fields["last_observations"] = stacks.at(runs.lasts, following=True)
         return trusted(type(batch), stacks.env_spec, fields)
+
+    def _at_every_step(self, runs: Runs, stacks: Stacks, observations: Nest) -> Nest:
+        if runs.device is not None:
+            return stacks.at(np.arange(runs.num_steps))
+        # Only a run's first steps reach outside it. Elsewhere a stack is one block of memory,
+        # which numpy copies faster than it gathers the frames.
+        heads = ranges(runs.firsts, np.minimum(runs.firsts + self.size - 1, runs.lasts + 1))
+
+        def fill(x: Array, gathered: Array) -> Array:
+            joined = join_frames(consecutive(x, self.size, gathered.dtype), self.axis)
+            joined[heads] = gathered
+            return joined
+
+        return map_leaves(fill, observations, stacks.at(heads))
 
     def _join(self, frames: Nest) -> Nest:
         return map_leaves(lambda x: join_frames(x, self.axis), frames)

@@ -123,3 +123,15 @@ def test_misfits_on_the_device_are_named(torch, device, tensor, space, values, d
     builder = gb.SegmentBuilder(gb.EnvSpec(space, CHOICE), 2, 1, device=device)
     with pytest.raises(gb.BatchError, match=phrase):
         builder.start(tensor(values, dtype=getattr(torch, dtype)))
+
+
+def test_text_stays_on_the_host_and_is_no_number(device):
+    spec = gb.EnvSpec(spaces.Text(3), spaces.Box(0, 255, (), np.uint8))
+    builder = gb.SegmentBuilder(spec, 2, 1, device=device)
+    builder.start(("a", "b"))
+    with pytest.raises(gb.BatchError, match="must hold integers"):
+        builder.add(["1", "2"], ("c", "d"), [0, 0], [0, 1], [0, 0])
+    builder.add([1, 2], ("c", "def"), [0, 0], [0, 1], [0, 0])
+    segment = builder.build()
+    assert segment.observations.tolist() == [["a", "c"], ["b", "def"]]
+    assert segment.final_observations.tolist() == ["def"]

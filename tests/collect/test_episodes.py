@@ -193,3 +193,12 @@ def test_progress_without_tqdm_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
     with pytest.raises(ImportError, match="'progress' extra"):
         gb.Collector(Counter(), lambda _: 0, progress=True)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (1,), (3, 2)])
+@pytest.mark.parametrize("length", [511, 512, 513])
+def test_rows_of_any_shape_around_the_end_of_the_internal_storage(shape, length):
+    env = Counter([length])
+    env.observation_space = spaces.Box(0, 600, shape)
+    env.observe = lambda: np.full(shape, env.count)
+    assert seen(collect(env, 1)) == [[np.full(shape, t).tolist() for t in range(length + 1)]]

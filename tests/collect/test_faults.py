@@ -175,6 +175,8 @@ def test_bad_arguments():
         gb.Collector("CartPole-v1", lambda _: 0)
     with pytest.raises(TypeError, match="policy must be callable"):
         gb.Collector(Counter(), 0)
+    with pytest.raises(TypeError, match="info must be a dict"):
+        gb.Collector(Counter(), lambda _: gb.PolicyStep(0, np.zeros(2))).episodes(1)
     with pytest.raises(TypeError, match="reward_dtype must be a float"):
         gb.Collector(Counter(), lambda _: 0, reward_dtype=int)
     with pytest.raises(gb.BatchError, match="a row for each of the 2 environments"):

@@ -1,4 +1,5 @@
 import functools
+import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +17,7 @@ def test_it_is_a_wrapper_of_the_right_kind():
     assert isinstance(single, gym.Wrapper) and isinstance(single, gb.Recorder)
     assert isinstance(many, gym.vector.VectorWrapper) and isinstance(many, gb.Recorder)
     assert many.num_envs == 2
+    assert single.drain() == single.drain(cut=True)
     assert len(single.drain().evolve()) == len(many.drain(cut=True)) == 0
 
 
@@ -124,3 +126,15 @@ def test_a_mask_that_the_environment_may_ignore_is_refused():
     env.reset(seed=0)
     with pytest.raises(ValueError, match="may ignore reset_mask"):
         env.reset(options={"reset_mask": np.array([True, False])})
+
+
+def test_a_pickled_recorder_goes_on_by_itself():
+    env = gb.Recorder(gym.make("CartPole-v1"))
+    env.reset(seed=0)
+    env.step(0)
+    twin = pickle.loads(pickle.dumps(env))
+    env.step(1)
+    twin.step(1)
+    batch = twin.drain(cut=True)
+    assert batch.actions.tolist() == [0, 1]
+    assert batch == env.drain(cut=True)

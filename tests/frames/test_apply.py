@@ -1,10 +1,12 @@
+import functools
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
 from tests.builders import MID, TERMINAL, TIMEOUT, assert_frozen, runs, two_episodes
-from tests.collect.envs import seen
+from tests.collect.envs import IMAGE, Sampled, seen
 
 
 def resumed():
@@ -80,3 +82,35 @@ def test_a_tensor_batch_stays_on_its_device(torch, device):
 def test_steps_without_order_are_refused():
     with pytest.raises(TypeError, match="not a TimeStepBatch"):
         gb.FrameStack(2).apply(two_episodes().to_time_steps())
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1, -1])
+@pytest.mark.parametrize("stored", ["C", "F", "reversed", "tensor"])
+def test_any_memory_layout_gives_the_stacks_of_a_plain_loop(axis, stored, request):
+    images = np.arange(7 * 24, dtype=np.uint8).reshape(7, 2, 3, 4)
+    spec = gb.EnvSpec(spaces.Box(0, 255, (2, 3, 4), np.uint8), spaces.Discrete(2))
+    given = np.asfortranarray(images) if stored == "F" else images
+    batch = two_episodes().evolve(
+        env_spec=spec, observations=given, last_observations=images[:2] + 1
+    )
+    if stored == "reversed":
+        images = images[:, ::-1]
+        batch = batch.evolve(observations=batch.observations[:, ::-1])
+    elif stored == "tensor":
+        batch = batch.to(request.getfixturevalue("device"))
+    join = np.stack if axis is None else functools.partial(np.concatenate, axis=axis)
+    expected = [
+        join([images[max(step + back, 0 if step < 4 else 4)] for back in (-2, -1, 0)]).tolist()
+        for step in range(7)
+    ]
+    assert gb.FrameStack(3, "repeat", axis).apply(batch).observations.tolist() == expected
+
+
+def test_stacks_of_channels_can_be_saved_and_sampled(tmp_path):
+    batch = gb.Collector(Sampled(IMAGE), lambda _: 0, seed=0).episodes(5)
+    frames = gb.FrameStack(3, axis=-1)
+    stacked = frames.apply(batch)
+    assert_frozen(stacked)
+    gb.save(stacked, tmp_path / "stacked")
+    assert gb.load(tmp_path / "stacked") == stacked
+    assert gb.TransitionSampler(batch, frames=frames)[:] == stacked.to_time_steps()
