@@ -135,6 +135,7 @@ def _collect(
         env.action_space.seed(for_space + task)
         offered = {"env": env, "seed": for_policy + task}
         policy = policy_fn(**{name: offered[name] for name in wants})
+        _seed_globals(for_globals + task)  # again, as those two may have been first to import torch
         env_seed = for_env + task * getattr(env, "num_envs", 1)
         return [to_table(Collector(env, policy, env_seed).episodes(episodes))]
     finally:

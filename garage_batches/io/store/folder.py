@@ -11,7 +11,7 @@ from garage_batches.batches.runs import RunBatch
 from garage_batches.core.comparing import spec_difference
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
-from garage_batches.io.store.layout import Layout, join_field
+from garage_batches.io.store.layout import Layout
 from garage_batches.io.store.manifest import (
     MANIFEST,
     Manifest,
@@ -103,7 +103,9 @@ class Transaction:
             except BaseException:
                 self._lock.release()
                 raise
-        self._admitted = layouts_of(shard for shard in self.shards if shard.rows["step"])
+        self._admitted: set[Layout] = set()
+        self._infos = joined_infos(layouts_of(s for s in self.shards if s.rows["step"]))
+        self._layouts: dict[Layout, Layout] = {}
 
     def _begin(self, overwrite: bool) -> None:
         names = os.listdir(self.folder)
@@ -140,22 +142,22 @@ class Transaction:
         """Refuse a layout whose infos cannot be joined to those so far."""
         if layout in self._admitted:
             return
-        earlier = joined_infos(self.env_spec, self._admitted) if self._admitted else {}
         try:
-            for field, infos in earlier.items():
-                parts = [infos, layout.no_rows(field)]
-                join_field(field, self.env_spec, parts, [0, 0], self._fill_missing)
+            self._infos = joined_infos([layout], self._infos, fill_missing=self._fill_missing)
         except BatchError as error:
             message = f"The new data (batch 1) does not join {self.folder} (batch 0): {error}"
             raise BatchError(message, error.field, error.path) from None
-        self._admitted.append(layout)
+        self._admitted.add(layout)
 
     def add(self, cls: Any, shards: Sequence[Shard]) -> None:
         """List written shards of a batch of the type `cls` in the next commit."""
         if self.shards and not self.shards[0].rows["step"]:
             self.shards = []  # an empty shard stands only where there is no other
         self.cls = self.cls if self.shards and cls is EpisodeBatch else cls
-        self.shards += shards
+        shared = self._layouts.setdefault  # a layout takes more memory than the rest of a shard
+        self.shards += [
+            shard._replace(layout=shared(shard.layout, shard.layout)) for shard in shards
+        ]
 
     def commit(self) -> None:
         """Replace the manifest, atomically and durably."""

@@ -91,11 +91,11 @@ class Layout:
 
 
 def join_field(
-    field: Field, env_spec: EnvSpec, parts: Sequence[Nest], sizes: Sequence[int], fill: bool = True
+    field: Field, env_spec: EnvSpec, parts: Sequence[Nest], sizes: Sequence[int]
 ) -> Nest:
     """Join one field of shards whose layouts differ, as `concatenate` would."""
     if field.holds == "infos":
-        return join_infos(parts, [(size,) for size in sizes], field.argument, fill_missing=fill)
+        return join_infos(parts, [(size,) for size in sizes], field.argument, fill_missing=True)
     return map_leaves(join_leaves, field.specs(env_spec), *parts)
 
 

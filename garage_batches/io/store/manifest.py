@@ -16,9 +16,9 @@ from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
+from garage_batches.core.joining import join_infos
 from garage_batches.core.nest import Nest
-from garage_batches.core.schema import Field
-from garage_batches.io.store.layout import Layout, join_field, layout_from_json
+from garage_batches.io.store.layout import Layout, layout_from_json
 from garage_batches.io.store.shards import SHARD_NAME, Shard, failing_as, open_file
 from garage_batches.io.store.spaces import MALFORMED, expect, spec_from_json, spec_to_json
 
@@ -66,12 +66,14 @@ def layouts_of(shards: Iterable[Shard]) -> list[Layout]:
     return list(dict.fromkeys(shard.layout for shard in shards))
 
 
-def joined_infos(env_spec: EnvSpec, layouts: list[Layout]) -> dict[Field, Nest]:
-    """The infos of shards with these layouts once they are joined, with no rows."""
+def joined_infos(layouts: list[Layout], earlier: Nest = None, *, fill_missing: bool = True) -> Nest:
+    """The infos fields of these layouts, with no rows, joined to an `earlier` result."""
+    parts = [earlier] if earlier else []
+    parts += [{f.argument: x.no_rows(f) for f in x.fields if f.holds == "infos"} for x in layouts]
+    sizes = [(0,)] * len(parts)
     return {
-        field: join_field(field, env_spec, [x.no_rows(field) for x in layouts], [0] * len(layouts))
-        for field in layouts[0].fields
-        if field.holds == "infos"
+        name: join_infos([part[name] for part in parts], sizes, name, fill_missing=fill_missing)
+        for name in (parts[0] if parts else ())
     }
 
 
@@ -116,7 +118,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
     for layout in layouts:
         arguments = {field.argument: layout.no_rows(field) for field in layout.fields}
         check_arguments(cls, arguments | {"env_spec": env_spec})
-    joined_infos(env_spec, layouts)
+    joined_infos(layouts)
     names = [{name for name, _, _ in layout.files()} for layout in layouts]
     axes: set[str] = {field.axis for field in layouts[0].fields}
     shards = []

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from garage_batches.batches.episodes import EpisodeBatch
 from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import StorageError
+from garage_batches.core.errors import DataWarning, StorageError
 from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.io.store.folder import PathLike, Transaction
@@ -89,7 +90,7 @@ class DatasetWriter:
             try:
                 self.flush()
             except BaseException:
-                self._transaction.close()
+                self._close(flush=False)
                 raise
 
     def append(self, batch: RunBatch[Any, Any, Any]) -> None:
@@ -148,6 +149,11 @@ class DatasetWriter:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._close(flush=error_type is None or not self._overwrite)
+
+    def __del__(self) -> None:
+        if getattr(self, "_changed", False) and not self._closed:
+            lost = f"What it had not flushed is not in {self._transaction.folder}"
+            warnings.warn(f"A DatasetWriter was never closed. {lost}.", DataWarning, stacklevel=2)
 
     def __reduce__(self) -> Any:
         raise TypeError("A DatasetWriter holds its folder's lock, and cannot be pickled or copied.")

@@ -128,6 +128,11 @@ def test_a_closed_writer_takes_nothing(tmp_path):
         writer.append(EPISODES)
 
 
+def test_a_writer_that_is_dropped_with_unflushed_runs_says_so(tmp_path):
+    with pytest.warns(gb.DataWarning, match="never closed"):
+        gb.DatasetWriter(tmp_path, SCALAR_SPEC).append(EPISODES)
+
+
 def test_save_deletes_its_old_shards_and_nothing_else(tmp_path):
     folder, outside = tmp_path / "data", tmp_path / "outside"
     gb.save(everything(), folder)
