@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             complain("error", "Interrupted.")
             return 130
-        except (WrongCall, StorageError, BatchError, ImportError, OSError) as error:
-            complain("error", error)
+        except (WrongCall, StorageError, BatchError, ImportError, OSError, MemoryError) as error:
+            complain("error", str(error) or type(error).__name__)
             return 2 if isinstance(error, WrongCall) else 1
     return status

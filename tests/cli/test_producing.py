@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import gymnasium
@@ -110,3 +111,20 @@ def test_finished_episodes_outlive_a_failure(run, policies, tmp_path, error, sta
 def test_a_wrong_call_makes_nothing(run, policies, tmp_path, rest):
     status, _, err = run(f"collect --out a {rest}")
     assert (status, err.count("\n"), (tmp_path / "a").exists()) == (2, 1, False)
+
+
+@pytest.mark.parametrize("format", ["d4rl", "minari"])
+def test_a_refused_write_is_one_line_and_no_crash(tmp_path, format):
+    pytest.importorskip("h5py")
+    resource = pytest.importorskip("resource")
+    d4rl(tmp_path / "a.npz", range(50_000), range(1, 50_001), timeouts=range(999, 50_000, 1000))
+    done = subprocess.run(
+        [sys.executable, "-m", "garage_batches", "convert", "a.npz", "out", "--to", format],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)),
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert done.stderr.endswith("out: File too large.\n")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]

@@ -46,7 +46,8 @@ def infer_spec(source: Source) -> EnvSpec:
                 return spaces.Discrete(last - start + 1, start=start)
         return _widest_box(nest, place(name, path))
 
-    return EnvSpec(*(space(first.columns[name], name) for name in ("observations", "actions")))
+    known, names = source.spaces, ("observations", "actions")
+    return EnvSpec(*(known[n] if n in known else space(first.columns[n], n) for n in names))
 
 
 def _widest_box(column: Column, where: str) -> Any:

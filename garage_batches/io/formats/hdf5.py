@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -92,9 +94,17 @@ class _Column:
         return x
 
 
-def create(path: Path) -> Any:
-    """A new file that keeps its keys in the order of writing."""
-    return require("h5py", "hdf5").File(path, "w-", track_order=True)
+@contextlib.contextmanager
+def create(path: Path) -> Iterator[Any]:
+    """A new file that keeps its keys in the order of writing. A failed write is an OSError."""
+    try:
+        # On a full disk, HDF5 crashes the process if its cache holds chunks that it cannot write.
+        with require("h5py", "hdf5").File(path, "w-", track_order=True, rdcc_nbytes=0) as file:
+            yield file
+    except (OSError, RuntimeError) as error:
+        if not (found := re.search(r"errno = (\d+)", str(error))):
+            raise OSError(error) from error
+        raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
 
 
 def append(group: Any, nest: Mapping[str, Nest], *, chunk_rows: int) -> None:

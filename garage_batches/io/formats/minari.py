@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.env_spec import EnvSpec, _episode_limit
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
 from garage_batches.core.extras import require
 from garage_batches.core.nest import Nest, map_leaves
@@ -61,7 +61,7 @@ def open_minari(path: Path, stack: contextlib.ExitStack) -> Source:
         metadata = dict(getattr(episodes, "attributes", {}))
         if (folder / METADATA).is_file() or "total_episodes" not in metadata:
             metadata = _read_json(folder / METADATA)
-        env_spec, limit = _spec(metadata)
+        env_spec, limit, spaces = _spec(metadata)
         count, kind = (
             expect(int(metadata["total_episodes"]), int),
             metadata.get("data_format", "hdf5"),
@@ -83,24 +83,25 @@ def open_minari(path: Path, stack: contextlib.ExitStack) -> Source:
                 table = _table(keys, env_spec, kinds)
             yield table
 
-    return Source(tables, len(ids), env_spec, limit)
+    return Source(tables, len(ids), env_spec, limit, spaces)
 
 
 def _read_json(path: Path) -> Any:
     if not path.is_file() or path.stat().st_size > _MAX_METADATA_BYTES:
         raise StorageError(f"It is missing, or over the limit of {_MAX_METADATA_BYTES:,} bytes.")
-    return expect(json.loads(path.read_bytes()), dict)
+    try:
+        return expect(json.loads(path.read_bytes()), dict)
+    except ValueError as error:
+        raise StorageError(f"It is not a valid JSON object: {error}.") from error
 
 
-def _spec(metadata: Mapping[str, Any]) -> tuple[EnvSpec | None, int | None]:
+def _spec(metadata: Mapping[str, Any]) -> tuple[EnvSpec | None, int | None, dict[str, Any]]:
     if OWN in metadata:
-        return spec_from_json(json.loads(metadata[OWN])), None
-    limit = json.loads(metadata.get("env_spec") or "{}").get("max_episode_steps")
-    texts = [metadata.get(f"{role}_space", "") for role in ROLES]
-    if not all(texts):
-        return None, limit
-    observations, actions = (space_from_json(json.loads(text)) for text in texts)
-    return EnvSpec(observations, actions, limit), None
+        return spec_from_json(json.loads(metadata[OWN])), None, {}
+    limit = _episode_limit(json.loads(metadata.get("env_spec") or "{}").get("max_episode_steps"))
+    texts = {f"{role}s": metadata.get(f"{role}_space") for role in ROLES}
+    spaces = {name: space_from_json(json.loads(text)) for name, text in texts.items() if text}
+    return EnvSpec(*spaces.values()) if len(spaces) == len(ROLES) else None, limit, spaces
 
 
 def _arrow(folder: Path, kind: str) -> dict[str, Nest]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import offsets_of
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
-from garage_batches.core.nest import Nest
+from garage_batches.core.nest import EMPTY, Nest
 from garage_batches.io.findings import NOWHERE, Finding, Places, locate, origins_of
 
 CHUNK_BYTES = 16 << 20
@@ -80,12 +80,16 @@ class Table:
 
 
 class Source(NamedTuple):
-    """An open data set. `tables` starts a pass over it, and `episodes` is None if unknown."""
+    """An open data set. `tables` starts a pass over it, and `episodes` is None if unknown.
+
+    One with no whole `env_spec` may still know its time limit, or a space by its field's name.
+    """
 
     tables: Callable[[], Iterator[Table]]
     episodes: int | None
     env_spec: EnvSpec | None = None
     max_episode_length: int | None = None
+    spaces: Mapping[str, Any] = EMPTY
 
     @classmethod
     def of(cls, table: Table, env_spec: EnvSpec | None = None) -> "Source":
@@ -115,7 +119,7 @@ def blaming(path: Path) -> Iterator[None]:
     except (ImportError, Warning):
         raise
     except StorageError as error:
-        if str(path) not in str(error):
+        if not str(error).startswith(str(path)):
             error.args = (f"{path}: {error}",)
         raise
     except Exception as error:

@@ -160,9 +160,10 @@ def test_infos_that_come_and_go_are_marked(tmp_path):
 
 def test_missing_spaces_are_inferred_and_the_entry_point_is_not_imported(tmp_path):
     env_spec = json.dumps({"id": "A-v0", "entry_point": "this:Env", "max_episode_steps": 9})
-    minari_set(tmp_path, {}, env_spec=env_spec, observation_space=None)
+    actions = json.dumps({"type": "Discrete", "n": 5})
+    minari_set(tmp_path, {}, env_spec=env_spec, observation_space=None, action_space=actions)
     spec = gb.read(tmp_path).env_spec
-    assert spec == gb.EnvSpec(spaces.Box(-np.inf, np.inf, ()), spaces.Discrete(2), 9)
+    assert spec == gb.EnvSpec(spaces.Box(-np.inf, np.inf, ()), spaces.Discrete(5), 9)
     assert "this" not in sys.modules
 
 
