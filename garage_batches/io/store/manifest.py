@@ -104,8 +104,10 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{path} has format version {version}, but this release of garage_batches reads "
                 f"up to version {VERSION}. Upgrade the package."
             )
-        if not version or data != seal(data[: -len(seal(b""))]):
-            raise ValueError("it does not match its checksum")
+        # The second form undoes what an editor or a formatter does to white space.
+        forms = (data, json.dumps(document).encode())
+        if not version or not any(form == seal(form[: -len(seal(b""))]) for form in forms):
+            raise ValueError("it does not match its checksum, so it was edited or altered")
         return _parse(document)
     except MALFORMED as error:
         reason = {KeyError: f"{error} is missing or unknown", RecursionError: "it nests too deeply"}

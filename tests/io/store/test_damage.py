@@ -1,5 +1,6 @@
 """A damaged folder is refused by name. tools/fuzz_store.py is the long form."""
 
+import json
 import os
 import re
 import zlib
@@ -134,6 +135,14 @@ def test_a_wrong_manifest_under_a_right_checksum(folder, path, value, text):
     node[last] = value
     rewrite_manifest(folder, document)
     assert_refused(folder, text)
+
+
+def test_a_reformatted_manifest_is_read_but_an_edited_one_is_not(folder):
+    text = json.dumps(manifest_of(folder), indent=2) + "\n"
+    (folder / "manifest.json").write_text(text, newline="\r\n")
+    assert gb.load(folder) == EPISODES[:2]
+    (folder / "manifest.json").write_text(text.replace('length": null', 'length": 3'))
+    assert_refused(folder, "does not match its checksum")
 
 
 def test_a_shard_that_is_listed_twice(folder):
