@@ -39,7 +39,12 @@ def collect(arguments: Namespace) -> int:
         # Seeded like the environment, the random actions would repeat its random numbers.
         env.action_space.seed(None if arguments.seed is None else arguments.seed + 1)
         collector = Collector(env, policy or (lambda _: env.action_space.sample()), arguments.seed)
-        first = _episode(collector, 0)  # so that a policy that cannot work leaves nothing behind
+        # A policy or a format that cannot work should fail at once, and leave nothing behind.
+        first = _episode(collector, 0)
+        with tempfile.TemporaryDirectory() as trial:
+            write_stream(
+                lambda: [first.to_trajectories()], first.env_spec, Path(trial, "a"), format
+            )
         with _recording(out, format) as folder:
             sizes = _record(collector, first, arguments.episodes, folder)
     return _done(out, format, *sizes)

@@ -47,9 +47,9 @@ class Finding:
     def describe(self, most: int) -> str:
         """The message, and at most so many of the places."""
         shown = [f"episode {e} step {s} (row {r})" for e, r, s in self.places[:most].tolist()]
-        if self.count > len(shown):
-            shown.append(f"and {self.count - len(shown):,} more")
-        return self.message + (f" At {', '.join(shown)}." if shown else "")
+        more = " and others" * (self.count > len(shown))
+        total = f": {self.count:,} in all" * (self.count > 1)
+        return self.message + (f" At {', '.join(shown)}{more}{total}." if shown else "")
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""

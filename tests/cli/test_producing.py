@@ -115,7 +115,7 @@ def test_a_wrong_call_makes_nothing(run, policies, tmp_path, rest):
 
 @pytest.mark.parametrize("format", ["d4rl", "minari"])
 def test_a_refused_write_is_one_line_and_no_crash(tmp_path, format):
-    pytest.importorskip("h5py")
+    pytest.importorskip("h5py", "3.16")  # the HDF5 in 3.10 crashes on exit, after the message
     resource = pytest.importorskip("resource")
     d4rl(tmp_path / "a.npz", range(50_000), range(1, 50_001), timeouts=range(999, 50_000, 1000))
     done = subprocess.run(
@@ -128,3 +128,9 @@ def test_a_refused_write_is_one_line_and_no_crash(tmp_path, format):
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert done.stderr.endswith("out: File too large.\n")
     assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
+
+
+def test_a_format_that_cannot_hold_the_spaces_fails_at_once(run, tmp_path):
+    status, _, err = run("collect Blackjack-v1 --episodes 999999999 --out a.hdf5")
+    assert (status, list(tmp_path.iterdir())) == (1, [])
+    assert "not a Tuple" in err

@@ -23,7 +23,7 @@ def test_without_them_a_timed_out_run_gives_up_its_last_row(file):
     assert seen(batch) == [[0, 1], [10, 11]]
     assert endings(batch) == [TIMEOUT, TIMEOUT]
     assert "dropped" in warned
-    assert warned.endswith("At episode 0 step 1 (row 1), episode 1 step 1 (row 3).")
+    assert warned.endswith("At episode 0 step 1 (row 1), episode 1 step 1 (row 3): 2 in all.")
 
 
 def test_without_them_a_terminated_episode_keeps_its_last_step_and_is_marked(file):

@@ -37,7 +37,7 @@ def test_d3rlpy_without_a_version_has_its_rewards_one_row_late(tmp_path):
     assert seen(batch) == [[0, 1, 2], [10, 11, 12]]
     assert (batch.actions.tolist(), batch.rewards.tolist()) == ([0, 1, 3, 4], [1, 2, 3, 4])
     assert endings(batch) == [TERMINAL, TIMEOUT]
-    assert warned.endswith("At episode 0 step 2 (row 2), episode 1 step 2 (row 5).")
+    assert warned.endswith("At episode 0 step 2 (row 2), episode 1 step 2 (row 5): 2 in all.")
 
 
 def test_d3rlpy_2_has_entries_by_episode_and_tuple_member(tmp_path):

@@ -65,7 +65,7 @@ def test_old_d3rlpy_episodes_end_out_of_bounds_only_at_their_final_observation(r
 
 
 def test_nan_actions_are_refused_or_skipped(real_data):
-    with pytest.raises(gb.BatchError, match="and 21 more") as caught:
+    with pytest.raises(gb.BatchError, match="and others: 26 in all") as caught:
         gb.read(real_data / NOISE)
     assert (caught.value.field, caught.value.row) == ("actions", 261)
     with h5py.File(real_data / NOISE) as file:
