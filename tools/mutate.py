@@ -1,21 +1,17 @@
 """Mutate the checks and the estimators, and print each mutant that no test notices.
 
-    python tools/mutate.py [SURVIVORS [TESTS...]]
-
-With the output of an earlier run as SURVIVORS, only those mutants are tried, and with TESTS only
-against those files. A line of SURVIVORS that is a file's name, such as `values.py`, stands for all
-of its mutants.
-
 No file is changed: each mutant replaces one function's code in a forked process (POSIX only), and
-meets the tests that reach its lines, recent killers first. Property tests and tests that take over
-0.1 seconds are left out, so the whole suite kills at least as many. numba kernels run as plain
-Python.
+meets the tests that reach its lines, recent killers first. Property tests and slow tests are left
+out, so the whole suite kills at least as many. numba kernels run as plain Python.
 """
 
+import argparse
 import ast
+import collections
 import contextlib
 import gc
 import importlib
+import itertools
 import multiprocessing
 import os
 import re
@@ -40,7 +36,9 @@ TARGETS = {  # files, and the functions in them
     "batches/runs.py batches/episodes.py batches/trajectories.py batches/time_steps.py "
     "batches/segments.py": "_sizes|_complete|_check_endings|_misplaced|_shift|_refuse",
 }
+SPARED = "triton|_compiled"  # what needs a GPU, and what has already run on import
 SLOWEST = 0.1
+HEAVY = "triton|torchrl|compile|machine"  # tests that would pay for large imports in every fork
 PAIRS = (
     "Lt:LtE Gt:GtE Eq:NotEq Is:IsNot In:NotIn And:Or Add:Sub Mult:Div FloorDiv:Mod BitAnd:BitOr "
     "min:max any:all argmin:argmax low:high floor:ceiling terminated:truncated rho_clip:c_clip"
@@ -106,7 +104,7 @@ def functions() -> Iterator[tuple[Path, ast.Module, ast.FunctionDef]]:
             for top in tree.body:
                 for node in top.body if isinstance(top, ast.ClassDef) else [top]:
                     wanted = isinstance(node, ast.FunctionDef) and re.fullmatch(names, node.name)
-                    if wanted and "triton" not in path.name + node.name:  # type: ignore[attr-defined]
+                    if wanted and not re.search(SPARED, path.name + node.name):  # type: ignore[attr-defined]
                         yield path, tree, node  # type: ignore[misc]
 
 
@@ -170,7 +168,7 @@ def survey(tests: list[Any], files: set[str]) -> tuple[dict[int, Any], list[str]
         start, lines, loaded = time.process_time(), set[Any](), len(sys.modules)
         if not passes(test):
             print(f"{test.nodeid} fails with no mutation, and is left out.", file=sys.stderr)
-        elif (cost := time.process_time() - start) < SLOWEST:
+        elif (cost := max(0.002, time.process_time() - start)) < SLOWEST:
             sys.settrace(trace)
             passes(test)
             sys.settrace(None)
@@ -182,58 +180,86 @@ def survey(tests: list[Any], files: set[str]) -> tuple[dict[int, Any], list[str]
 class Mutator:
     """A pytest plugin that runs the collected tests against each mutant."""
 
+    def __init__(self, only: Path | None, seconds: float) -> None:
+        self.only, self.seconds = only and set(only.read_text().splitlines()), seconds
+        self.kills: dict[int | None, float] = {}  # when each test last killed a mutant
+
     def pytest_runtestloop(self, session: Any) -> bool:
         """Print the survivors, then the counts."""
-        only = "\n" + Path(sys.argv[1]).read_text() if sys.argv[1:] else None
         tests = [t for t in session.items if not getattr(t.obj, "is_hypothesis_test", False)]
-        tests = [t for t in tests if "triton" not in t.nodeid and "machine" not in t.nodeid]
-        targets = list(functions())
-        reach, imported = forked(survey, tests, {str(path) for path, _, _ in targets}, seconds=900)
+        self.tests = [t for t in tests if not re.search(HEAVY, t.nodeid)]
+        self.targets = list(functions())
+        files = {str(path) for path, _, _ in self.targets}
+        self.reach, imported = forked(survey, self.tests, files, seconds=900)
         for module in imported:  # once, and not in every fork
             with contextlib.suppress(ImportError):
                 importlib.import_module(module)
-        live = {
+        self.live = {
             (f.__code__.co_filename, f.__code__.co_firstlineno): f
             for f in gc.get_objects()
-            if type(f) is types.FunctionType and f.__code__.co_qualname.count("<") == 0
+            if type(f) is types.FunctionType and "<" not in f.__code__.co_qualname
         }
         gc.freeze()
-        tried = survived = 0
-        kills: dict[int | None, int] = {}  # the last mutant that each test killed
-        for path, tree, definition in targets:
-            first = min(node.lineno for node in [definition, *definition.decorator_list])
-
-            def attempt(order: list[int], *mutant: Any) -> int | None:
-                install(*mutant)
-                return next((index for index in order if not passes(tests[index])), None)
-
-            for node in list(nodes(definition)):
-                if isinstance(node, ast.stmt):
-                    statement = node
-                    lines = {(str(path), n) for n in range(node.lineno, (node.end_lineno or 0) + 1)}
-                reaching = [index for index in reach if lines & reach[index][1]]
-                for name, new in variants(node):
-                    before, old = ast.unparse(statement), getattr(node, name)
-                    setattr(node, name, new)
-                    after = ast.unparse(statement)
-                    label = f"{path.name} {definition.name}: {change(before, after)}"
-                    if before != after and (
-                        only is None or label in only or f"\n{path.name}\n" in only
-                    ):
-                        order = sorted(reaching, key=lambda i: (-kills.get(i, -1), reach[i][0]))
-                        mutant = live[str(path), first], tree, definition
-                        limit = 5 + int(3 * sum(reach[index][0] for index in order))
-                        killer = forked(attempt, order, *mutant, seconds=limit)
-                        kills[killer] = tried
-                        tried, survived = tried + 1, survived + (killer is None)
-                        if killer in (None, "crash"):
-                            print("crashed" if killer else "survived", label, flush=True)
-                    setattr(node, name, old)
-        print(f"{tried} mutants, {tried - survived} killed, {survived} survived")
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            counts = sum(pool.imap(work, range(len(self.targets))), collections.Counter[str]())
+        print(f"{counts.total()} mutants: {dict(counts)}")
         return True
+
+    def choose(self, lines: set[Any]) -> list[int]:
+        """Tests that reach these lines: killers, then a case of each function in turn."""
+        turns: dict[Any, Iterator[int]] = collections.defaultdict(itertools.count)
+        reaching = sorted((cost, i) for i, (cost, seen) in self.reach.items() if lines & seen)
+        ranked = sorted(
+            (-self.kills.get(i, 0), next(turns[self.tests[i].obj]), cost, i) for cost, i in reaching
+        )
+        spent = itertools.accumulate(cost for _, _, cost, _ in ranked)
+        return [r[-1] for r, total in zip(ranked, spent, strict=True) if total <= self.seconds]
+
+    def attempt(self, order: list[int], *mutant: Any) -> int | None:
+        """The first test that the mutant fails."""
+        install(*mutant)
+        return next((index for index in order if not passes(self.tests[index])), None)
+
+    def mutate(self, path: Path, tree: ast.Module, definition: ast.FunctionDef) -> Iterator[str]:
+        """Try each mutant of one function, and yield its fate."""
+        first = min(node.lineno for node in [definition, *definition.decorator_list])
+        mutant = self.live[str(path), first], tree, definition
+        for node in list(nodes(definition)):
+            if isinstance(node, ast.stmt):
+                statement, before = node, ast.unparse(node)
+                lines = {(str(path), n) for n in range(node.lineno, (node.end_lineno or 0) + 1)}
+            for name, new in variants(node):
+                old = getattr(node, name)
+                setattr(node, name, new)
+                after = ast.unparse(statement)
+                label = f"{path.name} {definition.name}: {change(before, after)}"
+                if before != after and (
+                    not self.only or self.only & {path.name, f"survived {label}"}
+                ):
+                    limit = 3 + int(3 * self.seconds)
+                    killer = forked(self.attempt, self.choose(lines), *mutant, seconds=limit)
+                    self.kills[killer] = time.monotonic()
+                    fate = {None: "survived", "crash": "crashed"}.get(killer, "killed")
+                    if fate != "killed":
+                        print(fate, label, flush=True)
+                    yield fate
+                setattr(node, name, old)
+
+
+def work(index: int) -> collections.Counter[str]:
+    """Count the fates of one function's mutants, in a worker that inherited `mutator`."""
+    return collections.Counter(mutator.mutate(*mutator.targets[index]))
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tests", nargs="*", default=TESTS)
+    parser.add_argument("--seconds", type=float, default=10, help="of tests for each mutant")
+    parser.add_argument(
+        "--only", type=Path, help="an earlier run's output, or source files' names, one to a line"
+    )
+    options = parser.parse_args()
+    mutator = Mutator(options.only, options.seconds)
     os.chdir(ROOT)
     sys.path.insert(0, str(ROOT))
     os.environ |= {"NUMBA_DISABLE_JIT": "1", "OMP_NUM_THREADS": "1"}
@@ -248,7 +274,7 @@ if __name__ == "__main__":
 
     sys.exit(
         pytest.main(
-            [*(sys.argv[2:] or TESTS), "-qq", "--tb=no", "-s", "-p", "no:cacheprovider"],
-            [Mutator()],
+            [*options.tests, "-qq", "--tb=no", "-s", "-p", "no:cacheprovider"],
+            [mutator],
         )
     )

@@ -75,6 +75,12 @@ REFUSALS = {
     "rows 4 to 6.": lambda: episodes(step_types=np.array([0, 1, 1, 2, 0, 0, 3])),
     "marks row 0 as TERMINAL, but only a run's last step can be that, and by lengths run 0 covers "
     "rows 0 to 3.": lambda: episodes(step_types=np.array([TERMINAL, 1, 1, 2, 0, 1, 3])),
+    "lengths has dtype <U1": lambda: episodes(lengths=np.array(["4", "3"])),
+    "lengths has shape (), but must be one-dimensional": lambda: episodes(lengths=np.array(7)),
+    "terminals marks row 0 as TERMINAL": lambda: episodes(terminals=np.ones(7, bool)),
+    "step_types has dtype <U1": lambda: segment(step_types=np.full((2, 3), "1")),
+    "step_types has shape (2, 0)": lambda: segment(step_types=np.zeros((2, 0), int)),
+    "rewards has shape (2, 1), but must have shape (2,).": lambda: steps(rewards=ZEROS[:, None]),
     "valids is false at row 1, step 2, but": lambda: segment(
         valids=np.array([[1, 1, 1], [1, 1, 0]], bool)
     ),
@@ -86,6 +92,15 @@ def test_the_message_has_the_facts(text):
     with pytest.raises(gb.BatchError) as caught:
         REFUSALS[text]()
     assert text in str(caught.value)
+    assert caught.value.field in str(caught.value)
+
+
+def test_from_terminals_only_a_run_from_a_reset_opens_with_first():
+    terminals = two_episodes().terminals | two_episodes().timeouts
+    assert episodes(terminals=terminals).step_types[[0, 4]].tolist() == [FIRST, FIRST]
+    runs = two_episodes().to_trajectories()
+    runs = runs.evolve(terminals=terminals, from_reset=np.array([True, False]))
+    assert runs.step_types[[0, 4]].tolist() == [FIRST, MID]
 
 
 def test_a_warning_about_one_field_mentions_no_other():
@@ -138,3 +153,8 @@ def test_tuples_are_kept_only_if_nothing_in_them_can_change():
     batch = steps(spaces.Dict(), empty)
     empty["late"] = ZEROS
     assert batch.actions == {}
+
+
+def test_from_terminals_a_transition_is_terminal_or_mid():
+    batch = steps(step_types=None, terminals=np.array([True, False]))
+    assert batch.step_types.tolist() == [TERMINAL, MID]

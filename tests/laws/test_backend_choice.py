@@ -1,0 +1,70 @@
+"""Which back end runs, by name and by default. Devices and missing libraries are stand-ins."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import garage_batches as gb
+from garage_batches.targets import array_backend, backends
+
+
+@pytest.mark.parametrize(
+    ("backend", "solver", "library"),
+    [
+        ("numpy", "arrays", "numpy"),
+        ("torch", "arrays", "torch"),
+        ("numba", "numba", "numpy"),
+        ("triton", "triton", "torch"),
+    ],
+    ids=range(4),
+)
+def test_the_named_back_end_runs_on_its_own_kind_of_array(
+    torch, monkeypatch, backend, solver, library
+):
+    calls = []
+
+    def spy(name):
+        return lambda p: calls.append((name, type(p.rewards).__module__)) or p.rewards
+
+    monkeypatch.setattr(backends, "_load", spy)
+    monkeypatch.setattr(array_backend, "solve", spy("arrays"))
+    for rewards in (np.ones(2), torch.ones(2)):
+        gb.functional.returns_to_go(rewards, [0, 0], [0, 0], gamma=1, backend=backend)
+    assert calls == [(solver, library)] * 2
+
+
+@pytest.mark.parametrize(
+    ("device", "true", "expected"),
+    [
+        (None, "numba triton agrees tracing", "numba"),
+        (None, "triton agrees", "numpy"),
+        ("cpu", "numba triton agrees", "numba"),
+        ("cpu", "numba tracing", "torch"),
+        ("cuda", "numba triton agrees", "triton"),
+        ("cuda", "numba triton", "torch"),
+        ("cuda", "numba agrees", "torch"),
+        ("mps", "numba triton agrees", "torch"),
+    ],
+    ids=range(8),
+)
+def test_the_default_is_the_fastest_that_can_be_trusted(monkeypatch, device, true, expected):
+    compiler = SimpleNamespace(is_compiling=lambda: "tracing" in true)
+    monkeypatch.setattr(backends, "library", lambda _: SimpleNamespace(compiler=compiler))
+    monkeypatch.setattr(backends, "device_of", lambda _: device and SimpleNamespace(type=device))
+    monkeypatch.setattr(backends, "_available", lambda name: name in true)
+    monkeypatch.setattr(backends, "triton_agrees", lambda *_: "agrees" in true)
+    assert backends._fastest(np.ones(1)) == expected
+
+
+def test_a_back_end_is_available_if_it_imports(monkeypatch):
+    monkeypatch.setattr(backends, "_load", backends._load.__wrapped__)
+    assert backends._available.__wrapped__("array")
+    assert not backends._available.__wrapped__("absent")
+
+
+def test_a_missing_torch_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ImportError, match="'torch' extra"):
+        gb.functional.returns_to_go([1], [0], [0], gamma=1, backend="torch")
