@@ -25,7 +25,9 @@ def resolve(key: Any, size: int) -> Array:
     """A slice with step 1, or indices from 0 to `size - 1`. Tensor indices stay on their device."""
     if isinstance(key, slice):
         start, stop, step = key.indices(size)
-        return slice(start, max(start, stop)) if step == 1 else np.arange(start, stop, step)
+        if step == 1:
+            return slice(start, max(start, stop))
+        return np.arange(start, stop, max(-size - 1, min(step, size + 1)))  # a step may pass int64
     if type(key) is int and -size <= key < size:
         return slice(key % size, key % size + 1)
     rows = key if is_tensor(key) else np.asarray(key)

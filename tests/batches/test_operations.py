@@ -42,6 +42,7 @@ def three_runs():
         (slice(1, None), [8, 9]),
         (slice(None, None, -2), [9, 7]),
         (slice(2, 1), []),
+        (slice(None, None, 2**63), [7]),
         ([2, -3, 2], [9, 7, 9]),
         ([], []),
         (np.array([1], np.uint64), [8]),
