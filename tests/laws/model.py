@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hypothesis import settings
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
@@ -14,6 +15,8 @@ STRATEGIES = [
     gbst.segment_batches,
 ]
 each_type = pytest.mark.parametrize("batches", STRATEGIES, ids=lambda fn: fn.__name__)
+# For a law that draws several batches, or runs on each back end.
+half_as_many = settings(max_examples=settings().max_examples // 2)
 
 
 def row(nest, index):

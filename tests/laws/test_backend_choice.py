@@ -68,3 +68,10 @@ def test_a_missing_torch_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match="'torch' extra"):
         gb.functional.returns_to_go([1], [0], [0], gamma=1, backend="torch")
+
+
+def test_values_are_taken_for_finite_only_where_they_can_be_read(torch, monkeypatch):
+    assert array_backend._stays_finite(torch.zeros(1, 2, 1))
+    assert not array_backend._stays_finite(torch.zeros(1, 2, 1, device="meta"))
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    assert not array_backend._stays_finite(torch.zeros(1, 2, 1))

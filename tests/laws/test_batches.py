@@ -13,7 +13,15 @@ import garage_batches as gb
 from garage_batches import strategies as gbst
 from garage_batches.testing import assert_batches_equal
 from tests.builders import assert_frozen
-from tests.laws.model import STRATEGIES, each_type, flattened, is_whole, runs_of, transitions_of
+from tests.laws.model import (
+    STRATEGIES,
+    each_type,
+    flattened,
+    half_as_many,
+    is_whole,
+    runs_of,
+    transitions_of,
+)
 
 ANY_BATCH = st.one_of([batches() for batches in STRATEGIES])
 
@@ -49,6 +57,7 @@ def test_indexing_agrees_with_splitting_and_joining_undoes_both(batches, data):
 
 
 @each_type
+@half_as_many
 @given(data=st.data())
 def test_joining_is_associative(batches, data):
     a = data.draw(batches(max_size=2))

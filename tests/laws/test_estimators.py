@@ -17,6 +17,7 @@ from tests.laws.estimating import (
     estimate,
     random_arrays,
 )
+from tests.laws.model import half_as_many
 
 FRACTIONS = st.sampled_from([0.0, 0.5, 0.9, 1.0]) | st.floats(0, 1)
 CLIPS = st.sampled_from([1.0, 0.0, 0.7, 2.5, np.inf])
@@ -57,6 +58,7 @@ def test_array_forms_agree_with_the_reference(backend, data, rng, dtype, factors
 
 
 @each_backend
+@half_as_many
 @given(batch=ORDERED, rng=RNGS, factors=FACTORS, data=st.data())
 def test_changing_one_episode_never_changes_the_targets_of_another(
     backend, batch, rng, factors, data

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import garage_batches as gb
 from garage_batches import strategies as gbst
 from tests.builders import assert_frozen
-from tests.laws.model import flattened, is_whole, runs_of, transitions_of
+from tests.laws.model import flattened, half_as_many, is_whole, runs_of, transitions_of
 
 
 class Runs(RuleBasedStateMachine):
@@ -86,4 +86,4 @@ class Runs(RuleBasedStateMachine):
 
 
 TestRuns = Runs.TestCase
-TestRuns.settings = settings(max_examples=settings().max_examples // 2, stateful_step_count=12)
+TestRuns.settings = settings(half_as_many, stateful_step_count=12)

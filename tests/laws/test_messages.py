@@ -81,6 +81,12 @@ REFUSALS = {
     "step_types has dtype <U1": lambda: segment(step_types=np.full((2, 3), "1")),
     "step_types has shape (2, 0)": lambda: segment(step_types=np.zeros((2, 0), int)),
     "rewards has shape (2, 1), but must have shape (2,).": lambda: steps(rewards=ZEROS[:, None]),
+    "env_infos must be a dict, but is of type list.": lambda: steps(env_infos=[]),
+    "actions is of type ndarray, but": lambda: steps(ARM, ZEROS),
+    "actions has dtype object": lambda: steps(actions=boxed(0, 1)),
+    "rewards has NaN at row 39999,": lambda: steps(
+        actions=np.zeros(40_000, int), rewards=np.r_[np.zeros(39_999), np.nan]
+    ),
     "valids is false at row 1, step 2, but": lambda: segment(
         valids=np.array([[1, 1, 1], [1, 1, 0]], bool)
     ),
@@ -158,3 +164,9 @@ def test_tuples_are_kept_only_if_nothing_in_them_can_change():
 def test_from_terminals_a_transition_is_terminal_or_mid():
     batch = steps(step_types=None, terminals=np.array([True, False]))
     assert batch.step_types.tolist() == [TERMINAL, MID]
+
+
+@pytest.mark.parametrize(("value", "entry"), [(1, 1), (5, 0)])
+def test_each_entry_meets_its_own_bounds_when_they_do_not_overlap(value, entry):
+    with pytest.raises(gb.BatchError, match=rf"row 0, entry \[{entry}\]"):
+        steps(spaces.MultiDiscrete([2, 2], start=[0, 5]), np.full((1, 2), value))

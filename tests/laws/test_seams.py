@@ -171,3 +171,14 @@ def test_a_missing_bootstrap_is_named_with_its_row():
     assert refusal([2, 1, 1], valids=[1, 0, 1]) == ("last_values", 1)
     with pytest.raises(gb.BatchError, match="one for each of last_observations"):
         gb.bootstrapped_returns(two_episodes(), gamma=1, last_values=[0])
+
+
+@each_backend
+def test_a_td_error_does_not_depend_on_later_rewards(backend):
+    pytest.importorskip(backend)
+    assert gb.functional.td_errors([1, np.nan], *[[0, 0]] * 4, gamma=1, backend=backend)[0] == 1
+
+
+def test_tensors_are_normalised_over_their_valid_entries(torch):
+    x, valids = torch.tensor([[1.0, 9, 3]]), torch.tensor([[True, False, True]])
+    assert gb.normalize_advantages(x, valids=valids).tolist() == [[-1, 0, 1]]
