@@ -58,7 +58,7 @@ REFUSALS = {
         steps(spaces.Text(3, min_length=2, charset="ab"), np.array(["ax"]))
     ),
     "lengths has 0 at row 1, but a run has from 1 to 1099511627776 steps.": lambda: episodes(
-        lengths=np.array([7, 0])
+        lengths=np.array([4, 0])
     ),
     "step_types has dtype object": lambda: steps(step_types=boxed(0, 4)),
     "each of step_types must be a StepType": lambda: steps(step_types=boxed(0, 256)),
@@ -79,7 +79,9 @@ REFUSALS = {
     "lengths has shape (), but must be one-dimensional": lambda: episodes(lengths=np.array(7)),
     "terminals marks row 0 as TERMINAL": lambda: episodes(terminals=np.ones(7, bool)),
     "step_types has dtype <U1": lambda: segment(step_types=np.full((2, 3), "1")),
-    "step_types has shape (2, 0)": lambda: segment(step_types=np.zeros((2, 0), int)),
+    "shape (2, 0), but must be [N, T] with T > 0": lambda: segment(
+        step_types=np.zeros((2, 0), int)
+    ),
     "rewards has shape (2, 1), but must have shape (2,).": lambda: steps(rewards=ZEROS[:, None]),
     "env_infos must be a dict, but is of type list.": lambda: steps(env_infos=[]),
     "actions is of type ndarray, but": lambda: steps(ARM, ZEROS),

@@ -182,3 +182,11 @@ def test_a_td_error_does_not_depend_on_later_rewards(backend):
 def test_tensors_are_normalised_over_their_valid_entries(torch):
     x, valids = torch.tensor([[1.0, 9, 3]]), torch.tensor([[True, False, True]])
     assert gb.normalize_advantages(x, valids=valids).tolist() == [[-1, 0, 1]]
+
+
+@each_backend
+def test_an_advantage_is_finite_while_its_own_ratio_is_clipped(backend):
+    pytest.importorskip(backend)
+    arrays = [1, 2], *[[0, 0]] * 4, [1000, 0]
+    _, advantages = gb.functional.vtrace(*arrays, gamma=1, c_clip=np.inf, backend=backend)
+    assert advantages.tolist() == [3, 2]
