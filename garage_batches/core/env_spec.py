@@ -65,15 +65,15 @@ class EnvSpec:
 
 
 def _time_limit(env: Any) -> Any:
-    if not hasattr(env, "single_observation_space"):
-        spec = getattr(env, "spec", None)
-    elif hasattr(env.unwrapped, "get_attr"):
-        spec = env.unwrapped.get_attr("spec")[0]
-    elif (spec := env.spec) and "max_episode_steps" in spec.kwargs:
-        return spec.kwargs["max_episode_steps"]  # where make_vec puts a native environment's limit
-    if spec is not None:
-        return getattr(spec, "max_episode_steps", None)
-    # A TimeLimit around an unregistered environment has no spec to declare its limit in.
-    while env is not None and "_max_episode_steps" not in vars(env):
-        env = vars(env).get("env")
-    return getattr(env, "_max_episode_steps", None)
+    declared = "_max_episode_steps"  # by a TimeLimit wrapper, whether or not the env is registered
+    if hasattr(env, "single_observation_space") and hasattr(env.unwrapped, "call"):
+        # Not the members' specs: those of wrappers may not pickle, which kills a worker process.
+        members = env.unwrapped
+        limited = all(members.call("has_wrapper_attr", declared))
+        return max(members.get_attr(declared)) if limited else None
+    if hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr(declared):
+        return env.get_wrapper_attr(declared)
+    spec = getattr(env, "spec", None)
+    # make_vec leaves a native vector environment's own limit among the spec's arguments.
+    usual = getattr(spec, "max_episode_steps", None)
+    return getattr(spec, "kwargs", {}).get("max_episode_steps", usual)

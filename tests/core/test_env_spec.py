@@ -82,6 +82,10 @@ def bare():
     return gym.make("CartPole-v1").unwrapped.__class__()
 
 
+def with_a_wrapper_that_does_not_pickle():
+    return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: reward / 2)
+
+
 @pytest.mark.parametrize(
     ("make", "limit"),
     [
@@ -94,6 +98,9 @@ def bare():
         (lambda: gym.make_vec("CartPole-v1", 2, "sync", max_episode_steps=7), 7),
         (lambda: gym.make_vec("CartPole-v1", 2, "async"), 500),
         (lambda: gym.vector.SyncVectorEnv([bare]), None),
+        (lambda: gym.vector.AsyncVectorEnv([bare]), None),
+        (lambda: gym.vector.SyncVectorEnv([lambda: gym.wrappers.TimeLimit(bare(), 9)]), 9),
+        (lambda: gym.vector.AsyncVectorEnv([with_a_wrapper_that_does_not_pickle]), 500),
     ],
 )
 def test_from_env(make, limit):
