@@ -117,6 +117,12 @@ class BatchBase(Generic[ObsT, ActT, ArrayT]):
     def __len__(self) -> int:
         return len(self.__dict__[self._anchor])
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.object_]:
+        """One object to numpy, which would otherwise index it down to its limit of axes."""
+        boxed = np.empty((), object)
+        boxed[()] = self
+        return boxed
+
     def __iter__(self) -> Iterator[Self]:
         return map(self.__getitem__, range(len(self)))
 

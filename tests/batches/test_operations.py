@@ -95,6 +95,12 @@ def test_an_empty_batch(cls, make):
     assert "0 steps" in empty.summary()
 
 
+def test_numpy_takes_a_batch_for_one_object():
+    parts = three_runs().split()
+    assert np.array(parts, dtype=object).tolist() == parts
+    assert np.random.default_rng(0).choice(parts) in parts
+
+
 def test_run_members():
     batch = three_runs()
     assert (len(batch), batch.num_steps) == (3, 6)
