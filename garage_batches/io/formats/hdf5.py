@@ -16,6 +16,15 @@ from garage_batches.core.extras import require
 from garage_batches.core.nest import MAX_DEPTH, Nest
 
 SIGNATURE = b"\x89HDF"
+_METADATA_CACHE_BYTES = 1 << 21
+
+
+def _with_small_cache(file: Any) -> Any:
+    """Stop the metadata cache from growing: it takes many times the memory that it counts."""
+    config = file.id.get_mdc_config()
+    config.max_size = _METADATA_CACHE_BYTES
+    file.id.set_mdc_config(config)
+    return file
 
 
 class Hdf5(Mapping[str, Nest]):
@@ -23,7 +32,7 @@ class Hdf5(Mapping[str, Nest]):
 
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
         self._h5py = require("h5py", "hdf5")
-        self._file = stack.enter_context(self._h5py.File(path, "r"))
+        self._file = _with_small_cache(stack.enter_context(self._h5py.File(path, "r")))
         self._names = dict.fromkeys(self._file)
         self._size = path.stat().st_size
         self.attributes: Mapping[str, Any] = self._file.attrs
@@ -100,7 +109,7 @@ def create(path: Path) -> Iterator[Any]:
     try:
         # On a full disk, HDF5 crashes the process if its cache holds chunks that it cannot write.
         with require("h5py", "hdf5").File(path, "w-", track_order=True, rdcc_nbytes=0) as file:
-            yield file
+            yield _with_small_cache(file)
     except (OSError, RuntimeError) as error:
         if not (found := re.search(r"errno = (\d+)", str(error))):
             raise OSError(error) from error
