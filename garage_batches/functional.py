@@ -11,10 +11,10 @@ A result has no gradient, and has the library, device and float dtype of `values
 
 from typing import Any, TypeVar
 
+from garage_batches.core.arguments import fraction
 from garage_batches.targets import estimators
 from garage_batches.targets.backends import Backend
 from garage_batches.targets.estimators import VTrace, discounted_sum
-from garage_batches.targets.inputs import fraction
 from garage_batches.targets.problems import from_arrays
 
 __all__ = ["bootstrapped_returns", "gae", "lambda_returns", "returns_to_go", "td_errors", "vtrace"]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from garage_batches.core.arrays import is_tensor
 from garage_batches.core.checks import Entry, check_arrays, find_arrays
 from garage_batches.core.converting import copy_to_numpy
 from garage_batches.core.env_spec import EnvSpec
@@ -14,6 +15,7 @@ from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
 from garage_batches.core.schema import FLAG, STEP_TYPE, Field, schema
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import TERMINAL
+from garage_batches.core.transfer import to_arrays
 
 TERMINALS = Field("terminals", "terminals", "step", FLAG)
 _OPTIONAL = frozenset({"discounts", "from_reset", "valids", "step_types", "terminals"})
@@ -119,6 +121,14 @@ def adopt(batch: Any, env_spec: EnvSpec, fields: Mapping[str, Nest]) -> None:
             stored[name] = given if flat and same_leaves(given, owned) else owned
     if "terminals" in fields:
         stored["terminals"] = own(fields["terminals"])
+
+
+def on_host(batch: Any) -> Any:
+    """A batch in numpy arrays. Tensors can be written to, so theirs are checked again."""
+    if is_tensor(batch.rewards):
+        batch = to_arrays(batch)
+        check_arguments(type(batch), batch._arguments())
+    return batch
 
 
 def copy_arguments(cls: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,11 +15,11 @@ from garage_batches.collect.autoreset import Autoreset
 from garage_batches.collect.policy import split_step
 from garage_batches.collect.run_log import RunLog
 from garage_batches.collect.tape import Tape
+from garage_batches.core.arguments import positive
 from garage_batches.core.arrays import is_tensor
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.extras import require
 from garage_batches.core.nest import leaves
-from garage_batches.sampling.drawing import positive
 
 
 class Collector:

@@ -13,7 +13,7 @@ from garage_batches.collect.infos import InfoTable, Omissions, grown
 from garage_batches.collect.inlet import Inlet, Strays, zeros_on
 from garage_batches.core import arrays
 from garage_batches.core.arrays import Array, is_tensor, library, nonzero, put, take, to_device
-from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import trusted
 from garage_batches.core.spaces import make_leaf
@@ -35,8 +35,7 @@ class Tape:
     """
 
     def __init__(self, env_spec: EnvSpec, clock: Autoreset, reward_dtype: DTypeLike) -> None:
-        if not isinstance(env_spec, EnvSpec):
-            raise TypeError(f"env_spec must be an EnvSpec, not a {type(env_spec).__name__}.")
+        require_spec(env_spec)
         if np.dtype(reward_dtype).kind != "f":
             raise TypeError(f"reward_dtype must be a float dtype, but is {np.dtype(reward_dtype)}.")
         self.env_spec, self.clock = env_spec, clock

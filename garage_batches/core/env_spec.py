@@ -11,7 +11,8 @@ from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.spaces import leaf_specs
 
 
-def _episode_limit(limit: float | None) -> int | None:
+def episode_limit(limit: float | None) -> int | None:
+    """A time limit as a positive integer, or None if there is none."""
     if limit is None or limit == math.inf:
         return None
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or limit < 1 or limit % 1:
@@ -39,7 +40,7 @@ class EnvSpec:
 
     observation_space: Any = attrs.field(eq=False)
     action_space: Any = attrs.field(eq=False)
-    max_episode_length: int | None = attrs.field(default=None, converter=_episode_limit)
+    max_episode_length: int | None = attrs.field(default=None, converter=episode_limit)
     strict_bounds: bool = attrs.field(default=False, kw_only=True, converter=bool)
     _observation_leaves: Nest = attrs.field(init=False, repr=False)
     _action_leaves: Nest = attrs.field(init=False, repr=False)
@@ -62,6 +63,12 @@ class EnvSpec:
             getattr(env, f"{prefix}action_space"),
             _time_limit(env),
         )
+
+
+def require_spec(env_spec: object) -> None:
+    """Refuse an argument that is not an `EnvSpec`."""
+    if not isinstance(env_spec, EnvSpec):
+        raise TypeError(f"env_spec must be an EnvSpec, not a {type(env_spec).__name__}.")
 
 
 def _time_limit(env: Any) -> Any:

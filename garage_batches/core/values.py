@@ -45,7 +45,7 @@ def check_leaf(
 def _first_misfit(leaf: Leaf, x: NDArray[Any]) -> tuple[int, ...] | None:
     """The index of the first NaN if there is one, else of the first value out of range."""
     if leaf.kind == "Text":
-        return next(((i,) for i, text in enumerate(x.tolist()) if not _is_text(leaf, text)), None)
+        return next(((i,) for i, text in enumerate(x.tolist()) if not is_text(leaf, text)), None)
     # argmin has a fraction of min's fixed cost, but copies a read-only array. Both find NaN.
     small = x.size <= _CHUNK
     if not small and x.dtype.kind in "iu":
@@ -82,7 +82,8 @@ def _first_outside(
     return None
 
 
-def _is_text(leaf: Leaf, text: object) -> bool:
+def is_text(leaf: Leaf, text: object) -> bool:
+    """Whether `text` is a string that a Text leaf admits."""
     return (
         isinstance(text, str)
         and leaf.floor <= len(text) <= leaf.ceiling

@@ -8,6 +8,7 @@ from gymnasium.vector import VectorEnv
 
 from garage_batches.batches.construction import report_strays
 from garage_batches.batches.runs import RunBatch
+from garage_batches.core.arguments import positive
 from garage_batches.core.arrays import Array, is_tensor, ranges, to_host
 from garage_batches.core.checks import Entry, find_arrays
 from garage_batches.core.converting import copy_to_numpy
@@ -18,7 +19,6 @@ from garage_batches.core.spaces import leaf_specs
 from garage_batches.core.values import check_leaf
 from garage_batches.frames.layout import axis_outermost, consecutive, join_frames, stacked_space
 from garage_batches.frames.wrappers import StackedEnv, StackedVectorEnv
-from garage_batches.sampling.drawing import positive
 from garage_batches.sampling.stacks import Stacks
 from garage_batches.sampling.window import Runs
 

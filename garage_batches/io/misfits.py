@@ -10,7 +10,7 @@ from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.core.schema import Field, schema
 from garage_batches.core.spaces import Leaf
-from garage_batches.core.values import _is_text, check_leaf
+from garage_batches.core.values import check_leaf, is_text
 from garage_batches.io.findings import Chunk, Finding
 
 OUT_OF_BOUNDS = "out-of-bounds"
@@ -27,7 +27,7 @@ def misfits(chunk: Chunk) -> Iterator[Finding]:
             pass
         where = place(field.name, path)
         if leaf.kind == "Text":
-            outside = np.array([not _is_text(leaf, text) for text in x.tolist()])
+            outside = np.array([not is_text(leaf, text) for text in x.tolist()])
         else:
             message = f"{where} holds NaN."
             yield from marked(chunk, field, x != x, Finding("error", "nan", message, path=path))

@@ -11,6 +11,7 @@ import numpy as np
 
 from garage_batches.batches.episodes import EpisodeBatch
 from garage_batches.batches.runs import RunBatch
+from garage_batches.core.arguments import positive
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.io.audit import Audit
 from garage_batches.io.findings import Finding
@@ -19,7 +20,7 @@ from garage_batches.io.store.folder import PathLike, Transaction
 from garage_batches.io.store.shards import check_sizes, write_shard
 from garage_batches.io.store.writer import no_episodes
 from garage_batches.ray.rows import join, pa, require_cluster, to_batch, to_table
-from garage_batches.sampling.drawing import Seed, positive
+from garage_batches.sampling.drawing import Seed
 
 
 def _map_blocks(ds: Any, fn: Callable[[Any], Any], name: str, **options: Any) -> Any:

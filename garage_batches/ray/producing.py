@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from garage_batches.collect.collector import Collector
+from garage_batches.core.arguments import positive
 from garage_batches.io.store.dataset import Dataset
 from garage_batches.io.store.folder import PathLike
 from garage_batches.io.store.layout import Layout, conformed
 from garage_batches.io.store.manifest import layouts_of
 from garage_batches.io.store.shards import read_shards
 from garage_batches.ray.rows import SCHEMA, ray, require_cluster, to_table
-from garage_batches.sampling.drawing import positive
 
 Task = tuple[Callable[[], list[Any]], int]
 """What makes some blocks, and how many rows they will have."""

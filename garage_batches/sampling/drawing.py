@@ -6,24 +6,13 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 
 from garage_batches.batches.indexing import resolve
+from garage_batches.core.arguments import positive
 from garage_batches.core.arrays import to_host
 from garage_batches.sampling.window import Rows
 
 B = TypeVar("B", covariant=True)
 
 Seed: TypeAlias = int | np.random.SeedSequence | np.random.Generator | None
-
-
-def is_integer(value: object) -> bool:
-    """Whether `value` is a Python or numpy integer, and not a bool."""
-    return type(value) is int or isinstance(value, np.integer)
-
-
-def positive(name: str, value: Any) -> int:
-    """`value` as an integer of at least 1."""
-    if not is_integer(value) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, but is {value!r}.")
-    return int(value)
 
 
 def uniform(rng: np.random.Generator, stop: Any, count: int) -> Rows:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core import arrays
+from garage_batches.core.arguments import positive
 from garage_batches.core.arrays import Array
 from garage_batches.core.comparing import equal_objects
 from garage_batches.core.errors import BatchError, KeyPath, place
@@ -20,7 +21,6 @@ from garage_batches.core.freezing import freeze
 from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
 from garage_batches.core.source import RunSource
 from garage_batches.core.spaces import Leaf
-from garage_batches.sampling.drawing import positive
 from garage_batches.sampling.flattening import matching_arrays
 from garage_batches.sampling.window import ordered
 

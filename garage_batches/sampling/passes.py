@@ -10,9 +10,10 @@ from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.batches.typevars import ActT, ArrayT, ObsT
+from garage_batches.core.arguments import positive, type_of
 from garage_batches.core.arrays import Array, device_of, take, to_device
 from garage_batches.core.schema import rebuild
-from garage_batches.sampling.drawing import Seed, positive
+from garage_batches.sampling.drawing import Seed
 
 Sequences = TypeVar("Sequences", bound=SegmentBatch[Any, Any, Any] | RunBatch[Any, Any, Any])
 
@@ -36,7 +37,7 @@ def minibatches(
         drop_last: Leave out a last minibatch that is short.
     """
     if not isinstance(batch, BatchBase):
-        raise TypeError(f"minibatches() needs a batch, but got a {type(batch).__name__}.")
+        raise TypeError(f"minibatches() needs a batch, but got a {type_of(batch)}.")
     size = positive("batch_size", batch_size)
     steps = batch.to_time_steps()
     starts = range(0, len(steps) - (size - 1 if drop_last else 0), size)

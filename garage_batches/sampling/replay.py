@@ -6,14 +6,15 @@ import numpy as np
 
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.core.arguments import positive, type_of
 from garage_batches.core.arrays import Array, device_of, take, to_device, zeros
 from garage_batches.core.comparing import spec_difference
-from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.schema import contents, trusted
 from garage_batches.core.transfer import to_arrays
-from garage_batches.sampling.drawing import Seed, Seeded, positive, uniform
+from garage_batches.sampling.drawing import Seed, Seeded, uniform
 from garage_batches.sampling.transitions import Transitions
 from garage_batches.sampling.window import Rows
 
@@ -32,8 +33,7 @@ class ReplayBuffer(Seeded):
     """
 
     def __init__(self, env_spec: EnvSpec, capacity: int, *, seed: Seed = None) -> None:
-        if not isinstance(env_spec, EnvSpec):
-            raise TypeError(f"env_spec must be an EnvSpec, but is a {type(env_spec).__name__}.")
+        require_spec(env_spec)
         self._env_spec, self._capacity = env_spec, positive("capacity", capacity)
         self._rng = np.random.default_rng(seed)
         self._ring: dict[str, Nest] = {}
@@ -61,7 +61,7 @@ class ReplayBuffer(Seeded):
         zero-filled and marked as in `concatenate`. A refused batch changes nothing.
         """
         if not isinstance(batch, BatchBase):
-            raise TypeError(f"add() needs a batch, but got a {type(batch).__name__}.")
+            raise TypeError(f"add() needs a batch, but got a {type_of(batch)}.")
         if difference := spec_difference(self._env_spec, batch.env_spec):
             message = f"The buffer and the batch have different specs: {difference}."
             raise BatchError(message, "env_spec")

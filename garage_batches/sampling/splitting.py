@@ -5,9 +5,9 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from garage_batches.batches.runs import RunBatch
+from garage_batches.core.arguments import fraction
 from garage_batches.sampling.drawing import Seed
 from garage_batches.sampling.window import ordered
-from garage_batches.targets.inputs import fraction
 
 R = TypeVar("R", bound=RunBatch[Any, Any, Any])
 

@@ -8,15 +8,16 @@ from numpy.typing import NDArray
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.core.arguments import fraction, positive
 from garage_batches.core.arrays import Array, astype, device_of, library, take, to_device, to_host
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import contents, rebuild, trusted
 from garage_batches.core.source import RunSource
 from garage_batches.core.step_type import TERMINAL
-from garage_batches.sampling.drawing import Sampler, Seed, positive
+from garage_batches.sampling.drawing import Sampler, Seed
 from garage_batches.sampling.stacks import Frames, Stacks
 from garage_batches.sampling.window import Rows, Runs, ordered
-from garage_batches.targets.inputs import Placement, as_array, fraction
+from garage_batches.targets.inputs import Placement, as_array
 
 # Rewards are summed in blocks of this many, so that memory does not grow with n_steps.
 _BLOCK = 1 << 16

@@ -7,12 +7,13 @@ from typing import Any, Literal
 import numpy as np
 
 from garage_batches.batches.segments import SegmentBatch
+from garage_batches.core.arguments import is_integer, positive
 from garage_batches.core.arrays import is_tensor, offsets_of, to_host
 from garage_batches.core.errors import DataWarning, warn
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import schema, trusted
 from garage_batches.core.source import RunSource
-from garage_batches.sampling.drawing import Sampler, Seed, is_integer, positive
+from garage_batches.sampling.drawing import Sampler, Seed
 from garage_batches.sampling.window import Rows, Runs, Window, ordered, overwrite, owner_table
 from garage_batches.sampling.window_batch import WindowBatch
 

@@ -16,10 +16,10 @@ from typing import Any, TypeAlias, TypeVar
 
 from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
+from garage_batches.core.arguments import fraction
 from garage_batches.targets import estimators
 from garage_batches.targets.backends import Backend
 from garage_batches.targets.estimators import VTrace, discounted_sum
-from garage_batches.targets.inputs import fraction
 from garage_batches.targets.problems import from_batch
 
 A = TypeVar("A")

@@ -1,6 +1,5 @@
 """Checking an estimator's arguments, and bringing them to one library, device and dtype."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,17 +7,6 @@ from numpy.typing import DTypeLike
 
 from garage_batches.core.arrays import Array, astype, is_tensor, to_device, to_host
 from garage_batches.core.errors import BatchError
-
-
-def fraction(name: str, value: Any, most: float = 1.0) -> float:
-    """`value` as a float from 0 to `most`. It may be a numpy scalar or a tensor of one element."""
-    try:
-        number = math.nan if isinstance(value, (str, bytes)) else float(value)
-    except (TypeError, ValueError, RuntimeError):
-        number = math.nan
-    if not 0 <= number <= most:
-        raise ValueError(f"{name} must be a number in [0, {most:g}], but is {value!r}.")
-    return number
 
 
 class Placement:

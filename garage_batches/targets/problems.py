@@ -7,6 +7,7 @@ import numpy as np
 
 from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
+from garage_batches.core.arguments import type_of
 from garage_batches.core.arrays import Array, library, nonzero, put, take, to_device, zeros
 from garage_batches.core.errors import BatchError
 from garage_batches.targets.inputs import Placement, as_array
@@ -58,7 +59,7 @@ def from_batch(batch: Any, **floats: Any) -> Posed:
     if not isinstance(batch, (RunBatch, SegmentBatch)):
         raise TypeError(
             "Targets need steps in order, so an EpisodeBatch, TrajectoryBatch or SegmentBatch, "
-            f"not a {type(batch).__name__}. garage_batches.functional takes bare arrays."
+            f"not a {type_of(batch)}. garage_batches.functional takes bare arrays."
         )
     placement = Placement(**floats, rewards=batch.rewards)
     shape = tuple(batch.rewards.shape)

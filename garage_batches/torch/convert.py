@@ -5,12 +5,12 @@ from typing import Any, TypeAlias, overload
 import torch
 
 from garage_batches.batches.base import BatchBase
-from garage_batches.batches.construction import check_arguments
+from garage_batches.batches.construction import on_host
 from garage_batches.batches.episodes import EpisodeBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.batches.trajectories import TrajectoryBatch
-from garage_batches.core.arrays import is_tensor
+from garage_batches.core.arguments import type_of
 from garage_batches.core.transfer import to_arrays, to_tensors
 from garage_batches.sampling.window_batch import WindowBatch
 
@@ -88,12 +88,9 @@ def to_numpy(batch: Any) -> Any:
     Tensors can be written to, so the result is checked again, though with no second warning.
     """
     _check_batch(batch)
-    host = to_arrays(batch)
-    if isinstance(batch, BatchBase) and is_tensor(batch.rewards):
-        check_arguments(type(host), host._arguments())
-    return host
+    return to_arrays(batch) if isinstance(batch, WindowBatch) else on_host(batch)
 
 
 def _check_batch(batch: Any) -> None:
     if not isinstance(batch, (BatchBase, WindowBatch)):
-        raise TypeError(f"Expected a batch, but got a {type(batch).__name__}.")
+        raise TypeError(f"Expected a batch, but got a {type_of(batch)}.")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from garage_batches.core.env_spec import EnvSpec, _episode_limit
+from garage_batches.core.env_spec import EnvSpec, episode_limit
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
 from garage_batches.core.extras import require
 from garage_batches.core.nest import Nest, map_leaves
@@ -98,7 +98,7 @@ def _read_json(path: Path) -> Any:
 def _spec(metadata: Mapping[str, Any]) -> tuple[EnvSpec | None, int | None, dict[str, Any]]:
     if OWN in metadata:
         return spec_from_json(json.loads(metadata[OWN])), None, {}
-    limit = _episode_limit(json.loads(metadata.get("env_spec") or "{}").get("max_episode_steps"))
+    limit = episode_limit(json.loads(metadata.get("env_spec") or "{}").get("max_episode_steps"))
     texts = {f"{role}s": metadata.get(f"{role}_space") for role in ROLES}
     spaces = {name: space_from_json(json.loads(text)) for name, text in texts.items() if text}
     return EnvSpec(*spaces.values()) if len(spaces) == len(ROLES) else None, limit, spaces

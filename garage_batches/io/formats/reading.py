@@ -9,7 +9,8 @@ import attrs
 import numpy as np
 
 from garage_batches.batches.trajectories import TrajectoryBatch
-from garage_batches.core.env_spec import EnvSpec, _episode_limit
+from garage_batches.core.arguments import choose
+from garage_batches.core.env_spec import EnvSpec, episode_limit, require_spec
 from garage_batches.core.errors import BoundsWarning, DataWarning, warn
 from garage_batches.io.findings import Chunk, Finding, Findings, origins_of
 from garage_batches.io.formats.chunking import read_table
@@ -57,12 +58,6 @@ def read(
     return batch
 
 
-def choose(name: str, value: object, *allowed: object) -> None:
-    """Refuse an argument that is none of the allowed values."""
-    if value not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
-
-
 class Reader:
     """An open data set, with the arguments of `read`. It can be passed over any number of times.
 
@@ -82,9 +77,9 @@ class Reader:
     ) -> None:
         choose("format", format, None, *FORMATS)
         choose("ends", ends, None, "terminals", "timeouts")
-        if not isinstance(env_spec, EnvSpec | None):
-            raise TypeError(f"env_spec must be an EnvSpec, not a {type(env_spec).__name__}.")
-        limit = _episode_limit(max_episode_length) or getattr(env_spec, "max_episode_length", None)
+        if env_spec is not None:
+            require_spec(env_spec)
+        limit = episode_limit(max_episode_length) or getattr(env_spec, "max_episode_length", None)
         self.path = find(path)
         with contextlib.ExitStack() as stack:
             with blaming(self.path):

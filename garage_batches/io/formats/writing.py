@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.batches.construction import on_host
 from garage_batches.batches.episodes import EpisodeBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.trajectories import TrajectoryBatch
+from garage_batches.core.arguments import choose, type_of
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.nest import leaves, map_leaves
@@ -21,11 +23,9 @@ from garage_batches.core.schema import Field, contents, schema, trusted
 from garage_batches.io.formats.d4rl import write_d4rl
 from garage_batches.io.formats.minari_writing import write_minari
 from garage_batches.io.formats.parquet import write_parquet
-from garage_batches.io.formats.reading import choose
 from garage_batches.io.formats.stored import write_stored
 from garage_batches.io.formats.table import CHUNK_BYTES
 from garage_batches.io.store.folder import PathLike, resolve
-from garage_batches.io.store.layout import on_host
 from garage_batches.io.store.shards import failing_as, sync_folder
 from garage_batches.io.store.writer import split_runs
 
@@ -53,7 +53,7 @@ def write(
     choose("format", format, *WRITABLE[1:])
     if not isinstance(batch, TrajectoryBatch | EpisodeBatch | SegmentBatch):
         raise TypeError(
-            f"write(batch, path) takes runs or a segment first, not a {type(batch).__name__}. "
+            f"write(batch, path) takes runs or a segment first, not a {type_of(batch)}. "
             "save() stores a batch of any type."
         )
     runs = on_host(batch if isinstance(batch, TrajectoryBatch) else batch.to_trajectories())

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import os
 import weakref
 import zlib
@@ -23,7 +24,7 @@ from garage_batches.core.nest import Nest
 from garage_batches.core.schema import schema
 from garage_batches.io.store.folder import PathLike, pin, require_runs, resolve
 from garage_batches.io.store.layout import conformed
-from garage_batches.io.store.manifest import layouts_of, read_manifest
+from garage_batches.io.store.manifest import MANIFEST, is_stored, layouts_of, read_manifest
 from garage_batches.io.store.mapping import MappedField, ShardAxis
 from garage_batches.io.store.shards import (
     check_sizes,
@@ -45,12 +46,21 @@ def load(path: PathLike) -> Any:
         StorageError: A file is missing or damaged, or a later release wrote the folder.
     """
     folder = resolve(path)
-    with failing_as("read", folder):
-        descriptor = pin(folder)
+    descriptor = _pin_stored(folder)
     try:
         return read_shards(folder, *read_manifest(folder), warn=True)
     finally:
         os.close(descriptor)
+
+
+def _pin_stored(folder: Path) -> int:
+    with failing_as("read", folder):
+        if folder.exists() and not (folder / MANIFEST).exists() and not is_stored(folder):
+            raise StorageError(
+                f"{folder} is not a folder with a {MANIFEST}. read() takes other libraries' "
+                "formats, and garage-batches convert stores them."
+            )
+        return pin(folder)
 
 
 class Dataset:
@@ -65,8 +75,7 @@ class Dataset:
 
     def __init__(self, path: PathLike) -> None:
         self._folder = resolve(path)
-        with failing_as("read", self._folder):
-            self._unpin = weakref.finalize(self, os.close, pin(self._folder))
+        self._unpin = weakref.finalize(self, os.close, _pin_stored(self._folder))
         self._mapped: dict[str, MappedField] = {}
         try:
             manifest = read_manifest(self._folder)
@@ -96,6 +105,18 @@ class Dataset:
     def lengths(self) -> NDArray[np.int64]:
         """The number of steps in each run."""
         return np.diff(self._offsets)
+
+    @functools.cached_property
+    def total_rewards(self) -> NDArray[np.float64]:
+        """The undiscounted sum of each run's rewards. Only the rewards are read, shard by shard."""
+        self._check_open()
+        totals, runs = np.empty(len(self)), self._axes["run"].starts
+        for shard, (start, stop) in zip(self._shards, itertools.pairwise(runs), strict=True):
+            rewards = read_field(self.path, [shard], _FIELDS["rewards"])
+            firsts = self._offsets[start:stop] - self._offsets[start]
+            totals[start:stop] = np.add.reduceat(rewards, firsts, dtype=np.float64)
+        freeze(totals)
+        return totals
 
     def __len__(self) -> int:
         return int(self._axes["run"].starts[-1])

@@ -12,16 +12,13 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches.construction import check_arguments
 from garage_batches.batches.episodes import EpisodeBatch
 from garage_batches.batches.trajectories import TrajectoryBatch
-from garage_batches.core.arrays import is_tensor
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.joining import join_infos, join_leaves
 from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
 from garage_batches.core.schema import Field, schema, trusted
-from garage_batches.core.transfer import to_arrays
 from garage_batches.io.store.spaces import expect, members, pairs
 
 
@@ -109,14 +106,6 @@ def conformed(batch: Any, layouts: Sequence[Layout]) -> Any:
         sizes = [0] * len(layouts) + [len(batch) if field.axis == "run" else batch.num_steps]
         fields[field.name] = join_field(field, batch.env_spec, parts, sizes)
     return trusted(type(batch), batch.env_spec, fields)
-
-
-def on_host(batch: Any) -> Any:
-    """A batch in numpy arrays. Tensors can be written to, so theirs are checked again."""
-    if is_tensor(batch.rewards):
-        batch = to_arrays(batch)
-        check_arguments(type(batch), batch._arguments())
-    return batch
 
 
 def take_apart(batch: Any) -> tuple[Layout, Iterator[NDArray[Any]]]:

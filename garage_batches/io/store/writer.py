@@ -8,15 +8,17 @@ from typing import Any, Self
 import numpy as np
 
 from garage_batches.batches.base import BatchBase
+from garage_batches.batches.construction import on_host
 from garage_batches.batches.episodes import EpisodeBatch
 from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.trajectories import TrajectoryBatch
-from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.arguments import type_of
+from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import DataWarning, StorageError
 from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.io.store.folder import PathLike, Transaction
-from garage_batches.io.store.layout import on_host, take_apart
+from garage_batches.io.store.layout import take_apart
 from garage_batches.io.store.manifest import TYPES
 from garage_batches.io.store.shards import write_shard
 
@@ -37,7 +39,7 @@ def save(batch: BatchBase[Any, Any, Any], path: PathLike) -> None:
     """
     cls = next((cls for cls in TYPES.values() if isinstance(batch, cls)), None)
     if cls is None:
-        raise TypeError(f"save(batch, path) takes a batch first, not a {type(batch).__name__}.")
+        raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.")
     batch = on_host(batch)
     take_apart(batch)  # refuses objects before anything is touched
     parts = split_runs(batch, SHARD_BYTES) if isinstance(batch, RunBatch) else [batch]
@@ -71,8 +73,7 @@ class DatasetWriter:
         fill_missing: bool = False,
         shard_bytes: int = SHARD_BYTES,
     ) -> None:
-        if not isinstance(env_spec, EnvSpec):
-            raise TypeError(f"env_spec must be an EnvSpec, not a {type(env_spec).__name__}.")
+        require_spec(env_spec)
         if not shard_bytes >= 1:
             raise ValueError(f"shard_bytes must be at least 1, but is {shard_bytes}.")
         self._transaction = Transaction(
@@ -101,7 +102,7 @@ class DatasetWriter:
         self._check_open()
         if not isinstance(batch, RunBatch):
             raise TypeError(
-                f"append() takes an EpisodeBatch or a TrajectoryBatch, not a {type(batch).__name__}"
+                f"append() takes an EpisodeBatch or a TrajectoryBatch, not a {type_of(batch)}"
                 ". A segment has to_trajectories(), and save() stores a batch of any type."
             )
         self._transaction.check_spec(batch.env_spec)
