@@ -117,7 +117,7 @@ class InfoTable:
             was, now = _describe(column), _describe(x)
             if was != now:
                 return omit(path, f"holds {was} at one step and {now} at another", whole=True)
-            column = self._values[path] = _widened(column, x)
+            column = self._values[path] = arrays.astype(column, arrays.common_dtype(column, x))
         put(column, targets, x)
         self._mark(path, targets)
 
@@ -174,8 +174,3 @@ def _describe(x: Array) -> str:
     kind = "f" if is_tensor(x) else x.dtype.kind
     name = "numbers" if kind in "biufc" else "text" if kind == "U" else x.dtype.type.__name__
     return f"{name} of shape {tuple(x.shape[1:])}"
-
-
-def _widened(column: Array, x: Array) -> Array:
-    dtype = library(x).promote_types(column.dtype, x.dtype)
-    return column.to(dtype) if is_tensor(x) else column.astype(dtype, copy=False)

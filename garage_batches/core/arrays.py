@@ -42,6 +42,13 @@ def torch_dtype(dtype: DTypeLike) -> Any:
     return getattr(sys.modules["torch"], np.dtype(dtype).name)
 
 
+def common_dtype(*arrays: Array) -> np.dtype[Any]:
+    """The dtype that holds them all, by numpy's rules. torch's round, and lack some integers."""
+    return np.result_type(
+        *{to_host(x.new_empty(0, device="cpu") if is_tensor(x) else x).dtype for x in arrays}
+    )
+
+
 def to_host(x: Array) -> NDArray[Any]:
     """`x` as a numpy array, which shares a CPU tensor's memory. bfloat16 becomes float32."""
     if type(x) is np.ndarray:

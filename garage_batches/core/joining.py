@@ -8,6 +8,7 @@ import numpy as np
 from garage_batches.core.arrays import (
     Array,
     astype,
+    common_dtype,
     device_of,
     is_tensor,
     library,
@@ -21,8 +22,9 @@ from garage_batches.core.spaces import Leaf
 
 def join_leaves(leaf: Leaf | None, *parts: Array) -> Array:
     """Concatenate checked arrays. Differing dtypes give an integer space's own, else the widest."""
-    if leaf and leaf.dtype.kind in "iub" and len({part.dtype for part in parts}) > 1:
-        parts = tuple(astype(part, leaf.dtype) for part in parts)
+    if len({part.dtype for part in parts}) > 1:
+        dtype = leaf.dtype if leaf and leaf.dtype.kind in "iub" else common_dtype(*parts)
+        parts = tuple(astype(part, dtype) for part in parts)
     return library(parts[0]).concatenate(parts)
 
 

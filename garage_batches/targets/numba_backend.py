@@ -11,6 +11,7 @@ import numpy as np
 
 from garage_batches.core.arrays import Array
 from garage_batches.core.extras import require
+from garage_batches.targets.numba_lanes import LANES, scan_lanes
 from garage_batches.targets.recurrence import Recurrence
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -148,26 +149,20 @@ def _mark_stops(stop: Array, ended: Array, cut: Array, lo: int, block: int, inne
 
 @_compiled
 def _carry_along(y: Array, x: Array, stop: Array, c: Any, carry: Any) -> None:
-    """Time is the last axis and c is constant. Of four steps, only one waits on the carry."""
-    whole = len(y) // 4 * 4
-    for j in range(len(y) - 1, whole - 1, -1):
-        carry = y[j] = _select(stop[j], x[j], x[j] + c * carry)
-    any_stop, c2, c4 = stop[:whole].view(np.uint32), c * c, c * c * c * c
-    one, two, three, four = np.uint64(1), np.uint64(2), np.uint64(3), np.uint64(4)
-    for group in range(len(any_stop) - 1, -1, -1):
-        i = np.uint64(group) * four  # an unsigned index needs no test for wrapping around
-        x0, x1, x2, x3 = x[i], x[i + one], x[i + two], x[i + three]
-        if any_stop[np.uint64(group)]:
-            y3 = _select(stop[i + three], x3, x3 + c * carry)
-            y2 = _select(stop[i + two], x2, x2 + c * y3)
-            y1 = _select(stop[i + one], x1, x1 + c * y2)
-            carry = _select(stop[i], x0, x0 + c * y1)
+    """Time is the last axis and c is constant. Blocks with no stop inside take one vector step."""
+    whole = len(y) // LANES * LANES
+    for t in range(len(y) - 1, whole - 1, -1):
+        carry = y[t] = _select(stop[t], x[t], x[t] + c * carry)
+    stops = stop[:whole].view(np.uint64)  # little-endian, so a block's last step is the top byte
+    for block in range(len(stops) - 1, -1, -1):
+        flags, start = stops[np.uint64(block)], block * LANES
+        if not flags:
+            carry = scan_lanes(y, x, start, c, carry)
+        elif not flags << np.uint64(8):
+            carry = scan_lanes(y, x, start, c, c - c)
         else:
-            pair = x2 + c * x3
-            y3, y2 = x3 + c * carry, pair + c2 * carry
-            y1 = x1 + c * y2
-            carry = (x0 + c * x1 + c2 * pair) + c4 * carry
-        y[i], y[i + one], y[i + two], y[i + three] = carry, y1, y2, y3
+            for t in range(start + LANES - 1, start - 1, -1):
+                carry = y[t] = _select(stop[t], x[t], x[t] + c * carry)
 
 
 @_compiled

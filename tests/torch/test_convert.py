@@ -88,6 +88,15 @@ def test_arrays_that_torch_finds_awkward(device):
     assert moved.padded_actions[1].tolist() == ["e", "f", "g", ""]
 
 
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.int64])
+def test_tensors_of_two_dtypes_join_as_arrays_do(device, dtype):
+    wide = two_episodes(rewards=np.full(7, 65535, dtype), env_infos={"n": np.full(7, 2**24 + 1)})
+    narrow = two_episodes(rewards=np.full(7, -1, np.int8), env_infos={"n": np.ones(7, np.float32)})
+    joined = gb.EpisodeBatch.concatenate(to_torch(wide, device), to_torch(narrow, device))
+    assert joined.rewards.tolist() == [65535] * 7 + [-1] * 7
+    assert joined.env_infos["n"][0].item() == 2**24 + 1
+
+
 def test_one_array_in_two_fields_becomes_two_tensors(device):
     moved = to_torch(gb.TimeStepBatch(**step_data()), device)
     moved.actions.zero_()

@@ -169,4 +169,4 @@ def test_a_newer_version_is_neither_read_nor_replaced(folder):
 def test_what_is_not_a_stored_folder(folder):
     assert_refused(folder / "absent", "absent: No such file")
     assert_refused(folder / "manifest.json", "manifest.json is not a folder")
-    assert_refused(folder.parent, "manifest.json: No such file")
+    assert_refused(folder.parent, "is not a folder with a manifest.json")
