@@ -2,6 +2,7 @@
 
 - collect: 16 episodes of an environment that does a fixed amount of arithmetic at each step,
   written to a folder, by two workers against one. The workers are warm. Best of two runs each.
+  Two plain processes against one show what the machine itself allows.
 - driver memory: the driver's peak resident memory, mapped files aside, while a stored set is read,
   mapped and written, and the copy audited. 1 GB against 0.1 GB, or with `--large` 10 GB against
   1 GB, which needs 20 GB of disk.
@@ -10,6 +11,7 @@
 import json
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import threading
@@ -44,6 +46,18 @@ def collecting(gbr, folder):
     two, one = map(min, zip(*[(seconds(2), seconds(1)) for _ in range(2)], strict=True))
     assert gb.load(folder / "1") == gb.load(folder / "2")
     return Row("collect a CPU-heavy environment on two workers", two, "one worker", one, 1 / 1.6)
+
+
+def plain_processes():
+    def seconds(workers):
+        code = f"for _ in range({800 // workers}): sum(i * i for i in range(60_000))"
+        began = time.perf_counter()
+        for process in [subprocess.Popen([sys.executable, "-c", code]) for _ in range(workers)]:
+            process.wait()
+        return time.perf_counter() - began
+
+    two, one = map(min, zip(*[(seconds(2), seconds(1)) for _ in range(2)], strict=True))
+    return Row("the same arithmetic in two plain processes", two, "one process", one, None)
 
 
 def peak_resident_bytes(function):
@@ -85,6 +99,7 @@ def on_cluster(folder, gigabytes):
         from garage_batches import ray as gbr
 
         yield collecting(gbr, folder)
+        yield plain_processes()
         less, more = (driver_memory(gbr, folder / "big", x) for x in (gigabytes / 10, gigabytes))
         work = f"Ray driver's memory for {gigabytes} GB"
         yield Row(work, more, f"for {gigabytes / 10:g} GB", less, 1.25, "B")

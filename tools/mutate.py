@@ -36,7 +36,7 @@ TARGETS = {  # files, and the functions in them
     "batches/runs.py batches/episodes.py batches/trajectories.py batches/time_steps.py "
     "batches/segments.py": "_sizes|_complete|_check_endings|_misplaced|_shift|_refuse",
 }
-SPARED = "triton|_compiled"  # what needs a GPU, and what has already run on import
+SPARED = "triton|_compiled|_in_registers"  # what needs a GPU or a compiler, or has run on import
 SLOWEST = 0.1
 HEAVY = "triton|torchrl|compile|machine"  # tests that would pay for large imports in every fork
 PAIRS = (
