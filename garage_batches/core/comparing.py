@@ -20,7 +20,8 @@ Equal = Callable[[NDArray[Any], NDArray[Any]], NDArray[np.bool_]]
 def equal_values(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:
     """Elementwise equality, whatever the dtypes, with NaN equal to NaN."""
     if {a.dtype.kind, b.dtype.kind} & set("OV"):
-        boxed = np.frompyfunc(equal_objects, 2, 1)(a.astype(object), b.astype(object))
+        with np.errstate(invalid="ignore"):  # comparing NaN raises the flag from Python 3.12 on
+            boxed = np.frompyfunc(equal_objects, 2, 1)(a.astype(object), b.astype(object))
         return np.asarray(boxed, bool)
     same = np.asarray(a == b)
     return same if same.all() else np.asarray(same | ((a != a) & (b != b)))
