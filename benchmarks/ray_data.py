@@ -1,7 +1,7 @@
 """The Ray adapter on two local nodes of one CPU each, in a namespace that has only loopback.
 
-- collect: 16 episodes of an environment that does a fixed amount of arithmetic at each step,
-  written to a folder, by two workers against one. The workers are warm. Best of two runs each.
+- collect: episodes of an environment that does a fixed amount of arithmetic at each step,
+  written to a folder, by two workers against one. The workers are warm. An episode takes about 1 s.
   Two plain processes against one show what the machine itself allows.
 - driver memory: the driver's peak resident memory, mapped files aside, while a stored set is read,
   mapped and written, and the copy audited. 1 GB against 0.1 GB, or with `--large` 10 GB against
@@ -35,17 +35,21 @@ def heavy_env():
 
 
 def collecting(gbr, folder):
-    def seconds(workers, episodes=16):
+    def seconds(workers, episodes, share=1):
         began = time.perf_counter()
         options = {"concurrency": 1} if workers == 1 else {}  # the cluster has two
-        ds = gbr.collect(heavy_env, lambda: lambda _: 1, episodes, seed=0, **options)
+        ds = gbr.collect(
+            heavy_env, lambda: lambda _: 1, episodes, seed=0, episodes_per_task=share, **options
+        )
         gbr.write_dataset(ds, folder / str(workers))
         return time.perf_counter() - began
 
-    seconds(2, episodes=8)
-    two, one = map(min, zip(*[(seconds(2), seconds(1)) for _ in range(2)], strict=True))
-    assert gb.load(folder / "1") == gb.load(folder / "2")
-    return Row("collect a CPU-heavy environment on two workers", two, "one worker", one, 1 / 1.6)
+    seconds(2, 8)
+    for episodes, share in ((16, 1), (48, 3)):
+        two, one = (seconds(workers, episodes, share) for workers in (2, 1))
+        assert gb.load(folder / "1") == gb.load(folder / "2")
+        work = f"collect {episodes} CPU-heavy episodes, {share} to a task, on two workers"
+        yield Row(work, two, "one worker", one, 1 / 1.6)
 
 
 def plain_processes():
@@ -98,7 +102,7 @@ def on_cluster(folder, gigabytes):
     with two_nodes(object_store_bytes=1 << 30):
         from garage_batches import ray as gbr
 
-        yield collecting(gbr, folder)
+        yield from collecting(gbr, folder)
         yield plain_processes()
         less, more = (driver_memory(gbr, folder / "big", x) for x in (gigabytes / 10, gigabytes))
         work = f"Ray driver's memory for {gigabytes} GB"
