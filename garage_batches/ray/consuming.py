@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -19,27 +18,9 @@ from garage_batches.io.statistics import Statistics
 from garage_batches.io.store.folder import PathLike, Transaction
 from garage_batches.io.store.shards import check_sizes, write_shard
 from garage_batches.io.store.writer import no_episodes
-from garage_batches.ray.rows import join, pa, require_cluster, to_batch, to_table
+from garage_batches.ray.rows import join, to_batch, to_table
+from garage_batches.ray.stages import final_stage, map_stage, require_cluster
 from garage_batches.sampling.drawing import Seed
-
-
-def _map_blocks(ds: Any, fn: Callable[[Any], Any], name: str, **options: Any) -> Any:
-    require_cluster()
-    if not hasattr(ds, "map_batches"):
-        raise TypeError(f"{name}() needs a ray.data.Dataset, but got a {type(ds).__name__}.")
-
-    def on_block(table: Any) -> Iterator[Any]:
-        if len(table):
-            yield fn(to_batch(table))
-
-    on_block.__name__ = name  # Ray's progress bars show it
-    return ds.map_batches(on_block, batch_format="pyarrow", **{"batch_size": None, **options})
-
-
-def _results(ds: Any, fn: Callable[[Any], Any], name: str) -> Iterator[Any]:
-    """`fn` of each block's batch, in order. Only what it returns comes to the driver."""
-    packed = _map_blocks(ds, lambda batch: pa.table({"result": [pickle.dumps(fn(batch))]}), name)
-    return (pickle.loads(row["result"]) for row in packed.iter_rows())
 
 
 def map_episodes(ds: Any, fn: Callable[[Any], RunBatch[Any, Any, Any]], **options: Any) -> Any:
@@ -60,7 +41,7 @@ def map_episodes(ds: Any, fn: Callable[[Any], RunBatch[Any, Any, Any]], **option
             )
         return to_table(result)
 
-    return _map_blocks(ds, apply, "map_episodes", **options)
+    return map_stage(ds, apply, "map_episodes", options)
 
 
 def write_dataset(
@@ -81,7 +62,8 @@ def write_dataset(
     transaction = Transaction(path, env_spec, overwrite=not append, fill_missing=True)
     with contextlib.closing(transaction):
         folder = transaction.folder
-        for cls, spec, shard in _results(ds, functools.partial(_write, folder), "write_dataset"):
+        written = final_stage(ds, functools.partial(_write, folder), "write_dataset")
+        for cls, spec, shard in written:
             transaction.check_spec(spec)
             transaction.admit(shard.layout)
             check_sizes(folder, [shard])  # fails if the worker has some other folder of that name
@@ -99,12 +81,12 @@ def _write(folder: Path, batch: Any) -> tuple[type, EnvSpec, Any]:
 
 def statistics(ds: Any) -> dict[str, Any]:
     """`episodes`, `steps`, `endings`, `return` and `length`, as `garage-batches info` has them."""
-    return Statistics.merge(_results(ds, Statistics.of, "statistics")).as_dict()
+    return Statistics.merge(final_stage(ds, Statistics.of, "statistics")).as_dict()
 
 
 def audit(ds: Any) -> list[Finding]:
     """The findings of `garage-batches check`, errors first. Episodes count through all of `ds`."""
-    return Audit.merge(_results(ds, Audit.of, "audit")).findings()
+    return Audit.merge(final_stage(ds, Audit.of, "audit")).findings()
 
 
 def iter_batches(

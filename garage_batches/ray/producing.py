@@ -5,7 +5,7 @@ import inspect
 import numbers
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,38 +17,7 @@ from garage_batches.io.store.folder import PathLike
 from garage_batches.io.store.layout import Layout, conformed
 from garage_batches.io.store.manifest import layouts_of
 from garage_batches.io.store.shards import read_shards
-from garage_batches.ray.rows import SCHEMA, ray, require_cluster, to_table
-
-Task = tuple[Callable[[], list[Any]], int]
-"""What makes some blocks, and how many rows they will have."""
-
-
-class _Tasks(ray.data.Datasource):  # type: ignore[misc]
-    """Read tasks that do not depend on the size of the cluster. `keep` lives as long as they do."""
-
-    def __init__(self, name: str, tasks: Sequence[Task], keep: object) -> None:
-        super().__init__()
-        self._task_name, self._tasks, self._keep = name, tasks, keep
-
-    def get_name(self) -> str:
-        return self._task_name
-
-    def estimate_inmemory_data_size(self) -> None:
-        return None
-
-    def get_read_tasks(self, *_: object, **__: object) -> list[Any]:
-        metadata = functools.partial(ray.data.block.BlockMetadata, size_bytes=None, exec_stats=None)
-        return [
-            ray.data.ReadTask(task, metadata(num_rows=rows, input_files=None), SCHEMA)
-            for task, rows in self._tasks
-        ]
-
-
-def _in_order(source: _Tasks, options: dict[str, Any]) -> Any:
-    options = {"override_num_blocks": len(source._tasks), **options}
-    ds = ray.data.read_datasource(source, **options)
-    ds.context.execution_options.preserve_order = True  # on this data set's own copy of the context
-    return ds
+from garage_batches.ray.stages import require_cluster, source_stage
 
 
 def read_dataset(path: PathLike, **options: Any) -> Any:
@@ -66,12 +35,12 @@ def read_dataset(path: PathLike, **options: Any) -> Any:
     read = functools.partial(
         _read, layouts_of(stored._shards), stored.path, stored._cls, stored.env_spec
     )
-    tasks = [(functools.partial(read, [shard]), shard.rows["run"]) for shard in stored._shards]
-    return _in_order(_Tasks("Shards", tasks, stored), options)
+    tasks = [([shard], shard.rows["run"]) for shard in stored._shards]
+    return source_stage("Shards", read, tasks, options, keep=stored)
 
 
-def _read(layouts: list[Layout], *arguments: Any) -> list[Any]:
-    return [to_table(conformed(read_shards(*arguments), layouts))]
+def _read(layouts: list[Layout], *arguments: Any) -> Any:
+    return conformed(read_shards(*arguments), layouts)
 
 
 def collect(
@@ -99,10 +68,9 @@ def collect(
     """
     require_cluster()
     episodes = positive("episodes", episodes)
-    default = min(-(-episodes // 64), 100)
-    share = (
-        default if episodes_per_task is None else positive("episodes_per_task", episodes_per_task)
-    )
+    if episodes_per_task is None:
+        episodes_per_task = min(-(-episodes // 64), 100)
+    most = positive("episodes_per_task", episodes_per_task)
     if not isinstance(seed, numbers.Integral) or seed < 0:
         raise ValueError(f"seed must be a non-negative integer, but is {seed!r}.")
     if not callable(env_fn):
@@ -116,15 +84,17 @@ def collect(
             f"policy_fn must be a function that makes a policy, from nothing but `env` and `seed` "
             f"({error}). For a policy that exists already, pass `lambda: policy`."
         ) from None
-    counts = [min(share, episodes - start) for start in range(0, episodes, share)]
+    counts = [min(most, episodes - start) for start in range(0, episodes, most)]
     run = functools.partial(_collect, env_fn, policy_fn, wants, int(seed))
-    tasks = [(functools.partial(run, task, count), count) for task, count in enumerate(counts)]
-    return _in_order(_Tasks("Episodes", tasks, None), options)
+    return source_stage(
+        "Episodes", run, [(share, share[1]) for share in enumerate(counts)], options
+    )
 
 
 def _collect(
-    env_fn: Any, policy_fn: Any, wants: set[str], seed: int, task: int, episodes: int
-) -> list[Any]:
+    env_fn: Any, policy_fn: Any, wants: set[str], seed: int, share: tuple[int, int]
+) -> Any:
+    task, episodes = share
     # Consecutive seeds cannot collide within a job, as random ones would in a large one.
     for_env, for_policy, for_space, for_globals = (
         np.random.SeedSequence(seed).generate_state(4).astype(np.int64) >> 2
@@ -137,7 +107,7 @@ def _collect(
         policy = policy_fn(**{name: offered[name] for name in wants})
         _seed_globals(for_globals + task)  # again, as those two may have been first to import torch
         env_seed = for_env + task * getattr(env, "num_envs", 1)
-        return [to_table(Collector(env, policy, env_seed).episodes(episodes))]
+        return Collector(env, policy, env_seed).episodes(episodes)
     finally:
         env.close()
 

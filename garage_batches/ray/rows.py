@@ -27,22 +27,11 @@ from garage_batches.io.store.manifest import TYPES
 from garage_batches.io.store.shards import bytes_of, checked
 from garage_batches.io.store.spaces import spec_from_json, spec_to_json
 
-ray = require("ray", "ray")
-require("ray.data", "ray")
 pa = require("pyarrow", "ray")
 
 SCHEMA = pa.schema(
     {"length": "int64", "total_reward": "float64", "layout": "binary", "data": pa.large_binary()}
 )
-
-
-def require_cluster() -> None:
-    """Refuse to go on where Ray Data would start a cluster of its own."""
-    if not ray.is_initialized():
-        raise RuntimeError(
-            "This process has not joined a Ray cluster, and garage_batches never starts one. "
-            "Call ray.init() first."
-        )
 
 
 def to_table(batch: RunBatch[Any, Any, Any]) -> Any:

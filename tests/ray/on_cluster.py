@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
@@ -62,6 +63,15 @@ def die_once(marker):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def meet(folder):
+    """Wait until a task on the other node has got this far too."""
+    (folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+    deadline = time.monotonic() + 60
+    while len(list(folder.glob("node-*"))) < 2:
+        assert time.monotonic() < deadline, "only one node is working"
+        time.sleep(0.05)
+
+
 def test_rows_are_episodes_that_ray_can_filter_and_regroup(source):
     ds = gbr.read_dataset(source)
     assert ds.count() == 24
@@ -80,11 +90,7 @@ def test_every_space_and_differing_infos_pass_through(tmp_path):
 def test_both_nodes_map_and_slow_blocks_keep_their_place(source, tmp_path):
     def double(batch):
         assert_frozen(batch)
-        node = ray.get_runtime_context().get_node_id()
-        (tmp_path / f"node-{node}").touch()
-        deadline = time.monotonic() + 60
-        while len(list(tmp_path.glob("node-*"))) < 2 and time.monotonic() < deadline:
-            time.sleep(0.05)
+        meet(tmp_path)
         time.sleep(0.5 if batch.observations[0] == 0 else 0)
         return batch.evolve(rewards=batch.rewards * 2)[batch.lengths > 1]
 
@@ -122,6 +128,50 @@ def test_collected_data_depends_on_the_seed_and_not_on_workers_or_a_kill(tmp_pat
     assert collected(7, doomed_policy) == alone
     assert (tmp_path / "died").exists()
     assert not np.array_equal(collected(8).observations[0], alone.observations[0])
+
+
+def test_two_workers_that_are_asked_for_work_at_once(source, tmp_path):
+    for name in ("collect", "map"):
+        (tmp_path / name).mkdir()
+    ds = gbr.collect(
+        lambda: meet(tmp_path / "collect") or cartpole(), noisy_policy, 2, seed=0, concurrency=2
+    )
+    gbr.write_dataset(ds, tmp_path / "out")
+    assert len(gb.load(tmp_path / "out")) == 2
+    pool = ray.data.TaskPoolStrategy(2)
+    ds = gbr.read_dataset(source, compute=pool)
+    ds = gbr.map_episodes(ds, lambda batch: meet(tmp_path / "map") or batch, compute=pool)
+    assert gbr.statistics(ds)["steps"] == 60
+
+
+def test_a_policy_is_not_copied_for_each_task_and_starts_afresh_in_each():
+    class Policy:
+        copies = calls = 0
+
+        def __getstate__(self):
+            Policy.copies += 1
+            return {}
+
+        def __call__(self, _):
+            self.calls += 1
+            return gb.PolicyStep(0, {"calls": self.calls})
+
+    def copies(tasks):
+        Policy.copies, policy = 0, Policy()
+        batch = gathered(gbr.collect(cartpole, lambda: policy, tasks, seed=0))
+        assert batch.padded_agent_infos["calls"][:, 0].tolist() == [1] * tasks
+        return Policy.copies
+
+    assert 0 < copies(2) == copies(12)
+
+
+def test_a_split_data_set_feeds_two_trainers(source):
+    def steps(part):
+        return [row for batch in gbr.iter_batches(part, 16) for row in batch.env_infos["row"]]
+
+    with ThreadPoolExecutor(2) as pool:
+        left, right = pool.map(steps, gbr.read_dataset(source).streaming_split(2))
+    assert sorted(left + right) == list(range(60))
 
 
 def test_collecting_equals_a_collector_with_the_documented_seeds():
