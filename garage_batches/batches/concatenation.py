@@ -48,6 +48,11 @@ def concatenate(cls: type[B], batches: Sequence[Any], fill_missing: bool) -> B:
     return trusted(cls, first.env_spec, fields)
 
 
+def join_all(batches: Sequence[Any]) -> Any:
+    """One or more batches of one type as one, with missing infos filled. One is not copied."""
+    return concatenate(type(batches[0]), batches, True) if len(batches) > 1 else batches[0]
+
+
 def _check_alike(cls: Any, first: Any, batch: Any, index: int) -> None:
     if type(batch) is not cls:
         raise TypeError(

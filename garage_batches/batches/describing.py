@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from garage_batches.core.arrays import Array, device_of, to_host
+from garage_batches.core.arrays import Array, device_of, dtype_name, to_host
 from garage_batches.core.errors import place
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.schema import contents
 
 
 def _array(x: Array) -> str:
-    return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+    return f"{dtype_name(x)}{list(x.shape)}"
 
 
 def _brief(nest: Nest) -> str:

@@ -12,8 +12,8 @@ from garage_batches.batches.typevars import ActT, ArrayT, Infos, ObsT
 from garage_batches.core.arrays import Array, device_of, to_device
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError
-from garage_batches.core.nest import Nest
-from garage_batches.core.schema import contents, trusted
+from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.schema import contents, schema, trusted
 
 if TYPE_CHECKING:
     from garage_batches.batches.trajectories import TrajectoryBatch
@@ -64,3 +64,14 @@ class EpisodeBatch(RunBatch[ObsT, ActT, ArrayT]):
 
         from_reset = self._read_rows("from_reset", self.lengths)
         return trusted(TrajectoryBatch, self.env_spec, contents(self) | {"from_reset": from_reset})
+
+
+def no_episodes(env_spec: EnvSpec) -> EpisodeBatch:
+    """An empty batch, in the spaces' own dtypes."""
+    fields: dict[str, Any] = {
+        field.name: map_leaves(lambda leaf: np.empty((0, *leaf.shape), leaf.dtype), specs)
+        if (specs := field.specs(env_spec)) is not None
+        else {}
+        for field in schema(EpisodeBatch)
+    }
+    return trusted(EpisodeBatch, env_spec, fields)

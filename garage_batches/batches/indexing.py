@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import (
     Array,
     astype,
+    dtype_name,
     is_tensor,
     library,
     nonzero,
@@ -31,7 +32,7 @@ def resolve(key: Any, size: int) -> Array:
     if type(key) is int and -size <= key < size:
         return slice(key % size, key % size + 1)
     rows = key if is_tensor(key) else np.asarray(key)
-    dtype = str(rows.dtype).removeprefix("torch.")
+    dtype = dtype_name(rows)
     if rows.ndim == 1 and dtype == "bool":
         if len(rows) != size:
             raise IndexError(f"The mask has {len(rows)} entries, but the batch has {size}.")

@@ -17,7 +17,7 @@ from garage_batches.core.comparing import equal_values
 from garage_batches.core.converting import copy_to_numpy
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
-from garage_batches.core.nest import MAX_DEPTH, Nest, leaves, map_leaves
+from garage_batches.core.nest import MAX_DEPTH, Nest, in_order_of, leaves, map_leaves
 from garage_batches.core.schema import FLAG, Field, schema
 
 B = TypeVar("B")
@@ -116,7 +116,7 @@ def _rows(env_spec: EnvSpec, value: Any, name: str, counts: tuple[int, ...]) -> 
     size = entries[0][3].shape[:1] if entries else ()
     check_sizes = size if size in [(count,) for count in counts] else counts[-1:]
     check_arrays(entries, {"step": check_sizes}, None)
-    return map_leaves(lambda _, x: x, specs, nest)
+    return in_order_of(specs, nest)
 
 
 def _check_follows(observations: Any, following: Any, path: KeyPath) -> None:

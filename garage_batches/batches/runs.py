@@ -96,7 +96,7 @@ class RunBatch(Batch[ObsT, ActT, ArrayT]):
         return arrays.offsets_of(self.lengths)
 
     def _read_rows(self, name: str, rows: Array) -> Nest:
-        return map_leaves(lambda x: arrays.take(x, rows), self.__dict__[name])
+        return arrays.take_rows(self.__dict__[name], rows)
 
     @derived
     def next_observations(self) -> ObsT:
@@ -118,8 +118,7 @@ class RunBatch(Batch[ObsT, ActT, ArrayT]):
     def episode_infos(self) -> Infos:
         """`episode_infos_by_episode` with each run's row repeated for each of its steps."""
         infos = self.episode_infos_by_episode
-        runs = self._run_of_step() if infos else None
-        repeated: Infos = map_leaves(lambda x: arrays.take(x, runs), infos)
+        repeated: Infos = arrays.take_rows(infos, self._run_of_step() if infos else None)
         return repeated
 
     def _run_of_step(self) -> Array:

@@ -133,7 +133,7 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
         """The final observation of each TIMEOUT step, in row-major order."""
         timeouts: Array = self.timeouts
         rows = nonzero(timeouts[self.dones])
-        observations: ObsT = map_leaves(lambda x: take(x, rows), self.final_observations)
+        observations: ObsT = arrays.take_rows(self.final_observations, rows)
         return observations
 
     @derived

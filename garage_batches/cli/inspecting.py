@@ -11,7 +11,7 @@ from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import leaves
 from garage_batches.io.audit import Audit
 from garage_batches.io.findings import Finding, Findings
-from garage_batches.io.formats.table import InvalidData
+from garage_batches.io.formats.faults import InvalidData
 from garage_batches.io.misfits import misfits
 from garage_batches.io.statistics import Statistics
 

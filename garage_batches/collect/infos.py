@@ -8,6 +8,7 @@ import numpy as np
 from garage_batches.core import arrays
 from garage_batches.core.arrays import Array, is_tensor, library, nonzero, put, take, to_device
 from garage_batches.core.errors import DataWarning, KeyPath, place, warn
+from garage_batches.core.joining import holding
 from garage_batches.core.nest import MAX_DEPTH
 
 
@@ -34,7 +35,6 @@ class InfoTable:
 
     def __init__(self, size: int, omissions: Omissions, device: Any = None) -> None:
         self._omissions, self._device = omissions, device
-        self._absent = to_device(np.zeros(0, bool), device)
         self._size = size
         self._present: dict[KeyPath, Array] = {}
         self._values: dict[KeyPath, Array] = {}
@@ -44,7 +44,7 @@ class InfoTable:
         if size > self._size:
             size = max(size, 2 * self._size)
             for columns in (self._present, self._values):
-                columns.update({path: grown(x, size) for path, x in columns.items()})
+                columns.update({path: arrays.grown(x, size) for path, x in columns.items()})
             self._size = size
 
     def write(self, rows: Array, infos: Any, mask: Array | None = None) -> None:
@@ -114,7 +114,7 @@ class InfoTable:
             self._values[path] = arrays.zeros((self._size, *x.shape[1:]), x)
         column = self._values[path]
         if column.dtype != x.dtype or column.shape[1:] != x.shape[1:]:
-            was, now = _describe(column), _describe(x)
+            was, now = holding(column), holding(x)
             if was != now:
                 return omit(path, f"holds {was} at one step and {now} at another", whole=True)
             column = self._values[path] = arrays.astype(column, arrays.common_dtype(column, x))
@@ -123,7 +123,7 @@ class InfoTable:
 
     def _mark(self, path: KeyPath, rows: Array) -> None:
         if path not in self._present:
-            self._present[path] = arrays.zeros((self._size,), self._absent)
+            self._present[path] = arrays.zeros_on((self._size,), bool, self._device)
         self._present[path][rows] = True
 
     def read(self, arrange: Callable[[Array], Array], valids: Array = None) -> dict[str, Any]:
@@ -146,13 +146,6 @@ class InfoTable:
         return dicts[()]
 
 
-def grown(x: Array, size: int) -> Array:
-    """A copy of `x` with zero rows added, to make `size`."""
-    larger = arrays.zeros((size, *x.shape[1:]), x)
-    larger[: len(x)] = x
-    return larger
-
-
 def _is_mark(x: Any, shape: tuple[int, ...]) -> bool:
     dtype = getattr(x, "dtype", type(x))
     is_bool = dtype == library(x).bool if is_tensor(x) else dtype == np.bool_ or dtype is bool
@@ -168,9 +161,3 @@ def _as_array(x: Any) -> Array | None:
         return x if is_tensor(x) else np.asarray(x)
     except (ValueError, TypeError, RuntimeError):
         return None
-
-
-def _describe(x: Array) -> str:
-    kind = "f" if is_tensor(x) else x.dtype.kind
-    name = "numbers" if kind in "biufc" else "text" if kind == "U" else x.dtype.type.__name__
-    return f"{name} of shape {tuple(x.shape[1:])}"

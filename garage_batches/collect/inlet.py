@@ -6,94 +6,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.collect.autoreset import Autoreset
+from garage_batches.collect.sieve import Sieve
 from garage_batches.core.arrays import (
     Array,
     is_tensor,
     take,
     to_device,
     to_host,
-    torch_dtype,
-    zeros,
+    zeros_on,
 )
 from garage_batches.core.checks import matching_keys
 from garage_batches.core.converting import copy_to_numpy
 from garage_batches.core.errors import BatchError, BoundsWarning, KeyPath, place, warn
-from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nest import Nest, leaves, with_leaves
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.values import check_leaf
 
 Strays = Literal["refuse", "warn", "keep"]
 """What to do about a value outside a float Box."""
-
-# Bounds of rows up to this size are repeated for each environment, as numpy broadcasts them slowly.
-_SMALL_ROW = 256
-# torch can compare these, and no wider unsigned integers.
-_TENSOR_KINDS = {"bool": "b", "uint8": "u"} | {f"int{bits}": "i" for bits in (8, 16, 32, 64)}
-
-
-class _Sieve:
-    """A quick test of one leaf, on the host or a device. What it passes certainly fits."""
-
-    def __init__(self, leaf: Leaf, num_envs: int, device: Any) -> None:
-        self.leaf, self._num_envs, self._device = leaf, num_envs, device
-        self._kinds = "" if leaf.kind == "Text" else leaf.dtype_kinds
-        self._shape = leaf.shape
-        self._filled: Any = ()  # the dtype of which every value fits, if there is one
-        if self._kinds:
-            self.set_bounds(leaf.low, leaf.high)
-
-    def set_bounds(self, low: Any, high: Any) -> None:
-        leaf, dtype = self.leaf, self.leaf.dtype
-        least: Any
-        most: Any
-        if dtype.kind == "f":
-            # Finite, so that a value which would overflow the dtype is looked at.
-            least, most = np.finfo(dtype).min, np.finfo(dtype).max
-            low, high = (np.clip(bound, least, most).astype(dtype) for bound in (low, high))
-        else:
-            least, most = (
-                (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            )
-            if (leaf.floor, leaf.ceiling) == (least, most):
-                self._filled = (dtype if self._device is None else torch_dtype(dtype),)
-            if dtype.kind == "u" and dtype.itemsize > 1:
-                limit = np.uint64(2**63 - 1)
-                low, high = (np.minimum(b, limit).astype(np.int64) for b in (low, high))
-        self._uniform = self._device is None and 0 < low.size == np.sum(
-            (low == low.flat[:1]) & (high == high.flat[:1])
-        )
-        if self._uniform:
-            self._low, self._high = low.item(0), high.item(0)
-        else:
-            rows = self._num_envs if low.size <= _SMALL_ROW else 1
-            repeated = (np.broadcast_to(b, (rows, *leaf.shape)).copy() for b in (low, high))
-            self._low, self._high = (to_device(b, self._device) for b in repeated)
-
-    def passes(self, x: Array) -> Any:
-        shape, dtype = x.shape, x.dtype
-        if shape[1:] != self._shape or not shape[0]:
-            return False
-        if dtype in self._filled:
-            return True
-        if type(x) is np.ndarray:
-            if dtype.kind not in self._kinds or self._device is not None:
-                return False
-            if self._uniform:  # argmin finds a NaN too, and costs a fraction of min
-                return x.item(x.argmin()) >= self._low and x.item(x.argmax()) <= self._high
-        elif _tensor_kind(x) not in self._kinds:
-            return False
-        low, high = self._low, self._high
-        if shape[0] < self._num_envs:
-            low, high = low[:1], high[:1]
-        if self._device is not None:
-            return ((x >= low) & (x <= high)).all()
-        # Searching the bytes is several times quicker than all() on a few values.
-        return 0 not in (x >= low).tobytes() and 0 not in (x <= high).tobytes()
-
-
-def _tensor_kind(x: Array) -> str:
-    name = str(x.dtype).removeprefix("torch.")
-    return "f" if x.is_floating_point() else _TENSOR_KINDS.get(name, "?")
 
 
 class Inlet:
@@ -103,7 +33,7 @@ class Inlet:
         self.name, self.specs = name, specs
         self.leaves: list[Leaf] = [leaf for _, leaf in leaves(specs)]
         self._clock, self._device, self._strays = clock, clock.device, strays
-        self._sieves = {p: _Sieve(leaf, clock.num_envs, clock.device) for p, leaf in leaves(specs)}
+        self._sieves = {p: Sieve(leaf, clock.num_envs, clock.device) for p, leaf in leaves(specs)}
         plain = type(specs) is Leaf and clock.device is None
         self._usual_shape = (clock.num_envs, *specs.shape) if plain else None
 
@@ -111,8 +41,7 @@ class Inlet:
         """Arrange one array per leaf as the space is."""
         if type(self.specs) is Leaf:
             return arrays[0]
-        remaining = iter(arrays)
-        return _thawed(map_leaves(lambda _: next(remaining), self.specs))
+        return _thawed(with_leaves(self.specs, arrays))
 
     def hand_out(self, arrays: list[Array]) -> Nest:
         """Copies of stored rows, in the form that the environment takes and gives."""
@@ -212,8 +141,3 @@ def _thawed(nest: Nest) -> Nest:
     if isinstance(nest, dict):
         return {key: _thawed(sub) for key, sub in nest.items()}
     return tuple(map(_thawed, nest)) if isinstance(nest, tuple) else nest
-
-
-def zeros_on(shape: tuple[int, ...], dtype: Any, device: Any) -> Array:
-    """Zeros in a numpy dtype: a tensor on `device`, or a numpy array for None."""
-    return zeros(shape, to_device(np.empty(0, dtype), device))

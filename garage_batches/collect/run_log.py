@@ -9,11 +9,9 @@ from numpy.typing import NDArray
 from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.collect.infos import InfoTable
 from garage_batches.collect.tape import Tape, opaque_rows
-from garage_batches.core.arrays import Array, nonzero, offsets_of, put, ranges, take
+from garage_batches.core.arrays import Array, Rows, nonzero, offsets_of, put, ranges, take
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import schema, trusted
-
-Ids = NDArray[np.int64]
 
 # The tape holds about this many bytes, within these least and greatest numbers of calls.
 _TAPE_BYTES = 1 << 20
@@ -24,7 +22,7 @@ class _Chunk(NamedTuple):
     """Pieces of runs, and the id of the run that each belongs to."""
 
     pieces: TrajectoryBatch
-    ids: Ids
+    ids: Rows
 
     def select(self, mask: NDArray[np.bool_]) -> "_Chunk":
         return self if mask.all() else _Chunk(self.pieces[mask], self.ids[mask])
@@ -126,7 +124,7 @@ class RunLog:
     def _no_runs(self) -> TrajectoryBatch:
         return self._tape.snapshot().to_trajectories()[[]].evolve(env_infos={}, agent_infos={})
 
-    def _episode_infos(self, ids: Ids) -> Nest:
+    def _episode_infos(self, ids: Rows) -> Nest:
         self._reset_infos.reserve(int(ids.max(initial=0)) + 1)
         return self._reset_infos.read(lambda column: take(column, ids))
 
@@ -164,7 +162,7 @@ class RunLog:
         return _Chunk(trusted(TrajectoryBatch, self._tape.env_spec, fields), ids)
 
 
-def _lay_out(chunks: list[_Chunk], num_envs: int) -> tuple[list[Ids], list[Ids], Ids, Ids]:
+def _lay_out(chunks: list[_Chunk], num_envs: int) -> tuple[list[Rows], list[Rows], Rows, Rows]:
     """Each chunk's pieces' first rows and runs in the result, then each run's id and length."""
     ids = np.concatenate([chunk.ids for chunk in chunks])
     order = np.argsort(ids % num_envs, kind="stable")
@@ -183,5 +181,5 @@ def _room_for(size: int, *parts: Array) -> Array:
     return np.empty((size, *parts[0].shape[1:]), np.result_type(*{x.dtype for x in parts}))
 
 
-def _scatter(target: Nest, rows: Ids, source: Nest) -> None:
+def _scatter(target: Nest, rows: Rows, source: Nest) -> None:
     map_leaves(lambda room, x: put(opaque_rows(room, 1), rows, opaque_rows(x, 1)), target, source)

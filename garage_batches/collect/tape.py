@@ -9,15 +9,15 @@ from numpy.typing import DTypeLike
 
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.collect.autoreset import Autoreset, Call
-from garage_batches.collect.infos import InfoTable, Omissions, grown
-from garage_batches.collect.inlet import Inlet, Strays, zeros_on
+from garage_batches.collect.infos import InfoTable, Omissions
+from garage_batches.collect.inlet import Inlet, Strays
 from garage_batches.core import arrays
 from garage_batches.core.arrays import Array, is_tensor, library, nonzero, put, take, to_device
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import trusted
 from garage_batches.core.spaces import make_leaf
-from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
+from garage_batches.core.step_type import types_of
 
 _BOOL = np.dtype(bool)
 _FLAG = make_leaf("bool", _BOOL, False, True, "iub")
@@ -68,7 +68,8 @@ class Tape:
             self.length = length
         for seen, x in zip(self._seen, latest, strict=True):
             seen[0] = x
-        self._skipped, self._terminated, self._ended = zeros_on((3, length, envs), bool, device)
+        flags = arrays.zeros_on((3, length, envs), bool, device)
+        self._skipped, self._terminated, self._ended = flags
         self._from_reset = self.clock.fresh
         self._env_infos = InfoTable(length * envs, self.omissions["env_infos"], device)
         self._agent_infos = InfoTable(length * envs, self.omissions["agent_infos"], device)
@@ -157,7 +158,7 @@ class Tape:
         for i, x in enumerate(part):
             stop = start + len(x)
             if stop > len(self._finals[i]):
-                self._finals[i] = grown(self._finals[i], stop + stop // 2)
+                self._finals[i] = arrays.grown(self._finals[i], stop + stop // 2)
             self._finals[i][start:stop] = x
         return stop
 
@@ -193,11 +194,7 @@ class Tape:
             x[: self.filled] for x in (self._skipped, self._terminated, self._ended)
         )
         first = library(ended).concatenate([self._from_reset[None], ended | skipped])[:-1]
-        first &= ~(skipped | ended)
-        # Sums of flags, because masked assignment is many times slower.
-        types = arrays.astype(ended, np.int8) * (TIMEOUT - MID) + MID
-        types += arrays.astype(terminated, np.int8) * (TERMINAL - TIMEOUT)
-        types += arrays.astype(first, np.int8) * (FIRST - MID)
+        types = types_of(terminated, ended, first & ~skipped)
         return _by_environment(~skipped), _by_environment(types)
 
 

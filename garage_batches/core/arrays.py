@@ -10,8 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from garage_batches.core.nest import Nest, map_leaves
+
 Array: TypeAlias = Any
 """A numpy array or a torch tensor."""
+
+Rows: TypeAlias = NDArray[np.int64]
+"""Positions on an axis, on the host."""
 
 
 def is_tensor(x: object) -> bool:
@@ -40,6 +45,11 @@ def fits_torch(x: NDArray[Any]) -> bool:
 def torch_dtype(dtype: DTypeLike) -> Any:
     """The torch dtype of the same name."""
     return getattr(sys.modules["torch"], np.dtype(dtype).name)
+
+
+def dtype_name(x: Array) -> str:
+    """The name of an array's dtype, the same in both libraries."""
+    return str(x.dtype).removeprefix("torch.")
 
 
 def common_dtype(*arrays: Array) -> np.dtype[Any]:
@@ -83,6 +93,18 @@ def zeros(shape: Sequence[int], like: Array) -> Array:
     return like.new_zeros(shape) if is_tensor(like) else np.zeros(shape, like.dtype)
 
 
+def zeros_on(shape: Sequence[int], dtype: DTypeLike, device: Any) -> Array:
+    """Zeros in a numpy dtype: a tensor on `device`, or a numpy array for None."""
+    return zeros(shape, to_device(np.empty(0, dtype), device))
+
+
+def grown(x: Array, size: int) -> Array:
+    """A copy of `x` with zero rows added, to make `size`."""
+    larger = zeros((size, *x.shape[1:]), x)
+    larger[: len(x)] = x
+    return larger
+
+
 def nonzero(mask: Array) -> Array:
     """The positions of the true entries, counted in row-major order."""
     flat = mask.reshape(-1)
@@ -98,6 +120,13 @@ def take(x: Array, rows: Array) -> Array:
     rows = to_host(rows)
     # take() is the faster, but first copies the whole of an array that is not contiguous.
     return x.take(rows, 0) if x.flags.c_contiguous and x.flags.aligned else x[rows]
+
+
+def take_rows(nest: Nest, rows: Array) -> Nest:
+    """`take` for every array of a nest. An absent field stays None."""
+    if type(nest) is np.ndarray:
+        return take(nest, rows)
+    return map_leaves(lambda x: None if x is None else take(x, rows), nest)
 
 
 def put(x: Array, rows: Array, values: Array) -> None:

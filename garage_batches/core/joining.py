@@ -9,7 +9,6 @@ from garage_batches.core.arrays import (
     Array,
     astype,
     common_dtype,
-    device_of,
     is_tensor,
     library,
     to_device,
@@ -18,6 +17,8 @@ from garage_batches.core.arrays import (
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.nest import FrozenDict, Nest
 from garage_batches.core.spaces import Leaf
+
+_KINDS = dict.fromkeys("biufc", "numbers") | dict.fromkeys("UTO", "text or objects")
 
 
 def join_leaves(leaf: Leaf | None, *parts: Array) -> Array:
@@ -94,22 +95,28 @@ def _check_companion(column: Sequence[Nest], name: str, path: KeyPath) -> None:
 
 def _check_joinable(column: Sequence[Nest], leading: int, name: str, path: KeyPath) -> Nest:
     """Refuse values that could only be joined by changing them, and return the first."""
-
-    def describe(x: Nest) -> tuple[str, tuple[int, ...] | None]:
-        if isinstance(x, dict):
-            return "a dict", None
-        kind = "f" if is_tensor(x) else x.dtype.kind
-        kind = "numbers" if kind in "biufc" else "text or objects" if kind in "UTO" else kind
-        return kind + ("" if device_of(x) is None else " in a tensor"), tuple(x.shape[leading:])
-
     present = [(index, x) for index, x in enumerate(column) if x is not None]
     start, first = present[0]
-    wanted = describe(first)
+    wanted = _rows_of(first, leading)
     for index, x in present:
-        if (got := describe(x)) != wanted:
-            was, now = (k if s is None else f"{k} of shape {s}" for k, s in (wanted, got))
-            message = (
-                f"{place(name, path)} holds {was} in batch {start}, but {now} in batch {index}."
+        if _rows_of(x, leading) != wanted:
+            raise BatchError(
+                f"{place(name, path)} holds {holding(first, leading)} in batch {start}, but "
+                f"{holding(x, leading)} in batch {index}.",
+                name,
+                path,
             )
-            raise BatchError(message, name, path)
     return first
+
+
+def holding(x: Nest, leading: int = 1) -> str:
+    """What an info's rows hold, in words. Infos can be joined if these are the same."""
+    kind, shape = _rows_of(x, leading)
+    return kind if shape is None else f"{kind} of shape {shape}"
+
+
+def _rows_of(x: Nest, leading: int) -> tuple[str, tuple[int, ...] | None]:
+    if isinstance(x, dict):
+        return "a dict", None
+    kind = "numbers in a tensor" if is_tensor(x) else _KINDS.get(x.dtype.kind)
+    return kind or x.dtype.type.__name__, tuple(x.shape[leading:])

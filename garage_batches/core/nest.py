@@ -1,6 +1,6 @@
 """Nests: dicts and tuples, to any depth, with arrays at the leaves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
 from garage_batches.core.errors import KeyPath
@@ -40,6 +40,23 @@ def map_leaves(fn: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     if isinstance(nest, tuple):
         return tuple([map_leaves(fn, *subs) for subs in zip(nest, *others, strict=True)])
     return fn(nest, *others)
+
+
+def map_with_paths(fn: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    """As `map_leaves`, but `fn` gets each leaf's key path first."""
+    paths = (path for path, _ in leaves(nest))
+    return map_leaves(lambda *xs: fn(next(paths), *xs), nest, *others)
+
+
+def with_leaves(nest: Nest, values: Iterable[Any]) -> Nest:
+    """A nest of the same structure whose leaves are `values`, in order."""
+    remaining = iter(values)
+    return map_leaves(lambda _: next(remaining), nest)
+
+
+def in_order_of(specs: Nest, nest: Nest) -> Nest:
+    """`nest` with its keys in the order that `specs` has them."""
+    return map_leaves(lambda _, x: x, specs, nest)
 
 
 def leaves(nest: Nest, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

@@ -5,8 +5,19 @@ import enum
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from garage_batches.core.arrays import Array, astype
+
 # As plain integers, which numpy and torch compare much faster than enum members.
 FIRST, MID, TERMINAL, TIMEOUT = range(4)
+
+
+def types_of(terminated: Array, truncated: Array, first: Array) -> Array:
+    """int8 step types from bool arrays or tensors. Termination wins, and any end beats FIRST."""
+    ended = terminated | truncated
+    # Sums of flags, because selecting by a mask is many times slower.
+    types = astype(ended, np.int8) * (TIMEOUT - MID) + MID
+    types += astype(terminated, np.int8) * (TERMINAL - TIMEOUT)
+    return types + astype(first & ~ended, np.int8) * (FIRST - MID)
 
 
 class StepType(enum.IntEnum):
@@ -31,9 +42,8 @@ class StepType(enum.IntEnum):
         cls, terminated: ArrayLike, truncated: ArrayLike, first: ArrayLike
     ) -> NDArray[np.int8]:
         """Turn gymnasium's flags into step types. Termination wins when both flags are set."""
-        running = np.where(first, np.int8(FIRST), np.int8(MID))
-        ended = np.where(truncated, np.int8(TIMEOUT), running)
-        return np.where(terminated, np.int8(TERMINAL), ended)
+        flags = (np.asarray(x, bool) for x in (terminated, truncated, first))
+        return np.asarray(types_of(*flags), np.int8)
 
     @classmethod
     def get_step_type(cls, step_cnt: int, max_episode_length: int | None, done: bool) -> "StepType":

@@ -8,7 +8,7 @@ from gymnasium.vector import VectorEnv
 
 from garage_batches.batches.construction import report_strays
 from garage_batches.batches.runs import RunBatch
-from garage_batches.core.arguments import positive
+from garage_batches.core.arguments import choose, positive
 from garage_batches.core.arrays import Array, is_tensor, ranges, to_host
 from garage_batches.core.checks import Entry, find_arrays
 from garage_batches.core.converting import copy_to_numpy
@@ -44,8 +44,7 @@ class FrameStack:
 
     def __attrs_post_init__(self) -> None:
         object.__setattr__(self, "size", positive("size", self.size))
-        if self.padding not in ("zero", "repeat"):
-            raise ValueError(f"padding must be 'zero' or 'repeat', but is {self.padding!r}.")
+        choose("padding", self.padding, "zero", "repeat")
         if isinstance(self.axis, bool) or not isinstance(self.axis, int | np.integer | None):
             raise TypeError(f"axis must be an integer or None, but is {self.axis!r}.")
 

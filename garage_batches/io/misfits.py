@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.errors import BatchError, KeyPath, place
-from garage_batches.core.nest import leaves, map_leaves
+from garage_batches.core.nest import in_order_of, leaves
 from garage_batches.core.schema import Field, schema
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.values import check_leaf, is_text
@@ -44,7 +44,7 @@ def recorded_leaves(chunk: Chunk) -> Iterator[tuple[Field, KeyPath, Leaf, NDArra
     for field in schema(type(batch)):
         if field.holds in ("observation", "action") or field.name == "rewards":
             specs = field.specs(batch.env_spec)
-            arrays = map_leaves(lambda _, x: x, specs, getattr(batch, field.name))
+            arrays = in_order_of(specs, getattr(batch, field.name))
             for (path, leaf), (_, x) in zip(leaves(specs), leaves(arrays), strict=True):
                 yield field, path, leaf, x
 

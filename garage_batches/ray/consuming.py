@@ -8,16 +8,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from garage_batches.batches.episodes import EpisodeBatch
+from garage_batches.batches.episodes import EpisodeBatch, no_episodes
 from garage_batches.batches.runs import RunBatch
-from garage_batches.core.arguments import positive
+from garage_batches.core.arguments import choose, positive
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.io.audit import Audit
 from garage_batches.io.findings import Finding
 from garage_batches.io.statistics import Statistics
 from garage_batches.io.store.folder import PathLike, Transaction
 from garage_batches.io.store.shards import check_sizes, write_shard
-from garage_batches.io.store.writer import no_episodes
 from garage_batches.ray.rows import join, to_batch, to_table
 from garage_batches.ray.stages import final_stage, map_stage, require_cluster
 from garage_batches.sampling.drawing import Seed
@@ -110,8 +109,7 @@ def iter_batches(
     """
     require_cluster()
     size, rng = positive("batch_size", batch_size), np.random.default_rng(seed)
-    if unit not in ("step", "episode"):
-        raise ValueError(f"unit must be 'step' or 'episode', but is {unit!r}.")
+    choose("unit", unit, "step", "episode")
     held = None if shuffle_episodes is None else positive("shuffle_episodes", shuffle_episodes)
 
     def batches() -> Iterator[Any]:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.batches.concatenation import join_all
 from garage_batches.batches.construction import on_host
 from garage_batches.batches.episodes import EpisodeBatch
 from garage_batches.batches.runs import RunBatch
@@ -76,7 +77,7 @@ def join(batches: Sequence[Any]) -> Any:
     """Concatenate, filling infos. Episodes become trajectories if some of the others are."""
     if len({type(batch) for batch in batches}) > 1:
         batches = [b if isinstance(b, TrajectoryBatch) else b.to_trajectories() for b in batches]
-    return batches[0].concatenate(*batches, fill_missing=True) if batches[1:] else batches[0]
+    return join_all(batches)
 
 
 @functools.lru_cache(64)

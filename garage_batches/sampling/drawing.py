@@ -7,8 +7,7 @@ import numpy as np
 
 from garage_batches.batches.indexing import resolve
 from garage_batches.core.arguments import positive
-from garage_batches.core.arrays import to_host
-from garage_batches.sampling.window import Rows
+from garage_batches.core.arrays import Rows, to_host
 
 B = TypeVar("B", covariant=True)
 

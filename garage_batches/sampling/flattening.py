@@ -10,6 +10,7 @@ from garage_batches.core.arrays import (
     Array,
     astype,
     device_of,
+    dtype_name,
     is_tensor,
     library,
     to_device,
@@ -58,7 +59,7 @@ def flatten(space: Any, nest: Nest) -> Array:
                 path,
             )
         rows = x.reshape(math.prod(leading), *leaf.shape)
-        if leaf.dtype.kind != "f" and not (leaf.kind == "Box" and _has_dtype(x, leaf)):
+        if leaf.dtype.kind != "f" and (leaf.kind != "Box" or dtype_name(x) != leaf.dtype.name):
             check_leaf(leaf, to_host(rows), "nest", path)
         if leaf.kind == "Text":
             flat = _character_indices(functools.reduce(lambda s, k: s[k], path, space), rows)
@@ -71,10 +72,6 @@ def flatten(space: Any, nest: Nest) -> Array:
         raise BatchError("The space has no members, so the number of rows is unknown.", "space")
     dtype = np.result_type(*(np.int32 if s.kind == "Text" else s.dtype for _, s in leaves(specs)))
     return library(parts[0]).concatenate([astype(part, dtype) for part in parts], axis=-1)
-
-
-def _has_dtype(x: Array, leaf: Leaf) -> bool:
-    return str(x.dtype).removeprefix("torch.") == leaf.dtype.name
 
 
 def _one_hot(leaf: Leaf, x: Array) -> Array:

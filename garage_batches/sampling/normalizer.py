@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core import arrays
-from garage_batches.core.arguments import positive
+from garage_batches.core.arguments import choose, positive
 from garage_batches.core.arrays import Array
 from garage_batches.core.comparing import equal_objects
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.freezing import freeze
-from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
+from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves, map_with_paths
 from garage_batches.core.source import RunSource
 from garage_batches.core.spaces import Leaf
 from garage_batches.sampling.flattening import matching_arrays
@@ -54,8 +54,7 @@ class Normalizer:
     @classmethod
     def fit(cls, batch: BatchBase[Any, Any, Any] | RunSource, field: str = "observations") -> Self:
         """Measure a field over every step of any batch or `Dataset`."""
-        if field not in ("observations", "actions"):
-            raise ValueError(f"field must be 'observations' or 'actions', but is {field!r}.")
+        choose("field", field, "observations", "actions")
         source = batch if isinstance(batch, TimeStepBatch) else ordered(batch, "Normalizer.fit()")
         if not source.num_steps:
             raise ValueError("The batch is empty, so there is nothing to fit a Normalizer to.")
@@ -68,8 +67,7 @@ class Normalizer:
                 nest = getattr(source[start : start + size], field)
             else:
                 nest = source._read_rows(field, rows)
-            paths = (path for path, _ in leaves(specs))
-            found = map_leaves(lambda s, x: _moments(s, x, field, next(paths), start), specs, nest)
+            found = map_with_paths(functools.partial(_moments, field, start), specs, nest)
             means, variances = (map_leaves(operator.itemgetter(i), found) for i in (0, 1))
             return cls(field, len(rows), means, variances)
 
@@ -114,10 +112,9 @@ class Normalizer:
         if hasattr(nest, "env_spec"):
             raise TypeError(f"A Normalizer takes arrays, not a batch: pass batch.{self.field}.")
         found = matching_arrays(self.mean, nest, self.field)
-        inputs = (found[path] for path, _ in leaves(self.mean))
 
-        def convert(mean: Array, variance: Array) -> Array:
-            x = next(inputs)
+        def convert(path: KeyPath, mean: Array, variance: Array) -> Array:
+            x = found[path]
             if mean is None:
                 return x
             device, scale = arrays.device_of(x), np.where(variance > 0, np.sqrt(variance), 1.0)
@@ -127,7 +124,7 @@ class Normalizer:
                 return np.asarray(y, x.dtype if x.dtype.kind == "f" else np.float32)
             return y.to(x.dtype) if x.is_floating_point() else y.float()
 
-        return map_leaves(convert, self.mean, self.variance)
+        return map_with_paths(convert, self.mean, self.variance)
 
     def to_json(self) -> str:
         """The normalizer as JSON text, which `from_json` reads back exactly."""
@@ -141,18 +138,14 @@ class Normalizer:
             saved = json.loads(text)
             if (found := {key: saved[key] for key in _FORMAT}) != _FORMAT:
                 raise ValueError(f"it has {found}, where {_FORMAT} was expected")
-            mean, variance, count = (
-                _decode(saved["mean"]),
-                _decode(saved["variance"]),
-                saved["count"],
-            )
+            mean, variance = _decode(saved["mean"]), _decode(saved["variance"])
             spreads = matching_arrays(mean, variance, "variance")
             for path, x in leaves(mean):
                 if x is not None and not (
                     spreads[path].shape == x.shape and (spreads[path] >= 0).all()
                 ):
                     raise ValueError(f"{place('variance', path)} is negative or misshapen")
-            return cls(str(saved["field"]), positive("count", count), mean, variance)
+            return cls(str(saved["field"]), positive("count", saved["count"]), mean, variance)
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise ValueError(f"The text is not a saved Normalizer: {error!r}") from error
 
@@ -174,7 +167,7 @@ def _map_boxes(fn: Callable[..., Any], *nests: Nest) -> Nest:
     return map_leaves(lambda *xs: None if xs[0] is None else np.asarray(fn(*xs)), *nests)
 
 
-def _moments(leaf: Leaf, x: Array, field: str, path: KeyPath, start: int) -> list[Any]:
+def _moments(field: str, start: int, path: KeyPath, leaf: Leaf, x: Array) -> list[Any]:
     """The mean and variance of rows that begin at step `start`."""
     if leaf.kind != "Box":
         return [None, None]

@@ -8,10 +8,11 @@ import numpy as np
 from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
-from garage_batches.core.arrays import Array, take, to_host
+from garage_batches.core.arguments import choose
+from garage_batches.core.arrays import Array, take_rows, to_host
 from garage_batches.core.converting import copy_to_numpy
 from garage_batches.core.errors import BatchError
-from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.schema import contents, trusted
 from garage_batches.core.step_type import FIRST, TERMINAL, StepType
 from garage_batches.sampling.drawing import Seed, uniform
@@ -50,8 +51,7 @@ def relabel_goals(
         achieved_key: The member of the observations that holds the achieved goal.
         desired_key: The member that is replaced, in observations and next observations.
     """
-    if strategy not in ("final", "future"):
-        raise ValueError(f"strategy must be 'final' or 'future', but is {strategy!r}.")
+    choose("strategy", strategy, "final", "future")
     source = ordered(batch, "relabel_goals()")
     _check_goals(source.env_spec._observation_leaves, achieved_key, desired_key)
     runs, steps = Runs(source), source[:].to_time_steps()
@@ -60,7 +60,7 @@ def relabel_goals(
         rows -= uniform(np.random.default_rng(seed), rows + 1 - np.arange(len(rows)), len(rows))
     achieved, fields = steps.next_observations[achieved_key], contents(steps)
     for name in ("observations", "next_observations"):
-        fields[name] = fields[name] | {desired_key: map_leaves(lambda x: take(x, rows), achieved)}
+        fields[name] = fields[name] | {desired_key: take_rows(achieved, rows)}
     relabelled = trusted(TimeStepBatch, steps.env_spec, fields)
 
     def call(name: str, fn: GoalFn) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import positive, type_of
-from garage_batches.core.arrays import Array, device_of, take, to_device, zeros
+from garage_batches.core.arrays import Array, Rows, device_of, take_rows, to_device, zeros
 from garage_batches.core.comparing import spec_difference
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import BatchError
@@ -16,7 +16,6 @@ from garage_batches.core.schema import contents, trusted
 from garage_batches.core.transfer import to_arrays
 from garage_batches.sampling.drawing import Seed, Seeded, uniform
 from garage_batches.sampling.transitions import Transitions
-from garage_batches.sampling.window import Rows
 
 
 class ReplayBuffer(Seeded):
@@ -88,11 +87,7 @@ class ReplayBuffer(Seeded):
 
     def _read(self, slots: Rows) -> Transitions:
         rows = slots if self._device is None else to_device(slots, self._device)
-
-        def pick(x: Array) -> Array:
-            return None if x is None else take(x, rows)
-
-        fields = {name: map_leaves(pick, nest) for name, nest in self._ring.items()}
+        fields = {name: take_rows(nest, rows) for name, nest in self._ring.items()}
         return trusted(TimeStepBatch, self._env_spec, fields)
 
     def _allocate(self, like: Transitions) -> None:

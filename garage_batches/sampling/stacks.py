@@ -6,10 +6,10 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.arrays import merge_leading, take, to_host
+from garage_batches.core.arrays import Rows, merge_leading, take, to_host
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.sampling.window import Rows, Runs, Window, overwrite
+from garage_batches.sampling.window import Runs, Window, overwrite
 
 
 class Frames(Protocol):

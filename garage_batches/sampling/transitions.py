@@ -8,20 +8,35 @@ from numpy.typing import NDArray
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.core.arguments import fraction, positive
-from garage_batches.core.arrays import Array, astype, device_of, library, take, to_device, to_host
+from garage_batches.core.arrays import (
+    Array,
+    Rows,
+    astype,
+    device_of,
+    library,
+    take,
+    to_device,
+    to_host,
+)
 from garage_batches.core.nest import Nest
-from garage_batches.core.schema import contents, rebuild, trusted
+from garage_batches.core.schema import contents, rebuild, schema, trusted
 from garage_batches.core.source import RunSource
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.sampling.drawing import Sampler, Seed
 from garage_batches.sampling.stacks import Frames, Stacks
-from garage_batches.sampling.window import Rows, Runs, ordered
+from garage_batches.sampling.window import Runs, ordered
 from garage_batches.targets.inputs import Placement, as_array
 
 # Rewards are summed in blocks of this many, so that memory does not grow with n_steps.
 _BLOCK = 1 << 16
 _ONE_STEP: Any = slice(1, 2)
+_FROM_FIRST_STEP = [
+    field.name
+    for field in schema(TrajectoryBatch)
+    if field.axis == "step" and field.name not in ("observations", "rewards", "step_types")
+]
 
 Transitions = TimeStepBatch[Any, Any, Any]
 
@@ -153,7 +168,7 @@ class _Transitions:
         """Every field but the discounts, and the number of steps that each transition spans."""
         runs, stacks = self._runs, self._stacks
         read, owners, first = runs.source._read_rows, runs.run_of.take(rows), runs.placed(rows)
-        fields = {name: read(name, first) for name in ("actions", "env_infos", "agent_infos")}
+        fields = {name: read(name, first) for name in _FROM_FIRST_STEP}
         if self._n_steps == 1:
             lasts, last, spans = rows, first, _ONE_STEP
             fields["rewards"] = read("rewards", first)

@@ -3,20 +3,18 @@
 Positions are worked out on the host. Only the gathers run where the data is.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
-from garage_batches.core.arrays import Array, device_of, put, to_device, zeros
+from garage_batches.core.arrays import Array, Rows, device_of, put, to_device, zeros
 from garage_batches.core.joining import join_leaves
 from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
 from garage_batches.core.source import RunSource
 from garage_batches.core.spaces import Leaf
-
-Rows: TypeAlias = NDArray[np.int64]
 
 
 class Window(NamedTuple):

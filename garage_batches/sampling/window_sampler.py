@@ -7,14 +7,14 @@ from typing import Any, Literal
 import numpy as np
 
 from garage_batches.batches.segments import SegmentBatch
-from garage_batches.core.arguments import is_integer, positive
-from garage_batches.core.arrays import is_tensor, offsets_of, to_host
+from garage_batches.core.arguments import choose, is_integer, positive
+from garage_batches.core.arrays import Rows, is_tensor, offsets_of, to_host
 from garage_batches.core.errors import DataWarning, warn
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import schema, trusted
 from garage_batches.core.source import RunSource
 from garage_batches.sampling.drawing import Sampler, Seed
-from garage_batches.sampling.window import Rows, Runs, Window, ordered, overwrite, owner_table
+from garage_batches.sampling.window import Runs, Window, ordered, overwrite, owner_table
 from garage_batches.sampling.window_batch import WindowBatch
 
 MAX_OFFSET = 1_000_000
@@ -49,8 +49,7 @@ class WindowSampler(Sampler[WindowBatch]):
         padding: Literal["zero", "repeat"] | None = None,
         seed: Seed = None,
     ) -> None:
-        if padding not in (None, "zero", "repeat"):
-            raise ValueError(f"padding must be None, 'zero' or 'repeat', but is {padding!r}.")
+        choose("padding", padding, None, "zero", "repeat")
         self._groups = _groups(length, offsets)
         runs = self._runs = Runs(ordered(source, "WindowSampler"))
         if not runs.num_steps:

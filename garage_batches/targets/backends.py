@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
+from garage_batches.core.arguments import choose
 from garage_batches.core.arrays import Array, device_of, library, to_host
 from garage_batches.core.errors import warn
 from garage_batches.core.extras import require
@@ -20,8 +21,8 @@ def solve(problem: Recurrence, backend: Backend | None) -> Array:
     device = device_of(rewards)
     if backend is None:
         backend = _fastest(rewards)
-    elif backend not in get_args(Backend):
-        raise ValueError(f"backend must be one of {get_args(Backend)} or None, but is {backend!r}.")
+    else:
+        choose("backend", backend, *get_args(Backend), None)
     solver = _load(backend) if backend in ("numba", "triton") else array_backend.solve
     if 0 in rewards.shape:
         return library(rewards).empty_like(rewards)

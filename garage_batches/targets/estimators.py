@@ -52,10 +52,8 @@ def vtrace(
 ) -> VTrace[Array]:
     """The V-trace targets, and the advantages that bootstrap from them."""
     gamma = fraction("gamma", gamma)
-    rho_clip, c_clip = (
-        fraction("rho_clip", rho_clip, math.inf),
-        fraction("c_clip", c_clip, math.inf),
-    )
+    rho_clip = fraction("rho_clip", rho_clip, math.inf)
+    c_clip = fraction("c_clip", c_clip, math.inf)
     with np.errstate(all="ignore"):
         log_rhos = posed.per_step("log_rhos", log_rhos)
         ratios = library(log_rhos).exp(log_rhos)

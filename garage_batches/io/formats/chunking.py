@@ -8,30 +8,22 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.batches.pieces import spans
 from garage_batches.batches.trajectories import TrajectoryBatch
-from garage_batches.core.arrays import offsets_of
+from garage_batches.core.arrays import offsets_of, take_rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.schema import schema
 from garage_batches.io.findings import Chunk, Finding, Places
+from garage_batches.io.formats.columns import Column, row_bytes
+from garage_batches.io.formats.faults import refusal, wrong_size
 from garage_batches.io.formats.fitting import fit
-from garage_batches.io.formats.rules import RUN_FIELDS, Runs, apply_rules, take_rows
-from garage_batches.io.formats.table import Column, Table, refusal, row_bytes, wrong_size
+from garage_batches.io.formats.rules import RUN_FIELDS, Draft, apply_rules
+from garage_batches.io.formats.table import Table
 
 _FIELDS = {field.argument: field for field in schema(TrajectoryBatch)}
 _FIELDS["next_observations"] = _FIELDS["observations"]
-
-
-def spans(offsets: NDArray[np.int64], rows: int) -> Iterator[slice]:
-    """Slices of runs, each of one run or of at most `rows` rows. No runs give one empty slice."""
-    start, count = 0, len(offsets) - 1
-    while True:
-        stop = int(np.searchsorted(offsets, offsets[start] + rows, "right")) - 1
-        stop = min(max(stop, start + 1), count)
-        yield slice(start, stop)
-        if (start := stop) == count:
-            return
 
 
 def read_table(
@@ -100,9 +92,9 @@ def _readable(
 
 def _load(
     table: Table, offsets: NDArray[np.int64], span: slice, origins: Places, env_spec: EnvSpec
-) -> Runs:
+) -> Draft:
     lengths, start, stop = table.lengths[span], offsets.item(span.start), offsets.item(span.stop)
-    runs = Runs(
+    runs = Draft(
         {}, {"from_reset": np.ones(len(lengths), bool)}, lengths, table.endings[span], origins
     )
     for name, nest in table.columns.items():

@@ -9,17 +9,9 @@ from garage_batches.core.nest import Nest
 from garage_batches.core.step_type import TERMINAL, TIMEOUT
 from garage_batches.io.findings import Finding
 from garage_batches.io.formats import flat
+from garage_batches.io.formats.columns import flagged, pick, scalar, size_of
 from garage_batches.io.formats.names import member_name
-from garage_batches.io.formats.table import (
-    Options,
-    Source,
-    Table,
-    flagged,
-    pick,
-    places_in,
-    scalar,
-    size_of,
-)
+from garage_batches.io.formats.table import Options, Source, Table, places_in
 
 
 def open_d3rlpy(keys: Mapping[str, Nest], options: Options) -> Source:

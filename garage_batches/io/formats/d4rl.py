@@ -16,18 +16,9 @@ from garage_batches.core.spaces import space_kind
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.io.findings import NOWHERE
 from garage_batches.io.formats import flat, hdf5
+from garage_batches.io.formats.columns import flagged, pick, scalar, size_of
 from garage_batches.io.formats.names import escaped, unescaped
-from garage_batches.io.formats.table import (
-    OWN,
-    UNKNOWN,
-    Options,
-    Source,
-    Table,
-    flagged,
-    pick,
-    scalar,
-    size_of,
-)
+from garage_batches.io.formats.table import OWN, UNKNOWN, Options, Source, Table
 from garage_batches.io.store.spaces import spec_from_json, spec_to_json
 
 _NO_ROWS = NOWHERE[:, 0]

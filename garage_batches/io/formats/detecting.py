@@ -68,9 +68,9 @@ def open_source(
     format = format or next((name for mark, name in _MARKS.items() if mark in keys), None)
     if format is None:
         raise StorageError(f"Its keys, {list(keys)!s:.200}, are those of no known format.")
-    return format, _BY_KEYS[format](keys, options) if format in _BY_KEYS else _BY_PATH[format](
-        path, stack
-    )
+    if format in _BY_PATH:
+        return format, _BY_PATH[format](path, stack)
+    return format, _BY_KEYS[format](keys, options)
 
 
 def _by_path(path: Path, start: bytes) -> str | None:

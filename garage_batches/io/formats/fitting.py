@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
-from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.nest import Nest, leaves, map_with_paths
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.values import check_leaf
+from garage_batches.io.formats.columns import Column
 from garage_batches.io.formats.names import member_name
-from garage_batches.io.formats.table import Column, Source
+from garage_batches.io.formats.table import Source
 from garage_batches.io.store.spaces import MAX_ENTRIES
 
 
@@ -96,18 +97,14 @@ def align(specs: Nest, nest: Nest, name: str, path: KeyPath = ()) -> Nest:
 def fit(specs: Nest, nest: Nest, name: str) -> Nest:
     """Give arrays their space's nest and shapes, and integers that were stored as floats back."""
 
-    def walk(specs: Nest, x: Nest, path: KeyPath) -> Nest:
-        if isinstance(specs, dict):
-            return {key: walk(sub, x[key], (*path, key)) for key, sub in specs.items()}
-        if isinstance(specs, tuple):
-            return tuple(walk(sub, x[i], (*path, i)) for i, sub in enumerate(specs))
-        if x.ndim <= 2 and math.prod(x.shape[1:]) == math.prod(specs.shape):
-            x = x.reshape(len(x), *specs.shape)
-        if x.dtype.kind == "f" and specs.dtype.kind in "iub":
+    def fit_leaf(path: KeyPath, leaf: Leaf, x: NDArray[Any]) -> NDArray[Any]:
+        if x.ndim <= 2 and math.prod(x.shape[1:]) == math.prod(leaf.shape):
+            x = x.reshape(len(x), *leaf.shape)
+        if x.dtype.kind == "f" and leaf.dtype.kind in "iub":
             with np.errstate(invalid="ignore"):
                 whole = x.astype(np.int64)
             x = whole if (whole == x).all() else x
-        check_leaf(specs, x[:0], name, path)
+        check_leaf(leaf, x[:0], name, path)
         return x
 
-    return walk(specs, align(specs, nest, name), ())
+    return map_with_paths(fit_leaf, specs, align(specs, nest, name))

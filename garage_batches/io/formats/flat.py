@@ -7,19 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.trajectories import TrajectoryBatch
+from garage_batches.core.arrays import Rows
 from garage_batches.core.nest import Nest
-from garage_batches.core.step_type import MID, TERMINAL, TIMEOUT
+from garage_batches.core.step_type import StepType
 from garage_batches.io.findings import Finding
 from garage_batches.io.formats.table import places_in
 
-Rows = NDArray[np.int64]
+OWN_FIELDS = ("agent_infos", "episode_infos", "step_types", "from_reset")
+"""The fields that flat formats have no place for."""
 
 
 def split(rows: int, lasts: Rows, terminals: Rows, timeouts: Rows) -> tuple[Rows, NDArray[Any]]:
     """The lengths and endings of the episodes that stop at the rows `lasts` and at the last row."""
     lasts = np.union1d(lasts, np.arange(max(rows - 1, 0), rows))
-    endings = np.where(np.isin(lasts, timeouts), TIMEOUT, MID)
-    return np.diff(lasts, prepend=-1), np.where(np.isin(lasts, terminals), TERMINAL, endings)
+    endings = StepType.from_flags(np.isin(lasts, terminals), np.isin(lasts, timeouts), False)
+    return np.diff(lasts, prepend=-1), endings
 
 
 def odd_flags(lengths: Rows, terminals: Rows, timeouts: Rows, vouched: Any = ()) -> list[Finding]:
@@ -44,13 +46,6 @@ def odd_flags(lengths: Rows, terminals: Rows, timeouts: Rows, vouched: Any = ())
 
 
 def by_step(batch: TrajectoryBatch[Any, Any, Any]) -> Mapping[str, Nest]:
-    """The fields that flat formats have no place for, each with a row for every step."""
-    return {
-        "agent_infos": batch.agent_infos,
-        "episode_infos": batch.episode_infos,
-        "step_types": batch.step_types,
-        "from_reset": np.repeat(batch.from_reset, np.diff(batch._offsets)),
-    }
-
-
-OWN_FIELDS = ("agent_infos", "episode_infos", "step_types", "from_reset")
+    """`OWN_FIELDS`, each with a row for every step."""
+    own = {name: getattr(batch, name) for name in OWN_FIELDS}
+    return own | {"from_reset": np.repeat(batch.from_reset, np.diff(batch._offsets))}

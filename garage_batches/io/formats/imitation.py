@@ -8,7 +8,8 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest
 from garage_batches.core.step_type import MID
 from garage_batches.io.findings import Finding
-from garage_batches.io.formats.table import COMPLETE, Options, Source, Table, flagged, pick, size_of
+from garage_batches.io.formats.columns import flagged, pick, size_of
+from garage_batches.io.formats.table import COMPLETE, Options, Source, Table
 
 
 def open_imitation(keys: Mapping[str, Nest], _: Options) -> Source:

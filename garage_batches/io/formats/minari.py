@@ -17,19 +17,13 @@ from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.io.findings import Finding, origins_of
 from garage_batches.io.formats import flat, hdf5, parquet
 from garage_batches.io.formats.arrow import from_arrow
+from garage_batches.io.formats.columns import flagged, pick, size_of
+from garage_batches.io.formats.faults import blaming, wrong_size
 from garage_batches.io.formats.fitting import align
-from garage_batches.io.formats.minari_spaces import Jpegs, space_from_json
+from garage_batches.io.formats.minari_images import Jpegs
+from garage_batches.io.formats.minari_spaces import space_from_json
 from garage_batches.io.formats.names import unescaped
-from garage_batches.io.formats.table import (
-    OWN,
-    Source,
-    Table,
-    blaming,
-    flagged,
-    pick,
-    size_of,
-    wrong_size,
-)
+from garage_batches.io.formats.table import OWN, Source, Table
 from garage_batches.io.store.spaces import expect, spec_from_json
 
 METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
@@ -62,10 +56,8 @@ def open_minari(path: Path, stack: contextlib.ExitStack) -> Source:
         if (folder / METADATA).is_file() or "total_episodes" not in metadata:
             metadata = _read_json(folder / METADATA)
         env_spec, limit, spaces = _spec(metadata)
-        count, kind = (
-            expect(int(metadata["total_episodes"]), int),
-            metadata.get("data_format", "hdf5"),
-        )
+        count = expect(int(metadata["total_episodes"]), int)
+        kind = metadata.get("data_format", "hdf5")
         if kind not in ("hdf5", "arrow", "parquet"):
             raise StorageError(f"The data_format {kind!r:.60} is not hdf5, arrow or parquet.")
     if kind == "hdf5" and not main.is_file():

@@ -17,9 +17,7 @@ from garage_batches.io.formats import hdf5
 from garage_batches.io.formats.minari import MAIN_FILE, METADATA, ROLES, home
 from garage_batches.io.formats.minari_spaces import space_to_json
 from garage_batches.io.formats.names import escaped, numbered
-from garage_batches.io.formats.table import (
-    OWN,
-)
+from garage_batches.io.formats.table import OWN
 from garage_batches.io.store.spaces import spec_to_json
 
 

@@ -15,8 +15,9 @@ from garage_batches.core.nest import Nest
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.io.formats import flat
 from garage_batches.io.formats.arrow import from_arrow, to_arrow
+from garage_batches.io.formats.columns import flagged, pick, size_of
 from garage_batches.io.formats.names import escaped, flattened, nested, unescaped
-from garage_batches.io.formats.table import CHUNK_BYTES, OWN, Source, Table, flagged, pick, size_of
+from garage_batches.io.formats.table import CHUNK_BYTES, OWN, Source, Table
 from garage_batches.io.store.spaces import spec_from_json, spec_to_json
 
 SIGNATURE = b"PAR1"

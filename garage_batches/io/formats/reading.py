@@ -8,6 +8,9 @@ from typing import Any, Literal, Self
 import attrs
 import numpy as np
 
+from garage_batches.batches.concatenation import join_all
+from garage_batches.batches.episodes import no_episodes
+from garage_batches.batches.pieces import size_in_bytes
 from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.core.arguments import choose
 from garage_batches.core.env_spec import EnvSpec, episode_limit, require_spec
@@ -15,11 +18,11 @@ from garage_batches.core.errors import BoundsWarning, DataWarning, warn
 from garage_batches.io.findings import Chunk, Finding, Findings, origins_of
 from garage_batches.io.formats.chunking import read_table
 from garage_batches.io.formats.detecting import FORMATS, find, open_source
+from garage_batches.io.formats.faults import blaming, refusal
 from garage_batches.io.formats.fitting import infer_spec
-from garage_batches.io.formats.table import CHUNK_BYTES, Ends, Options, blaming, refusal
+from garage_batches.io.formats.table import CHUNK_BYTES, Ends, Options
 from garage_batches.io.misfits import OUT_OF_BOUNDS, misfits
 from garage_batches.io.store.folder import PathLike
-from garage_batches.io.store.writer import no_episodes, size_in_bytes
 
 OnInvalid = Literal["raise", "skip"]
 
@@ -129,12 +132,12 @@ class Reader:
             for chunk in self.chunks(chunk_bytes):
                 batch = self._valid_runs(chunk, on_invalid)
                 if len(batch) and size >= chunk_bytes // 2:
-                    yield _joined(waiting)
+                    yield join_all(waiting)
                     waiting, size = [], 0
                 waiting.append(batch)
                 size += size_in_bytes(batch) + 4096 * bool(len(batch))
             self._refuse_errors(on_invalid)
-            yield _joined(waiting or [no_episodes(self.env_spec).to_trajectories()])
+            yield join_all(waiting or [no_episodes(self.env_spec).to_trajectories()])
 
     def warn(self) -> None:
         """Warn of what the last pass dropped, reinterpreted or found out of bounds."""
@@ -157,9 +160,3 @@ class Reader:
         for finding in self.findings if on_invalid == "raise" else ():
             if finding.severity == "error":
                 raise refusal(finding, " on_invalid='skip' leaves out each such episode.")
-
-
-def _joined(batches: list[Any]) -> Any:
-    if len(batches) == 1:
-        return batches[0]
-    return TrajectoryBatch.concatenate(*batches, fill_missing=True)

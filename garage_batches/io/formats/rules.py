@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.trajectories import TrajectoryBatch
-from garage_batches.core.arrays import offsets_of, ranges
+from garage_batches.core.arrays import Rows, offsets_of, ranges, take_rows
 from garage_batches.core.comparing import equal_values
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.schema import schema, trusted
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
 from garage_batches.io.findings import Chunk, Finding, Places, later, locate
@@ -22,7 +22,7 @@ RUN_FIELDS = frozenset(f.argument for f in schema(TrajectoryBatch) if f.axis == 
 
 
 @attrs.define
-class Runs:
+class Draft:
     """Episodes in memory, on their way to a batch. `steps` and `runs` hold the fields by axis."""
 
     steps: dict[str, Nest]
@@ -41,19 +41,14 @@ class Runs:
         places = later(self.origins[runs], np.maximum(self.lengths[runs] - 1, 0))
         return [Finding(severity, kind, message, places)] if len(places) else []
 
-    def select(self, runs: NDArray[Any]) -> None:
+    def select(self, runs: Rows) -> None:
         """Keep these runs' entries. The steps are left alone."""
         self.runs = dict(take_rows(self.runs, runs))
         self.lengths, self.endings = self.lengths[runs], self.endings[runs]
         self.origins = self.origins[runs]
 
 
-def take_rows(nest: Nest, rows: Any) -> Nest:
-    """The same rows of every array."""
-    return map_leaves(lambda x: x[rows], nest)
-
-
-def apply_rules(runs: Runs, env_spec: EnvSpec) -> Iterator[Finding | Chunk]:
+def apply_rules(runs: Draft, env_spec: EnvSpec) -> Iterator[Finding | Chunk]:
     """Report what the rules change, then give the runs that are left, their values unchecked."""
     yield from _drop_empty(runs, "An episode has no steps, and is left out.")
     yield from _settle_endings(runs, env_spec.max_episode_length)
@@ -69,13 +64,13 @@ def apply_rules(runs: Runs, env_spec: EnvSpec) -> Iterator[Finding | Chunk]:
     yield chunk
 
 
-def _drop_empty(runs: Runs, message: str) -> Iterator[Finding]:
+def _drop_empty(runs: Draft, message: str) -> Iterator[Finding]:
     if not runs.lengths.all():
         yield from runs.found("empty-episode", message, runs.lengths == 0)
-        runs.select(runs.lengths > 0)
+        runs.select(np.flatnonzero(runs.lengths))
 
 
-def _settle_endings(runs: Runs, limit: int | None) -> Iterator[Finding]:
+def _settle_endings(runs: Draft, limit: int | None) -> Iterator[Finding]:
     stored = runs.endings
     message = "An episode's last row has no end flag, so the run is cut."
     yield from runs.found("unflagged-tail", message, stored == MID, "note")
@@ -92,7 +87,7 @@ def _settle_endings(runs: Runs, limit: int | None) -> Iterator[Finding]:
     runs.endings = np.where(stored >= COMPLETE, guess, stored)
 
 
-def _cut_at_jumps(runs: Runs) -> Iterator[Finding]:
+def _cut_at_jumps(runs: Draft) -> Iterator[Finding]:
     """Take the final observations from the next ones, and start a run wherever the two part."""
     following, offsets = runs.steps.pop("next_observations"), runs.offsets
     jumps = np.zeros(offsets[-1], bool)
@@ -116,7 +111,7 @@ def _cut_at_jumps(runs: Runs) -> Iterator[Finding]:
     runs.runs["last_observations"] = take_rows(following, runs.offsets[1:] - 1)
 
 
-def _supply_finals(runs: Runs) -> Iterator[Finding]:
+def _supply_finals(runs: Draft) -> Iterator[Finding]:
     offsets, terminated = runs.offsets, runs.endings == TERMINAL
     message = (
         "The final observation of a run that did not terminate was not recorded. Its last row is "
@@ -131,7 +126,7 @@ def _supply_finals(runs: Runs) -> Iterator[Finding]:
         runs.steps = dict(take_rows(runs.steps, ranges(offsets[:-1], offsets[:-1] + runs.lengths)))
 
 
-def _step_types(runs: Runs) -> NDArray[np.int8]:
+def _step_types(runs: Draft) -> NDArray[np.int8]:
     """Stored step types only refine the flags: a MID start, or a cut that had to be a time-out."""
     offsets, endings, first = runs.offsets, runs.endings, runs.runs["from_reset"]
     starts, lasts = offsets[:-1], offsets[1:] - 1

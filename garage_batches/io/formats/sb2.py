@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from garage_batches.core.nest import Nest
-from garage_batches.io.formats.table import UNKNOWN, Options, Source, Table, flagged, pick, size_of
+from garage_batches.io.formats.columns import flagged, pick, size_of
+from garage_batches.io.formats.table import UNKNOWN, Options, Source, Table
 
 
 def open_sb2(keys: Mapping[str, Nest], _: Options) -> Source:

@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.construction import on_host
 from garage_batches.batches.episodes import EpisodeBatch
+from garage_batches.batches.pieces import split_runs
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.core.arguments import choose, type_of
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError, place
-from garage_batches.core.nest import leaves, map_leaves
+from garage_batches.core.nest import leaves, map_with_paths
 from garage_batches.core.schema import Field, contents, schema, trusted
 from garage_batches.io.formats.d4rl import write_d4rl
 from garage_batches.io.formats.minari_writing import write_minari
@@ -27,14 +28,13 @@ from garage_batches.io.formats.stored import write_stored
 from garage_batches.io.formats.table import CHUNK_BYTES
 from garage_batches.io.store.folder import PathLike, resolve
 from garage_batches.io.store.shards import failing_as, sync_folder
-from garage_batches.io.store.writer import split_runs
 
-Runs = TrajectoryBatch[Any, Any, Any]
+Trajectories = TrajectoryBatch[Any, Any, Any]
 WRITABLE = ("dataset", "minari", "d4rl", "parquet")
 
 
 def write(
-    batch: Runs | EpisodeBatch[Any, Any, Any] | SegmentBatch[Any, Any, Any],
+    batch: Trajectories | EpisodeBatch[Any, Any, Any] | SegmentBatch[Any, Any, Any],
     path: PathLike,
     *,
     format: str,
@@ -61,21 +61,20 @@ def write(
 
 
 def write_stream(
-    batches: Callable[[], Iterable[Runs]], env_spec: EnvSpec, path: PathLike, format: str
+    batches: Callable[[], Iterable[Trajectories]], env_spec: EnvSpec, path: PathLike, format: str
 ) -> None:
     """Write the batches of one pass. It starts again if a later batch needs another column."""
     path = resolve(path)
-    model: list[Runs] = []
+    model: list[Trajectories] = []
     while True:
         with contextlib.suppress(_NewColumn), _staged(path, format) as staged:
-            stream = batches() if format == "dataset" else map(_plain, batches())
             if format == "dataset":
-                write_stored(stream, env_spec, staged)
+                write_stored(batches(), env_spec, staged)
             elif format == "minari":
-                write_minari(stream, env_spec, staged, to=path)
+                write_minari(map(_plain, batches()), env_spec, staged, to=path)
             else:
                 writer = write_d4rl if format == "d4rl" else write_parquet
-                writer(_alike(stream, model), env_spec, staged)
+                writer(_alike(map(_plain, batches()), model), env_spec, staged)
             return
 
 
@@ -101,10 +100,10 @@ class _NewColumn(Exception):
     """A batch has an info, or needs a dtype, that the rows already written lack."""
 
 
-def _alike(batches: Iterable[Runs], model: list[Runs]) -> Iterator[Runs]:
+def _alike(batches: Iterable[Trajectories], model: list[Trajectories]) -> Iterator[Trajectories]:
     """The batches with the columns of the one run in `model`, which is widened as needed."""
 
-    def columns(batch: Runs) -> list[Any]:
+    def columns(batch: Trajectories) -> list[Any]:
         return [(path, x.dtype.kind == "U" or x.dtype) for path, x in leaves(contents(batch))]
 
     for batch in batches:
@@ -118,11 +117,11 @@ def _alike(batches: Iterable[Runs], model: list[Runs]) -> Iterator[Runs]:
         yield batch
 
 
-def _plain(batch: Runs) -> Runs:
+def _plain(batch: Trajectories) -> Trajectories:
     """The batch in dtypes that every format has. Arrays with no such dtype are refused by name."""
 
-    def convert(field: Field, paths: Iterator[KeyPath], x: NDArray[Any]) -> NDArray[Any]:
-        where, kind = place(field.argument, next(paths)), x.dtype.kind
+    def convert(field: Field, path: KeyPath, x: NDArray[Any]) -> NDArray[Any]:
+        where, kind = place(field.argument, path), x.dtype.kind
         if kind in "UT" or (kind == "O" and field.holds != "infos"):
             texts = x.ravel().tolist()
             if all(isinstance(text, str) and "\0" not in text for text in texts):
@@ -132,9 +131,8 @@ def _plain(batch: Runs) -> Runs:
             raise StorageError(f"{where} has dtype {x.dtype}. Only numbers and text are written.")
         return x.astype(x.dtype.newbyteorder("="), copy=False)
 
-    fields = {}
-    for field in schema(TrajectoryBatch):
-        nest = batch.__dict__[field.name]
-        paths = (path for path, _ in leaves(nest))
-        fields[field.name] = map_leaves(functools.partial(convert, field, paths), nest)
+    fields = {
+        field.name: map_with_paths(functools.partial(convert, field), batch.__dict__[field.name])
+        for field in schema(TrajectoryBatch)
+    }
     return trusted(TrajectoryBatch, batch.env_spec, fields)

@@ -17,7 +17,7 @@ from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.joining import join_infos, join_leaves
-from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
+from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves, map_with_paths
 from garage_batches.core.schema import Field, schema, trusted
 from garage_batches.io.store.spaces import expect, members, pairs
 
@@ -114,15 +114,14 @@ def take_apart(batch: Any) -> tuple[Layout, Iterator[NDArray[Any]]]:
     fields, arrays = {}, list[NDArray[Any]]()
     for field in schema(type(batch)):
         if (nest := batch.__dict__[field.name]) is not None:
-            paths = (path for path, _ in leaves(nest))
-            fields[field] = map_leaves(functools.partial(_row_type, field, paths), nest)
+            fields[field] = map_with_paths(functools.partial(_row_type, field), nest)
             arrays += [x for _, x in leaves(nest)]
     layout = Layout(fields)
     return layout, map(np.ascontiguousarray, arrays, (t.dtype for _, _, t in layout.files()))
 
 
-def _row_type(field: Field, paths: Iterator[KeyPath], x: NDArray[Any]) -> RowType:
-    path, dtype, strings = next(paths), x.dtype, None
+def _row_type(field: Field, path: KeyPath, x: NDArray[Any]) -> RowType:
+    dtype, strings = x.dtype, None
     # Objects that fit a Text space are known to be strings.
     if dtype.kind == "T" or (dtype.kind == "O" and field.holds != "infos"):
         strings = "object" if dtype.kind == "O" else "variable"

@@ -17,14 +17,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.arrays import offsets_of
+from garage_batches.core.arrays import Rows, offsets_of, take_rows
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.nest import Nest, in_order_of, map_leaves, with_leaves
 from garage_batches.core.schema import Field
 from garage_batches.io.store.layout import RowType, join_field
 from garage_batches.io.store.shards import Shard, open_array
-
-Rows = NDArray[np.int64]
 
 MAX_MAPPED_FILES = 20_000
 """For the whole process. Linux allows 65,530 maps, and a file takes two with the gap after it."""
@@ -81,7 +79,7 @@ class MappedField:
         parts = [g.take(flat[at], owners[at]) for g, at in zip(self._groups, picks, strict=True)]
         joined = join_field(self._field, self._env_spec, parts, [len(at) for at in picks])
         order = np.concatenate(picks).argsort().reshape(rows.shape)
-        return map_leaves(lambda x: x.take(order, 0), joined)
+        return take_rows(joined, order)
 
 
 class _Group:
@@ -108,10 +106,9 @@ class _Group:
         self._shifts = self._slots - starts
         self._folder, self._shards, self._starts = folder, shards, starts
         self._leaves = [_Leaf(name, row_type, int(self._slots[-1])) for name, row_type in files]
-        position = iter(self._leaves)
-        self._nest = map_leaves(lambda _: next(position), layout.fields[field])
+        self._nest = with_leaves(layout.fields[field], self._leaves)
         if (specs := field.specs(env_spec)) is not None:
-            self._nest = map_leaves(lambda _, leaf: leaf, specs, self._nest)  # in the spec's order
+            self._nest = in_order_of(specs, self._nest)
         self._unmapped = members.copy()
         self._reserved = all(leaf.rows is not None for leaf in self._leaves)
         self._complete = False

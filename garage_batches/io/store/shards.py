@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.batches.concatenation import join_all
 from garage_batches.batches.construction import adopt, check_arguments, report_strays
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
@@ -182,7 +183,7 @@ def read_shards(
         where = folder / group[0].name if len(group) == 1 else folder
         parts.append(checked(where, cls, arguments | {"env_spec": env_spec}, strays))
     report_strays(strays if warn else [])
-    return parts[0] if len(parts) == 1 else cls.concatenate(*parts, fill_missing=True)
+    return join_all(parts)
 
 
 def checked(

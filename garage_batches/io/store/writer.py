@@ -1,22 +1,19 @@
 """Saving a batch at once, or a data set bit by bit."""
 
 import contextlib
-import itertools
 import warnings
 from typing import Any, Self
 
-import numpy as np
-
 from garage_batches.batches.base import BatchBase
+from garage_batches.batches.concatenation import join_all
 from garage_batches.batches.construction import on_host
-from garage_batches.batches.episodes import EpisodeBatch
+from garage_batches.batches.episodes import EpisodeBatch, no_episodes
+from garage_batches.batches.pieces import size_in_bytes, split_runs
 from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.core.arguments import type_of
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import DataWarning, StorageError
-from garage_batches.core.nest import leaves, map_leaves
-from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.io.store.folder import PathLike, Transaction
 from garage_batches.io.store.layout import take_apart
 from garage_batches.io.store.manifest import TYPES
@@ -173,10 +170,8 @@ class DatasetWriter:
             raise StorageError(f"The writer of {self._transaction.folder} is closed.")
 
     def _write_waiting(self) -> None:
-        if waiting := self._waiting:
-            join: Any = TrajectoryBatch.concatenate
-            runs = join(*waiting, fill_missing=True) if len(waiting) > 1 else waiting[0]
-            shard = write_shard(self._transaction.folder, runs)
+        if self._waiting:
+            shard = write_shard(self._transaction.folder, join_all(self._waiting))
             # Emptied first, so that an interrupt between the two cannot list the runs twice.
             whole, self._whole, self._waiting, self._waiting_bytes = self._whole, True, [], 0
             self._transaction.add(EpisodeBatch if whole else TrajectoryBatch, [shard])
@@ -184,26 +179,3 @@ class DatasetWriter:
     def _write(self, parts: list[Any], whole: bool) -> None:
         shards = [write_shard(self._transaction.folder, part) for part in parts]
         self._transaction.add(EpisodeBatch if whole else TrajectoryBatch, shards)
-
-
-def size_in_bytes(batch: Any) -> int:
-    """The size of a numpy batch's arrays."""
-    return sum(x.nbytes for _, x in leaves(contents(batch)))
-
-
-def split_runs(batch: Any, size: int) -> list[Any]:
-    """Views of a run batch that each take about `size` bytes, or one run if that is more."""
-    steps = max(1, int(min(size / max(1, size_in_bytes(batch)), 1) * batch.num_steps))
-    cuts = np.flatnonzero(np.diff(batch._offsets[:-1] // steps)) + 1
-    return [batch[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(batch)])]
-
-
-def no_episodes(env_spec: EnvSpec) -> EpisodeBatch:
-    """An empty batch, in the spaces' own dtypes."""
-    fields: dict[str, Any] = {
-        field.name: map_leaves(lambda leaf: np.empty((0, *leaf.shape), leaf.dtype), specs)
-        if (specs := field.specs(env_spec)) is not None
-        else {}
-        for field in schema(EpisodeBatch)
-    }
-    return trusted(EpisodeBatch, env_spec, fields)

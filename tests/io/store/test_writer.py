@@ -44,7 +44,7 @@ def test_small_batches_are_joined_and_large_ones_divided(tmp_path):
         for episode in EPISODES:
             writer.append(episode)
         writer.append(EPISODES)
-    assert [shard["rows"]["run"] for shard in manifest_of(tmp_path)["shards"]] == [3, 1, 1, 3, 2]
+    assert [shard["rows"]["run"] for shard in manifest_of(tmp_path)["shards"]] == [3, 1, 1] * 2
     assert gb.load(tmp_path) == gb.EpisodeBatch.concatenate(EPISODES, EPISODES)
 
 
