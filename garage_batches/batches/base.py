@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from garage_batches.batches import describing, indexing
 from garage_batches.batches.attributes import derived, infos_property
-from garage_batches.batches.concatenation import concatenate
+from garage_batches.batches.concatenation import WarnsOnInstance, concatenate
 from garage_batches.batches.construction import construct, copy_arguments
 from garage_batches.batches.typevars import ActT, ArrayT, Infos, ObsT
 from garage_batches.core import transfer
@@ -94,6 +94,9 @@ class BatchBase(Generic[ObsT, ActT, ArrayT]):
         and gets a bool companion `_key` that is true where it was present.
         """
         return concatenate(cls, batches, fill_missing)
+
+    if not TYPE_CHECKING:
+        concatenate = WarnsOnInstance(concatenate.__func__)
 
     @property
     def num_steps(self) -> int:

@@ -1,5 +1,6 @@
 """Joining whole batches."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from garage_batches.core.arrays import device_of
 from garage_batches.core.comparing import spec_difference
-from garage_batches.core.errors import BatchError
+from garage_batches.core.errors import BatchError, DataWarning, warn
 from garage_batches.core.joining import join_infos, join_leaves
 from garage_batches.core.nest import EMPTY, map_leaves
 from garage_batches.core.schema import schema, trusted
@@ -46,6 +47,22 @@ def concatenate(cls: type[B], batches: Sequence[Any], fill_missing: bool) -> B:
         else:
             fields[field.name] = map_leaves(join_leaves, specs, *parts)
     return trusted(cls, first.env_spec, fields)
+
+
+class WarnsOnInstance(classmethod):  # type: ignore[type-arg]
+    """The class method `concatenate`, with a warning for `a.concatenate(b)`, which leaves out a."""
+
+    def __get__(self, batch: Any, owner: Any = None) -> Any:
+        join = super().__get__(batch, owner)
+
+        def on_instance(*batches: Any, **options: Any) -> Any:
+            joined = join(*batches, **options)
+            if len(batches) == 1 and batches[0] is not batch and joined != batch:
+                name = type(batch).__name__
+                warn(f"a.concatenate(b) leaves out a. Use {name}.concatenate(a, b).", DataWarning)
+            return joined
+
+        return join if batch is None else functools.wraps(join)(on_instance)
 
 
 def join_all(batches: Sequence[Any]) -> Any:

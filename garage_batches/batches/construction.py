@@ -38,10 +38,7 @@ def check_arguments(
 
     Returns the fields by attribute name, defaults filled in, and the values outside a float Box.
     """
-    env_spec = arguments["env_spec"]
-    if not isinstance(env_spec, EnvSpec):
-        message = f"env_spec must be an EnvSpec, but is of type {type(env_spec).__name__}."
-        raise BatchError(message, "env_spec")
+    check_spec(env_spec := arguments["env_spec"])
     terminals = arguments.get("terminals")
     fields: dict[str, Nest] = {}
     entries: list[Entry] = []
@@ -67,6 +64,13 @@ def check_arguments(
         _check_agreement(terminals, fields["step_types"])
     cls._complete(fields)
     return fields, strays
+
+
+def check_spec(env_spec: object) -> None:
+    """Refuse a batch's `env_spec` if it is not one."""
+    if not isinstance(env_spec, EnvSpec):
+        message = f"env_spec must be an EnvSpec, but is of type {type(env_spec).__name__}."
+        raise BatchError(message, "env_spec")
 
 
 def _unbox_step_types(boxed: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from garage_batches.batches.construction import (
     adopt,
     check_arguments,
+    check_spec,
     copy_arguments,
     report_strays,
 )
@@ -31,6 +32,7 @@ def read_dicts(
     to_arguments: Callable[[EnvSpec, dict[str, Any]], dict[str, Any]] = lambda _, given: given,
 ) -> B:
     """Check each dict as a batch of its own, then join them. Errors count rows within a dict."""
+    check_spec(env_spec)
     parts: list[Any] = []
     strays: list[BatchError] = []
     used = {field.argument for field in schema(cls)} | {"env_spec", "terminals"}

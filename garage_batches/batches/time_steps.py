@@ -12,6 +12,7 @@ from garage_batches.batches.base import Batch
 from garage_batches.batches.construction import construct
 from garage_batches.batches.lists import read_dicts
 from garage_batches.batches.typevars import ActT, ArrayT, Infos, ObsT
+from garage_batches.core.arguments import type_of
 from garage_batches.core.checks import Sizes
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest
@@ -76,6 +77,8 @@ class TimeStepBatch(Batch[ObsT, ActT, ArrayT]):
     @staticmethod
     def from_episode_batch(batch: Batch[ObsT, ActT, ArrayT]) -> "TimeStepBatch[ObsT, ActT, ArrayT]":
         """garage's name for `batch.to_time_steps()`."""
+        if not hasattr(batch, "to_time_steps"):
+            raise TypeError(f"from_episode_batch() needs a batch, but got a {type_of(batch)}.")
         return batch.to_time_steps()
 
     from_trajectory_batch = from_episode_batch

@@ -14,6 +14,7 @@ from garage_batches.collect.inlet import Inlet, Strays
 from garage_batches.core import arrays
 from garage_batches.core.arrays import Array, is_tensor, library, nonzero, put, take, to_device
 from garage_batches.core.env_spec import EnvSpec, require_spec
+from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import trusted
 from garage_batches.core.spaces import make_leaf
@@ -104,7 +105,17 @@ class Tape:
                 "There is no first observation yet: a reset must come before a step."
             )
         self.clock.check_ready()
-        received = self.actions.receive(actions)
+        try:
+            received = self.actions.receive(actions)
+        except BatchError as error:
+            # The pairs that the policies of garage and Stable-Baselines3 return.
+            if (
+                type(actions) is tuple
+                and len(actions) == 2
+                and type(self.actions.specs) is not tuple
+            ):
+                error.args = (f"{error} An action and its info go in a PolicyStep, not a tuple.",)
+            raise
         for i, x in enumerate(received):
             received[i] = row = self._taken[i][self.filled]
             row[...] = x

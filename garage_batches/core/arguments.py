@@ -5,6 +5,11 @@ from typing import Any
 
 import numpy as np
 
+_REMEDIES = {
+    "Dataset": "dataset[:] reads it into a batch",
+    "WindowBatch": "pass the runs that its windows came from",
+}
+
 
 def is_integer(value: object) -> bool:
     """Whether `value` is a Python or numpy integer, and not a bool."""
@@ -38,4 +43,4 @@ def choose(name: str, value: object, *allowed: object) -> None:
 def type_of(value: object) -> str:
     """The type of what came in place of a batch, for an error, with the remedy if there is one."""
     name = type(value).__name__
-    return f"{name} (dataset[:] reads it into a batch)" if name == "Dataset" else name
+    return f"{name} ({_REMEDIES[name]})" if name in _REMEDIES else name

@@ -58,6 +58,8 @@ class EnvSpec:
     def from_env(cls, env: Any) -> Self:
         """Read the spec of a single environment, or of one member of a vector environment."""
         prefix = "single_" if hasattr(env, "single_observation_space") else ""
+        if not hasattr(env, f"{prefix}observation_space"):
+            raise TypeError(f"from_env() needs an environment, but got a {type(env).__name__}.")
         return cls(
             getattr(env, f"{prefix}observation_space"),
             getattr(env, f"{prefix}action_space"),

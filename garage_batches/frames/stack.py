@@ -8,7 +8,7 @@ from gymnasium.vector import VectorEnv
 
 from garage_batches.batches.construction import report_strays
 from garage_batches.batches.runs import RunBatch
-from garage_batches.core.arguments import choose, positive
+from garage_batches.core.arguments import choose, positive, type_of
 from garage_batches.core.arrays import Array, is_tensor, ranges, to_host
 from garage_batches.core.checks import Entry, find_arrays
 from garage_batches.core.converting import copy_to_numpy
@@ -69,7 +69,7 @@ class FrameStack:
         if not isinstance(batch, RunBatch):
             raise TypeError(
                 f"apply() needs a TrajectoryBatch or an EpisodeBatch, not a "
-                f"{type(batch).__name__}. A segment has to_trajectories()."
+                f"{type_of(batch)}. A segment has to_trajectories()."
             )
         fields = contents(batch)
         if not is_tensor(batch.rewards):

@@ -24,6 +24,8 @@ from garage_batches.core.values import check_leaf
 
 def matching_arrays(specs: Nest, nest: Nest, name: str) -> dict[KeyPath, Array]:
     """The arrays of `nest` by path, which must be the paths of `specs` and end in their shapes."""
+    if hasattr(nest, "env_spec"):
+        raise TypeError("This takes arrays, not a batch: pass batch.observations or batch.actions.")
     wanted = dict(leaves(specs))
     found = dict(leaves(nest))
     for path in wanted | found:

@@ -81,6 +81,8 @@ class Normalizer:
 
     def merge(self, other: "Normalizer") -> Self:
         """The normalizer that fitting both sets of steps together would give."""
+        if not isinstance(other, Normalizer):
+            raise TypeError(f"merge() needs a Normalizer, but got a {type(other).__name__}.")
         ours, theirs = (
             {place(n.field, path): getattr(x, "shape", None) for path, x in leaves(n.mean)}
             for n in (self, other)
@@ -109,8 +111,6 @@ class Normalizer:
         return self._apply(lambda x, mean, scale: x * scale + mean, nest)
 
     def _apply(self, formula: Callable[[Array, Array, Array], Array], nest: Nest) -> Nest:
-        if hasattr(nest, "env_spec"):
-            raise TypeError(f"A Normalizer takes arrays, not a batch: pass batch.{self.field}.")
         found = matching_arrays(self.mean, nest, self.field)
 
         def convert(path: KeyPath, mean: Array, variance: Array) -> Array:

@@ -63,7 +63,7 @@ def sequence_minibatches(
     if not isinstance(segment, (SegmentBatch, RunBatch)):
         raise TypeError(
             "sequence_minibatches() needs steps in order (a segment or a run batch), but got a "
-            f"{type(segment).__name__}."
+            f"{type_of(segment)}."
         )
     size = positive("num_envs", num_envs)
     order = np.random.default_rng(seed).permutation(len(segment))

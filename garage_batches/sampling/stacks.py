@@ -38,6 +38,8 @@ class Stacks:
     """
 
     def __init__(self, runs: Runs, frames: Frames, lookback: Nest = None) -> None:
+        if not hasattr(frames, "space"):
+            raise TypeError(f"frames must be like FrameStack(4), but is {frames!r:.80}.")
         self._runs, self._frames, self._lookback = runs, frames, lookback
         space = frames.space(runs.env_spec.observation_space)
         self.env_spec = attrs.evolve(runs.env_spec, observation_space=space)
