@@ -1,6 +1,8 @@
-"""Run the benchmarks, each in a process of its own, and rewrite their tables in the docs.
+"""Run benchmarks, each in a process of its own, and rewrite their rows in docs/benchmarks.md.
 
 python -m benchmarks [NAME ...]
+
+With no names it runs all but the two that need 25 GB of disk.
 """
 
 import re
@@ -9,20 +11,33 @@ import sys
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
-TABLE = re.compile(r"<!-- (?P<command>.+) -->\n(?:\|.*\n)*")
+TABLE = re.compile(r"^(\| Benchmark .*\n\|-.*\n)((?:\|.*\n)*)", re.MULTILINE)
+USUAL = ["batches", "targets", "collecting", "sampling", "storage", "converting", "ray_data"]
+LARGE = {"converting_10gb": "converting --gigabytes 10", "ray_10gb": "ray_data --large"}
+NAMES = [*USUAL, *LARGE]
 
 
-def refresh(table):
-    """A table stands under a comment that holds its module's name and arguments."""
-    name, *arguments = table["command"].split()
-    if sys.argv[1:] and name not in sys.argv[1:]:
-        return table[0]
-    command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
+def with_rows(page, name, rows):
+    """The page with these rows in place of the benchmark's old ones. The others stay."""
+    table = TABLE.search(page)
+    kept = [row for row in table[2].splitlines(keepends=True) if row.split()[1] != name]
+    rows = kept + [f"| {name} {row}\n" for row in rows]
+    rows.sort(key=lambda row: NAMES.index(row.split()[1]))
+    return page[: table.start(2)] + "".join(rows) + page[table.end(2) :]
+
+
+def measure(name):
+    module, *arguments = LARGE.get(name, name).split()
+    command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
     printed = subprocess.check_output(command, encoding="utf-8")
-    rows = "".join(line for line in printed.splitlines(keepends=True) if line.startswith("|"))
-    print(rows, flush=True)
-    return f"<!-- {table['command']} -->\n{rows}" if rows else table[0]
+    print(printed, flush=True)
+    return [line for line in printed.splitlines() if line.startswith("|")][2:]
 
 
 if __name__ == "__main__":
-    PAGE.write_text(TABLE.sub(refresh, PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    if unknown := set(sys.argv[1:]) - set(NAMES):
+        sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from {', '.join(NAMES)}.")
+    for name in sys.argv[1:] or USUAL:
+        if rows := measure(name):  # one that had to skip keeps its old rows
+            page = PAGE.read_text(encoding="utf-8")
+            PAGE.write_text(with_rows(page, name, rows), encoding="utf-8")

@@ -1,22 +1,24 @@
 """The Ray adapter on two local nodes of one CPU each, in a namespace that has only loopback.
 
 - collect: episodes of an environment that does a fixed amount of arithmetic at each step,
-  written to a folder, by two workers against one. The workers are warm. An episode takes about 1 s.
-  Two plain processes against one show what the machine itself allows.
+  written to a folder, with `concurrency=2` against `concurrency=1`. The workers are warm, and the
+  whole job is timed. An episode takes about 1 s. The same episodes in two plain processes against
+  one show what the machine itself allows. Of three rounds, the one with the median ratio is shown.
 - driver memory: the driver's peak resident memory, mapped files aside, while a stored set is read,
   mapped and written, and the copy audited. 1 GB against 0.1 GB, or with `--large` 10 GB against
-  1 GB, which needs 20 GB of disk.
+  1 GB, which needs 20 GB of disk and leaves out collecting.
 """
 
 import json
+import multiprocessing
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import threading
-import time
+from functools import partial
 from pathlib import Path
+from timeit import timeit
 
 import gymnasium
 
@@ -34,34 +36,34 @@ def heavy_env():
     return gymnasium.wrappers.TransformObservation(env, think, env.observation_space)
 
 
+def idle_policy():
+    return lambda _: 1
+
+
+def play(episodes):
+    gb.Collector(heavy_env(), idle_policy()).episodes(episodes)
+
+
 def collecting(gbr, folder):
-    def seconds(workers, episodes, share=1):
-        began = time.perf_counter()
-        options = {"concurrency": 1} if workers == 1 else {}  # the cluster has two
-        ds = gbr.collect(
-            heavy_env, lambda: lambda _: 1, episodes, seed=0, episodes_per_task=share, **options
-        )
+    def on_ray(episodes, share, workers):
+        options = {"seed": 0, "episodes_per_task": share, "concurrency": workers}
+        ds = gbr.collect(heavy_env, idle_policy, episodes, **options)
         gbr.write_dataset(ds, folder / str(workers))
-        return time.perf_counter() - began
 
-    seconds(2, 8)
-    for episodes, share in ((16, 1), (48, 3)):
-        two, one = (seconds(workers, episodes, share) for workers in (2, 1))
-        assert gb.load(folder / "1") == gb.load(folder / "2")
+    def two_against_one(work, job, target):
+        rounds = [[timeit(partial(job, n), number=1) for n in (2, 1)] for _ in range(3)]
+        two, one = sorted(rounds, key=lambda pair: pair[0] / pair[1])[1]
+        return Row(work, two, "one", one, target)
+
+    on_ray(8, 1, 2)
+    for episodes, share in ((48, 4), (24, 1)):
         work = f"collect {episodes} CPU-heavy episodes, {share} to a task, on two workers"
-        yield Row(work, two, "one worker", one, 1 / 1.6)
-
-
-def plain_processes():
-    def seconds(workers):
-        code = f"for _ in range({800 // workers}): sum(i * i for i in range(60_000))"
-        began = time.perf_counter()
-        for process in [subprocess.Popen([sys.executable, "-c", code]) for _ in range(workers)]:
-            process.wait()
-        return time.perf_counter() - began
-
-    two, one = map(min, zip(*[(seconds(2), seconds(1)) for _ in range(2)], strict=True))
-    return Row("the same arithmetic in two plain processes", two, "one process", one, None)
+        yield two_against_one(work, partial(on_ray, episodes, share), 1 / 1.6)
+        assert gb.load(folder / "1") == gb.load(folder / "2")
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        pool.map(play, [1, 1])
+        work = "collect 24 of them in two plain processes"
+        yield two_against_one(work, lambda n: pool.map(play, [24 // n] * n), None)
 
 
 def peak_resident_bytes(function):
@@ -102,8 +104,8 @@ def on_cluster(folder, gigabytes):
     with two_nodes(object_store_bytes=1 << 30):
         from garage_batches import ray as gbr
 
-        yield from collecting(gbr, folder)
-        yield plain_processes()
+        if gigabytes == 1:
+            yield from collecting(gbr, folder)
         less, more = (driver_memory(gbr, folder / "big", x) for x in (gigabytes / 10, gigabytes))
         work = f"Ray driver's memory for {gigabytes} GB"
         yield Row(work, more, f"for {gigabytes / 10:g} GB", less, 1.25, "B")

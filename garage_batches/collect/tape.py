@@ -109,11 +109,8 @@ class Tape:
             received = self.actions.receive(actions)
         except BatchError as error:
             # The pairs that the policies of garage and Stable-Baselines3 return.
-            if (
-                type(actions) is tuple
-                and len(actions) == 2
-                and type(self.actions.specs) is not tuple
-            ):
+            paired = type(actions) is tuple and len(actions) == 2
+            if paired and type(self.actions.specs) is not tuple:
                 error.args = (f"{error} An action and its info go in a PolicyStep, not a tuple.",)
             raise
         for i, x in enumerate(received):
