@@ -4,8 +4,12 @@ The data is 1,000,000 steps in 1,000 episodes, with 17 observation and 6 action 
 `x.copy()` of each array. Each derived result is computed from a batch that has nothing cached. The
 growth rows give the factor by which ten times the data multiplies the cost of one pass through
 construction, `to_time_steps`, `concatenate` and `gae`, beside the same factor for a copy.
+
+Importing is timed in a new process, from compiled bytecode as after an install. Ours includes
+gymnasium's. The round with the median ratio is shown.
 """
 
+import compileall
 import subprocess
 import sys
 
@@ -115,8 +119,9 @@ def import_seconds(module):
 
 
 def importing():
-    rounds = [[import_seconds(m) for m in ("garage_batches", "gymnasium")] for _ in range(9)]
-    ours, peer = np.min(rounds, axis=0)
+    compileall.compile_dir(gb.__path__[0], quiet=1)
+    rounds = [[import_seconds(m) for m in ("garage_batches", "gymnasium")] for _ in range(21)]
+    ours, peer = sorted(rounds, key=lambda pair: pair[0] / pair[1])[len(rounds) // 2]
     yield Row("`import garage_batches`", ours, "gymnasium", peer, 1.5)
 
 
