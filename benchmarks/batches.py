@@ -18,7 +18,15 @@ import torch
 from tensordict import TensorDict
 
 import garage_batches as gb
-from benchmarks.harness import Row, best_times, episode_arguments, peak_bytes, race, report
+from benchmarks.harness import (
+    Row,
+    best_times,
+    episode_arguments,
+    median_round,
+    peak_bytes,
+    race,
+    report,
+)
 from benchmarks.peers import torchrl_gae
 
 
@@ -121,8 +129,7 @@ def import_seconds(module):
 def importing():
     compileall.compile_dir(gb.__path__[0], quiet=1)
     rounds = [[import_seconds(m) for m in ("garage_batches", "gymnasium")] for _ in range(21)]
-    ours, peer = sorted(rounds, key=lambda pair: pair[0] / pair[1])[len(rounds) // 2]
-    yield Row("`import garage_batches`", ours, "gymnasium", peer, 1.5)
+    yield median_round("`import garage_batches`", rounds, "gymnasium", 1.5)
 
 
 def run():

@@ -20,9 +20,8 @@ import numpy as np
 from gymnasium import spaces
 
 import garage_batches as gb
-from benchmarks.harness import Row, episode_arguments, peak_bytes, race, report
-from garage_batches.core.nest import leaves
-from garage_batches.core.schema import contents
+from benchmarks.harness import Row, episode_arguments, median_round, peak_bytes, race, report
+from garage_batches.batches.pieces import size_in_bytes
 
 CALLS = 1024
 
@@ -86,8 +85,8 @@ def collecting():
     few, many = (times_per_call(n, "vector_entry_point", 11) for n in (8, 1024))
     for i, name in enumerate(("segment", "episodes"), 1):
         for work, times, target in (("8 sync", sync, 1.3), ("1,024 native", many, None)):
-            bare, ours = times[np.argsort(times[:, i] / times[:, 0])[len(times) // 2], [0, i]]
-            yield Row(f"`{name}`, {work} CartPoles, per call", ours, "bare stepping", bare, target)
+            label = f"`{name}`, {work} CartPoles, per call"
+            yield median_round(label, times[:, [i, 0]], "bare stepping", target)
         at_many, at_few = (np.median(times[:, i] - times[:, 0]) for times in (many, few))
         yield Row(f"`{name}`, overhead at 1,024 native CartPoles", at_many, "at 8", at_few, 2)
 
@@ -124,7 +123,7 @@ def memory():
             made.append(getattr(gb.Collector(env, policy, seed=0), method)(size))
 
         peak = peak_bytes(collect)
-        held = sum(x.nbytes for _, x in leaves(contents(made[0])))
+        held = size_in_bytes(made[0])
         yield Row(f"Peak memory, `{method}`, 8 {name}", peak, "the batch", held, 2.2, "B")
 
 

@@ -76,6 +76,12 @@ def race(work, ours, peer_name, peer, target, **options):
     return Row(work, mine, peer_name, theirs, target)
 
 
+def median_round(work, rounds, peer_name, target):
+    """The row for the one of `rounds`, each (ours, peer), that has the median ratio."""
+    ours, peer = sorted(rounds, key=lambda pair: pair[0] / pair[1])[len(rounds) // 2]
+    return Row(work, ours, peer_name, peer, target)
+
+
 def peak_bytes(function):
     """The most memory that Python and numpy held during a call, beyond what they held before."""
     tracemalloc.start()

@@ -23,7 +23,7 @@ from timeit import timeit
 import gymnasium
 
 import garage_batches as gb
-from benchmarks.harness import Row, episode_arguments, report
+from benchmarks.harness import Row, episode_arguments, median_round, report
 from tests.ray.cluster import run_isolated, two_nodes, why_unavailable
 
 
@@ -52,8 +52,7 @@ def collecting(gbr, folder):
 
     def two_against_one(work, job, target):
         rounds = [[timeit(partial(job, n), number=1) for n in (2, 1)] for _ in range(3)]
-        two, one = sorted(rounds, key=lambda pair: pair[0] / pair[1])[1]
-        return Row(work, two, "one", one, target)
+        return median_round(work, rounds, "one", target)
 
     on_ray(8, 1, 2)
     for episodes, share in ((48, 4), (24, 1)):
