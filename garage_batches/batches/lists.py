@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from garage_batches.batches.concatenation import concatenate
 from garage_batches.batches.construction import (
     adopt,
     check_arguments,
@@ -53,7 +54,7 @@ def read_dicts(
         adopt(parts[-1], env_spec, fields)
     if not parts:
         raise BatchError(f"The list of {noun}s is empty, but needs at least one dict.")
-    batch: B = parts[0].concatenate(*parts, fill_missing=True)
+    batch = concatenate(cls, parts, fill_missing=True)
     report_strays(strays)
     if ignored:
         warn(f"The {noun} keys {list(ignored)} are not fields, and were left out.", DataWarning)
