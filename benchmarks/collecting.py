@@ -21,7 +21,7 @@ from gymnasium import spaces
 
 import garage_batches as gb
 from benchmarks.harness import Row, episode_arguments, median_round, peak_bytes, race, report
-from garage_batches.batches.pieces import size_in_bytes
+from garage_batches.batches.runs import size_in_bytes
 
 CALLS = 1024
 

@@ -1,33 +1,27 @@
 """Frozen, checked batches of reinforcement-learning experience."""
 
-from garage_batches import functional
+from garage_batches import functional, legacy
 from garage_batches.batches.base import Batch
-from garage_batches.batches.episodes import EpisodeBatch
-from garage_batches.batches.runs import RunBatch
+from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.single_steps import EnvStep, TimeStep
 from garage_batches.batches.time_steps import TimeStepBatch
-from garage_batches.batches.trajectories import TrajectoryBatch
-from garage_batches.collect import Collector, PolicyStep, Recorder, SegmentBuilder
+from garage_batches.batches.windows import WindowBatch
+from garage_batches.collect.builder import SegmentBuilder
+from garage_batches.collect.collector import Collector
+from garage_batches.collect.policy import PolicyStep
+from garage_batches.collect.recorder import Recorder
+from garage_batches.collect.replay import ReplayBuffer
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError
 from garage_batches.core.step_type import StepType
-from garage_batches.frames import FrameStack
-from garage_batches.io.formats import read, write
-from garage_batches.io.store import Dataset, DatasetWriter, load, save
-from garage_batches.sampling import (
-    Normalizer,
-    ReplayBuffer,
-    TransitionSampler,
-    WindowBatch,
-    WindowSampler,
-    flatten,
-    minibatches,
-    n_step,
-    relabel_goals,
-    sequence_minibatches,
-    train_val_split,
-)
+from garage_batches.formats.reading import read
+from garage_batches.formats.writing import write
+from garage_batches.sampling.minibatches import minibatches, sequence_minibatches, train_val_split
+from garage_batches.sampling.transitions import TransitionSampler, n_step
+from garage_batches.sampling.windows import WindowSampler
+from garage_batches.store.dataset import Dataset, load
+from garage_batches.store.writer import DatasetWriter, save
 from garage_batches.targets.batch_forms import (
     bootstrapped_returns,
     gae,
@@ -37,8 +31,14 @@ from garage_batches.targets.batch_forms import (
     vtrace,
 )
 from garage_batches.targets.normalizing import normalize_advantages
+from garage_batches.transforms.flatten import flatten
+from garage_batches.transforms.frame_stack import FrameStack
+from garage_batches.transforms.normalizer import Normalizer
+from garage_batches.transforms.relabel import relabel_goals
 
-__version__ = "0.1.0"
+legacy.register_old_modules()
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",

@@ -15,7 +15,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.io.store.crashes import JOBS, finish, kill_at_random, start
+from tests.store.crashes import JOBS, finish, kill_at_random, start
 
 CALLS = "%file,read,write,fsync,flock,close,fstat,fchmod,ftruncate,getdents64"
 FAULTS = ("error=EIO:when={}", "error=ENOSPC:when={}+", "signal=KILL:when={}")

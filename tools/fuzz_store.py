@@ -18,8 +18,8 @@ import zlib
 from pathlib import Path
 
 import garage_batches as gb
-from tests.io.store.samples import manifest_of, rewrite_manifest
-from tests.io.store.test_version_1 import KEPT
+from tests.store.samples import manifest_of, rewrite_manifest
+from tests.store.test_version_1 import KEPT
 
 ODD = [None, True, -1, 0, 1, 2, 3, 2**31, 2**63, 10**400, 0.5, 1e308, float("nan"), [], {}, [[]]]
 ODD += [[0], [1], [2**40], [0, 2**62], [1] * 70, [["a", "<f4"]], [["a", "|O"]], [["a", "<U0"]]]

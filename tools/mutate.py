@@ -267,7 +267,7 @@ if __name__ == "__main__":
     import pytest
 
     import garage_batches.torch  # noqa: F401 (loaded once, before the forks)
-    from garage_batches.targets import numba_backend
+    from garage_batches.targets.backends import numba as numba_backend
 
     # Compiled code gives no warning of an overflow, but numpy's scalars do.
     numba_backend._solve = np.errstate(all="ignore")(numba_backend._solve)

@@ -3,26 +3,24 @@
 import functools
 import inspect
 import types
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches import describing, indexing
-from garage_batches.batches.attributes import derived, infos_property
-from garage_batches.batches.concatenation import WarnsOnInstance, concatenate
-from garage_batches.batches.construction import construct, copy_arguments
-from garage_batches.batches.typevars import ActT, ArrayT, Infos, ObsT
+from garage_batches.batches import indexing
+from garage_batches.batches.concatenate import WarnsOnInstance, concatenate
+from garage_batches.batches.constructor import construct, copy_arguments
+from garage_batches.batches.summary import one_line, summarize
 from garage_batches.core import transfer
 from garage_batches.core.arrays import Array, device_of, is_tensor, to_device
-from garage_batches.core.checks import Entry, Sizes, check_arrays, find_arrays
-from garage_batches.core.comparing import first_difference
-from garage_batches.core.converting import copy_to_numpy
+from garage_batches.core.casts import copy_to_numpy
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.freezing import own
-from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.equality import first_difference
+from garage_batches.core.nest import Nest, map_leaves, same_leaves
+from garage_batches.core.ownership import freeze, own
 from garage_batches.core.schema import (
     REWARD,
     STEP_TYPE,
@@ -35,6 +33,42 @@ from garage_batches.core.schema import (
     trusted,
 )
 from garage_batches.core.step_type import TERMINAL, TIMEOUT
+from garage_batches.core.types import ActT, ArrayT, Infos, ObsT
+from garage_batches.core.validate import Entry, Sizes, check_arrays, find_arrays
+
+T = TypeVar("T")
+
+
+class derived(Generic[T]):
+    """A frozen property. It is cached, unless the batch holds tensors, which can change."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, batch: Any, owner: object = None) -> T:
+        if batch is None:
+            return self  # type: ignore[return-value]
+        value: T = map_leaves(freeze, self.compute(batch))
+        if not is_tensor(batch.rewards):
+            batch.__dict__[self.compute.__name__] = value
+        return value
+
+
+def infos_property(name: str) -> Any:
+    """The attribute for an infos field.
+
+    A batch stores a read-only copy of the dict that it was given. It hands the caller's own dict
+    back for as long as that holds the same arrays, and its copy from then on.
+    """
+
+    def read(batch: Any) -> Any:
+        stored = batch.__dict__[name]
+        given = batch.__dict__.get("_given", {}).get(name)
+        return given if given is not None and same_leaves(given, stored) else stored
+
+    return property(read)
+
 
 if TYPE_CHECKING:
     from garage_batches.batches.time_steps import TimeStepBatch
@@ -207,10 +241,10 @@ class BatchBase(Generic[ObsT, ActT, ArrayT]):
 
     def summary(self) -> str:
         """Sizes, endings, reward statistics and the shape of every array, as text."""
-        return describing.summarize(self)
+        return summarize(self)
 
     def __repr__(self) -> str:
-        return describing.one_line(self)
+        return one_line(self)
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not type(self):

@@ -18,8 +18,8 @@ from garage_batches.core.arrays import (
     take,
     to_host,
 )
-from garage_batches.core.freezing import freeze
 from garage_batches.core.nest import EMPTY, FrozenDict, Nest, map_leaves
+from garage_batches.core.ownership import freeze
 
 
 def resolve(key: Any, size: int) -> Array:

@@ -6,21 +6,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from garage_batches.batches.concatenation import concatenate
-from garage_batches.batches.construction import (
+from garage_batches.batches.concatenate import concatenate
+from garage_batches.batches.constructor import (
     adopt,
     check_arguments,
     check_spec,
     copy_arguments,
     report_strays,
 )
-from garage_batches.core.checks import Entry, check_arrays, find_arrays
-from garage_batches.core.comparing import equal_values
-from garage_batches.core.converting import copy_to_numpy
+from garage_batches.core.casts import copy_to_numpy
 from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.equality import equal_values
 from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
 from garage_batches.core.nest import MAX_DEPTH, Nest, in_order_of, leaves, map_leaves
 from garage_batches.core.schema import FLAG, Field, schema
+from garage_batches.core.validate import Entry, check_arrays, find_arrays
 
 B = TypeVar("B")
 

@@ -1,7 +1,7 @@
-"""What the two run types share: runs of consecutive steps, end to end on one axis."""
+"""Runs of consecutive steps, end to end on one axis: whole episodes, or any trajectories."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import attrs
@@ -9,21 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches import indexing, lists
-from garage_batches.batches.attributes import derived, infos_property
-from garage_batches.batches.base import Batch
+from garage_batches.batches.base import Batch, derived, infos_property
+from garage_batches.batches.constructor import construct
 from garage_batches.batches.time_steps import TimeStepBatch
-from garage_batches.batches.typevars import ActT, ArrayT, Infos, ObsT
 from garage_batches.core import arrays
-from garage_batches.core.arrays import Array
-from garage_batches.core.checks import Sizes
+from garage_batches.core.arrays import Array, device_of, take, to_device
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError
-from garage_batches.core.freezing import freeze
-from garage_batches.core.joining import join_leaves
-from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.core.schema import LENGTH, along, schema, trusted
+from garage_batches.core.layout import join_leaves
+from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.ownership import freeze
+from garage_batches.core.schema import FLAG, LENGTH, along, contents, schema, trusted
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, StepType
+from garage_batches.core.types import ActT, ArrayT, Infos, ObsT
+from garage_batches.core.validate import Sizes
 from garage_batches.core.values import check_leaf
 
 T = TypeVar("T")
@@ -252,3 +252,139 @@ def _misplaced(step_types: NDArray[Any], offsets: NDArray[np.int64], name: str) 
         name,
         row=row,
     )
+
+
+@attrs.frozen(init=False, eq=False, repr=False, slots=False, kw_only=True)
+class EpisodeBatch(RunBatch[ObsT, ActT, ArrayT]):
+    """Runs that each begin at a reset and end TERMINAL or TIMEOUT. `RunBatch` lists the fields."""
+
+    _unit = "episode"
+
+    def __init__(
+        self,
+        *,
+        env_spec: EnvSpec,
+        observations: ObsT,
+        last_observations: ObsT,
+        actions: ActT,
+        rewards: NDArray[Any],
+        lengths: NDArray[Any],
+        step_types: NDArray[Any] | None = None,
+        terminals: NDArray[np.bool_] | None = None,
+        env_infos: Infos | None = None,
+        agent_infos: Infos | None = None,
+        episode_infos: Infos | None = None,
+    ) -> None:
+        construct(self, locals())
+
+    @classmethod
+    def _check_endings(cls, ended: NDArray[np.bool_], lasts: NDArray[np.int64], name: str) -> None:
+        if np.count_nonzero(ended) != len(ended):
+            run = int(ended.argmin())
+            raise BatchError(
+                f"{name} does not end episode {run} at its last step, row {lasts[run]}, but every "
+                "episode must end TERMINAL or TIMEOUT. TrajectoryBatch holds runs that were cut.",
+                name,
+                row=int(lasts[run]),
+            )
+
+    def _read_rows(self, name: str, rows: Array) -> Nest:
+        if name == "from_reset":
+            return to_device(np.ones(rows.shape, bool), device_of(self.rewards))
+        return super()._read_rows(name, rows)
+
+    def to_trajectories(self) -> "TrajectoryBatch[ObsT, ActT, ArrayT]":
+        """The same runs as a `TrajectoryBatch`, sharing the arrays."""
+
+        from_reset = self._read_rows("from_reset", self.lengths)
+        return trusted(TrajectoryBatch, self.env_spec, contents(self) | {"from_reset": from_reset})
+
+
+def no_episodes(env_spec: EnvSpec) -> EpisodeBatch:
+    """An empty batch, in the spaces' own dtypes."""
+    fields: dict[str, Any] = {
+        field.name: map_leaves(lambda leaf: np.empty((0, *leaf.shape), leaf.dtype), specs)
+        if (specs := field.specs(env_spec)) is not None
+        else {}
+        for field in schema(EpisodeBatch)
+    }
+    return trusted(EpisodeBatch, env_spec, fields)
+
+
+@attrs.frozen(init=False, eq=False, repr=False, slots=False, kw_only=True)
+class TrajectoryBatch(RunBatch[ObsT, ActT, ArrayT]):
+    """Runs of consecutive steps, each terminated, timed out or cut (its last step ends nothing).
+
+    `RunBatch` lists the other fields.
+
+    Attributes:
+        from_reset: [R] bools, false for a run that begins in mid-episode. All true by default.
+    """
+
+    from_reset: ArrayT = attrs.field(metadata=along("run", FLAG))
+
+    _unit = "run"
+
+    def __init__(
+        self,
+        *,
+        env_spec: EnvSpec,
+        observations: ObsT,
+        last_observations: ObsT,
+        actions: ActT,
+        rewards: NDArray[Any],
+        lengths: NDArray[Any],
+        step_types: NDArray[Any] | None = None,
+        terminals: NDArray[np.bool_] | None = None,
+        env_infos: Infos | None = None,
+        agent_infos: Infos | None = None,
+        episode_infos: Infos | None = None,
+        from_reset: NDArray[np.bool_] | None = None,
+    ) -> None:
+        construct(self, locals())
+
+    @classmethod
+    def _complete(cls, fields: dict[str, Nest]) -> None:
+        if fields["from_reset"] is None:
+            fields["from_reset"] = np.ones(len(fields["lengths"]), bool)
+        super()._complete(fields)
+
+    def to_episodes(self) -> EpisodeBatch[ObsT, ActT, ArrayT]:
+        """The runs that both begin at a reset and end. The others are left out."""
+        ends = self.terminals | self.timeouts  # type: ignore[operator]
+        whole = take(ends, self._offsets[1:] - 1) & self.from_reset
+        fields = contents(self if whole.all() else self[whole])
+        del fields["from_reset"]
+        return trusted(EpisodeBatch, self.env_spec, fields)
+
+    @classmethod
+    def from_trajectory_list(cls, env_spec: EnvSpec, paths: Iterable[Mapping[str, Any]]) -> Self:
+        """garage's older name for `from_list`."""
+        return cls.from_list(env_spec, paths)
+
+    def to_trajectory_list(self) -> list[dict[str, Any]]:
+        """As `to_list`, and each path also has `dones`: true at a termination, not a time-out."""
+        paths = zip(self.to_list(), self._by_run(self.terminals), strict=True)
+        return [path | {"dones": dones} for path, dones in paths]
+
+
+def spans(offsets: NDArray[np.int64], rows: int) -> Iterator[slice]:
+    """Slices of runs, each of one run or of at most `rows` rows. No runs give one empty slice."""
+    start, count = 0, len(offsets) - 1
+    while True:
+        stop = int(np.searchsorted(offsets, offsets[start] + rows, "right")) - 1
+        stop = min(max(stop, start + 1), count)
+        yield slice(start, stop)
+        if (start := stop) == count:
+            return
+
+
+def size_in_bytes(batch: Any) -> int:
+    """The size of a numpy batch's arrays."""
+    return sum(x.nbytes for _, x in leaves(contents(batch)))
+
+
+def split_runs(batch: Any, size: int) -> list[Any]:
+    """Views of a run batch that each take about `size` bytes, or one run if that is more."""
+    steps = int(min(size / max(1, size_in_bytes(batch)), 1) * batch.num_steps)
+    return [batch[span] for span in spans(batch._offsets, steps)]

@@ -7,22 +7,21 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches.attributes import derived
-from garage_batches.batches.base import BatchBase
-from garage_batches.batches.construction import construct
+from garage_batches.batches.base import BatchBase, derived
+from garage_batches.batches.constructor import construct
+from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.batches.time_steps import TimeStepBatch
-from garage_batches.batches.trajectories import TrajectoryBatch
-from garage_batches.batches.typevars import ActT, ArrayT, Infos, ObsT
 from garage_batches.core import arrays
 from garage_batches.core.arrays import Array, merge_leading, nonzero, take
-from garage_batches.core.checks import Sizes
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError
-from garage_batches.core.joining import join_leaves
+from garage_batches.core.layout import join_leaves
 from garage_batches.core.nest import EMPTY, Nest, map_leaves
 from garage_batches.core.schema import FLAG, STEP_TYPE, along, schema, trusted
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import FIRST, MID, TERMINAL
+from garage_batches.core.types import ActT, ArrayT, Infos, ObsT
+from garage_batches.core.validate import Sizes
 from garage_batches.core.values import check_leaf
 
 

@@ -4,10 +4,10 @@ from typing import Any, Generic, Self
 
 import attrs
 
-from garage_batches.batches.typevars import ActT, Infos, ObsT
-from garage_batches.core.comparing import equal_objects
 from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.equality import equal_objects
 from garage_batches.core.step_type import StepType
+from garage_batches.core.types import ActT, Infos, ObsT
 
 
 class _Step:

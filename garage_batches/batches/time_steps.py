@@ -7,17 +7,16 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches.attributes import infos_property
-from garage_batches.batches.base import Batch
-from garage_batches.batches.construction import construct
+from garage_batches.batches.base import Batch, infos_property
+from garage_batches.batches.constructor import construct
 from garage_batches.batches.lists import read_dicts
-from garage_batches.batches.typevars import ActT, ArrayT, Infos, ObsT
 from garage_batches.core.arguments import type_of
-from garage_batches.core.checks import Sizes
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import DISCOUNT, along, contents
 from garage_batches.core.step_type import StepType
+from garage_batches.core.types import ActT, ArrayT, Infos, ObsT
+from garage_batches.core.validate import Sizes
 
 
 @attrs.frozen(init=False, eq=False, repr=False, slots=False, kw_only=True)

@@ -7,8 +7,8 @@ from typing import NoReturn
 import garage_batches
 from garage_batches.cli import inspecting, producing
 from garage_batches.cli.terminal import complain
-from garage_batches.io.formats.detecting import FORMATS
-from garage_batches.io.formats.writing import WRITABLE
+from garage_batches.formats.detecting import FORMATS
+from garage_batches.formats.writing import WRITABLE
 
 
 class _Parser(argparse.ArgumentParser):

@@ -4,16 +4,15 @@ import json
 from argparse import Namespace
 from typing import Any
 
+from garage_batches.audit.checks import Audit
+from garage_batches.audit.findings import Finding, Findings, misfits
+from garage_batches.audit.statistics import Statistics
 from garage_batches.cli.opening import open_reader
 from garage_batches.cli.plotting import new_figure, plot
 from garage_batches.cli.terminal import complain, one_line
 from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import leaves
-from garage_batches.io.audit import Audit
-from garage_batches.io.findings import Finding, Findings
-from garage_batches.io.formats.faults import InvalidData
-from garage_batches.io.misfits import misfits
-from garage_batches.io.statistics import Statistics
+from garage_batches.formats.faults import InvalidData
 
 
 def info(arguments: Namespace) -> int:

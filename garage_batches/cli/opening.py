@@ -12,7 +12,7 @@ import gymnasium
 
 from garage_batches.cli.terminal import WrongCall, progress
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.io.formats.reading import Reader
+from garage_batches.formats.reading import Reader
 
 
 @contextlib.contextmanager

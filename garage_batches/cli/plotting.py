@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from garage_batches.audit.statistics import ENDINGS, Statistics
 from garage_batches.cli.terminal import WrongCall
-from garage_batches.core.extras import require
-from garage_batches.io.statistics import ENDINGS, Statistics
+from garage_batches.core.errors import require
 
 # One for each ending, told apart with any kind of colour vision.
 _COLOURS = ("#D55E00", "#0072B2", "#999999")

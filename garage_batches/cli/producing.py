@@ -14,9 +14,9 @@ from garage_batches.cli.opening import find_policy, make_env, open_reader
 from garage_batches.cli.terminal import WrongCall, one_line, progress
 from garage_batches.collect.collector import Collector
 from garage_batches.core.errors import BatchError, StorageError
-from garage_batches.io.formats.reading import OnInvalid, Reader
-from garage_batches.io.formats.writing import write_stream
-from garage_batches.io.store.writer import DatasetWriter
+from garage_batches.formats.reading import OnInvalid, Reader
+from garage_batches.formats.writing import write_stream
+from garage_batches.store.writer import DatasetWriter
 
 _BY_SUFFIX = {".hdf5": "d4rl", ".h5": "d4rl", ".parquet": "parquet"}
 _FLUSH_SECONDS = 30

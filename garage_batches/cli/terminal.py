@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 
-from garage_batches.core.extras import require
+from garage_batches.core.errors import require
 
 
 class WrongCall(Exception):

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.collect.autoreset import Autoreset
 from garage_batches.collect.policy import check_info
-from garage_batches.collect.tape import Tape
+from garage_batches.collect.step_buffer import Tape
 from garage_batches.core.arguments import positive
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError

@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from garage_batches.batches.episodes import EpisodeBatch
+from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
-from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.collect.autoreset import Autoreset
 from garage_batches.collect.policy import split_step
 from garage_batches.collect.run_log import RunLog
-from garage_batches.collect.tape import Tape
+from garage_batches.collect.step_buffer import Tape
 from garage_batches.core.arguments import positive
 from garage_batches.core.arrays import is_tensor
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.extras import require
+from garage_batches.core.errors import require
 from garage_batches.core.nest import leaves
 
 

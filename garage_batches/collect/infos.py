@@ -8,7 +8,7 @@ import numpy as np
 from garage_batches.core import arrays
 from garage_batches.core.arrays import Array, is_tensor, library, nonzero, put, take, to_device
 from garage_batches.core.errors import DataWarning, KeyPath, place, warn
-from garage_batches.core.joining import holding
+from garage_batches.core.layout import holding
 from garage_batches.core.nest import MAX_DEPTH
 
 

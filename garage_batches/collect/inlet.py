@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.collect.autoreset import Autoreset
-from garage_batches.collect.sieve import Sieve
 from garage_batches.core.arrays import (
     Array,
     is_tensor,
@@ -15,12 +14,12 @@ from garage_batches.core.arrays import (
     to_host,
     zeros_on,
 )
-from garage_batches.core.checks import matching_keys
-from garage_batches.core.converting import copy_to_numpy
+from garage_batches.core.casts import copy_to_numpy
 from garage_batches.core.errors import BatchError, BoundsWarning, KeyPath, place, warn
 from garage_batches.core.nest import Nest, leaves, with_leaves
 from garage_batches.core.spaces import Leaf
-from garage_batches.core.values import check_leaf
+from garage_batches.core.validate import matching_keys
+from garage_batches.core.values import Sieve, check_leaf
 
 Strays = Literal["refuse", "warn", "keep"]
 """What to do about a value outside a float Box."""

@@ -7,11 +7,11 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 from numpy.typing import DTypeLike
 
-from garage_batches.batches.trajectories import TrajectoryBatch
+from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.collect.autoreset import Autoreset
 from garage_batches.collect.policy import split_step
 from garage_batches.collect.run_log import RunLog
-from garage_batches.collect.tape import Tape
+from garage_batches.collect.step_buffer import Tape
 from garage_batches.core.env_spec import EnvSpec
 
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches.trajectories import TrajectoryBatch
+from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.collect.infos import InfoTable
-from garage_batches.collect.tape import Tape, opaque_rows
+from garage_batches.collect.step_buffer import Tape, opaque_rows
 from garage_batches.core.arrays import Array, Rows, nonzero, offsets_of, put, ranges, take
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import schema, trusted

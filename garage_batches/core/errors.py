@@ -1,9 +1,11 @@
-"""The package's exceptions and warnings, and how their texts name a place."""
+"""The package's exceptions and warnings, and the error for a missing extra."""
 
+import importlib
 import sys
 import warnings
 from collections.abc import Hashable
 from types import FrameType
+from typing import Any
 
 KeyPath = tuple[Hashable, ...]
 
@@ -50,3 +52,14 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "garage_batches":
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
+
+
+def require(module: str, extra: str) -> Any:
+    """Import `module`, or raise an ImportError that names the extra which provides it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs {module}, which could not be imported ({error}). It comes with the "
+            f"'{extra}' extra: run pip install \".[{extra}]\" in a checkout of garage_batches."
+        ) from error

@@ -9,8 +9,8 @@ import numpy as np
 
 from garage_batches.core.arrays import Array
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.freezing import freeze
 from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.ownership import freeze
 from garage_batches.core.spaces import Leaf, make_leaf
 
 B = TypeVar("B")

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from garage_batches.core.arrays import Array, fits_torch, is_tensor, to_device, to_host, torch_dtype
-from garage_batches.core.extras import require
+from garage_batches.core.errors import require
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import contents, rebuild
 

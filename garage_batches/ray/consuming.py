@@ -8,18 +8,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from garage_batches.batches.episodes import EpisodeBatch, no_episodes
-from garage_batches.batches.runs import RunBatch
+from garage_batches.audit.checks import Audit
+from garage_batches.audit.findings import Finding
+from garage_batches.audit.statistics import Statistics
+from garage_batches.batches.runs import EpisodeBatch, RunBatch, no_episodes
 from garage_batches.core.arguments import choose, positive
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.io.audit import Audit
-from garage_batches.io.findings import Finding
-from garage_batches.io.statistics import Statistics
-from garage_batches.io.store.folder import PathLike, Transaction
-from garage_batches.io.store.shards import check_sizes, write_shard
+from garage_batches.core.types import Seed
 from garage_batches.ray.rows import join, to_batch, to_table
 from garage_batches.ray.stages import final_stage, map_stage, require_cluster
-from garage_batches.sampling.drawing import Seed
+from garage_batches.store.shards import check_sizes, write_shard
+from garage_batches.store.system import PathLike
+from garage_batches.store.transaction import Transaction
 
 
 def map_episodes(ds: Any, fn: Callable[[Any], RunBatch[Any, Any, Any]], **options: Any) -> Any:

@@ -12,12 +12,12 @@ import numpy as np
 
 from garage_batches.collect.collector import Collector
 from garage_batches.core.arguments import positive
-from garage_batches.io.store.dataset import Dataset
-from garage_batches.io.store.folder import PathLike
-from garage_batches.io.store.layout import Layout, conformed
-from garage_batches.io.store.manifest import layouts_of
-from garage_batches.io.store.shards import read_shards
 from garage_batches.ray.stages import require_cluster, source_stage
+from garage_batches.store.dataset import Dataset
+from garage_batches.store.layout import Layout, conformed
+from garage_batches.store.manifest import layouts_of
+from garage_batches.store.shards import read_shards
+from garage_batches.store.system import PathLike
 
 
 def read_dataset(path: PathLike, **options: Any) -> Any:

@@ -14,19 +14,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches.concatenation import join_all
-from garage_batches.batches.construction import on_host
-from garage_batches.batches.episodes import EpisodeBatch
-from garage_batches.batches.runs import RunBatch
-from garage_batches.batches.trajectories import TrajectoryBatch
+from garage_batches.batches.concatenate import join_all
+from garage_batches.batches.constructor import on_host
+from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.core.arrays import offsets_of
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.extras import require
+from garage_batches.core.errors import require
 from garage_batches.core.nest import map_leaves
-from garage_batches.io.store.layout import Layout, RowType, layout_from_json, take_apart
-from garage_batches.io.store.manifest import TYPES
-from garage_batches.io.store.shards import bytes_of, checked
-from garage_batches.io.store.spaces import spec_from_json, spec_to_json
+from garage_batches.store.layout import Layout, RowType, layout_from_json, take_apart
+from garage_batches.store.manifest import TYPES
+from garage_batches.store.shards import checked
+from garage_batches.store.spec_json import spec_from_json, spec_to_json
+from garage_batches.store.system import bytes_of
 
 pa = require("pyarrow", "ray")
 

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from garage_batches.core.extras import require
+from garage_batches.core.errors import require
 from garage_batches.ray.rows import SCHEMA, pa, to_batch, to_table
 
 ray = require("ray", "ray")

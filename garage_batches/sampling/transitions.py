@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.base import BatchBase
+from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
-from garage_batches.batches.trajectories import TrajectoryBatch
 from garage_batches.core.arguments import fraction, positive
 from garage_batches.core.arrays import (
     Array,
@@ -22,12 +22,13 @@ from garage_batches.core.arrays import (
 )
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import contents, rebuild, schema, trusted
-from garage_batches.core.source import RunSource
 from garage_batches.core.step_type import TERMINAL
-from garage_batches.sampling.drawing import Sampler, Seed
-from garage_batches.sampling.stacks import Frames, Stacks
-from garage_batches.sampling.window import Runs, ordered
+from garage_batches.core.table import RunSource
+from garage_batches.core.types import Seed
+from garage_batches.sampling.sampler import Sampler
 from garage_batches.targets.inputs import Placement, as_array
+from garage_batches.transforms.frame_stack import Frames, Stacks
+from garage_batches.transforms.gather import Runs, ordered
 
 # Rewards are summed in blocks of this many, so that memory does not grow with n_steps.
 _BLOCK = 1 << 16

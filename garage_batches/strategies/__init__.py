@@ -3,7 +3,7 @@
 Importing this module also lets `st.from_type` draw an `EnvSpec` or any type of batch.
 """
 
-from garage_batches.core.extras import require
+from garage_batches.core.errors import require
 
 require("hypothesis", "hypothesis")
 

@@ -9,17 +9,15 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from garage_batches.batches.base import Batch
-from garage_batches.batches.episodes import EpisodeBatch
-from garage_batches.batches.runs import RunBatch
+from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
-from garage_batches.batches.trajectories import TrajectoryBatch
+from garage_batches.batches.windows import WindowBatch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import map_leaves
 from garage_batches.core.schema import schema
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
-from garage_batches.sampling.window_batch import WindowBatch
-from garage_batches.sampling.window_sampler import WindowSampler
+from garage_batches.sampling.windows import WindowSampler
 from garage_batches.strategies.arrays import (
     FLOATS,
     INTEGERS,

@@ -11,8 +11,7 @@ from hypothesis.errors import InvalidArgument
 from numpy.typing import NDArray
 
 from garage_batches.batches.base import BatchBase
-from garage_batches.batches.episodes import EpisodeBatch
-from garage_batches.batches.runs import RunBatch
+from garage_batches.batches.runs import EpisodeBatch, RunBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arrays import is_tensor
 from garage_batches.core.errors import KeyPath

@@ -7,8 +7,8 @@ import numpy as np
 
 from garage_batches.core.arguments import fraction
 from garage_batches.core.arrays import Array, is_tensor, library
-from garage_batches.targets.array_backend import zero_where
 from garage_batches.targets.backends import Backend, solve
+from garage_batches.targets.backends.arrays import zero_where
 from garage_batches.targets.problems import Posed
 
 A = TypeVar("A")

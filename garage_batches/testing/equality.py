@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.base import BatchBase
-from garage_batches.core.comparing import equal_values, first_difference
+from garage_batches.core.equality import equal_values, first_difference
 
 
 def assert_batches_equal(

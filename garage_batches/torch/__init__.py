@@ -1,6 +1,6 @@
 """The torch adapter. It needs the `torch` extra."""
 
-from garage_batches.core.extras import require
+from garage_batches.core.errors import require
 
 require("torch", "torch")
 

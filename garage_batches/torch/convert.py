@@ -5,14 +5,13 @@ from typing import Any, TypeAlias, overload
 import torch
 
 from garage_batches.batches.base import BatchBase
-from garage_batches.batches.construction import on_host
-from garage_batches.batches.episodes import EpisodeBatch
+from garage_batches.batches.constructor import on_host
+from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
-from garage_batches.batches.trajectories import TrajectoryBatch
+from garage_batches.batches.windows import WindowBatch
 from garage_batches.core.arguments import type_of
 from garage_batches.core.transfer import to_arrays, to_tensors
-from garage_batches.sampling.window_batch import WindowBatch
 
 TensorTimeStepBatch: TypeAlias = TimeStepBatch[Any, Any, torch.Tensor]
 TensorTrajectoryBatch: TypeAlias = TrajectoryBatch[Any, Any, torch.Tensor]

@@ -11,7 +11,7 @@ from garage_batches.core.arguments import positive
 from garage_batches.core.arrays import Rows, is_tensor
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import contents
-from garage_batches.sampling.drawing import Sampler
+from garage_batches.sampling.sampler import Sampler
 
 MAX_WORKERS = 255
 """The most workers that one loader may have."""

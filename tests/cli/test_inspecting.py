@@ -7,7 +7,7 @@ import pytest
 
 import garage_batches as gb
 from tests.builders import two_episodes
-from tests.io.formats.files import d4rl, minari_set
+from tests.formats.files import d4rl, minari_set
 
 
 @pytest.fixture

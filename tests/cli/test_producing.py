@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from tests.io.formats.files import d4rl, seen
+from tests.formats.files import d4rl, seen
 
 POLICIES = """
 calls = 0

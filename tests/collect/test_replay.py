@@ -1,49 +1,128 @@
-import gymnasium as gym
+import pickle
+
+import numpy as np
+import pytest
+from gymnasium import spaces
 from hypothesis import given
+from hypothesis import strategies as st
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
-from garage_batches.core.nest import map_leaves
-from tests.collect.envs import without_infos
-
-EPISODES = gbst.episode_batches(min_size=1, infos=False, exact_dtypes=True)
+from tests.builders import SCALAR_SPEC, assert_frozen, two_episodes
+from tests.sampling.plain import chi_square, numbered, segment
 
 
-def row(nest, index):
-    return map_leaves(lambda x: x[index], nest)
+def filled(capacity, *batches, **options):
+    ring = gb.ReplayBuffer(batches[0].env_spec, capacity, seed=0)
+    for batch in batches:
+        ring.add(batch, **options)
+    return ring
 
 
-class Replay(gym.Env):
-    """Plays the episodes of a batch, and knows the action that comes next."""
-
-    def __init__(self, batch):
-        self.observation_space = batch.env_spec.observation_space
-        self.action_space = batch.env_spec.action_space
-        self.batch, self.t = batch, 0
-
-    def act(self, observation):
-        return row(self.batch.actions, self.t)
-
-    def reset(self, *, seed=None, options=None):
-        return row(self.batch.observations, self.t % self.batch.num_steps), {}
-
-    def step(self, action):
-        batch, t = self.batch, self.t
-        self.t += 1
-        flags = batch.terminals[t], batch.timeouts[t]
-        return row(batch.next_observations, t), batch.rewards[t], *flags, {}
+def held(ring):
+    """Each step that the ring holds, in the order of the observations."""
+    sample = ring.sample_timesteps(50 * len(ring))
+    return sample[np.unique(sample.observations, return_index=True)[1]]
 
 
-def assert_same_steps(collected, batch):
-    """A drawn episode may open with MID, which a collector never writes."""
-    assert (collected.terminals == batch.terminals).all()
-    assert without_infos(collected).evolve(step_types=batch.step_types) == batch
+@pytest.mark.parametrize(
+    "batch",
+    [two_episodes(), numbered([2, 1, 2]), segment(), gb.n_step(two_episodes(), 2, gamma=0.5)],
+)
+def test_any_batch_comes_back_with_all_its_step_types(batch):
+    ring = filled(10, batch)
+    assert (len(ring), ring.capacity, ring.env_spec) == (batch.num_steps, 10, SCALAR_SPEC)
+    assert held(ring) == batch.to_time_steps()
 
 
-@given(EPISODES)
-def test_episodes_of_any_space_come_back(batch):
-    env = Replay(batch)
-    collector = gb.Collector(env, env.act, env_spec=batch.env_spec, reward_dtype="f8")
-    assert_same_steps(collector.episodes(len(batch)), batch)
-    env.t = 0
-    assert_same_steps(collector.segment(batch.num_steps).to_trajectories().to_episodes(), batch)
+@given(st.integers(1, 6), st.lists(st.integers(0, 9), max_size=6))
+def test_the_latest_steps_are_held_across_the_seam(capacity, sizes):
+    steps, ring, added = (
+        numbered([60]).to_time_steps(),
+        gb.ReplayBuffer(SCALAR_SPEC, capacity, seed=0),
+        0,
+    )
+    for size in sizes:
+        ring.add(steps[added : added + size])
+        added += size
+        assert len(ring) == min(added, capacity)
+        assert not added or held(ring) == steps[added - len(ring) : added]
+
+
+@given(gbst.time_step_batches(min_size=1))
+def test_any_spaces_and_infos(steps):
+    steps = steps.with_agent_infos(position=np.arange(len(steps)))
+    sample = filled(len(steps) + 1, steps, steps).sample_timesteps(10)
+    assert sample == steps[sample.agent_infos["position"]]
+
+
+def test_a_sample_does_not_change_when_the_ring_is_overwritten():
+    ring = filled(1, numbered([1]))
+    sample = ring.sample_timesteps(1)
+    ring.add(two_episodes())
+    assert sample.observations.tolist() == [1]
+    assert ring.sample_timesteps(3).observations.tolist() == [103] * 3
+    assert_frozen(sample)
+
+
+def test_steps_are_equally_likely():
+    drawn = filled(50, numbered([80])).sample_timesteps(50_000).observations
+    assert 0.5 < chi_square(drawn, dict.fromkeys(range(31, 81), 1)) < 1.7
+
+
+def test_a_wider_dtype_is_not_rounded():
+    narrow = numbered([2]).evolve(rewards=np.int8([1, 2]))
+    wide = two_episodes()[1].evolve(rewards=np.array([0.5, 16777217, 3]))
+    assert held(filled(4, narrow, wide)).rewards.tolist() == [2, 0.5, 16777217, 3]
+    assert held(filled(4, wide, narrow)).rewards.tolist() == [1, 2, 16777217, 3]
+
+
+def test_infos_that_come_and_go_are_refused_or_marked():
+    plain, rich = numbered([1]), two_episodes(env_infos={"cost": np.arange(7)})[1]
+    ring = filled(10, plain)
+    with pytest.raises(gb.BatchError, match=r"buffer.*env_infos\['cost'\].*fill_missing"):
+        ring.add(rich)
+    assert held(ring) == plain.to_time_steps()
+    for order in ((plain, rich), (rich, plain), (rich, plain, rich, plain)):
+        infos = held(filled(10, *order, fill_missing=True)).env_infos
+        assert infos["cost"].tolist() == [0, 4, 5, 6]
+        assert infos["_cost"].tolist() == [False, True, True, True]
+
+
+def test_the_stream_and_the_whole_buffer_can_be_saved():
+    ring = filled(5, two_episodes())
+    state, copied = ring.state_dict(), pickle.loads(pickle.dumps(ring))
+    first = ring.sample_timesteps(20)
+    ring.load_state_dict(state)
+    assert first == ring.sample_timesteps(20) == copied.sample_timesteps(20)
+    copied.add(numbered([1]))
+    assert held(copied).observations.tolist() == [1, 4, 101, 102, 103]
+
+
+def test_the_first_batch_settles_where_the_ring_is(torch, device):
+    a, b = two_episodes()
+    steps = two_episodes().to_time_steps()
+    assert held(filled(7, a, b.to(device))) == steps
+    sample = filled(7, a.to(device), b).sample_timesteps(30)
+    assert sample == steps[steps.observations.searchsorted(sample.observations.tolist())].to(device)
+
+
+def test_bad_requests():
+    ring = gb.ReplayBuffer(SCALAR_SPEC, 9)
+    with pytest.raises(ValueError, match="buffer is empty"):
+        ring.sample_timesteps(1)
+    ring.add(two_episodes())
+    with pytest.raises(ValueError, match="batch_size must be a positive integer"):
+        ring.sample_timesteps(0)
+    with pytest.raises(gb.BatchError, match="discounts"):
+        ring.add(gb.n_step(two_episodes(), 2, gamma=0.5))
+    other = gb.EnvSpec(SCALAR_SPEC.observation_space, spaces.Discrete(3))
+    with pytest.raises(gb.BatchError, match="action_space"):
+        ring.add(two_episodes().evolve(env_spec=other))
+    with pytest.raises(TypeError, match="got a dict"):
+        ring.add({})
+    assert len(ring) == 7
+    with pytest.raises(ValueError, match="capacity must be a positive integer"):
+        gb.ReplayBuffer(SCALAR_SPEC, 0)
+    with pytest.raises(TypeError, match="must be an EnvSpec"):
+        gb.ReplayBuffer(None, 1)

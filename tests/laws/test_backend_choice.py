@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from garage_batches.targets import array_backend, backends
+from garage_batches.targets import backends
+from garage_batches.targets.backends import arrays as array_backend
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_the_default_is_the_fastest_that_can_be_trusted(monkeypatch, device, tru
 
 def test_a_back_end_is_available_if_it_imports(monkeypatch):
     monkeypatch.setattr(backends, "_load", backends._load.__wrapped__)
-    assert backends._available.__wrapped__("array")
+    assert backends._available.__wrapped__("arrays")
     assert not backends._available.__wrapped__("absent")
 
 

@@ -31,7 +31,7 @@ def test_the_default_axis_and_clips_are_those_of_the_reference(backend):
 def small_tiles(request, monkeypatch):
     """The numba kernel's outer loop as plain Python, so that a few steps span many tiles."""
     pytest.importorskip("numba")
-    from garage_batches.targets import numba_backend
+    from garage_batches.targets.backends import numba as numba_backend
 
     kernel = numba_backend._solve
     monkeypatch.setattr(numba_backend, "_solve", getattr(kernel, "py_func", kernel))

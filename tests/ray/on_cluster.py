@@ -14,10 +14,10 @@ import ray
 
 import garage_batches as gb
 from garage_batches import ray as gbr
-from garage_batches.io.audit import Audit
+from garage_batches.audit.checks import Audit
 from tests.builders import MID, TERMINAL, TIMEOUT, assert_frozen, runs, two_episodes
-from tests.io.store.samples import everything, shard_names, write_shards
 from tests.ray.cluster import ROOT, two_nodes
+from tests.store.samples import everything, shard_names, write_shards
 
 # Run i has i % 4 + 1 steps, and sees 100 i, 100 i + 1, ... Every reward is 1.
 NUMBERED = runs(
@@ -191,7 +191,7 @@ def test_a_worker_killed_after_writing_a_shard_loses_and_repeats_nothing(source,
     out = tmp_path / "out"
 
     def kill_the_writer(batch):
-        from garage_batches.io.store import shards
+        from garage_batches.store import shards
 
         def sync_and_die(folder, sync=shards.sync_folder):
             sync(folder)

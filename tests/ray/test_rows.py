@@ -12,7 +12,7 @@ from garage_batches import ray as gbr  # noqa: E402
 from garage_batches import strategies as gbst  # noqa: E402
 from garage_batches.ray import rows  # noqa: E402
 from tests.builders import two_episodes  # noqa: E402
-from tests.io.store.samples import assert_identical, everything  # noqa: E402
+from tests.store.samples import assert_identical, everything  # noqa: E402
 
 
 @given(st.one_of(gbst.episode_batches(min_size=1), gbst.trajectory_batches(min_size=1)))

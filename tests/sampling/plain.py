@@ -3,7 +3,7 @@
 import numpy as np
 
 import garage_batches as gb
-from garage_batches.core.comparing import equal_objects
+from garage_batches.core.equality import equal_objects
 from garage_batches.core.nest import leaves
 from tests.builders import MID, SCALAR_SPEC, TERMINAL, TIMEOUT, runs
 

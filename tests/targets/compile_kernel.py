@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from garage_batches.targets.triton_backend import kernel, plan
+from garage_batches.targets.backends.triton import kernel, plan
 
 # The shape, the floats' type, the arguments that are None, and the switches that are on.
 VARIANTS = [

@@ -52,10 +52,10 @@ def test_every_estimator_on_every_layout(on_backend, name, shape, axis):
 
 def block_size(on_backend, monkeypatch):
     if on_backend.name == "numba":
-        return pytest.importorskip("garage_batches.targets.numba_backend").TILE
+        return pytest.importorskip("garage_batches.targets.backends.numba").TILE
     if on_backend.name != "triton":
         return 64
-    module = pytest.importorskip("garage_batches.targets.triton_backend")
+    module = pytest.importorskip("garage_batches.targets.backends.triton")
     if on_backend.device.type == "cpu":  # the interpreter scans one element at a time
         monkeypatch.setattr(module, "TILE", 64)
     return module.TILE

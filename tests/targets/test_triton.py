@@ -12,7 +12,7 @@ import garage_batches as gb
 from garage_batches.targets import backends
 
 torch = pytest.importorskip("torch")
-triton_backend = pytest.importorskip("garage_batches.targets.triton_backend", exc_type=ImportError)
+triton_backend = pytest.importorskip("garage_batches.targets.backends.triton", exc_type=ImportError)
 
 
 def test_the_kernel_compiles_for_sm_80_and_sm_90_with_64_bit_offsets():

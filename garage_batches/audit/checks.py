@@ -1,0 +1,199 @@
+"""Looking for the signs of a badly recorded data set, batch by batch."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.audit.findings import (
+    NOWHERE,
+    Chunk,
+    Finding,
+    Findings,
+    Places,
+    later,
+    marked,
+    misfits,
+    missing_finals,
+    recorded_leaves,
+)
+from garage_batches.audit.statistics import Statistics
+from garage_batches.batches.runs import RunBatch
+from garage_batches.core.errors import place
+from garage_batches.core.nest import leaves
+from garage_batches.core.step_type import TERMINAL, TIMEOUT
+
+# A run's pace is the longest of this many steps before its end.
+_RECENT = 8
+
+
+class _Edges(NamedTuple):
+    """The first and final observation of runs, flattened, and each run's pace."""
+
+    first: NDArray[np.float64]
+    last: NDArray[np.float64]
+    pace: NDArray[np.float64]
+
+    def part(self, runs: slice) -> "_Edges":
+        return _Edges(*(x[runs].copy() for x in self))
+
+    def lead_to(self, following: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Whether each observation is a step or so from its run's end, and not near its start."""
+        with np.errstate(all="ignore"):
+            jump, back = (np.linalg.norm(following - x, axis=1) for x in (self.last, self.first))
+            near: NDArray[np.bool_] = (jump <= 2.5 * self.pace) & (jump < back / 2)
+        return near
+
+
+@attrs.frozen(eq=False)
+class Audit:
+    """What the audit keeps of consecutive runs. Parts are made apart, and merged in order."""
+
+    statistics: Statistics
+    _origins: Places
+    _digests: NDArray[np.uint64]
+    _carries_on: NDArray[np.bool_]
+    """Whether each run seems to go on where the run before it stopped."""
+    _found: Findings
+    _edges: tuple[_Edges, _Edges] | None
+    """Those of the first run and of the last, for the seams between parts."""
+    _counts_from_zero: bool = True
+
+    @classmethod
+    def of(cls, batch: RunBatch[Any, Any, Any], origins: Places | None = None) -> Self:
+        """Audit a batch of numpy arrays. Without `origins`, `merge` numbers its runs and rows."""
+        chunk = Chunk.of(batch) if origins is None else Chunk(batch, origins)
+        found = Findings([*misfits(chunk), *missing_finals(chunk), *_extremes(chunk)])
+        edges = _edges(batch)
+        carries_on = np.zeros(len(batch), bool)
+        carries_on[1:] = edges.part(slice(-1)).lead_to(edges.first[1:])
+        outer = (edges.part(slice(1)), edges.part(slice(-1, None))) if len(batch) else None
+        statistics = Statistics.of(batch)
+        return cls(
+            statistics, chunk.origins, _digests(batch), carries_on, found, outer, origins is None
+        )
+
+    @classmethod
+    def merge(cls, parts: Iterable[Self]) -> Self:
+        """The audit of all the parts' runs. It does not depend on how they were divided."""
+        statistics, origins = [], [NOWHERE]
+        digests, carries_on = [np.zeros(0, np.uint64)], [np.zeros(0, bool)]
+        found, before = Findings(), np.zeros(3, np.int64)
+        edges: tuple[_Edges, _Edges] | None = None
+        relative = True
+        for part in parts:
+            relative = part._counts_from_zero
+            shift = before * relative
+            found.add(*(attrs.evolve(f, places=f.places + shift) for f in part._found))
+            statistics.append(part.statistics)
+            origins.append(part._origins + shift)
+            digests.append(part._digests)
+            carries_on.append(part._carries_on.copy())
+            if edges and part._edges:
+                carries_on[-1][:1] = edges[1].lead_to(part._edges[0].first)
+            if part._edges:
+                edges = ((edges or part._edges)[0], part._edges[1])
+            before[:2] += len(part._origins), part.statistics.lengths.sum()
+        return cls(
+            Statistics.merge(statistics),
+            np.concatenate(origins),
+            np.concatenate(digests),
+            np.concatenate(carries_on),
+            found,
+            edges,
+            relative,
+        )
+
+    def findings(self) -> list[Finding]:
+        """Everything that was found, errors first."""
+        ends = later(self._origins, self.statistics.lengths - 1)
+        # A run that gave up its last row had its flag on that row.
+        ends[:-1] = later(ends[:-1], self._origins[1:, 1] - ends[:-1, 1] == 2)
+        suspects = [
+            ("terminations-at-one-length", *self._piled_up(), ends),
+            ("timeout-carries-on", *self._carried_on(), ends),
+            ("duplicate-episodes", *self._duplicates(), self._origins),
+        ]
+        whole = (
+            Finding("warning", kind, message, places[runs])
+            for kind, message, runs, places in suspects
+            if runs.any()
+        )
+        return list(Findings([*self._found, *whole]))
+
+    def _piled_up(self) -> tuple[str, NDArray[np.bool_]]:
+        lengths, endings = self.statistics.lengths, self.statistics.endings
+        terminated = endings == TERMINAL
+        length = lengths[terminated].max(initial=0)
+        runs = terminated & (lengths == length)
+        count, total = int(runs.sum()), int(terminated.sum())
+        # Some terminations at the longest length are chance, if the time limit is marked as such.
+        pile = count >= max(3, total / 10) and not (endings == TIMEOUT).any()
+        message = (
+            f"{count:,} of the {total:,} terminations come after exactly {length:,} steps, and "
+            "none later. That looks like a time limit, after which the value is not zero."
+        )
+        return message, runs & (pile or count == total > 1)
+
+    def _carried_on(self) -> tuple[str, NDArray[np.bool_]]:
+        followed = self.statistics.endings == TIMEOUT
+        followed[-1:] = False
+        runs = followed & np.roll(self._carries_on, -1)
+        message = (
+            "After a time-out the observations carry straight on, so there was no reset. If the "
+            "time-outs of a flat file are wrong, read it with ends='terminals'."
+        )
+        # A random reset lands next to the last observation now and then.
+        return message, runs & (runs.sum() >= followed.sum() / 4)
+
+    def _duplicates(self) -> tuple[str, NDArray[np.bool_]]:
+        runs = np.ones(len(self._digests), bool)
+        runs[np.unique(self._digests, return_index=True)[1]] = False
+        return "An episode has the same observations, actions and rewards as an earlier one.", runs
+
+
+def _extremes(chunk: Chunk) -> Iterator[Finding]:
+    for field, path, _, x in recorded_leaves(chunk):
+        if x.dtype.kind == "f":
+            message = f"{place(field.name, path)} holds infinity."
+            like = Finding("warning", "infinite", message, path=path)
+            yield from marked(chunk, field, np.isinf(x), like)
+    limit = chunk.batch.env_spec.max_episode_length
+    if limit and (long := chunk.batch.lengths > limit).any():
+        message = f"An episode is longer than max_episode_length, which is {limit:,}."
+        yield Finding("warning", "longer-than-limit", message, chunk.at_ends(long))
+
+
+def _edges(batch: RunBatch[Any, Any, Any]) -> _Edges:
+    starts, stops = batch._offsets[:-1], batch._offsets[1:]
+
+    def flat(nest: Any, rows: NDArray[np.int64]) -> NDArray[np.float64]:
+        numbers = [x for _, x in sorted(leaves(nest), key=lambda pair: str(pair[0]))]
+        columns = [x[rows] for x in numbers if x.dtype.kind in "fiub" and x.size]
+        parts = [x.reshape(len(rows), -1) for x in columns]
+        return np.concatenate([np.zeros((len(rows), 0)), *parts], 1)
+
+    with np.errstate(all="ignore"):
+        last = after = flat(batch.last_observations, np.arange(len(batch)))
+        pace = np.zeros(len(batch))
+        for back in range(1, _RECENT + 1):
+            before = flat(batch.observations, np.maximum(stops - back, starts))
+            pace, after = np.maximum(pace, np.linalg.norm(after - before, axis=1)), before
+        return _Edges(flat(batch.observations, starts), last, pace)
+
+
+def _digests(batch: RunBatch[Any, Any, Any]) -> NDArray[np.uint64]:
+    arrays = [x for f, _, _, x in recorded_leaves(Chunk(batch, NOWHERE)) if f.axis == "step"]
+    digests = bytearray()
+    for start, stop in itertools.pairwise(batch._offsets.tolist()):
+        digest = hashlib.sha1(usedforsecurity=False)
+        for x in arrays:
+            rows = x[start:stop]
+            text = x.dtype.kind in "UTO"
+            digest.update(ascii(rows.tolist()).encode() if text else rows.tobytes())
+        digests += digest.digest()[:8]
+    return np.frombuffer(digests, np.uint64)

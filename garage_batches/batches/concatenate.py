@@ -1,0 +1,91 @@
+"""Joining whole batches."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from garage_batches.core.arrays import device_of
+from garage_batches.core.equality import spec_difference
+from garage_batches.core.errors import BatchError, DataWarning, warn
+from garage_batches.core.layout import join_infos, join_leaves
+from garage_batches.core.nest import EMPTY, map_leaves
+from garage_batches.core.schema import schema, trusted
+
+B = TypeVar("B")
+
+
+def concatenate(cls: type[B], batches: Sequence[Any], fill_missing: bool) -> B:
+    """Join batches of the type `cls`, field by field."""
+    if not batches:
+        raise BatchError("concatenate() needs at least one batch.")
+    first = batches[0]
+    for index, batch in enumerate(batches):
+        _check_alike(cls, first, batch, index)
+    # An empty batch has no step that lacks an info or needs a wider dtype.
+    stored = [batch.__dict__ for batch in batches if len(batch)] or [first.__dict__]
+    fields: dict[str, Any] = {}
+    for field in schema(cls):
+        parts = [part[field.name] for part in stored]
+        specs = field.specs(first.env_spec)
+        if specs is None and not any(parts):
+            fields[field.name] = EMPTY
+        elif specs is None:
+            counted = "rewards" if field.axis == "step" else "lengths"
+            fields[field.name] = join_infos(
+                parts,
+                [tuple(part[counted].shape) for part in stored],
+                field.argument,
+                fill_missing=fill_missing,
+                device=device_of(first.rewards),
+            )
+        elif all(part is None for part in parts):
+            fields[field.name] = None
+        elif any(part is None for part in parts):
+            raise BatchError(f"Only some of the batches have {field.name}.", field.name)
+        else:
+            fields[field.name] = map_leaves(join_leaves, specs, *parts)
+    return trusted(cls, first.env_spec, fields)
+
+
+class WarnsOnInstance(classmethod):  # type: ignore[type-arg]
+    """The class method `concatenate`, with a warning for `a.concatenate(b)`, which leaves out a."""
+
+    def __get__(self, batch: Any, owner: Any = None) -> Any:
+        join = super().__get__(batch, owner)
+
+        def on_instance(*batches: Any, **options: Any) -> Any:
+            joined = join(*batches, **options)
+            if len(batches) == 1 and batches[0] is not batch and joined != batch:
+                name = type(batch).__name__
+                warn(f"a.concatenate(b) leaves out a. Use {name}.concatenate(a, b).", DataWarning)
+            return joined
+
+        return join if batch is None else functools.wraps(join)(on_instance)
+
+
+def join_all(batches: Sequence[Any]) -> Any:
+    """One or more batches of one type as one, with missing infos filled. One is not copied."""
+    return concatenate(type(batches[0]), batches, True) if len(batches) > 1 else batches[0]
+
+
+def _check_alike(cls: Any, first: Any, batch: Any, index: int) -> None:
+    if type(batch) is not cls:
+        raise TypeError(
+            f"{cls.__name__}.concatenate() takes {cls.__name__} objects as separate arguments, "
+            f"but argument {index} is of type {type(batch).__name__}."
+        )
+    if difference := spec_difference(first.env_spec, batch.env_spec):
+        raise BatchError(f"Batches 0 and {index} have different specs: {difference}.", "env_spec")
+    ours, theirs = first.rewards, batch.rewards
+    if type(ours) is type(theirs) is np.ndarray and ours.ndim == 1:
+        return
+    if device_of(ours) != device_of(theirs):
+        here, there = (device_of(x) or "numpy" for x in (ours, theirs))
+        raise BatchError(f"Batch 0 is on {here}, but batch {index} is on {there}.")
+    if ours.shape[1:] != theirs.shape[1:]:
+        raise BatchError(
+            f"Segments are joined by environment, but batch 0 has {ours.shape[1]} steps in each "
+            f"and batch {index} has {theirs.shape[1]}."
+        )

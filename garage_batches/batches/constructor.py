@@ -1,0 +1,146 @@
+"""From a constructor's arguments to a checked, frozen batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from garage_batches.core.arrays import is_tensor
+from garage_batches.core.casts import copy_to_numpy
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import BatchError, BoundsWarning, place, warn
+from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
+from garage_batches.core.ownership import own
+from garage_batches.core.schema import FLAG, STEP_TYPE, Field, schema
+from garage_batches.core.spaces import Leaf
+from garage_batches.core.step_type import TERMINAL
+from garage_batches.core.transfer import to_arrays
+from garage_batches.core.validate import Entry, check_arrays, find_arrays
+
+TERMINALS = Field("terminals", "terminals", "step", FLAG)
+_OPTIONAL = frozenset({"discounts", "from_reset", "valids", "step_types", "terminals"})
+
+
+def construct(batch: Any, arguments: Mapping[str, Any], *, known: Sequence[str] = ()) -> None:
+    """Fill a new batch from its constructor's arguments, if they pass every check.
+
+    Values out of bounds in the fields `known` have been warned about before.
+    """
+    fields, strays = check_arguments(type(batch), arguments)
+    report_strays([stray for stray in strays if stray.field not in known])
+    adopt(batch, arguments["env_spec"], fields)
+
+
+def check_arguments(
+    cls: Any, arguments: Mapping[str, Any]
+) -> tuple[dict[str, Nest], list[BatchError]]:
+    """Check a constructor's arguments without touching them.
+
+    Returns the fields by attribute name, defaults filled in, and the values outside a float Box.
+    """
+    check_spec(env_spec := arguments["env_spec"])
+    terminals = arguments.get("terminals")
+    fields: dict[str, Nest] = {}
+    entries: list[Entry] = []
+    for field in schema(cls) if terminals is None else (*schema(cls), TERMINALS):
+        name = field.name
+        value = fields[name] = arguments.get(field.argument)
+        specs = field.specs(env_spec)
+        if value is None and (specs is None or name in _OPTIONAL):
+            continue
+        if type(value) is not np.ndarray or type(specs) is not Leaf:
+            find_arrays(field, specs, value, entries)
+            continue
+        if specs is STEP_TYPE and value.dtype.kind == "O":
+            value = fields[name] = _unbox_step_types(value)
+        entries.append((field, (), specs, value))
+    if fields["step_types"] is None and terminals is None:
+        raise BatchError("step_types is missing, and so is terminals.", "step_types")
+    sizes = cls._sizes(fields)
+    strays = check_arrays(entries, sizes, cls._anchor)
+    if strays and env_spec.strict_bounds:
+        raise strays[0]
+    if terminals is not None and fields["step_types"] is not None:
+        _check_agreement(terminals, fields["step_types"])
+    cls._complete(fields)
+    return fields, strays
+
+
+def check_spec(env_spec: object) -> None:
+    """Refuse a batch's `env_spec` if it is not one."""
+    if not isinstance(env_spec, EnvSpec):
+        message = f"env_spec must be an EnvSpec, but is of type {type(env_spec).__name__}."
+        raise BatchError(message, "env_spec")
+
+
+def _unbox_step_types(boxed: Any) -> Any:
+    """An object array of step types as int8. Anything else is left for the checks to refuse."""
+    values = boxed.ravel().tolist()
+    if not all(isinstance(value, (int, np.integer)) and 0 <= value <= 3 for value in values):
+        return boxed
+    return np.array(values, np.int8).reshape(boxed.shape)
+
+
+def _check_agreement(terminals: Any, step_types: Any) -> None:
+    differing = (terminals != (step_types == TERMINAL)).nonzero()[0]
+    if len(differing):
+        row = int(differing[0])
+        raise BatchError(
+            f"terminals is {terminals[row]} at row {row}, but step_types is {step_types[row]} "
+            "there. terminals must be true exactly where step_types is TERMINAL (2).",
+            "terminals",
+            row=row,
+        )
+
+
+def report_strays(strays: Sequence[BatchError]) -> None:
+    """Give one warning for all the arrays that have values outside a float Box."""
+    if strays:
+        places = dict.fromkeys(place(str(stray.field), stray.path) for stray in strays)
+        others = ", ".join(list(places)[1:])
+        warn(
+            f"{strays[0]} {f'There are values out of bounds in {others} too. ' if others else ''}"
+            "They are kept; EnvSpec(..., strict_bounds=True) refuses them.",
+            BoundsWarning,
+        )
+
+
+def adopt(batch: Any, env_spec: EnvSpec, fields: Mapping[str, Nest]) -> None:
+    """Store checked fields in a new batch, which takes ownership of their arrays."""
+    stored = batch.__dict__
+    stored["env_spec"] = env_spec
+    for field in schema(type(batch)):
+        name = field.name
+        given = fields[name]
+        if type(given) is np.ndarray:
+            stored[name] = own(given)
+        elif given is None:
+            stored[name] = EMPTY if field.holds == "infos" else None
+        elif field.holds == "infos":
+            stored[name] = map_leaves(own, given)
+            stored.setdefault("_given", {})[name] = given
+        else:
+            owned = map_leaves(lambda _, x: own(x), field.specs(env_spec), given)
+            flat = type(given) is tuple and all(type(x) is np.ndarray for x in given)
+            stored[name] = given if flat and same_leaves(given, owned) else owned
+    if "terminals" in fields:
+        stored["terminals"] = own(fields["terminals"])
+
+
+def on_host(batch: Any) -> Any:
+    """A batch in numpy arrays. Tensors can be written to, so theirs are checked again."""
+    if is_tensor(batch.rewards):
+        batch = to_arrays(batch)
+        check_arguments(type(batch), batch._arguments())
+    return batch
+
+
+def copy_arguments(cls: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments with each list, tensor and array copied into a new array."""
+    copied = dict(arguments)
+    env_spec = arguments.get("env_spec")
+    for field in (*schema(cls), TERMINALS):
+        name = field.argument
+        if isinstance(env_spec, EnvSpec) and arguments.get(name) is not None:
+            copied[name] = copy_to_numpy(field.specs(env_spec), arguments[name], name)
+    return copied

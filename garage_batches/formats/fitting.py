@@ -1,0 +1,110 @@
+"""Finding spaces for stored arrays, and fitting stored arrays to spaces."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
+from garage_batches.core.nest import Nest, leaves, map_with_paths
+from garage_batches.core.spaces import Leaf
+from garage_batches.core.values import check_leaf
+from garage_batches.formats.columns import Column
+from garage_batches.formats.names import member_name
+from garage_batches.formats.table import Source
+from garage_batches.store.spec_json import MAX_ENTRIES
+
+
+def infer_spec(source: Source) -> EnvSpec:
+    """The widest Box for each array, or a Discrete that spans its values if they are integers."""
+    first = next(source.tables(), None)
+    if first is None:
+        raise StorageError("It has neither episodes nor spaces. Pass env_spec.")
+
+    def values(name: str, path: KeyPath) -> Iterator[NDArray[Any]]:
+        names = [name, f"next_{name}", f"last_{name}"]
+        for table in source.tables():
+            for column in (dict(leaves(table.columns.get(n))).get(path) for n in names):
+                if column is not None and column.shape and column.dtype.kind in "iu":
+                    for start in range(0, column.shape[0], block := 1 << 20):
+                        yield column[start : start + block]
+
+    def space(nest: Nest, name: str, path: KeyPath = ()) -> Any:
+        if isinstance(nest, dict):
+            members = [(key, space(sub, name, (*path, key))) for key, sub in nest.items()]
+            if nest and set(nest) == set(names := [member_name(i) for i in range(len(nest))]):
+                return spaces.Tuple(map(dict(members).__getitem__, names))
+            return spaces.Dict(OrderedDict(members))
+        if nest.dtype.kind in "iu" and nest.shape[1:] in ((), (1,)):
+            extremes = [int(f(x)) for x in values(name, path) if x.size for f in (np.min, np.max)]
+            start, last = min([0, *extremes]), max([0, *extremes])
+            if last - start < 2**63 - 1:
+                return spaces.Discrete(last - start + 1, start=start)
+        return _widest_box(nest, place(name, path))
+
+    known, names = source.spaces, ("observations", "actions")
+    return EnvSpec(*(known[n] if n in known else space(first.columns[n], n) for n in names))
+
+
+def _widest_box(column: Column, where: str) -> Any:
+    dtype, shape = column.dtype.newbyteorder("="), column.shape[1:]
+    if dtype.kind not in "biuf":
+        raise StorageError(
+            f"{where} holds {dtype}, not numbers. Objects are never unpickled, file names are "
+            "never followed, and text needs an env_spec."
+        )
+    check_row_size(shape, where)
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
+    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    return spaces.Box(low, high, shape, dtype.type)
+
+
+def check_row_size(shape: tuple[int, ...], where: str) -> None:
+    """Refuse a shape whose bounds alone could fill the memory."""
+    if math.prod(shape) > MAX_ENTRIES:
+        raise StorageError(f"{where} has rows of {shape}, over {MAX_ENTRIES:,} values.")
+
+
+def align(specs: Nest, nest: Nest, name: str, path: KeyPath = ()) -> Nest:
+    """A file's groups as the dicts and tuples of a space, in the space's order."""
+    if isinstance(specs, Leaf):
+        if isinstance(nest, (dict, tuple)):
+            message = f"{place(name, path)} is a group, but its space is a {specs.kind}."
+            raise BatchError(message, name, path)
+        return nest
+    if isinstance(nest, tuple):
+        nest = {member_name(i): sub for i, sub in enumerate(nest)}
+    keys = list(specs if isinstance(specs, dict) else range(len(specs)))
+    stored = {str(key): sub for key, sub in nest.items()} if isinstance(nest, dict) else None
+    numbered = isinstance(specs, tuple) and "0" not in (stored or ())
+    names = [member_name(key) if numbered else str(key) for key in keys]
+    if stored is None or set(stored) != set(names):
+        found = "is one array" if stored is None else f"has the members {list(stored)}"
+        raise BatchError(f"{place(name, path)} {found}, but its space has {keys}.", name, path)
+    members = {
+        key: align(specs[key], stored[stored_as], name, (*path, key))
+        for key, stored_as in zip(keys, names, strict=True)
+    }
+    return members if isinstance(specs, dict) else tuple(members.values())
+
+
+def fit(specs: Nest, nest: Nest, name: str) -> Nest:
+    """Give arrays their space's nest and shapes, and integers that were stored as floats back."""
+
+    def fit_leaf(path: KeyPath, leaf: Leaf, x: NDArray[Any]) -> NDArray[Any]:
+        if x.ndim <= 2 and math.prod(x.shape[1:]) == math.prod(leaf.shape):
+            x = x.reshape(len(x), *leaf.shape)
+        if x.dtype.kind == "f" and leaf.dtype.kind in "iub":
+            with np.errstate(invalid="ignore"):
+                whole = x.astype(np.int64)
+            x = whole if (whole == x).all() else x
+        check_leaf(leaf, x[:0], name, path)
+        return x
+
+    return map_with_paths(fit_leaf, specs, align(specs, nest, name))

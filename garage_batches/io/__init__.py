@@ -1,1 +1,0 @@
-"""The stored format, the formats of other libraries, and the audit."""

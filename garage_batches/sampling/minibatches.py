@@ -1,0 +1,95 @@
+"""Dividing a batch: into minibatches for one pass, or into a training and a validation set."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from garage_batches.batches.base import BatchBase
+from garage_batches.batches.runs import RunBatch
+from garage_batches.batches.segments import SegmentBatch
+from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.core.arguments import fraction, positive, type_of
+from garage_batches.core.arrays import Array, device_of, take, to_device
+from garage_batches.core.schema import rebuild
+from garage_batches.core.types import ActT, ArrayT, ObsT, Seed
+from garage_batches.transforms.gather import ordered
+
+Sequences = TypeVar("Sequences", bound=SegmentBatch[Any, Any, Any] | RunBatch[Any, Any, Any])
+
+
+def minibatches(
+    batch: BatchBase[ObsT, ActT, ArrayT],
+    batch_size: int,
+    *,
+    seed: Seed = None,
+    shuffle: bool = True,
+    drop_last: bool = False,
+) -> Iterator[TimeStepBatch[ObsT, ActT, ArrayT]]:
+    """Yield every step once, in `TimeStepBatch`es that are where `batch` is, with all its infos.
+
+    Args:
+        batch: Any batch. A segment's invalid slots are left out.
+        batch_size: The steps in each minibatch. The last has what remains.
+        seed: The same integer gives the same order. For a new order in each epoch of a seeded
+            run, pass one `np.random.Generator` to every call.
+        shuffle: If false, keep the order of `batch.to_time_steps()`.
+        drop_last: Leave out a last minibatch that is short.
+    """
+    if not isinstance(batch, BatchBase):
+        raise TypeError(f"minibatches() needs a batch, but got a {type_of(batch)}.")
+    size = positive("batch_size", batch_size)
+    steps = batch.to_time_steps()
+    starts = range(0, len(steps) - (size - 1 if drop_last else 0), size)
+    if not shuffle:
+        return (steps[start : start + size] for start in starts)
+    order = to_device(np.random.default_rng(seed).permutation(len(steps)), device_of(steps.rewards))
+
+    def pick(rows: Array) -> TimeStepBatch[ObsT, ActT, ArrayT]:
+        # Indexing would check the rows' range, and so wait for the device.
+        return rebuild(steps, lambda _, x: take(x, rows))
+
+    return (pick(order[start : start + size]) for start in starts)
+
+
+def sequence_minibatches(
+    segment: Sequences, num_envs: int, *, seed: Seed = None
+) -> Iterator[Sequences]:
+    """Yield every row of a segment once, whole, in shuffled segments of `num_envs` rows.
+
+    The last has the rows that remain. A run batch is dealt out in whole runs in the same way.
+    `seed` is as for `minibatches`.
+    """
+    if not isinstance(segment, (SegmentBatch, RunBatch)):
+        raise TypeError(
+            "sequence_minibatches() needs steps in order (a segment or a run batch), but got a "
+            f"{type_of(segment)}."
+        )
+    size = positive("num_envs", num_envs)
+    order = np.random.default_rng(seed).permutation(len(segment))
+    rows: Any = segment
+    return (rows[order[start : start + size]] for start in range(0, len(order), size))
+
+
+R = TypeVar("R", bound=RunBatch[Any, Any, Any])
+
+
+@overload
+def train_val_split(batch: R, val_fraction: float, *, seed: Seed) -> tuple[R, R]: ...
+@overload
+def train_val_split(batch: Any, val_fraction: float, *, seed: Seed) -> tuple[Any, Any]: ...
+def train_val_split(batch: Any, val_fraction: float, *, seed: Seed) -> tuple[Any, Any]:
+    """Deal whole runs at random into a training and a validation batch, each in the old order.
+
+    `val_fraction` counts runs, and is rounded to the nearest. Unless it is 0 or 1, neither side is
+    empty. A segment gives its trajectories, and a `Dataset` is read into memory.
+    """
+    runs = ordered(batch, "train_val_split()")
+    share, count = fraction("val_fraction", val_fraction), len(runs)
+    held_out = round(share * count)
+    if 0 < share < 1:
+        if count < 2:
+            raise ValueError(f"A split needs at least 2 runs, but the batch has {count}.")
+        held_out = min(max(held_out, 1), count - 1)
+    order = np.random.default_rng(seed).permutation(count)
+    return runs[np.sort(order[held_out:])], runs[np.sort(order[:held_out])]

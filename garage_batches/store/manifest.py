@@ -1,0 +1,139 @@
+"""The manifest: the one file that says what a folder holds. docs/format.md specifies it."""
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from garage_batches.batches.constructor import check_arguments
+from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
+from garage_batches.batches.segments import SegmentBatch
+from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import StorageError
+from garage_batches.core.layout import join_infos
+from garage_batches.core.nest import Nest
+from garage_batches.store.layout import Layout, layout_from_json
+from garage_batches.store.shards import SHARD_NAME, Shard
+from garage_batches.store.spec_json import MALFORMED, expect, spec_from_json, spec_to_json
+from garage_batches.store.system import failing_as, open_file
+
+MANIFEST = "manifest.json"
+VERSION = 1
+MAX_BYTES = 1 << 27
+TYPES = {cls.__name__: cls for cls in (EpisodeBatch, TrajectoryBatch, TimeStepBatch, SegmentBatch)}
+
+
+class NewerVersionError(StorageError):
+    """A manifest that a later release wrote."""
+
+
+class Manifest(NamedTuple):
+    """The type of the stored batch, its spec, and its shards in order."""
+
+    cls: Any
+    env_spec: EnvSpec
+    shards: list[Shard]
+
+    def encode(self) -> bytes:
+        """The file's bytes."""
+        layouts = {layout: index for index, layout in enumerate(layouts_of(self.shards))}
+        document = {
+            "format": "garage_batches",
+            "version": VERSION,
+            "type": self.cls.__name__,
+            "env_spec": spec_to_json(self.env_spec),
+            "layouts": [json.loads(layout.text) for layout in layouts],
+            "shards": [s._asdict() | {"layout": layouts[s.layout]} for s in self.shards],
+        }
+        data = seal(json.dumps(document, allow_nan=False).encode()[:-1])
+        if len(data) > MAX_BYTES:
+            raise StorageError(f"The manifest would pass the limit of {MAX_BYTES:,} bytes.")
+        return data
+
+
+def seal(body: bytes) -> bytes:
+    """Close an open JSON object with the checksum of all that precedes it."""
+    return body + b', "crc32": "%08x"}' % zlib.crc32(body)
+
+
+def layouts_of(shards: Iterable[Shard]) -> list[Layout]:
+    """The distinct layouts, in order."""
+    return list(dict.fromkeys(shard.layout for shard in shards))
+
+
+def joined_infos(layouts: list[Layout], earlier: Nest = None, *, fill_missing: bool = True) -> Nest:
+    """The infos fields of these layouts, with no rows, joined to an `earlier` result."""
+    parts = [earlier] if earlier else []
+    parts += [{f.argument: x.no_rows(f) for f in x.fields if f.holds == "infos"} for x in layouts]
+    sizes = [(0,)] * len(parts)
+    return {
+        name: join_infos([part[name] for part in parts], sizes, name, fill_missing=fill_missing)
+        for name in (parts[0] if parts else ())
+    }
+
+
+def is_stored(path: Path | str) -> bool:
+    """Whether `path` is a folder in the stored format, damaged or not."""
+    try:
+        with open_file(Path(path, MANIFEST)) as file:
+            if re.match(rb'\s*{\s*"format":\s*"garage_batches"', file.read(100) or b""):
+                return True
+    except OSError:
+        pass
+    return os.path.isdir(path) and any(map(SHARD_NAME.fullmatch, os.listdir(path)))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Read and check a folder's manifest. Nothing else is opened."""
+    path = folder / MANIFEST
+    with failing_as("read", path), open_file(path) as file:
+        if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES:
+            raise StorageError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
+        data = file.readall() if size else b""
+    try:
+        document = expect(json.loads(data), dict)
+        if document.get("format") != "garage_batches":
+            raise StorageError(f"{path} is not a garage_batches manifest.")
+        if (version := expect(document["version"], int)) > VERSION:
+            raise NewerVersionError(
+                f"{path} has format version {version}, but this release of garage_batches reads "
+                f"up to version {VERSION}. Upgrade the package."
+            )
+        # The second form undoes what an editor or a formatter does to white space.
+        forms = (data, json.dumps(document).encode())
+        if not version or not any(form == seal(form[: -len(seal(b""))]) for form in forms):
+            raise ValueError("it does not match its checksum, so it was edited or altered")
+        return _parse(document)
+    except MALFORMED as error:
+        reason = {KeyError: f"{error} is missing or unknown", RecursionError: "it nests too deeply"}
+        raise StorageError(f"{path} is damaged: {reason.get(type(error), error)}.") from error
+
+
+def _parse(document: dict[str, Any]) -> Manifest:
+    cls, env_spec = TYPES[document["type"]], spec_from_json(document["env_spec"])
+    layouts = [layout_from_json(cls, node) for node in expect(document["layouts"], list)]
+    for layout in layouts:
+        arguments = {field.argument: layout.no_rows(field) for field in layout.fields}
+        check_arguments(cls, arguments | {"env_spec": env_spec})
+    joined_infos(layouts)
+    names = [{name for name, _, _ in layout.files()} for layout in layouts]
+    axes: set[str] = {field.axis for field in layouts[0].fields}
+    shards = []
+    for node in expect(document["shards"], list):
+        name, index = expect(node["name"], str), expect(node["layout"], int)
+        if not SHARD_NAME.fullmatch(name):
+            raise ValueError(f"{name!r:.80} is not the name of a shard inside this folder")
+        rows = {axis: expect(node["rows"][axis], int) for axis in sorted(axes)}
+        if expect(node["crc32"], dict).keys() != names[index]:
+            raise ValueError(f"the checksums of {name} are not those of its layout's files")
+        crc32 = {file: expect(number, int) for file, number in node["crc32"].items()}
+        shards.append(Shard(name, layouts[index], rows, crc32))
+    if len({shard.name for shard in shards}) != len(shards) or not shards:
+        raise ValueError("it lists a shard twice, or none")
+    if len(shards) > 1 and not (issubclass(cls, RunBatch) and all(s.rows["run"] for s in shards)):
+        raise ValueError("it lists several shards, but not all of them hold runs")
+    return Manifest(cls, env_spec, shards)

@@ -1,0 +1,187 @@
+"""The recurrence as a Triton kernel: a scan of (coefficient, value) pairs, fused with its inputs.
+
+A program takes a tile of rows and walks backwards through time in blocks, with a carry. Where
+there are too few rows to fill the card, time is also cut into chunks: a first launch reduces each
+chunk to one pair, and the second begins each chunk from the scan of the later ones' pairs.
+
+Blocks are loaded in reverse and scanned forwards, because `reverse=True` has been reported to give
+wrong results on GPUs. Loops are `while`, which Triton's interpreter needs for run-time bounds.
+"""
+
+import contextlib
+from typing import Any, NamedTuple
+
+from garage_batches.core.arrays import Array
+from garage_batches.core.errors import require
+from garage_batches.targets.recurrence import Recurrence
+
+torch = require("torch", "torch")
+triton = require("triton", "triton")
+tl = triton.language
+
+TILE = 1024
+"""The number of elements that a program holds at once."""
+ENOUGH_PROGRAMS = 256
+"""With fewer row tiles than this, long rows are cut into chunks."""
+
+
+class Plan(NamedTuple):
+    """How a problem is shared among programs. `chunks` is at most `block`."""
+
+    rows: int
+    block: int
+    row_tiles: int
+    chunks: int
+    chunk_length: int
+
+
+def plan(outer: int, length: int, inner: int) -> Plan:
+    """Choose tiles whose longer side, or a whole warp's width, lies along contiguous memory."""
+    across = min(32, triton.next_power_of_2(inner))
+    block = max(2, min(TILE // across, triton.next_power_of_2(length)))
+    rows = max(1, min(TILE // block, triton.next_power_of_2(outer if inner == 1 else inner)))
+    row_tiles = triton.cdiv(outer, rows) if inner == 1 else outer * triton.cdiv(inner, rows)
+    blocks = triton.cdiv(length, block)
+    chunks = 1 if row_tiles >= ENOUGH_PROGRAMS or blocks <= 4 else min(block, blocks)
+    chunk_length = triton.cdiv(blocks, chunks) * block
+    return Plan(rows, block, row_tiles, triton.cdiv(length, chunk_length), chunk_length)
+
+
+def solve(problem: Recurrence) -> Array:
+    """Compute y in one launch, or two for a few long rows."""
+    rewards = problem.rewards
+    if not (rewards.is_cuda or triton.knobs.runtime.interpret):
+        raise ValueError(
+            f"The triton back end needs CUDA tensors, but these are on {rewards.device}."
+        )
+    layout = plan(*rewards.shape)
+    out = torch.empty_like(rewards)
+    programs = layout.row_tiles * layout.chunks
+    pairs = rewards.new_empty(2 * programs * layout.rows) if layout.chunks > 1 else None
+    flags = (problem.terminated, problem.truncated, problem.valids)
+    with torch.cuda.device(rewards.device) if rewards.is_cuda else contextlib.nullcontext():
+        for reduce in (False,) if pairs is None else (True, False):
+            kernel[(programs,)](
+                out,
+                pairs,
+                rewards,
+                problem.values,
+                problem.next_values,
+                problem.ratios,
+                *[x if x is None else x.view(torch.uint8) for x in flags],
+                *rewards.shape,
+                layout.chunks,
+                layout.chunk_length,
+                problem.gamma,
+                problem.trace,
+                problem.rho_clip,
+                problem.c_clip,
+                SPARSE=problem.sparse,
+                TIME_LAST=rewards.shape[2] == 1,
+                REDUCE=reduce,
+                ROWS=layout.rows,
+                BLOCK=layout.block,
+            )
+    return out
+
+
+@triton.jit
+def _combine(later_c: tl.tensor, later_x: tl.tensor, c: tl.tensor, x: tl.tensor) -> Any:
+    stops = c == 0
+    return tl.where(stops, c, c * later_c), tl.where(stops, x, x + c * later_x)
+
+
+@triton.jit
+def _scan(
+    carry_c: tl.tensor, carry_x: tl.tensor, c: tl.tensor, x: tl.tensor, BLOCK: tl.constexpr
+) -> Any:
+    """Scan a block whose column 0 is the latest. Returns the new carry, and y."""
+    c, x = tl.associative_scan((c, x), 1, _combine)
+    c, y = _combine(carry_c[:, None], carry_x[:, None], c, x)
+    earliest = tl.arange(0, BLOCK)[None, :] == BLOCK - 1
+    return tl.sum(tl.where(earliest, c, 0), 1), tl.sum(tl.where(earliest, y, 0), 1), y
+
+
+@triton.jit
+def kernel(
+    out: tl.tensor,
+    pairs: tl.tensor,
+    rewards: tl.tensor,
+    values: tl.tensor,
+    next_values: tl.tensor,
+    ratios: tl.tensor,
+    terminated: tl.tensor,
+    truncated: tl.tensor,
+    valids: tl.tensor,
+    outer: tl.tensor,
+    length: tl.tensor,
+    inner: tl.tensor,
+    chunks: tl.tensor,
+    chunk_length: tl.tensor,
+    gamma: tl.float64,
+    trace: tl.float64,
+    rho_clip: tl.float64,
+    c_clip: tl.float64,
+    SPARSE: tl.constexpr,
+    TIME_LAST: tl.constexpr,
+    REDUCE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One chunk of one tile of rows. Every offset derives from `program`, so has 64 bits."""
+    dtype: tl.constexpr = out.dtype.element_ty
+    program = tl.program_id(0).to(tl.int64)
+    tile, chunk = program // chunks, program % chunks
+    lane, column = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    if TIME_LAST:
+        row = tile * ROWS + lane
+        present, base = row < outer, row * length
+    else:
+        tiles = (inner + ROWS - 1) // ROWS
+        row = tile % tiles * ROWS + lane
+        present, base = row < inner, tile // tiles * length * inner + row
+    carry_c, carry_x = tl.full([ROWS], 1, dtype), tl.zeros([ROWS], dtype)
+    if pairs is not None:
+        own = pairs + 2 * (tile * ROWS + lane) * chunks
+        if not REDUCE:
+            other = chunks - 1 - column + 0 * lane[:, None]
+            later_c = tl.load(own[:, None] + 2 * other, other > chunk, 1)
+            later_x = tl.load(own[:, None] + 2 * other + 1, other > chunk, 0)
+            carry_c, carry_x, _ = _scan(carry_c, carry_x, later_c, later_x, BLOCK)
+
+    start = chunk * chunk_length
+    end = tl.minimum(start + chunk_length, length)
+    while end > start:
+        t = end - 1 - column
+        mask = present[:, None] & (t >= start)
+        at = base[:, None] + t * inner
+        ended = tl.load(terminated + at, mask, 0) != 0
+        stop = ended | (tl.load(truncated + at, mask, 0) != 0) | (t == length - 1)
+        x = tl.load(rewards + at, mask, 0)
+        if next_values is not None:
+            if SPARSE or values is None:
+                following = tl.load(next_values + at, mask & stop, 0)
+                if values is not None:
+                    following = tl.where(stop, following, tl.load(values + at + 1, mask & ~stop, 0))
+            else:
+                following = tl.load(next_values + at, mask, 0)
+            x += tl.full([], gamma, dtype) * tl.where(ended, 0, following)
+        if values is not None:
+            x -= tl.load(values + at, mask, 0)
+        c = tl.full([ROWS, BLOCK], trace, dtype)
+        stop = stop | (c == 0)
+        if ratios is not None:
+            ratio = tl.load(ratios + at, mask, 0)
+            most_rho, most_c = tl.full([], rho_clip, dtype), tl.full([], c_clip, dtype)
+            x *= tl.where(ratio > most_rho, most_rho, ratio)
+            c *= tl.where(ratio > most_c, most_c, ratio)
+        c = tl.where(mask, tl.where(stop, 0, c), 1)  # (1, 0) passes the carry through
+        carry_c, carry_x, y = _scan(carry_c, carry_x, c, x, BLOCK)
+        if not REDUCE:
+            if valids is not None:
+                y = tl.where(tl.load(valids + at, mask, 0) != 0, y, 0)
+            tl.store(out + at, y, mask)
+        end -= BLOCK
+    if REDUCE:
+        tl.store(own + 2 * chunk, carry_c)
+        tl.store(own + 2 * chunk + 1, carry_x)

@@ -1,0 +1,1 @@
+"""Batch in, batch out: normalising, flattening, relabelling and frame stacks."""

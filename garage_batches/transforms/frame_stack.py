@@ -1,0 +1,269 @@
+"""Frame stacks that are the same when acting and when learning from stored runs."""
+
+from typing import Any, Literal, Protocol, TypeVar
+
+import attrs
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from garage_batches.batches.constructor import report_strays
+from garage_batches.batches.runs import RunBatch
+from garage_batches.core.arguments import choose, positive, type_of
+from garage_batches.core.arrays import (
+    Array,
+    Rows,
+    is_tensor,
+    library,
+    merge_leading,
+    ranges,
+    take,
+    to_host,
+)
+from garage_batches.core.casts import copy_to_numpy
+from garage_batches.core.errors import BatchError, KeyPath, place
+from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.schema import Field, contents, trusted
+from garage_batches.core.spaces import leaf_specs
+from garage_batches.core.validate import Entry, find_arrays
+from garage_batches.core.values import check_leaf
+from garage_batches.transforms.gather import Runs, Window, overwrite
+
+
+def join_frames(x: Array, axis: int | None) -> Array:
+    """Concatenate [rows, frames, ...] on an axis of the frames. Scalars make a vector."""
+    if axis is None or x.ndim == 2:
+        return x
+    rows, size, *shape = x.shape
+    axis %= len(shape)
+    shape[axis] *= size
+    return library(x).moveaxis(x, 1, axis + 1).reshape(rows, *shape)
+
+
+def axis_outermost(x: Array, axis: int | None) -> Array:
+    """The same rows, stored so that `join_frames` on `axis` has nothing to move."""
+    if axis is None or x.ndim < 3:
+        return x
+    axis = axis % (x.ndim - 1) + 1
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, axis, 1)), 1, axis)
+
+
+def consecutive(x: Array, size: int, dtype: Any) -> Array:
+    """[rows, size, ...], each row of `x` after those before it. The first `size - 1` are unset."""
+    order = np.argsort(np.negative(x.strides[1:]), kind="stable") + 1
+    stored = x.transpose(0, *order)
+    frames = np.empty((len(x), size, *stored.shape[1:]), dtype)
+    if len(x) >= size:
+        frames[size - 1 :] = np.moveaxis(sliding_window_view(stored, size, 0), -1, 1)
+    return frames.transpose(0, 1, *np.argsort(order) + 2)
+
+
+def stacked_space(specs: Nest, size: int, zeros: bool, axis: int | None, path: KeyPath = ()) -> Any:
+    """The space of `size` frames that fit `specs`, or that are 0 if `zeros` is true."""
+    if isinstance(specs, dict):
+        pairs = [(k, stacked_space(s, size, zeros, axis, (*path, k))) for k, s in specs.items()]
+        return spaces.Dict(pairs)
+    if isinstance(specs, tuple):
+        members = enumerate(specs)
+        return spaces.Tuple(stacked_space(s, size, zeros, axis, (*path, i)) for i, s in members)
+    where, axes = place("observation_space", path), max(len(specs.shape), 1)
+    if specs.kind == "Text":
+        raise BatchError(f"{where} is Text, which cannot be stacked.", "observation_space", path)
+    if axis is not None and not -axes <= axis < axes:
+        message = f"{where} has shape {specs.shape}, so it has no axis {axis} to stack frames on."
+        raise BatchError(message, "observation_space", path)
+    dtype = specs.dtype
+    low, high = (join_frames(np.stack([b] * size)[None], axis)[0] for b in (specs.low, specs.high))
+    if zeros and size > 1:
+        low, high = np.minimum(low, dtype.type(0)), np.maximum(high, dtype.type(0))
+    if specs.kind == "MultiBinary":
+        return spaces.MultiBinary(low.shape)
+    if specs.kind != "Box":
+        counts = high.astype(object) - low.astype(object) + 1
+        if counts.max(initial=0) <= np.iinfo(dtype).max:
+            return spaces.MultiDiscrete(counts.astype(dtype), dtype, start=low)
+    return spaces.Box(low, high, dtype=dtype)
+
+
+class Frames(Protocol):
+    """What the gather needs from a `FrameStack`."""
+
+    @property
+    def size(self) -> int:
+        """The number of frames in a stack."""
+
+    @property
+    def padding(self) -> str:
+        """What stands before a reset: "zero", or "repeat" for the first observation."""
+
+    def space(self, space: Any) -> Any:
+        """The space of stacks of observations from `space`."""
+
+    def _join(self, frames: Nest) -> Nest:
+        """Lay out arrays of [rows, size, ...], oldest frame first, as rows of that space."""
+
+
+class Stacks:
+    """The frame stacks of some runs. `env_spec` is the spec that they fit.
+
+    `lookback` has the observations' nest, in arrays of [runs, size - 1, ...] that are where the
+    runs are. It holds the frames before each run, and is read for those that begin in mid-episode.
+    """
+
+    def __init__(self, runs: Runs, frames: Frames, lookback: Nest = None) -> None:
+        if not hasattr(frames, "space"):
+            raise TypeError(f"frames must be like FrameStack(4), but is {frames!r:.80}.")
+        self._runs, self._frames, self._lookback = runs, frames, lookback
+        space = frames.space(runs.env_spec.observation_space)
+        self.env_spec = attrs.evolve(runs.env_spec, observation_space=space)
+        self._offsets = np.arange(1 - frames.size, 1)
+        self._resumed = ~to_host(runs.read("from_reset", np.arange(len(runs.lengths))))
+        if lookback is None and frames.size > 1 and self._resumed.any():
+            run = int(self._resumed.argmax())
+            raise BatchError(
+                f"Run {run} begins in mid-episode (from_reset is false), so the frames before it "
+                "are unknown, and padding belongs only before a reset. Give them to "
+                "FrameStack.apply() as lookback, or keep only batch[batch.from_reset].",
+                "from_reset",
+                row=run,
+            )
+
+    def at(self, rows: Rows, *, following: bool = False) -> Nest:
+        """The stack that each of these steps was taken from, or the one `following` it."""
+        return self._gather(self._runs.window(rows, self._offsets + following))
+
+    def around(self, runs: NDArray[Any], firsts: Rows, lasts: Rows) -> tuple[Nest, Nest]:
+        """`at(firsts)` and `at(lasts, following=True)` in these runs, as halves of one gather."""
+        positions = np.concatenate((firsts, lasts + 1))[:, None] + self._offsets
+        both = self._gather(self._runs.clip(np.concatenate((runs, runs))[:, None], positions))
+        half = len(runs)
+        return map_leaves(lambda x: x[:half], both), map_leaves(lambda x: x[half:], both)
+
+    def _gather(self, window: Window) -> Nest:
+        stacks = self._runs.observations(window)
+        before = (window.overhang < 0).ravel().nonzero()[0]
+        if self._frames.padding == "zero":
+            overwrite(stacks, window, before)
+        if self._lookback is not None:
+            runs = window.runs.take(before // self._frames.size).astype(np.int64)
+            resumed = self._resumed[runs]
+            slots = before[resumed]
+            known = (runs[resumed] + 1) * (self._frames.size - 1) + window.overhang.take(slots)
+            stacks = self._runs.widened(stacks, self._lookback)
+            earlier = map_leaves(lambda x: take(merge_leading(x), known), self._lookback)
+            overwrite(stacks, window, slots, earlier)
+        return self._frames._join(stacks)
+
+
+R = TypeVar("R", bound=RunBatch[Any, Any, Any])
+
+_LOOKBACK = Field("lookback", "lookback", "run", "observation")
+
+
+@attrs.frozen
+class FrameStack:
+    """The latest `size` observations, oldest first. Each array of a Dict or Tuple is stacked alone.
+
+    Attributes:
+        size: The number of frames.
+        padding: What stands before a reset: "zero", or "repeat" for the first observation.
+        axis: None adds a leading axis. An integer concatenates on that axis of an observation,
+            where a scalar counts as a vector of one.
+    """
+
+    size: int
+    padding: Literal["zero", "repeat"] = "zero"
+    axis: int | None = None
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "size", positive("size", self.size))
+        choose("padding", self.padding, "zero", "repeat")
+        if isinstance(self.axis, bool) or not isinstance(self.axis, int | np.integer | None):
+            raise TypeError(f"axis must be an integer or None, but is {self.axis!r}.")
+
+    def space(self, space: Any) -> Any:
+        """The gymnasium space of the stacks. With zero padding, its bounds widen to hold 0."""
+        specs = leaf_specs(space, "observation_space")
+        return stacked_space(specs, self.size, self.padding == "zero", self.axis)
+
+    def wrap(self, env: Any) -> Any:
+        """Wrap a single or vector environment, so that its observations are stacks."""
+        # The wrappers follow autoreset modes, so they live above this module.
+        from garage_batches.collect.wrappers import StackedEnv, StackedVectorEnv
+
+        return (StackedVectorEnv if isinstance(env, VectorEnv) else StackedEnv)(env, self)
+
+    def apply(self, batch: R, lookback: Any = None) -> R:
+        """The same runs with stacks as observations: those that `wrap` would have given.
+
+        Args:
+            batch: A `TrajectoryBatch` or `EpisodeBatch` of single frames, in numpy or torch.
+            lookback: The frames before each run, oldest first, nested as the observations are in
+                arrays of [runs, size - 1, ...]. Needed if a run begins in mid-episode, and read
+                only for such runs.
+        """
+        if not isinstance(batch, RunBatch):
+            raise TypeError(
+                f"apply() needs a TrajectoryBatch or an EpisodeBatch, not a "
+                f"{type_of(batch)}. A segment has to_trajectories()."
+            )
+        fields = contents(batch)
+        if not is_tensor(batch.rewards):
+            for name in ("observations", "last_observations"):
+                fields[name] = map_leaves(lambda x: axis_outermost(x, self.axis), fields[name])
+        runs = Runs(trusted(type(batch), batch.env_spec, fields))
+        stacks = Stacks(runs, self, None if lookback is None else self._checked(lookback, runs))
+        fields["observations"] = self._at_every_step(runs, stacks, fields["observations"])
+        fields["last_observations"] = stacks.at(runs.lasts, following=True)
+        return trusted(type(batch), stacks.env_spec, fields)
+
+    def _at_every_step(self, runs: Runs, stacks: Stacks, observations: Nest) -> Nest:
+        if runs.device is not None:
+            return stacks.at(np.arange(runs.num_steps))
+        # Only a run's first steps reach outside it. Elsewhere a stack is one block of memory,
+        # which numpy copies faster than it gathers the frames.
+        heads = ranges(runs.firsts, np.minimum(runs.firsts + self.size - 1, runs.lasts + 1))
+
+        def fill(x: Array, gathered: Array) -> Array:
+            joined = join_frames(consecutive(x, self.size, gathered.dtype), self.axis)
+            joined[heads] = gathered
+            return joined
+
+        return map_leaves(fill, observations, stacks.at(heads))
+
+    def _join(self, frames: Nest) -> Nest:
+        return map_leaves(lambda x: join_frames(x, self.axis), frames)
+
+    def _checked(self, lookback: Any, runs: Runs) -> Nest:
+        """A copy of `lookback`, where the runs are, if the rows that will be read fit the space."""
+        if self.size == 1:
+            return None
+        space = stacked_space(
+            runs.env_spec._observation_leaves, self.size - 1, self.padding == "zero", None
+        )
+        lookback = copy_to_numpy(specs := leaf_specs(space), lookback, "lookback")
+        entries: list[Entry] = []
+        find_arrays(_LOOKBACK, specs, lookback, entries)
+        count = len(runs.lengths)
+        unread = to_host(runs.read("from_reset", np.arange(count)))
+        strays = []
+        for _, path, leaf, x in entries:
+            assert leaf is not None
+            if x.shape != (count, *leaf.shape):
+                raise BatchError(
+                    f"{place('lookback', path)} has shape {x.shape}, but must hold {self.size - 1} "
+                    f"frames for each of the {count} runs: {(count, *leaf.shape)}.",
+                    "lookback",
+                    path,
+                )
+            if x.dtype.kind in leaf.dtype_kinds:  # whatever the unread rows hold, they pass
+                fitting = np.clip(np.zeros_like(leaf.low), leaf.low, leaf.high)
+                x = np.where(unread.reshape(-1, *[1] * len(leaf.shape)), fitting, x)
+            if stray := check_leaf(leaf, x, "lookback", path):
+                strays.append(stray)
+        if strays and runs.env_spec.strict_bounds:
+            raise strays[0]
+        report_strays(strays)
+        return map_leaves(runs.placed, lookback)

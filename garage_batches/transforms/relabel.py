@@ -1,0 +1,94 @@
+"""Hindsight goals for goal-conditioned episodes."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from garage_batches.batches.runs import RunBatch
+from garage_batches.batches.segments import SegmentBatch
+from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.core.arguments import choose
+from garage_batches.core.arrays import Array, take_rows, to_host
+from garage_batches.core.casts import copy_to_numpy
+from garage_batches.core.errors import BatchError
+from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.schema import contents, trusted
+from garage_batches.core.step_type import FIRST, TERMINAL, StepType
+from garage_batches.core.types import Seed
+from garage_batches.sampling.sampler import uniform
+from garage_batches.sampling.transitions import Transitions
+from garage_batches.transforms.gather import Runs, ordered
+
+GoalFn: TypeAlias = Callable[[Nest, Nest, dict[str, Any]], Array]
+
+
+def relabel_goals(
+    batch: RunBatch[Any, Any, Any] | SegmentBatch[Any, Any, Any],
+    reward_fn: GoalFn,
+    *,
+    strategy: Literal["final", "future"],
+    seed: Seed = None,
+    terminated_fn: GoalFn | None = None,
+    achieved_key: str = "achieved_goal",
+    desired_key: str = "desired_goal",
+) -> Transitions:
+    """Every step in order, with a goal that its own run went on to achieve, and the reward for it.
+
+    Andrychowicz et al. (2017), "Hindsight Experience Replay". The result has independent
+    transitions, because neighbouring steps may get different goals. Its infos are unchanged.
+
+    Args:
+        batch: Runs or a segment, with Dict observations.
+        reward_fn: Called once, as `reward_fn(achieved, desired, env_infos)`, with the goal that
+            each step led to and its new desired goal. It returns one reward per step. A
+            goal environment's `compute_reward` has this form.
+        strategy: "final" takes the goal in the run's last observation. "future" draws, for each
+            step, uniformly from those that it and the run's later steps led to.
+        seed: An integer, or a `np.random.Generator` to draw from.
+        terminated_fn: For tasks that end at the goal. It is called like `reward_fn`, and says
+            which steps are now TERMINAL. A step that no longer is becomes TIMEOUT, since what
+            follows it has a value. By default the step types are kept.
+        achieved_key: The member of the observations that holds the achieved goal.
+        desired_key: The member that is replaced, in observations and next observations.
+    """
+    choose("strategy", strategy, "final", "future")
+    source = ordered(batch, "relabel_goals()")
+    _check_goals(source.env_spec._observation_leaves, achieved_key, desired_key)
+    runs, steps = Runs(source), source[:].to_time_steps()
+    rows = runs.lasts.take(runs.run_of)
+    if strategy == "future":
+        rows -= uniform(np.random.default_rng(seed), rows + 1 - np.arange(len(rows)), len(rows))
+    achieved, fields = steps.next_observations[achieved_key], contents(steps)
+    for name in ("observations", "next_observations"):
+        fields[name] = fields[name] | {desired_key: take_rows(achieved, rows)}
+    relabelled = trusted(TimeStepBatch, steps.env_spec, fields)
+
+    def call(name: str, fn: GoalFn) -> Array:
+        result = fn(achieved, relabelled.observations[desired_key], steps.env_infos)
+        result = copy_to_numpy(None, result, name)
+        if np.shape(result) != rows.shape:
+            raise BatchError(
+                f"{name} returned shape {np.shape(result)}, but it is given all the steps at once "
+                f"and must return shape {rows.shape}."
+            )
+        return result
+
+    changes = {"rewards": call("reward_fn", reward_fn)}
+    if terminated_fn is not None:
+        old = to_host(steps.step_types)
+        ended = call("terminated_fn", terminated_fn)
+        changes["step_types"] = StepType.from_flags(ended, old >= TERMINAL, old == FIRST)
+    return relabelled.evolve(**changes)
+
+
+def _check_goals(specs: Nest, *keys: str) -> None:
+    members = list(specs) if isinstance(specs, dict) else None
+    if members is None or not set(keys) <= set(members):
+        raise ValueError(
+            f"relabel_goals() needs Dict observations with the members {list(keys)}, but "
+            + (f"they have {members}." if members else "they are not a Dict.")
+        )
+    achieved, desired = ({path: leaf.shape for path, leaf in leaves(specs[key])} for key in keys)
+    if achieved != desired:
+        raise ValueError(f"The observations' members {list(keys)} must have the same shape.")

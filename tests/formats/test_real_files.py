@@ -1,0 +1,104 @@
+"""Data sets that other people recorded, against figures taken from them with h5py and numpy."""
+
+import json
+
+import numpy as np
+import pytest
+
+import garage_batches as gb
+from garage_batches.cli import main
+from tests.builders import MID, TERMINAL, TIMEOUT
+from tests.formats.files import endings, read_warned
+
+h5py = pytest.importorskip("h5py")
+
+MINARI, DOOR = "minari/door-human-v2", "d4rl/door-v0_demos_clipped.hdf5"
+NOISE, ONE_ROW = "d4rl/flow-ring-v0-idm-noise-test.hdf5", "d4rl/flow-ring-v0-idm.hdf5"
+NEW, OLD = "d3rlpy/cartpole_v1.1.0.h5", "d3rlpy/cartpole_replay_old.h5"
+IMITATION, SB2 = "imitation/cartpole_0_final.npz", "sb2/expert_cartpole.npz"
+MISSING = "missing-final-observation"
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "steps", "terminated", "timed_out", "cut"),
+    [
+        (MINARI, None, 6729, 0, 25, 0),
+        (DOOR, None, 6729 - 25, 25, 25, 0),
+        (ONE_ROW, None, 0, 0, 0, 0),
+        (NEW, None, 99866 - 134, 1448, 134, 0),
+        (OLD, None, 100000 - 1240, 1045, 195, 0),
+        (IMITATION, None, 26964, 57, 0, 0),
+        (IMITATION, 500, 26964, 42, 15, 0),
+        (SB2, None, 49527 - 100, 0, 0, 100),
+        (SB2, 500, 49527 - 99, 1, 99, 0),
+    ],
+)
+def test_every_row_is_kept_or_reported(real_data, name, limit, steps, terminated, timed_out, cut):
+    batch, warned = read_warned(real_data / name, max_episode_length=limit)
+    assert batch.num_steps == steps
+    assert list(map(endings(batch).count, (TERMINAL, TIMEOUT, MID))) == [terminated, timed_out, cut]
+    assert bool(warned) == (name != MINARI)
+    if "cartpole" in name:
+        assert (batch.rewards == 1).all()
+        assert batch.env_spec.action_space.n == 2
+    assert batch.evolve() == batch  # passes the constructor's checks
+
+
+def test_the_door_demonstrations_agree_across_formats(real_data):
+    expected = json.loads((real_data / "expected.json").read_text())
+    minari = gb.read(real_data / MINARI)
+    flat, _ = read_warned(real_data / DOOR, ends="terminals")
+    assert (minari.lengths == flat.lengths).all()
+    assert (minari.actions == flat.actions).all()
+    for name, batch in ((MINARI, minari), (DOOR, flat)):
+        assert batch.total_rewards.sum() == pytest.approx(expected[name]["reward_sum"], rel=1e-12)
+    assert minari.env_spec.max_episode_length == 200
+    assert minari.env_infos["success"].shape == (6729,)
+    assert flat.env_infos["qpos"].shape == (6729, 30)
+
+
+def test_old_d3rlpy_episodes_end_out_of_bounds_only_at_their_final_observation(real_data):
+    batch, _ = read_warned(real_data / OLD)
+    outside = (np.abs(batch.next_observations[:, [0, 2]]) > [2.4, np.radians(12)]).any(1)
+    assert outside[batch.terminals].all()
+    assert not outside[~batch.terminals & ~batch.timeouts].any()
+
+
+def test_nan_actions_are_refused_or_skipped(real_data):
+    with pytest.raises(gb.BatchError, match="and others: 26 in all") as caught:
+        gb.read(real_data / NOISE)
+    assert (caught.value.field, caught.value.row) == ("actions", 261)
+    with h5py.File(real_data / NOISE) as file:
+        clean = ~np.isnan(file["actions"][:]).reshape(3, -1).any(1)
+    assert len(read_warned(real_data / NOISE, on_invalid="skip")[0]) == clean.sum()
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        (MINARI, {"longer-than-limit": 25}),
+        (DOOR, {MISSING: 50, "timeout-carries-on": 25}),
+        (NOISE, {MISSING: 3, "nan": 26, "terminations-at-one-length": 3}),
+        (ONE_ROW, {MISSING: 1, "unflagged-tail": 1, "empty-episode": 1}),
+        (NEW, {MISSING: 1582, "terminal-run": 2896, "ignored-flag": 1448}),
+        (OLD, {"late-rewards": 1240}),
+        (IMITATION, {"skipped": 0, "unknown-ending": 57, "terminations-at-one-length": 15}),
+        (SB2, {MISSING: 100, "unknown-ending": 100}),
+    ],
+)
+def test_check_finds_the_oddities_and_nothing_else(real_data, capsys, name, counts):
+    assert main(["check", "--json", str(real_data / name)]) == (name == NOISE)
+    found = {}
+    for finding in json.loads(capsys.readouterr().out)["findings"]:
+        found[finding["kind"]] = found.get(finding["kind"], 0) + finding["count"]
+        if finding["kind"] == "timeout-carries-on":
+            assert {place["step"] for place in finding["places"]} == {199}
+    assert found == counts
+
+
+@pytest.mark.parametrize("format", ["dataset", "minari", "d4rl", "parquet"])
+@pytest.mark.parametrize("name", [MINARI, DOOR, SB2])
+def test_converting_changes_nothing_more(real_data, tmp_path, name, format):
+    pytest.importorskip("pyarrow")
+    assert main(["convert", str(real_data / name), str(tmp_path / "out"), "--to", format]) == 0
+    assert gb.read(tmp_path / "out") == read_warned(real_data / name)[0]
