@@ -2,13 +2,15 @@
 
 import math
 import numbers
-from typing import Any, Self
+import types
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 import attrs
 
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.spaces import leaf_specs
+from garage_batches.core.types import ActT, ObsT
 
 
 def episode_limit(limit: float | None) -> int | None:
@@ -24,10 +26,11 @@ def episode_limit(limit: float | None) -> int | None:
 
 
 @attrs.frozen(unsafe_hash=False)
-class EnvSpec:
+class EnvSpec(Generic[ObsT, ActT]):
     """The spaces that a batch must fit. Frozen, hashable, and compared by what it admits.
 
-    The spaces are read once, here, so changing one afterwards does not change the spec.
+    The spaces are read once, here, so changing one afterwards does not change the spec. To a
+    type checker, `EnvSpec[ObsT, ActT]` gives the types of a batch's observations and actions.
 
     Attributes:
         observation_space: A Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict or Tuple space,
@@ -44,6 +47,9 @@ class EnvSpec:
     strict_bounds: bool = attrs.field(default=False, kw_only=True, converter=bool)
     _observation_leaves: Nest = attrs.field(init=False, repr=False)
     _action_leaves: Nest = attrs.field(init=False, repr=False)
+
+    if not TYPE_CHECKING:  # lets `EnvSpec[Obs]` leave out the second parameter
+        __class_getitem__ = classmethod(types.GenericAlias)
 
     def __attrs_post_init__(self) -> None:
         for role in ("observation", "action"):
@@ -67,10 +73,23 @@ class EnvSpec:
         )
 
 
+def not_a_spec(value: object) -> str:
+    """Why `value` cannot be an `env_spec` argument, and what to pass instead."""
+    cls = type(value)
+    name = f"{cls.__module__}.{cls.__name__}" if cls.__name__ == "EnvSpec" else cls.__name__
+    message = f"env_spec must be an EnvSpec, but is of type {name}."
+    if hasattr(value, "observation_space"):
+        message += (
+            " garage_batches.EnvSpec.from_env() makes one from a gymnasium or garage environment,"
+            " or from garage's own EnvSpec."
+        )
+    return message
+
+
 def require_spec(env_spec: object) -> None:
     """Refuse an argument that is not an `EnvSpec`."""
     if not isinstance(env_spec, EnvSpec):
-        raise TypeError(f"env_spec must be an EnvSpec, not a {type(env_spec).__name__}.")
+        raise TypeError(not_a_spec(env_spec))
 
 
 def _time_limit(env: Any) -> Any:

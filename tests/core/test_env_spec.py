@@ -145,3 +145,7 @@ def test_a_missing_extra_is_named(blocked, code, extra):
     )
     assert done.stdout == "[1.5, 1.0]\n"
     assert f"'{extra}' extra" in done.stderr.splitlines()[-1]
+
+
+def test_a_spec_takes_one_or_two_type_parameters():
+    assert gb.EnvSpec[np.ndarray, np.ndarray](BOX, CHOICE) == gb.EnvSpec[np.ndarray](BOX, CHOICE)
