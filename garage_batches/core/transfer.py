@@ -1,14 +1,27 @@
 """Moving a batch's arrays between numpy and torch devices."""
 
+import itertools
+import math
+import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
-from garage_batches.core.arrays import Array, fits_torch, is_tensor, to_device, to_host, torch_dtype
-from garage_batches.core.errors import require
-from garage_batches.core.nest import leaves
-from garage_batches.core.schema import contents, rebuild
+from garage_batches.core.arrays import (
+    Array,
+    dtype_name,
+    fits_torch,
+    is_tensor,
+    to_device,
+    to_host,
+    torch_dtype,
+)
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import DataWarning, KeyPath, place, require, warn
+from garage_batches.core.nest import Nest, leaves, map_leaves, with_leaves
+from garage_batches.core.schema import contents, rebuild, trusted
 
 B = TypeVar("B")
 
@@ -38,19 +51,138 @@ def to_tensors(batch: B, device: Any, dtype: Any = None, non_blocking: bool = Fa
     device = resolve_device(device)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch dtype or None, but is {dtype!r}.")
+    fields = contents(batch)
+    if dtype is not None:
+        cast = [_cast(path, x, device, dtype) for path, x in leaves(fields)]
+        fields = with_leaves(fields, cast)
+    env_spec = batch.env_spec  # type: ignore[attr-defined]
+    return trusted(type(batch), env_spec, _send(fields, device, non_blocking))
+
+
+def hand_over(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest], device: Any) -> B:
+    """A batch of tensors from new arrays that nobody else holds. The host never waits for CUDA.
+
+    On the CPU the tensors take over the arrays' memory, so no array may stand in two places.
+    `device` comes from `resolve_device`.
+    """
+    if device.type != "cpu":
+        return trusted(cls, env_spec, _send(fields, device, non_blocking=True))
+    from_numpy = sys.modules["torch"].from_numpy
+
+    def share(nest: Nest) -> Nest:
+        if type(nest) is np.ndarray and nest.flags.writeable:
+            try:
+                return from_numpy(nest)
+            except (TypeError, ValueError):  # text, or a foreign byte order
+                pass
+        elif isinstance(nest, (dict, tuple)):
+            return map_leaves(share, nest)
+        return None if nest is None else to_device(nest, device)
+
+    return trusted(cls, env_spec, {name: share(nest) for name, nest in fields.items()})
+
+
+def to_arrays(batch: B) -> B:
+    """The batch in frozen numpy arrays, unchecked. What its owner can still write is copied."""
+
+    def move(_: object, x: Array) -> Array:
+        if is_tensor(x):
+            return to_host(x).copy() if x.is_cpu else to_host(x)
+        return x if _is_frozen(x) else np.array(x)
+
+    return rebuild(batch, move)
+
+
+def _is_frozen(x: Array) -> bool:
+    if not isinstance(x, np.ndarray) or x.flags.writeable:
+        return False
+    return not (isinstance(x.base, np.ndarray) and x.base.flags.writeable)
+
+
+def _cast(path: KeyPath, x: Array, device: Any, dtype: Any) -> Array:
+    """A float leaf in `dtype`, on its way to `device`. Other leaves are as they were.
+
+    Values that pass through the host are cast there, where checking them makes no device wait, and
+    a device without float64 never meets one.
+    """
+    if is_tensor(x):
+        if not x.is_floating_point() or x.dtype == dtype:
+            return x
+        if not x.is_cpu and device.type != "cpu":
+            return x.to(device, dtype)
+        before = x.cpu()
+        after = before.to(dtype)
+    elif x is None or x.dtype.char not in "efd" or torch_dtype(x.dtype) == dtype:
+        return x
+    else:
+        before, after = x, sys.modules["torch"].tensor(_native(x), dtype=dtype, device="cpu")
+    if dtype.itemsize <= x.dtype.itemsize and 0 not in x.shape:
+        _check_cast(path, to_host(before), after)
+    # As a numpy array, it can travel with the others of its dtype.
+    packs = not is_tensor(x) and device.type != "cpu" and hasattr(np, dtype_name(after))
+    return after.numpy() if packs else after
+
+
+def _native(x: Array) -> Array:
+    return np.ascontiguousarray(x, x.dtype.newbyteorder("="))
+
+
+def _check_cast(path: KeyPath, before: Array, cast: Array) -> None:
+    """Warn if the cast did more than round."""
+    limits = sys.modules["torch"].finfo(cast.dtype)
+    largest = max(-float(before.min()), float(before.max()))
+    is_discount = path == ("discounts",)
+    if not is_discount and (largest == 0 or limits.tiny <= largest <= limits.max):
+        return
+    after = to_host(cast.double())
+    # Some dtypes overflow to NaN, or stop at their greatest value, for want of an infinity.
+    overflowed = ~np.isfinite(after) | (np.abs(before) / (1 + limits.eps) > np.float64(limits.max))
+    changes = {
+        "is out of range": np.isfinite(before) & overflowed,
+        "leaves only zeros": (before != 0) & ~after.any(),
+        "no longer discounts": is_discount & (before < 1) & (after == 1),
+        "marks a termination": is_discount & (before > 0) & (after == 0),
+    }
+    for meaning, changed in changes.items():
+        if changed.any():
+            first = int(changed.argmax())
+            warn(
+                f"{place(str(path[0]), path[1:])} has {before.flat[first]!s} at row "
+                f"{first // math.prod(before.shape[1:])}, which becomes {after.flat[first]:g} in "
+                f"{cast.dtype} and {meaning}. Ask for a wider dtype, or cast only what the "
+                "network reads.",
+                DataWarning,
+            )
+            return
+
+
+def _send(fields: Mapping[str, Nest], device: Any, non_blocking: bool) -> Nest:
+    """The fields with each numeric leaf on `device`. numpy arrays are always copied."""
     # A copy towards the host always blocks, since reading it early would give stale values.
     non_blocking = non_blocking and device.type == "cuda"
     # A list, not a dict by identity: an array that stands in two fields gets two tensors.
-    arrays = [x for _, x in leaves(contents(batch)) if x is not None]
+    arrays = [x for _, x in leaves(fields)]
+    if device.type == "mps":
+        _refuse_float64(fields, device)
     packed = {} if device.type == "cpu" else _send_packed(arrays, device, non_blocking)
-    position = iter(range(len(arrays)))
 
-    def move(_: object, x: Array) -> Array:
-        x = packed.get(next(position), x)
-        x = x.to(device, non_blocking=non_blocking) if is_tensor(x) else to_device(x, device)
-        return x.to(dtype) if dtype and is_tensor(x) and x.is_floating_point() else x
+    def send(x: Array) -> Array:
+        if is_tensor(x):
+            return x.to(device, non_blocking=non_blocking)
+        return None if x is None else to_device(x, device)
 
-    return rebuild(batch, move)
+    return with_leaves(
+        fields, (packed[i] if i in packed else send(x) for i, x in enumerate(arrays))
+    )
+
+
+def _refuse_float64(fields: Mapping[str, Nest], device: Any) -> None:
+    for (name, *path), x in leaves(fields):
+        if x is not None and dtype_name(x) == "float64":
+            raise TypeError(
+                f"{place(str(name), tuple(path))} is float64, which {device} does not have. Move "
+                "the batch, or each numpy sample, with .to(device, dtype=torch.float32)."
+            )
 
 
 def _send_packed(arrays: list[Array], device: Any, pinned: bool) -> dict[int, Array]:
@@ -59,27 +191,21 @@ def _send_packed(arrays: list[Array], device: Any, pinned: bool) -> dict[int, Ar
     Staging a large array costs more than it saves, unless the copy must be from pinned memory.
     torch keeps a pinned buffer from being reused until the copies that read it have finished.
     """
-    torch = require("torch", "torch")
+    torch = sys.modules["torch"]
     groups = defaultdict(list)
     for position, x in enumerate(arrays):
-        if not is_tensor(x) and fits_torch(x) and (pinned or x.nbytes < _PACK_BELOW):
+        if isinstance(x, np.ndarray) and fits_torch(x) and (pinned or x.nbytes < _PACK_BELOW):
             groups[torch_dtype(x.dtype)].append((position, x))
     sent = {}
     for dtype, members in groups.items():
-        starts = np.cumsum([0, *(x.size + -x.size % _ALIGNMENT for _, x in members)]).tolist()
-        staging = torch.empty(starts.pop(), dtype=dtype, device="cpu", pin_memory=pinned)
+        *starts, size = 0, *itertools.accumulate(x.size + -x.size % _ALIGNMENT for _, x in members)
+        staging = torch.empty(size, dtype=dtype, device="cpu", pin_memory=pinned)
+        staged = staging.numpy()
         for start, (_, x) in zip(starts, members, strict=True):
-            staging.numpy()[start : start + x.size].reshape(x.shape)[...] = x
+            staged[start : start + x.size].reshape(x.shape)[...] = x
         block = staging.to(device, non_blocking=pinned)
         for start, (position, x) in zip(starts, members, strict=True):
-            sent[position] = block[start : start + x.size].view(x.shape)
+            # Views share a version counter, so writing one would break a backward pass through
+            # another. `.data` has its own.
+            sent[position] = block[start : start + x.size].view(x.shape).data
     return sent
-
-
-def to_arrays(batch: B) -> B:
-    """The batch with every tensor copied into a numpy array, unchecked."""
-
-    def move(_: object, x: Array) -> Array:
-        return to_host(x).copy() if is_tensor(x) and x.is_cpu else to_host(x)
-
-    return rebuild(batch, move)

@@ -4,6 +4,7 @@ from garage_batches.core.errors import require
 
 require("torch", "torch")
 
+from garage_batches.torch import trees  # noqa: F401
 from garage_batches.torch.convert import (
     TensorEpisodeBatch,
     TensorSegmentBatch,
