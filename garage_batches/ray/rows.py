@@ -23,9 +23,8 @@ from garage_batches.core.errors import require
 from garage_batches.core.nest import map_leaves
 from garage_batches.store.layout import Layout, RowType, layout_from_json, take_apart
 from garage_batches.store.manifest import TYPES
-from garage_batches.store.shards import checked
+from garage_batches.store.shards import bytes_of, checked
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
-from garage_batches.store.system import bytes_of
 
 pa = require("pyarrow", "ray")
 

@@ -3,8 +3,6 @@
 import collections
 import functools
 import itertools
-import os
-import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,11 +19,12 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest
 from garage_batches.core.ownership import freeze
 from garage_batches.core.schema import schema
+from garage_batches.store import system
 from garage_batches.store.layout import conformed
 from garage_batches.store.manifest import MANIFEST, is_stored, layouts_of, read_manifest
 from garage_batches.store.mapping import MappedField, ShardAxis
 from garage_batches.store.shards import check_sizes, checked, read_field, read_shards
-from garage_batches.store.system import PathLike, failing_as, pin, resolve
+from garage_batches.store.system import PathLike, failing_as, resolve
 from garage_batches.store.transaction import require_runs
 
 _FIELDS = {field.name: field for field in schema(TrajectoryBatch)}
@@ -40,21 +39,21 @@ def load(path: PathLike) -> Any:
         StorageError: A file is missing or damaged, or a later release wrote the folder.
     """
     folder = resolve(path)
-    descriptor = _pin_stored(folder)
+    pin = _pin_stored(folder)
     try:
         return read_shards(folder, *read_manifest(folder), warn=True)
     finally:
-        os.close(descriptor)
+        pin.release()
 
 
-def _pin_stored(folder: Path) -> int:
+def _pin_stored(folder: Path) -> system.Pin:
     with failing_as("read", folder):
-        if folder.exists() and not (folder / MANIFEST).exists() and not is_stored(folder):
+        if system.exists(folder) and not (system.exists(folder / MANIFEST) or is_stored(folder)):
             raise StorageError(
                 f"{folder} is not a folder with a {MANIFEST}. read() takes other libraries' "
                 "formats, and garage-batches convert stores them."
             )
-        return pin(folder)
+        return system.Pin(folder)
 
 
 class Dataset:
@@ -69,7 +68,7 @@ class Dataset:
 
     def __init__(self, path: PathLike) -> None:
         self._folder = resolve(path)
-        self._unpin = weakref.finalize(self, os.close, _pin_stored(self._folder))
+        self._pin = _pin_stored(self._folder)
         self._mapped: dict[str, MappedField] = {}
         try:
             manifest = read_manifest(self._folder)
@@ -144,7 +143,7 @@ class Dataset:
     def close(self) -> None:
         """Release the maps, and let writers delete replaced shards. Batches stay valid."""
         self._mapped = {}
-        self._unpin()
+        self._pin.release()
 
     def __enter__(self) -> Self:
         return self
@@ -169,7 +168,7 @@ class Dataset:
             raise StorageError(f"{path} was replaced after this Dataset was opened. Open it again.")
 
     def _check_open(self) -> None:
-        if not self._unpin.alive:
+        if not self._pin.release.alive:
             raise StorageError(f"This Dataset of {self.path} is closed.")
 
     @functools.cached_property

@@ -1,7 +1,6 @@
 """The manifest: the one file that says what a folder holds. docs/format.md specifies it."""
 
 import json
-import os
 import re
 import zlib
 from collections.abc import Iterable
@@ -19,7 +18,7 @@ from garage_batches.core.nest import Nest
 from garage_batches.store.layout import Layout, layout_from_json
 from garage_batches.store.shards import SHARD_NAME, Shard
 from garage_batches.store.spec_json import MALFORMED, expect, spec_from_json, spec_to_json
-from garage_batches.store.system import failing_as, open_file
+from garage_batches.store.system import failing_as, names_in, open_file, size_of
 
 MANIFEST = "manifest.json"
 VERSION = 1
@@ -84,14 +83,14 @@ def is_stored(path: Path | str) -> bool:
                 return True
     except OSError:
         pass
-    return os.path.isdir(path) and any(map(SHARD_NAME.fullmatch, os.listdir(path)))
+    return any(map(SHARD_NAME.fullmatch, names_in(path)))
 
 
 def read_manifest(folder: Path) -> Manifest:
     """Read and check a folder's manifest. Nothing else is opened."""
     path = folder / MANIFEST
     with failing_as("read", path), open_file(path) as file:
-        if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES:
+        if (size := size_of(file.fileno())) > MAX_BYTES:
             raise StorageError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
         data = file.readall() if size else b""
     try:

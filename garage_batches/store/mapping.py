@@ -4,12 +4,8 @@ Each leaf gets one stretch of address space, and each shard's file is mapped int
 needed, at a multiple of the row size. A gather is then a single `take`, and no file stays open.
 """
 
-import ctypes
 import functools
 import math
-import mmap
-import os
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,14 +17,9 @@ from garage_batches.core.arrays import Rows, offsets_of, take_rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest, in_order_of, map_leaves, with_leaves
 from garage_batches.core.schema import Field
+from garage_batches.store import system
 from garage_batches.store.layout import RowType, join_field
 from garage_batches.store.shards import Shard, open_array
-
-MAX_MAPPED_FILES = 20_000
-"""For the whole process. Linux allows 65,530 maps, and a file takes two with the gap after it."""
-
-_MAP_FIXED = 0x10  # the same on Linux, macOS and the BSDs; the mmap module lacks it
-_groups: "weakref.WeakSet[_Group]" = weakref.WeakSet()
 
 
 class ShardAxis:
@@ -100,7 +91,7 @@ class _Group:
         ]
         sized = [row_type for _, row_type in files if row_type.row_bytes]
         # Slots count rows. Each file starts on a page, and has room for its header.
-        unit = mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, *(t.row_bytes for t in sized))
+        unit = system.PAGE_BYTES // math.gcd(system.PAGE_BYTES, *(t.row_bytes for t in sized))
         spare = max((len(t.header(0)) // t.row_bytes + 1 for t in sized), default=0)
         self._slots = offsets_of(-(-(np.diff(starts) + spare) // unit) * unit * members)
         self._shifts = self._slots - starts
@@ -112,8 +103,6 @@ class _Group:
         self._unmapped = members.copy()
         self._reserved = all(leaf.rows is not None for leaf in self._leaves)
         self._complete = False
-        self.mapped_files = 0
-        _groups.add(self)
 
     def take(self, rows: Rows, owners: Rows | None) -> Nest:
         """Copy rows that lie in the shards `owners`, or in the only shard for None."""
@@ -132,15 +121,12 @@ class _Group:
         """Map these shards as far as the limits allow, and say whether all of them are."""
         if not len(wanted):
             return True
-        room = MAX_MAPPED_FILES - sum(group.mapped_files for group in list(_groups))
         for index in np.unique(wanted):
-            room -= len(self._leaves)
-            if room < 0:
+            if not system.can_map():
                 return False
             for leaf in self._leaves:
                 with self._open(leaf, index) as file:
-                    leaf.place(file.fileno(), int(self._slots[index]))
-            self.mapped_files += len(self._leaves)
+                    leaf.place(file, int(self._slots[index]))
             self._unmapped[index] = False
         self._complete = not self._unmapped.any()
         return True
@@ -159,7 +145,7 @@ class _Group:
         for index in np.unique(owners[unmapped]) if x.nbytes else ():
             at = np.flatnonzero(owners == index)
             with self._open(leaf, index) as file:
-                data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+                data = system.map_file(file)
                 stored = np.frombuffer(data, x.dtype, offset=file.tell()).reshape(-1, *x.shape[1:])
             x[at] = stored[rows[at] - self._starts[index]]
         return row_type.restore(x.reshape(*shape, *row_type.shape), self._folder)
@@ -170,28 +156,15 @@ class _Leaf:
 
     def __init__(self, name: str, row_type: RowType, slots: int) -> None:
         self.name, self.row_type = name, row_type
-        self._header = len(row_type.header(0))
+        header = len(row_type.header(0))
         self.rows: Any = None
         try:
-            size = self._header + slots * row_type.row_bytes
-            space = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+            self._space = system.AddressSpace(header + slots * row_type.row_bytes)
         except (OSError, OverflowError):
             return
-        self._address = np.frombuffer(space, np.uint8).ctypes.data
-        self.rows = np.ndarray((slots, *row_type.shape), row_type.dtype, space, self._header)
+        self.rows = np.ndarray((slots, *row_type.shape), row_type.dtype, self._space.memory, header)
 
-    def place(self, descriptor: int, slot: int) -> None:
+    def place(self, file: Any, slot: int) -> None:
         """Map a file whose size was checked, so that its first row is `rows[slot]`."""
         if self.row_type.row_bytes:
-            address = self._address + slot * self.row_type.row_bytes
-            size, flags = os.fstat(descriptor).st_size, mmap.MAP_SHARED | _MAP_FIXED
-            if _system_mmap()(address, size, mmap.PROT_READ, flags, descriptor, 0) != address:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
-@functools.cache
-def _system_mmap() -> Any:
-    call = ctypes.CDLL(None, use_errno=True).mmap
-    call.restype = ctypes.c_void_p
-    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    return call
+            self._space.place(file, slot * self.row_type.row_bytes)

@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import itertools
-import os
 import re
-import stat
 import zlib
 from collections.abc import Iterator, Sequence
 from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.concatenate import join_all
@@ -20,8 +19,9 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import Field
+from garage_batches.store import system
 from garage_batches.store.layout import Layout, RowType, take_apart
-from garage_batches.store.system import failing_as, open_file, pieces, sync_folder, write_file
+from garage_batches.store.system import failing_as
 
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{32}")
 _FILE_NAME = re.compile(r"[a-z_]+\.[0-9]+\.npy")
@@ -39,18 +39,19 @@ class Shard(NamedTuple):
 def write_shard(folder: Path, batch: Any) -> Shard:
     """Write a numpy batch durably under a new name. No reader sees it until it is committed."""
     layout, arrays = take_apart(batch)
-    shard = Shard(f"shard-{os.urandom(16).hex()}", layout, {}, {})
+    shard = Shard(f"shard-{system.random_name()}", layout, {}, {})
     target = folder / shard.name
     # A space may have no arrays, so an axis may have none either.
     shard.rows.update({field.axis: 0 for field in layout.fields})
     try:
         with failing_as("write", target):
-            target.mkdir()
+            system.make_folder(target)
             for (name, field, row_type), x in zip(layout.files(), arrays, strict=True):
-                shard.crc32[name] = write_file(target / name, row_type.header(len(x)), x)
+                parts = itertools.chain([row_type.header(len(x))], pieces(x))
+                shard.crc32[name] = system.write_file(target / name, parts)
                 shard.rows[field.axis] = len(x)
-            sync_folder(target)
-            sync_folder(folder)
+            system.sync(target)
+            system.sync(folder)
     except BaseException:
         remove_shard(target)
         raise
@@ -59,10 +60,18 @@ def write_shard(folder: Path, batch: Any) -> Shard:
 
 def remove_shard(target: Path) -> None:
     """Delete the files in a shard that have our kind of name, and then the shard if it is empty."""
-    with contextlib.suppress(OSError):
-        for name in () if target.is_symlink() else filter(_FILE_NAME.fullmatch, os.listdir(target)):
-            (target / name).unlink()
-        target.rmdir()
+    system.remove_folder(target, _FILE_NAME)
+
+
+def bytes_of(x: NDArray[Any]) -> memoryview:
+    """A contiguous array's memory, even in the dtypes that have no buffer format."""
+    return x.reshape(-1).view(np.uint8).data if x.nbytes else memoryview(b"")
+
+
+def pieces(x: NDArray[Any]) -> Iterator[memoryview]:
+    """A contiguous array's memory, in pieces that stay in cache while their checksum is taken."""
+    view = bytes_of(x)
+    return (view[start : start + (1 << 20)] for start in range(0, len(view), 1 << 20))
 
 
 def check_sizes(folder: Path, shards: Sequence[Shard]) -> None:
@@ -73,13 +82,13 @@ def check_sizes(folder: Path, shards: Sequence[Shard]) -> None:
     for shard in shards:
         for name, axis, header, row_bytes in files(shard.layout):
             with failing_as("read", path := f"{folder}/{shard.name}/{name}"):
-                _check_size(path, os.stat(path), header + row_bytes * shard.rows[axis])
+                _check_size(path, system.size_of(path), header + row_bytes * shard.rows[axis])
 
 
-def _check_size(path: str, found: os.stat_result, size: int) -> None:
-    if not stat.S_ISREG(found.st_mode) or found.st_size != size:
+def _check_size(path: str, found: int, size: int) -> None:
+    if found != size:
         raise StorageError(
-            f"{path} is damaged: it has {found.st_size:,} bytes, but the manifest calls for a "
+            f"{path} is damaged: it has {found:,} bytes, but the manifest calls for a "
             f"file of {size:,}."
         )
 
@@ -88,8 +97,8 @@ def _check_size(path: str, found: os.stat_result, size: int) -> None:
 def open_array(path: str, row_type: RowType, rows: int) -> Iterator[FileIO]:
     """Open an array's file at its first row, if its size and header are the ones expected."""
     header = row_type.header(rows)
-    with failing_as("read", path), open_file(path) as file:
-        _check_size(path, os.fstat(file.fileno()), len(header) + rows * row_type.row_bytes)
+    with failing_as("read", path), system.open_file(path) as file:
+        _check_size(path, system.size_of(file.fileno()), len(header) + rows * row_type.row_bytes)
         if file.read(len(header)) != header:
             raise StorageError(
                 f"{path} is damaged: its header does not describe the {row_type.dtype} array of "

@@ -1,46 +1,42 @@
-"""Every call that the package makes to the operating system, for the files that it keeps."""
+"""Every call that the store makes to the operating system: paths, locks, files and memory maps."""
 
 import contextlib
-import itertools
+import ctypes
+import functools
+import mmap
 import os
+import re
+import shutil
+import stat
 import tempfile
+import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.errors import StorageError
 
+with contextlib.suppress(ImportError):  # Windows lacks it, and the package must still import there
+    import fcntl
+
 PathLike = str | os.PathLike[str]
 
-_PIECE = 1 << 20
+# One slash is enough, since `Path` makes one of two.
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:-]+:/")
 
 
 def resolve(path: PathLike) -> Path:
     """An absolute path, which a later change of directory or of a link does not move."""
-    return Path(os.path.realpath(os.path.expanduser(path)))
-
-
-def pin(folder: Path, *, alone: bool = False) -> int:
-    """Keep writers from deleting shards until the returned descriptor is closed.
-
-    With `alone`, raise BlockingIOError if someone else is doing so.
-    """
-    import fcntl  # absent on Windows, where the rest of the package must still import
-
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
-    except OSError:
-        # Where a folder cannot be locked it can still be read, since no writer then deletes.
-        if alone:
-            os.close(descriptor)
-            raise
-    return descriptor
+    if _URL.match(given := os.fspath(path)):
+        raise StorageError(
+            f"{given} is a URL, but only local paths can be read and written. Use a local path, "
+            "and copy the data with the service's own tool."
+        )
+    return Path(os.path.realpath(os.path.expanduser(given)))
 
 
 @contextlib.contextmanager
@@ -52,20 +48,71 @@ def failing_as(verb: str, path: Path | str) -> Iterator[None]:
         raise StorageError(f"Cannot {verb} {path}: {error.strerror or error}.") from error
 
 
-def sync_folder(folder: Path) -> None:
-    """Make the names in a folder durable."""
-    descriptor = os.open(folder, os.O_RDONLY)
+# Folders and files
+
+
+def exists(path: Path) -> bool:
+    """Whether there is a file or a folder at `path`."""
+    return path.exists()
+
+
+def names_in(folder: Path | str) -> list[str]:
+    """The names in a folder. A path that is not a folder has none."""
+    return os.listdir(folder) if os.path.isdir(folder) else []
+
+
+def size_of(file: str | int) -> int:
+    """The size of a file, by path or descriptor. A folder or a pipe has size 0."""
+    found = os.fstat(file) if isinstance(file, int) else os.stat(file)
+    return found.st_size if stat.S_ISREG(found.st_mode) else 0
+
+
+def random_name() -> str:
+    """32 hex digits that no other process will choose."""
+    return os.urandom(16).hex()
+
+
+def make_folder(folder: Path, *, parents: bool = False) -> None:
+    """Create a new folder. With `parents`, create whatever is missing of its path, durably."""
+    missing = [path for path in (folder, *folder.parents) if not path.exists()] if parents else []
+    folder.mkdir(parents=parents, exist_ok=parents)
+    for path in missing:
+        sync(path.parent)
+
+
+def remove_folder(folder: Path, names: re.Pattern[str]) -> None:
+    """Delete the files whose names match, and then the folder if it is empty, as far as allowed."""
+    with contextlib.suppress(OSError):
+        if not folder.is_symlink():
+            for name in filter(names.fullmatch, os.listdir(folder)):
+                (folder / name).unlink()
+            folder.rmdir()
+
+
+def sync(path: Path) -> None:
+    """Make a file's contents, or the names in a folder, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
 
-def write_file(path: Path, *parts: Any) -> int:
+def touch(path: Path) -> None:
+    """Create an empty file, unless there is one."""
+    path.touch()
+
+
+def open_file(path: Path | str) -> FileIO:
+    """Open a file for reading. A pipe in its place does not block."""
+    return FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+
+
+def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> int:
     """Write a file durably, never through a link, and return its checksum."""
     crc32 = 0
     with failing_as("write", path), open(path, "wb", opener=_open_unlinked) as file:
-        for piece in itertools.chain(*map(pieces, parts)):
+        for piece in pieces:
             file.write(piece)
             crc32 = zlib.crc32(piece, crc32)
         file.flush()
@@ -77,35 +124,184 @@ def _open_unlinked(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
 
 
-def bytes_of(x: NDArray[Any]) -> memoryview:
-    """A contiguous array's memory, even in the dtypes that have no buffer format."""
-    return x.reshape(-1).view(np.uint8).data if x.nbytes else memoryview(b"")
+def replace(source: Path, target: Path) -> None:
+    """Give `source` the name `target`, atomically and durably."""
+    os.replace(source, target)
+    sync(target.parent)
 
 
-def pieces(data: Any) -> Iterator[memoryview]:
-    """Bytes or an array, in pieces that stay in cache while their checksum is taken."""
-    view = bytes_of(data) if isinstance(data, np.ndarray) else memoryview(data)
-    return (view[start : start + _PIECE] for start in range(0, len(view), _PIECE))
+# Locks
 
 
-def open_file(path: Path | str) -> FileIO:
-    """Open a file for reading. A pipe in its place does not block."""
-    return FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+def lock(path: Path) -> FileIO:
+    """Lock a file, which is created if need be, or raise BlockingIOError if someone else has.
+
+    The lock lasts until `unlock`, or until the result is collected or the process ends.
+    """
+    file = FileIO(path, "a+", opener=_open_unlinked)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def unlock(file: FileIO) -> None:
+    """End a lock, if it has not ended. Only closing the file would leave it to forked children."""
+    if not file.closed:
+        with file:
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+class Pin:
+    """A reader's hold on a folder. No writer deletes shards until it is released or collected."""
+
+    def __init__(self, folder: Path) -> None:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        self.release = weakref.finalize(self, os.close, descriptor)
+        # Where a folder cannot be locked it can still be read, since no writer then deletes.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+def require_unpinned(folder: Path) -> None:
+    """Raise an OSError unless it is certain that no reader has a `Pin` on the folder."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Readers would wait for ever if an interrupt or a fork kept the descriptor open.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
+        os.close(descriptor)
+
+
+# Memory maps
+
+PAGE_BYTES = mmap.PAGESIZE
+
+MAX_MAPPED_FILES = 20_000
+"""For the whole process. Linux allows 65,530 maps, and a file takes two with the gap after it."""
+
+_MAP_FIXED = 0x10  # the same on Linux, macOS and the BSDs; the mmap module lacks it
+
+# The address of each mapped file. Threads share it, and change it only by single, atomic calls.
+_mapped: set[int] = set()
+
+
+class AddressSpace:
+    """A stretch of addresses, which `memory` views, to map files into side by side.
+
+    Raises:
+        OSError: The system has no room for it.
+    """
+
+    def __init__(self, size: int) -> None:
+        space = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        self.memory: NDArray[np.uint8] = np.frombuffer(space, np.uint8)
+        self._addresses: list[int] = []
+        weakref.finalize(self, _mapped.difference_update, self._addresses)
+
+    def place(self, file: FileIO, offset: int) -> None:
+        """Map a whole file at `offset`, a multiple of `PAGE_BYTES`. It may be closed afterwards."""
+        address, size = self.memory.ctypes.data + offset, size_of(file.fileno())
+        self._addresses.append(address)
+        _mapped.add(address)
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        if _c_mmap()(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def can_map() -> bool:
+    """Whether the process may keep one more file mapped."""
+    return len(_mapped) < MAX_MAPPED_FILES
+
+
+def map_file(file: FileIO) -> mmap.mmap:
+    """A read-only map of one file, wherever the system puts it."""
+    return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+
+
+@functools.cache
+def _c_mmap() -> "ctypes._NamedFuncPointer":
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype = ctypes.c_void_p
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    return call
+
+
+# Staging
+
+_STAGING = ".garage_batches-"
 
 
 @contextlib.contextmanager
 def staging(path: Path, *, folder: bool) -> Iterator[Path]:
-    """A place to write, from which the result is moved to `path` in one step."""
+    """A place to write a file or a folder, which appears at `path` only when it is complete.
+
+    A file replaces the one that is there, and takes its mode. A folder fills an empty one.
+    """
     with failing_as("write", path):
-        if not folder:
-            if path.exists() and not path.is_file():
-                raise StorageError(f"{path} is not a file, so it is not replaced.")
-        elif path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise StorageError(f"{path} exists already. Remove it, or name a new folder.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".garage_batches-", dir=path.parent) as temporary:
-            yield (staged := Path(temporary, "new"))
-            for written in Path(temporary).rglob("*"):
-                sync_folder(written)
-            os.replace(staged, path)
-        sync_folder(path.parent)
+        if folder:
+            _require_vacant(path)
+        elif path.exists() and not path.is_file():
+            raise StorageError(f"{path} is not a file, so it is not replaced.")
+        filling = path.is_dir()
+        make_folder(path.parent, parents=True)
+        with _scratch_folder(path if filling else path.parent, path.name) as scratch:
+            yield (staged := scratch / "new")
+            for written in (*staged.rglob("*"), staged):
+                sync(written)
+            if filling:
+                _fill(path, staged)
+            else:
+                if path.is_file():
+                    shutil.copymode(path, staged)
+                replace(staged, path)
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether `staging` can put a folder at `path`: nothing is there, or an empty folder."""
+    if not path.is_dir():
+        return not path.exists()
+    return all(name.startswith(_STAGING) for name in os.listdir(path))
+
+
+def _require_vacant(path: Path) -> None:
+    if not is_vacant(path):
+        raise StorageError(f"{path} exists already. Remove it, or name a new folder.")
+
+
+def _fill(folder: Path, staged: Path) -> None:
+    """Move what is in `staged` into an empty folder. Files go last, as a manifest is one."""
+    _require_vacant(folder)
+    entries = sorted(staged.iterdir(), key=lambda entry: (entry.is_file(), entry.name))
+    try:
+        for entry in entries:
+            replace(entry, folder / entry.name)
+    except BaseException:
+        for entry in reversed(entries):
+            if not entry.exists():
+                os.replace(folder / entry.name, entry)
+        raise
+
+
+@contextlib.contextmanager
+def _scratch_folder(parent: Path, destination: str) -> Iterator[Path]:
+    """A hidden folder, locked while it is in use. Those that killed processes left are deleted."""
+    # Some file systems keep locks to one machine, so another machine's folders are left alone,
+    # unless they are for the same destination.
+    tags = [f"{zlib.crc32(os.fsencode(name)):08x}" for name in (os.uname().nodename, destination)]
+    for other in parent.glob(f"{_STAGING}*"):
+        if any(tag in other.name for tag in tags) and (other / "lock").exists():
+            with contextlib.suppress(OSError), lock(other / "lock"):
+                shutil.rmtree(other)
+    with contextlib.ExitStack() as stack:
+        prefix = f"{_STAGING}{'-'.join(tags)}-"
+        made = tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
+        scratch = Path(stack.enter_context(made))
+        # The lock gets its name once it is held. Where there are no locks, nobody deletes.
+        with contextlib.suppress(OSError):
+            stack.enter_context(lock(scratch / "next"))
+            os.replace(scratch / "next", scratch / "lock")
+        yield scratch

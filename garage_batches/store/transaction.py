@@ -1,8 +1,9 @@
 """Changing a folder safely: the locks, the atomic commit, and clearing up."""
 
 import contextlib
-import os
+import errno
 from collections.abc import Sequence
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from garage_batches.batches.runs import EpisodeBatch, RunBatch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError, StorageError
+from garage_batches.store import system
 from garage_batches.store.layout import Layout
 from garage_batches.store.manifest import (
     MANIFEST,
@@ -22,7 +24,7 @@ from garage_batches.store.manifest import (
 )
 from garage_batches.store.shards import SHARD_NAME, Shard, check_sizes, remove_shard
 from garage_batches.store.spec_json import spec_to_json
-from garage_batches.store.system import PathLike, failing_as, pin, resolve, sync_folder, write_file
+from garage_batches.store.system import PathLike, failing_as, resolve
 
 _LOCK = ".garage_batches.lock"
 _NEXT = ".garage_batches.next"
@@ -46,8 +48,6 @@ class Transaction:
         overwrite: bool,
         fill_missing: bool = False,
     ) -> None:
-        import filelock  # slow to import, and only writers need it
-
         self.folder = resolve(path)
         self.env_spec: Any = env_spec
         self.cls: Any = EpisodeBatch
@@ -56,33 +56,26 @@ class Transaction:
         if env_spec:
             spec_to_json(env_spec)  # refuses a spec before anything is touched
         with failing_as("write", self.folder):
-            new = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
-            self.folder.mkdir(parents=True, exist_ok=True)
-            for folder in new:
-                sync_folder(folder.parent)
-            self._lock = filelock.FileLock(self.folder / _LOCK, thread_local=False)
-            try:
-                self._lock.acquire(timeout=0)
-            except filelock.Timeout:
-                raise StorageError(f"{self.folder} is in use by another writer.") from None
+            system.make_folder(self.folder, parents=True)
+            self._lock = _lock(self.folder)
             try:
                 self._begin(overwrite)
             except BaseException:
-                self._lock.release()
+                system.unlock(self._lock)
                 raise
         self._admitted: set[Layout] = set()
         self._infos = joined_infos(layouts_of(s for s in self.shards if s.rows["step"]))
         self._layouts: dict[Layout, Layout] = {}
 
     def _begin(self, overwrite: bool) -> None:
-        names = os.listdir(self.folder)
+        names = system.names_in(self.folder)
         if MANIFEST not in names:
             if not (overwrite or _NEXT in names) and any(map(SHARD_NAME.fullmatch, names)):
                 raise StorageError(
                     f"{self.folder / MANIFEST} is missing, but its shards are there."
                 )
             # Until the first commit, this tells shards that a kill left from ones that were lost.
-            (self.folder / _NEXT).touch()
+            system.touch(self.folder / _NEXT)
         else:
             try:
                 old = read_manifest(self.folder)
@@ -130,9 +123,8 @@ class Transaction:
         """Replace the manifest, atomically and durably."""
         data = Manifest(self.cls, self.env_spec, self.shards).encode()
         with failing_as("write", self.folder / MANIFEST):
-            write_file(self.folder / _NEXT, data)
-            os.replace(self.folder / _NEXT, self.folder / MANIFEST)
-            sync_folder(self.folder)
+            system.write_file(self.folder / _NEXT, [data])
+            system.replace(self.folder / _NEXT, self.folder / MANIFEST)
 
     def close(self) -> None:
         """Delete the shards that the manifest on disk does not list, and let the next writer in."""
@@ -140,19 +132,33 @@ class Transaction:
             self._sweep()
         finally:
             with failing_as("unlock", self.folder):
-                self._lock.release()
+                system.unlock(self._lock)
 
     def _sweep(self) -> None:
         # Whatever stops this only leaves files for the next writer to delete.
         with contextlib.suppress(OSError, StorageError):
-            names = set(os.listdir(self.folder))
+            names = set(system.names_in(self.folder))
             if MANIFEST in names:
                 names -= {shard.name for shard in read_manifest(self.folder).shards}
             if unlisted := list(filter(SHARD_NAME.fullmatch, names)):
-                sync_folder(self.folder)  # the manifest that listed them must not come back
-                os.close(pin(self.folder, alone=True))  # later readers get the present manifest
+                system.sync(self.folder)  # the manifest that listed them must not come back
+                system.require_unpinned(self.folder)  # later readers get the present manifest
                 for name in unlisted:
                     remove_shard(self.folder / name)
+
+
+def _lock(folder: Path) -> FileIO:
+    try:
+        return system.lock(folder / _LOCK)
+    except BlockingIOError:
+        raise StorageError(f"{folder} is in use by another writer.") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        raise StorageError(
+            f"Cannot lock {folder}: {error.strerror}. A writer needs a file system with flock. "
+            "Write to a local disk, and copy the folder afterwards."
+        ) from error
 
 
 def require_runs(folder: Path, manifest: Manifest) -> None:

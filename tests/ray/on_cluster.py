@@ -191,15 +191,15 @@ def test_a_worker_killed_after_writing_a_shard_loses_and_repeats_nothing(source,
     out = tmp_path / "out"
 
     def kill_the_writer(batch):
-        from garage_batches.store import shards
+        from garage_batches.store import system
 
-        def sync_and_die(folder, sync=shards.sync_folder):
+        def sync_and_die(folder, sync=system.sync):
             sync(folder)
-            shards.sync_folder = sync
+            system.sync = sync
             die_once(tmp_path / "died")
 
         if not (tmp_path / "died").exists():
-            shards.sync_folder = sync_and_die
+            system.sync = sync_and_die
         return batch
 
     gbr.write_dataset(gbr.map_episodes(gbr.read_dataset(source), kill_the_writer), out)

@@ -26,8 +26,7 @@ def before_each_system_call(action):
     def hook(frame, event, function):
         if event == "c_call" and function.__name__ in CHANGING:
             on_file = isinstance(function.__self__, io.IOBase)
-            caller = frame.f_globals["__name__"]
-            if (on_file or function.__module__ == "posix") and "filelock" not in caller:
+            if on_file or function.__module__ == "posix":
                 action()
 
     sys.setprofile(hook)

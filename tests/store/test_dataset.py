@@ -13,7 +13,7 @@ from hypothesis import given
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
-from garage_batches.store import mapping
+from garage_batches.store import system
 from tests.builders import TERMINAL, TIMEOUT, runs, two_episodes
 from tests.store.crashes import EPISODES
 from tests.store.samples import assert_identical, everything, shard_names, write_shards
@@ -32,8 +32,7 @@ def limits(request, monkeypatch):
         return mmap(descriptor, *arguments, **options)
 
     if request.param == "few maps":
-        in_use = sum(group.mapped_files for group in mapping._groups)
-        monkeypatch.setattr(mapping, "MAX_MAPPED_FILES", in_use + 2)
+        monkeypatch.setattr(system, "MAX_MAPPED_FILES", len(system._mapped) + 2)
     elif request.param == "no address space":
         monkeypatch.setattr(mmap, "mmap", only_files)
 
