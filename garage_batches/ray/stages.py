@@ -5,11 +5,9 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from garage_batches.core.errors import require
-from garage_batches.ray.rows import SCHEMA, pa, to_batch, to_table
+import ray.data
 
-ray = require("ray", "ray")
-require("ray.data", "ray")
+from garage_batches.ray.rows import SCHEMA, pa, to_batch, to_table
 
 Options = Mapping[str, Any]
 
@@ -34,7 +32,7 @@ def source_stage(
     tasks: Sequence[tuple[Any, int]],
     options: Options,
     keep: object = None,
-) -> Any:
+) -> ray.data.Dataset:
     """A data set, in order, of the batch `make(argument)` for each `(argument, runs)` in `tasks`.
 
     `keep` lives as long as the data set does.
@@ -45,7 +43,9 @@ def source_stage(
     return _placed(ds, options)
 
 
-def map_stage(ds: Any, fn: Callable[[Any], Any], name: str, options: Options) -> Any:
+def map_stage(
+    ds: ray.data.Dataset, fn: Callable[[Any], Any], name: str, options: Options
+) -> ray.data.Dataset:
     """A data set of the table that `fn` makes of each block's batch."""
     require_cluster()
     if not hasattr(ds, "map_batches"):
@@ -56,11 +56,14 @@ def map_stage(ds: Any, fn: Callable[[Any], Any], name: str, options: Options) ->
             yield fn(to_batch(table))
 
     on_block.__name__ = name  # Ray's progress bars show it
-    mapped = ds.map_batches(on_block, batch_format="pyarrow", **{"batch_size": None, **options})
-    return _placed(mapped, options)
+    options = {"batch_size": None, **options}
+    # map_batches refuses whole blocks on a GPU. Ray's own map_groups uses the other for that.
+    whole_blocks_on_gpu = options.get("num_gpus") and options["batch_size"] is None
+    map_batches = ds.map_batches_internal if whole_blocks_on_gpu else ds.map_batches
+    return _placed(map_batches(on_block, batch_format="pyarrow", **options), options)
 
 
-def final_stage(ds: Any, fn: Callable[[Any], Any], name: str) -> Iterator[Any]:
+def final_stage(ds: ray.data.Dataset, fn: Callable[[Any], Any], name: str) -> Iterator[Any]:
     """`fn` of each block's batch, in order. Only what it returns comes to the driver."""
     options = dict(getattr(ds, "_garage_batches_placement", {}))
     options["compute"] = ray.data.TaskPoolStrategy(options.pop("concurrency", None))
@@ -68,17 +71,17 @@ def final_stage(ds: Any, fn: Callable[[Any], Any], name: str) -> Iterator[Any]:
     return (pickle.loads(row["result"]) for row in packed.iter_rows())
 
 
-def _placed(ds: Any, options: Options) -> Any:
+def _placed(ds: Any, options: Options) -> ray.data.Dataset:
     """Note where the last stage of `ds` runs, so that a final one can share its tasks."""
     placement = {key: value for key, value in options.items() if key != "batch_size"}
     if isinstance(placement.get("compute"), ray.data.TaskPoolStrategy):
         placement.setdefault("concurrency", placement.pop("compute").size)
     # After any other option the stages stay apart, and the final one should then ask for no GPU.
     ds._garage_batches_placement = placement if placement.keys() <= _PLACEMENT else {}
-    return ds
+    return ds  # type: ignore[no-any-return]
 
 
-class _Source(ray.data.Datasource):  # type: ignore[misc, name-defined]
+class _Source(ray.data.Datasource):
     """Read tasks that do not depend on the size of the cluster."""
 
     def __init__(self, name: str, make: Any, tasks: Sequence[Any], keep: object) -> None:

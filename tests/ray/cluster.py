@@ -66,7 +66,10 @@ def run_isolated(*arguments, timeout):
 
 @contextlib.contextmanager
 def two_nodes(object_store_bytes=200 << 20):
-    """Start and join two nodes of one CPU each. It refuses to do so outside `run_isolated`."""
+    """Start and join two nodes of one CPU each. It refuses to do so outside `run_isolated`.
+
+    The second declares a GPU, which is enough for Ray to schedule by, whether or not it has one.
+    """
     if (
         [name for _, name in socket.if_nameindex()] != ["lo"]
         or importlib.metadata.version("ray") != VERSION
@@ -79,9 +82,12 @@ def two_nodes(object_store_bytes=200 << 20):
 
     cluster = Cluster()
     try:
-        for _ in range(2):
+        for gpus in range(2):
             cluster.add_node(
-                num_cpus=1, object_store_memory=object_store_bytes, include_dashboard=False
+                num_cpus=1,
+                num_gpus=gpus,
+                object_store_memory=object_store_bytes,
+                include_dashboard=False,
             )
         ray.init(address=cluster.address, include_dashboard=False, log_to_driver=False)
         yield cluster

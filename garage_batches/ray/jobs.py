@@ -1,17 +1,19 @@
-"""Using a Ray data set of episodes: changing it, storing it, measuring it, training on it."""
+"""Jobs over a Ray data set of episodes: change it, store it, measure it, train on it."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
+import ray.data
 
 from garage_batches.audit.checks import Audit
 from garage_batches.audit.findings import Finding
 from garage_batches.audit.statistics import Statistics
-from garage_batches.batches.runs import EpisodeBatch, RunBatch, no_episodes
+from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch, no_episodes
+from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import choose, positive
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.types import Seed
@@ -22,7 +24,23 @@ from garage_batches.store.system import PathLike
 from garage_batches.store.transaction import Transaction
 
 
-def map_episodes(ds: Any, fn: Callable[[Any], RunBatch[Any, Any, Any]], **options: Any) -> Any:
+@overload
+def map_episodes(
+    ds: ray.data.Dataset, fn: Callable[[RunBatch], RunBatch[Any, Any, Any]], **options: object
+) -> ray.data.Dataset: ...
+@overload
+def map_episodes(
+    ds: ray.data.Dataset, fn: Callable[[EpisodeBatch], RunBatch[Any, Any, Any]], **options: object
+) -> ray.data.Dataset: ...
+@overload
+def map_episodes(
+    ds: ray.data.Dataset,
+    fn: Callable[[TrajectoryBatch], RunBatch[Any, Any, Any]],
+    **options: object,
+) -> ray.data.Dataset: ...
+def map_episodes(
+    ds: ray.data.Dataset, fn: Callable[[Any], RunBatch[Any, Any, Any]], **options: object
+) -> ray.data.Dataset:
     """A lazy data set of what `fn` makes of each block's runs.
 
     Args:
@@ -44,7 +62,7 @@ def map_episodes(ds: Any, fn: Callable[[Any], RunBatch[Any, Any, Any]], **option
 
 
 def write_dataset(
-    ds: Any, path: PathLike, *, append: bool = False, env_spec: EnvSpec | None = None
+    ds: ray.data.Dataset, path: PathLike, *, append: bool = False, env_spec: EnvSpec | None = None
 ) -> None:
     """Run `ds` and store its runs in order: the workers write a shard for each block.
 
@@ -78,25 +96,45 @@ def _write(folder: Path, batch: Any) -> tuple[type, EnvSpec, Any]:
     return type(batch), batch.env_spec, write_shard(folder, batch)
 
 
-def statistics(ds: Any) -> dict[str, Any]:
+def statistics(ds: ray.data.Dataset) -> dict[str, Any]:
     """`episodes`, `steps`, `endings`, `return` and `length`, as `garage-batches info` has them."""
     return Statistics.merge(final_stage(ds, Statistics.of, "statistics")).as_dict()
 
 
-def audit(ds: Any) -> list[Finding]:
+def audit(ds: ray.data.Dataset) -> list[Finding]:
     """The findings of `garage-batches check`, errors first. Episodes count through all of `ds`."""
     return Audit.merge(final_stage(ds, Audit.of, "audit")).findings()
 
 
+@overload
 def iter_batches(
-    ds: Any,
+    ds: ray.data.Dataset | ray.data.DataIterator,
+    batch_size: int,
+    *,
+    unit: Literal["step"] = "step",
+    shuffle_episodes: int | None = None,
+    seed: Seed = None,
+    drop_last: bool = False,
+) -> Iterator[TimeStepBatch]: ...
+@overload
+def iter_batches(
+    ds: ray.data.Dataset | ray.data.DataIterator,
+    batch_size: int,
+    *,
+    unit: Literal["episode"],
+    shuffle_episodes: int | None = None,
+    seed: Seed = None,
+    drop_last: bool = False,
+) -> Iterator[EpisodeBatch | TrajectoryBatch]: ...
+def iter_batches(
+    ds: ray.data.Dataset | ray.data.DataIterator,
     batch_size: int,
     *,
     unit: Literal["step", "episode"] = "step",
     shuffle_episodes: int | None = None,
     seed: Seed = None,
     drop_last: bool = False,
-) -> Iterator[Any]:
+) -> Iterator[TimeStepBatch | EpisodeBatch | TrajectoryBatch]:
     """One pass over the data in this process, in checked batches.
 
     Args:

@@ -1,4 +1,4 @@
-"""Where a Ray data set of episodes comes from: a stored folder, or environments."""
+"""The sources of a Ray data set of episodes: a stored folder, or environments."""
 
 import functools
 import inspect
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import ray.data
 
 from garage_batches.collect.collector import Collector
 from garage_batches.core.arguments import positive
@@ -20,7 +21,7 @@ from garage_batches.store.shards import read_shards
 from garage_batches.store.system import PathLike
 
 
-def read_dataset(path: PathLike, **options: Any) -> Any:
+def read_dataset(path: PathLike, **options: object) -> ray.data.Dataset:
     """A lazy `ray.data.Dataset` with one row for each stored run, in order.
 
     Each shard is read and fully checked by one task. The data set shows the runs that are
@@ -44,14 +45,14 @@ def _read(layouts: list[Layout], *arguments: Any) -> Any:
 
 
 def collect(
-    env_fn: Callable[[], Any],
-    policy_fn: Callable[..., Any],
+    env_fn: Callable[[], object],
+    policy_fn: Callable[..., object],
     episodes: int,
     *,
     seed: int,
     episodes_per_task: int | None = None,
-    **options: Any,
-) -> Any:
+    **options: object,
+) -> ray.data.Dataset:
     """A lazy `ray.data.Dataset` of whole episodes, collected in parallel.
 
     Each task makes an environment and a policy, and runs a `Collector`. Its seeds depend only on
