@@ -16,7 +16,7 @@ PAGES = [
     if "```python" in page.read_text(encoding="utf-8")
 ]
 OPTIONAL = {"akro", "h5py", "matplotlib", "minari", "numba", "pandas", "PIL", "pyarrow", "ray"}
-OPTIONAL |= {"torch", "tqdm", "triton"}
+OPTIONAL |= {"jax", "torch", "tqdm", "triton"}
 
 
 def run_page(page, namespace):
