@@ -1,16 +1,31 @@
 """What an environment's observations and actions look like."""
 
+import contextlib
 import math
 import numbers
 import types
-from typing import TYPE_CHECKING, Any, Generic, Self
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import attrs
+import numpy as np
+from gymnasium import Env, Wrapper
+from gymnasium.vector import VectorEnv
+from numpy.typing import NDArray
 
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest, leaves
-from garage_batches.core.spaces import leaf_specs
-from garage_batches.core.types import ActT, ObsT
+from garage_batches.core.spaces import leaf_specs, with_text_spaces
+from garage_batches.core.types import ActT, ObsT, Tensor
+
+_T = TypeVar("_T")
+
+# A batch holds arrays, dicts and tuples as the environment's own types, and the rest as arrays.
+# The two groups do not overlap, so that a type checker finds only one overload for each.
+NestedObsT = TypeVar("NestedObsT", bound=NDArray[Any] | Mapping[Any, Any] | tuple[Any, ...])
+NestedActT = TypeVar("NestedActT", bound=NDArray[Any] | Mapping[Any, Any] | tuple[Any, ...])
+BareObsT = TypeVar("BareObsT", bound="float | str | np.generic | list[Any] | Tensor")
+BareActT = TypeVar("BareActT", bound="float | str | np.generic | list[Any] | Tensor")
 
 
 def episode_limit(limit: float | None) -> int | None:
@@ -34,15 +49,15 @@ class EnvSpec(Generic[ObsT, ActT]):
 
     Attributes:
         observation_space: A Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict or Tuple space,
-            from gymnasium, akro or old gym.
+            from gymnasium, akro or old gym. Any other space of strings becomes Text.
         action_space: Likewise.
         max_episode_length: The time limit, if there is one. It sets the width of padded arrays;
             longer episodes are accepted.
         strict_bounds: Refuse values outside a float Box, instead of warning about them.
     """
 
-    observation_space: Any = attrs.field(eq=False)
-    action_space: Any = attrs.field(eq=False)
+    observation_space: Any = attrs.field(eq=False, converter=with_text_spaces)
+    action_space: Any = attrs.field(eq=False, converter=with_text_spaces)
     max_episode_length: int | None = attrs.field(default=None, converter=episode_limit)
     strict_bounds: bool = attrs.field(default=False, kw_only=True, converter=bool)
     _observation_leaves: Nest = attrs.field(init=False, repr=False)
@@ -60,9 +75,32 @@ class EnvSpec(Generic[ObsT, ActT]):
         specs = frozenset(leaves((self._observation_leaves, self._action_leaves)))
         return hash((specs, self.max_episode_length))
 
+    @overload
     @classmethod
-    def from_env(cls, env: Any) -> Self:
-        """Read the spec of a single environment, or of one member of a vector environment."""
+    def from_env(cls, env: Env[NestedObsT, NestedActT]) -> "EnvSpec[NestedObsT, NestedActT]": ...
+    @overload
+    @classmethod
+    def from_env(cls, env: Env[NestedObsT, BareActT]) -> "EnvSpec[NestedObsT, NDArray[Any]]": ...
+    @overload
+    @classmethod
+    def from_env(cls, env: Env[BareObsT, NestedActT]) -> "EnvSpec[NDArray[Any], NestedActT]": ...
+    @overload
+    @classmethod
+    def from_env(cls, env: Env[BareObsT, BareActT]) -> "EnvSpec[NDArray[Any], NDArray[Any]]": ...
+    @overload
+    @classmethod
+    def from_env(
+        cls, env: VectorEnv[NestedObsT, NestedActT, _T]
+    ) -> "EnvSpec[NestedObsT, NestedActT]": ...
+    @overload  # With `object`, mypy would find the overloads above ambiguous.
+    @classmethod
+    def from_env(cls, env: _T) -> "EnvSpec[Any, Any]": ...
+    @classmethod
+    def from_env(cls, env: Any) -> "EnvSpec[Any, Any]":
+        """Read the spec of a single environment, or of one member of a vector environment.
+
+        It also takes garage's environments and specs. Of nested time limits, the least counts.
+        """
         prefix = "single_" if hasattr(env, "single_observation_space") else ""
         if not hasattr(env, f"{prefix}observation_space"):
             raise TypeError(f"from_env() needs an environment, but got a {type(env).__name__}.")
@@ -93,15 +131,38 @@ def require_spec(env_spec: object) -> None:
 
 
 def _time_limit(env: Any) -> Any:
-    declared = "_max_episode_steps"  # by a TimeLimit wrapper, whether or not the env is registered
     if hasattr(env, "single_observation_space") and hasattr(env.unwrapped, "call"):
-        # Not the members' specs: those of wrappers may not pickle, which kills a worker process.
-        members = env.unwrapped
-        limited = all(members.call("has_wrapper_attr", declared))
-        return max(members.get_attr(declared)) if limited else None
-    if hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr(declared):
-        return env.get_wrapper_attr(declared)
-    spec = getattr(env, "spec", None)
+        limits = _limits_of_members(env.unwrapped)
+        return None if None in limits else max(limits)
+    if limit := _limit_of_wrappers(env):
+        return limit
+    spec = getattr(env, "spec", env)
+    if hasattr(spec, "max_episode_length"):  # garage's
+        return spec.max_episode_length
     # make_vec leaves a native vector environment's own limit among the spec's arguments.
     usual = getattr(spec, "max_episode_steps", None)
     return getattr(spec, "kwargs", {}).get("max_episode_steps", usual)
+
+
+def layers_of(env: Any) -> list[Any]:
+    """A single environment's wrappers, from the outermost, and then the environment itself."""
+    return [env, *layers_of(env.env)] if isinstance(env, Wrapper) else [env]
+
+
+def _limit_of_wrappers(env: Any) -> Any:
+    limits = (getattr(layer, "_max_episode_steps", None) for layer in layers_of(env))
+    return min(filter(None, limits), default=None)
+
+
+def _limits_of_members(vector: Any) -> list[Any]:
+    if hasattr(vector, "envs"):
+        return list(map(_limit_of_wrappers, vector.envs))
+    # Not the members' specs: those of wrappers may not pickle, which kills a worker process.
+    if not all(vector.call("has_wrapper_attr", "_max_episode_steps")):
+        return [None]
+    limits = list(vector.get_attr("_max_episode_steps"))
+    for i, description in enumerate(vector.call("__str__")):
+        if description.count("TimeLimit<") > 1:  # a worker tells only the outermost limit
+            with contextlib.closing(vector.env_fns[i]()) as twin:
+                limits[i] = _limit_of_wrappers(twin)
+    return limits

@@ -1,15 +1,19 @@
 """Spaces from gymnasium, akro and old gym, reduced to nests of leaf specs."""
 
+import copy
+import string
 from typing import Any
 
 import attrs
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.nest import MAX_DEPTH, FrozenDict, Nest
 
 _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Dict", "Tuple")
+_LONGEST_TEXT = 1024
 
 
 @attrs.frozen
@@ -68,6 +72,26 @@ def space_kind(space: object) -> str | None:
         if cls.__name__ in _KINDS and cls.__module__.partition(".")[0] in ("gymnasium", "gym"):
             return cls.__name__
     return None
+
+
+def with_text_spaces(space: Any, depth: int = 0) -> Any:
+    """`space`, or a copy with Text in place of each other space of strings.
+
+    MiniGrid's missions are such a space. It states no characters or lengths, and holds functions,
+    which cannot be stored. The Text admits any printable ASCII, up to `_LONGEST_TEXT` characters.
+    """
+    kind = space_kind(space)
+    if kind is None and isinstance(space, spaces.Space) and space.dtype == np.dtype(str):
+        return spaces.Text(_LONGEST_TEXT, min_length=0, charset=string.printable)
+    if kind not in ("Dict", "Tuple") or depth > MAX_DEPTH:
+        return space
+    members = dict(space.spaces if kind == "Dict" else enumerate(space.spaces))
+    replaced = {key: with_text_spaces(sub, depth + 1) for key, sub in members.items()}
+    if all(replaced[key] is sub for key, sub in members.items()):
+        return space
+    space = copy.copy(space)
+    space.spaces = replaced if kind == "Dict" else tuple(replaced.values())
+    return space
 
 
 def leaf_specs(space: Any, name: str = "space", path: KeyPath = ()) -> Nest:

@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+import types
 
 import attrs
 import gymnasium as gym
@@ -86,6 +87,19 @@ def with_a_wrapper_that_does_not_pickle():
     return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: reward / 2)
 
 
+def limited_twice(inner=3, outer=8):
+    return gym.wrappers.TimeLimit(gym.make("CartPole-v1", max_episode_steps=inner), outer)
+
+
+def like_garages(limit):
+    """garage's environments have their spaces, and a spec of garage's own type."""
+    spec = type("EnvSpec", (), {"__module__": "garage._environment"})()
+    spec.observation_space, spec.action_space = bare().observation_space, spaces.Discrete(2)
+    env = types.SimpleNamespace(**vars(spec), spec=spec, close=lambda: None)
+    spec.max_episode_length = limit
+    return env
+
+
 @pytest.mark.parametrize(
     ("make", "limit"),
     [
@@ -101,6 +115,12 @@ def with_a_wrapper_that_does_not_pickle():
         (lambda: gym.vector.AsyncVectorEnv([bare]), None),
         (lambda: gym.vector.SyncVectorEnv([lambda: gym.wrappers.TimeLimit(bare(), 9)]), 9),
         (lambda: gym.vector.AsyncVectorEnv([with_a_wrapper_that_does_not_pickle]), 500),
+        (limited_twice, 3),
+        (lambda: limited_twice(8, 3), 3),
+        (lambda: gym.vector.SyncVectorEnv([limited_twice, lambda: limited_twice(5, 9)]), 5),
+        (lambda: gym.vector.AsyncVectorEnv([limited_twice]), 3),
+        (lambda: like_garages(100), 100),
+        (lambda: like_garages(np.inf), None),
     ],
 )
 def test_from_env(make, limit):
@@ -149,3 +169,31 @@ def test_a_missing_extra_is_named(blocked, code, extra):
 
 def test_a_spec_takes_one_or_two_type_parameters():
     assert gb.EnvSpec[np.ndarray, np.ndarray](BOX, CHOICE) == gb.EnvSpec[np.ndarray](BOX, CHOICE)
+
+
+def test_garages_own_spec_is_refused_with_the_remedy():
+    theirs = like_garages(100).spec
+    with pytest.raises(TypeError, match=r"type garage._environment.EnvSpec.*EnvSpec.from_env"):
+        gb.SegmentBuilder(theirs, 1, 1)
+    assert gb.EnvSpec.from_env(theirs).max_episode_length == 100
+
+
+class MissionSpace(spaces.Space):
+    """As MiniGrid's: strings, made by a function, with no characters or lengths declared."""
+
+    def __init__(self):
+        super().__init__(dtype=str)
+        self.mission_func = lambda: "go"
+
+
+def test_a_space_of_missions_is_text_that_pickles_and_saves(tmp_path):
+    theirs = spaces.Dict(view=BOX, orders=spaces.Tuple([MissionSpace()]))
+    spec = gb.EnvSpec(theirs, CHOICE)
+    assert isinstance(theirs["orders"][0], MissionSpace)
+    assert isinstance(spec.observation_space["orders"][0], spaces.Text)
+    assert list(spec.observation_space) == ["view", "orders"]
+    seen = {"view": np.zeros((2, 2)), "orders": (["open the door, then go left", ""],)}
+    path = {"observations": seen, "actions": [0], "rewards": [1], "dones": [True]}
+    batch = gb.EpisodeBatch.from_list(spec, [path])
+    gb.save(batch, tmp_path / "missions")
+    assert gb.load(tmp_path / "missions") == pickle.loads(pickle.dumps(batch)) == batch
