@@ -9,9 +9,8 @@ import numpy as np
 from garage_batches.core.arrays import device_of
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError, DataWarning, warn
-from garage_batches.core.layout import join_infos, join_leaves
-from garage_batches.core.nest import EMPTY, map_leaves
-from garage_batches.core.schema import schema, trusted
+from garage_batches.core.layout import join
+from garage_batches.core.schema import schema, stored, trusted
 
 B = TypeVar("B")
 
@@ -24,28 +23,23 @@ def concatenate(cls: type[B], batches: Sequence[Any], fill_missing: bool) -> B:
     for index, batch in enumerate(batches):
         _check_alike(cls, first, batch, index)
     # An empty batch has no step that lacks an info or needs a wider dtype.
-    stored = [batch.__dict__ for batch in batches if len(batch)] or [first.__dict__]
+    members = [stored(batch) for batch in batches if len(batch)] or [stored(first)]
+    device = device_of(first.rewards)
     fields: dict[str, Any] = {}
     for field in schema(cls):
-        parts = [part[field.name] for part in stored]
+        parts = [member[field.name] for member in members]
         specs = field.specs(first.env_spec)
-        if specs is None and not any(parts):
-            fields[field.name] = EMPTY
-        elif specs is None:
+        if specs is not None and field.default is None and any(x is None for x in parts):
+            if any(x is not None for x in parts):
+                raise BatchError(f"Only some of the batches have {field.name}.", field.name)
+        elif specs is not None:
+            fields[field.name] = join(parts, (), field.argument, specs)
+        elif any(parts):
             counted = "rewards" if field.axis == "step" else "lengths"
-            fields[field.name] = join_infos(
-                parts,
-                [tuple(part[counted].shape) for part in stored],
-                field.argument,
-                fill_missing=fill_missing,
-                device=device_of(first.rewards),
+            sizes = [tuple(member[counted].shape) for member in members]
+            fields[field.name] = join(
+                parts, sizes, field.argument, fill_missing=fill_missing, device=device
             )
-        elif all(part is None for part in parts):
-            fields[field.name] = None
-        elif any(part is None for part in parts):
-            raise BatchError(f"Only some of the batches have {field.name}.", field.name)
-        else:
-            fields[field.name] = map_leaves(join_leaves, specs, *parts)
     return trusted(cls, first.env_spec, fields)
 
 
@@ -53,16 +47,16 @@ class WarnsOnInstance(classmethod):  # type: ignore[type-arg]
     """The class method `concatenate`, with a warning for `a.concatenate(b)`, which leaves out a."""
 
     def __get__(self, batch: Any, owner: Any = None) -> Any:
-        join = super().__get__(batch, owner)
+        method = super().__get__(batch, owner)
 
         def on_instance(*batches: Any, **options: Any) -> Any:
-            joined = join(*batches, **options)
-            if len(batches) == 1 and batches[0] is not batch and joined != batch:
+            joined = method(*batches, **options)
+            if not any(part is batch for part in batches) and joined != batch:
                 name = type(batch).__name__
                 warn(f"a.concatenate(b) leaves out a. Use {name}.concatenate(a, b).", DataWarning)
             return joined
 
-        return join if batch is None else functools.wraps(join)(on_instance)
+        return method if batch is None else functools.wraps(method)(on_instance)
 
 
 def join_all(batches: Sequence[Any]) -> Any:

@@ -1,33 +1,49 @@
 """From a constructor's arguments to a checked, frozen batch."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from garage_batches.core.arrays import is_tensor
 from garage_batches.core.casts import copy_to_numpy
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, BoundsWarning, place, warn
 from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
 from garage_batches.core.ownership import own
-from garage_batches.core.schema import FLAG, STEP_TYPE, Field, schema
+from garage_batches.core.schema import FLAG, REQUIRED, STEP_TYPE, Field, is_frozen, schema, stored
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.transfer import to_arrays
 from garage_batches.core.validate import Entry, check_arrays, find_arrays
 
 TERMINALS = Field("terminals", "terminals", "step", FLAG)
-_OPTIONAL = frozenset({"discounts", "from_reset", "valids", "step_types", "terminals"})
 
 
-def construct(batch: Any, arguments: Mapping[str, Any], *, known: Sequence[str] = ()) -> None:
+def check_names(cls: Any, arguments: Mapping[str, Any]) -> None:
+    """Refuse missing and unknown arguments, as a written-out signature would."""
+    required, known = _names(cls)
+    if not required <= arguments.keys() <= known:
+        try:
+            cls.__signature__.bind(**arguments)
+        except TypeError as error:
+            raise TypeError(f"{cls.__name__}() {error}") from None
+
+
+@functools.cache
+def _names(cls: Any) -> tuple[set[str], set[str]]:
+    parameters = cls.__signature__.parameters.values()
+    return {p.name for p in parameters if p.default is p.empty}, {p.name for p in parameters}
+
+
+def construct(batch: Any, arguments: Mapping[str, Any], *, warned: Collection[str] = ()) -> None:
     """Fill a new batch from its constructor's arguments, if they pass every check.
 
-    Values out of bounds in the fields `known` have been warned about before.
+    Values out of bounds in the fields `warned` have been reported before.
     """
-    fields, strays = check_arguments(type(batch), arguments)
-    report_strays([stray for stray in strays if stray.field not in known])
+    fields, out_of_bounds = check_arguments(type(batch), arguments)
+    if out_of_bounds:
+        report_out_of_bounds([error for error in out_of_bounds if error.field not in warned])
     adopt(batch, arguments["env_spec"], fields)
 
 
@@ -42,11 +58,14 @@ def check_arguments(
     terminals = arguments.get("terminals")
     fields: dict[str, Nest] = {}
     entries: list[Entry] = []
+    unfilled = []
     for field in schema(cls) if terminals is None else (*schema(cls), TERMINALS):
         name = field.name
         value = fields[name] = arguments.get(field.argument)
         specs = field.specs(env_spec)
-        if value is None and (specs is None or name in _OPTIONAL):
+        if value is None and (field.default is not REQUIRED or specs is STEP_TYPE):
+            if field.default is not None and specs is not STEP_TYPE:
+                unfilled.append(field)
             continue
         if type(value) is not np.ndarray or type(specs) is not Leaf:
             find_arrays(field, specs, value, entries)
@@ -57,13 +76,15 @@ def check_arguments(
     if fields["step_types"] is None and terminals is None:
         raise BatchError("step_types is missing, and so is terminals.", "step_types")
     sizes = cls._sizes(fields)
-    strays = check_arrays(entries, sizes, cls._anchor)
-    if strays and env_spec.strict_bounds:
-        raise strays[0]
+    out_of_bounds = check_arrays(entries, sizes, cls._anchor)
+    if out_of_bounds and env_spec.strict_bounds:
+        raise out_of_bounds[0]
     if terminals is not None and fields["step_types"] is not None:
         _check_agreement(terminals, fields["step_types"])
+    for field in unfilled:
+        fields[field.name] = field.default_for(sizes[field.axis])
     cls._complete(fields)
-    return fields, strays
+    return fields, out_of_bounds
 
 
 def check_spec(env_spec: object) -> None:
@@ -93,45 +114,46 @@ def _check_agreement(terminals: Any, step_types: Any) -> None:
         )
 
 
-def report_strays(strays: Sequence[BatchError]) -> None:
+def report_out_of_bounds(out_of_bounds: Sequence[BatchError]) -> None:
     """Give one warning for all the arrays that have values outside a float Box."""
-    if strays:
-        places = dict.fromkeys(place(str(stray.field), stray.path) for stray in strays)
+    if out_of_bounds:
+        places = dict.fromkeys(place(str(error.field), error.path) for error in out_of_bounds)
         others = ", ".join(list(places)[1:])
+        more = f"There are values out of bounds in {others} too. " if others else ""
         warn(
-            f"{strays[0]} {f'There are values out of bounds in {others} too. ' if others else ''}"
-            "They are kept; EnvSpec(..., strict_bounds=True) refuses them.",
+            f"{out_of_bounds[0]} {more}They are kept; EnvSpec(..., strict_bounds=True) "
+            "refuses them.",
             BoundsWarning,
         )
 
 
 def adopt(batch: Any, env_spec: EnvSpec, fields: Mapping[str, Nest]) -> None:
     """Store checked fields in a new batch, which takes ownership of their arrays."""
-    stored = batch.__dict__
-    stored["env_spec"] = env_spec
+    values = stored(batch)
+    values["env_spec"] = env_spec
     for field in schema(type(batch)):
         name = field.name
         given = fields[name]
         if type(given) is np.ndarray:
-            stored[name] = own(given)
+            values[name] = own(given)
         elif given is None:
-            stored[name] = EMPTY if field.holds == "infos" else None
+            values[name] = EMPTY if field.holds == "infos" else None
         elif field.holds == "infos":
-            stored[name] = map_leaves(own, given)
-            stored.setdefault("_given", {})[name] = given
+            values[name] = map_leaves(own, given)
+            values.setdefault("_given_infos", {})[name] = given
         else:
             owned = map_leaves(lambda _, x: own(x), field.specs(env_spec), given)
             flat = type(given) is tuple and all(type(x) is np.ndarray for x in given)
-            stored[name] = given if flat and same_leaves(given, owned) else owned
+            values[name] = given if flat and same_leaves(given, owned) else owned
     if "terminals" in fields:
-        stored["terminals"] = own(fields["terminals"])
+        values["terminals"] = own(fields["terminals"])
 
 
 def on_host(batch: Any) -> Any:
-    """A batch in numpy arrays. Tensors can be written to, so theirs are checked again."""
-    if is_tensor(batch.rewards):
+    """A batch in frozen numpy arrays, checked again: tensors and tree maps can change one."""
+    if not is_frozen(batch):
         batch = to_arrays(batch)
-        check_arguments(type(batch), batch._arguments())
+    check_arguments(type(batch), batch._arguments())
     return batch
 
 
@@ -144,3 +166,6 @@ def copy_arguments(cls: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(env_spec, EnvSpec) and arguments.get(name) is not None:
             copied[name] = copy_to_numpy(field.specs(env_spec), arguments[name], name)
     return copied
+
+
+report_strays = report_out_of_bounds  # TRANSITIONAL

@@ -12,7 +12,7 @@ from garage_batches.batches.constructor import (
     check_arguments,
     check_spec,
     copy_arguments,
-    report_strays,
+    report_out_of_bounds,
 )
 from garage_batches.core.casts import copy_to_numpy
 from garage_batches.core.env_spec import EnvSpec
@@ -35,7 +35,7 @@ def read_dicts(
     """Check each dict as a batch of its own, then join them. Errors count rows within a dict."""
     check_spec(env_spec)
     parts: list[Any] = []
-    strays: list[BatchError] = []
+    out_of_bounds: list[BatchError] = []
     used = {field.argument for field in schema(cls)} | {"env_spec", "terminals"}
     ignored: dict[str, None] = {}
     for index, given in enumerate(dicts):
@@ -48,14 +48,14 @@ def read_dicts(
             fields, outside = check_arguments(cls, copy_arguments(cls, arguments))
         except BatchError as error:
             raise _within(noun, index, error) from None
-        strays += [_within(noun, index, stray) for stray in outside]
+        out_of_bounds += [_within(noun, index, error) for error in outside]
         ignored |= dict.fromkeys(key for key in arguments if key not in used)
         parts.append(object.__new__(cls))
         adopt(parts[-1], env_spec, fields)
     if not parts:
         raise BatchError(f"The list of {noun}s is empty, but needs at least one dict.")
     batch = concatenate(cls, parts, fill_missing=True)
-    report_strays(strays)
+    report_out_of_bounds(out_of_bounds)
     if ignored:
         warn(f"The {noun} keys {list(ignored)} are not fields, and were left out.", DataWarning)
     return batch
@@ -72,8 +72,8 @@ def path_arguments(env_spec: EnvSpec, path: dict[str, Any], *, whole: bool) -> d
             raise BatchError(f"{name} is missing.", name)
     dones = path.pop("dones", None)
     if path.get("step_types") is None and dones is not None:
-        path["terminals"] = dones
-    # The path has as many steps as most of its fields say, so that the odd one takes the blame.
+        path["terminals"] = _checked_dones(dones)
+    # The path has as many steps as most of its fields say, so that an error names the odd one.
     fields: list[Any] = [path.get(name) for name in ("rewards", "step_types", "terminals")]
     fields += [x for _, x in leaves(path["actions"])][:1]
     counts = [len(x) for x in fields if isinstance(x, (list, tuple)) or getattr(x, "shape", None)]
@@ -89,6 +89,14 @@ def path_arguments(env_spec: EnvSpec, path: dict[str, Any], *, whole: bool) -> d
         message = "from_reset is false, but an episode begins at a reset. Use TrajectoryBatch."
         raise BatchError(message, "from_reset")
     return path
+
+
+def _checked_dones(dones: Any) -> Any:
+    dones = copy_to_numpy(FLAG, dones, "dones")
+    if getattr(dones, "dtype", bool) != np.bool_:
+        message = f"dones has dtype {dones.dtype}, but must hold bools. Pass np.array(dones, bool)."
+        raise BatchError(message, "dones")
+    return dones
 
 
 def _split_observations(

@@ -2,35 +2,45 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches import indexing, lists
-from garage_batches.batches.base import Batch, derived, infos_property
-from garage_batches.batches.constructor import construct
+from garage_batches.batches.base import Batch
+from garage_batches.batches.fields import batch_type, derived
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core import arrays
-from garage_batches.core.arrays import Array, device_of, take, to_device
+from garage_batches.core.arrays import Array, Rows, take, to_host
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import BatchError
-from garage_batches.core.layout import join_leaves
-from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
+from garage_batches.core.layout import join_arrays
+from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths
 from garage_batches.core.ownership import freeze
-from garage_batches.core.schema import FLAG, LENGTH, along, contents, schema, trusted
+from garage_batches.core.run_index import Ending, RunIndex, endings_of
+from garage_batches.core.schema import (
+    FLAG,
+    LENGTH,
+    REQUIRED,
+    contents,
+    declare,
+    schema,
+    stored,
+    trusted,
+)
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, StepType
-from garage_batches.core.types import ActT, ArrayT, Infos, ObsT
+from garage_batches.core.table import RunSource, Table, missing_finals
+from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Infos, ObsT, Tensor
 from garage_batches.core.validate import Sizes
 from garage_batches.core.values import check_leaf
 
 T = TypeVar("T")
 
 
-@attrs.frozen(init=False, eq=False, repr=False, slots=False, kw_only=True)
-class RunBatch(Batch[ObsT, ActT, ArrayT]):
+@batch_type
+class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
     """A `TrajectoryBatch` or an `EpisodeBatch`: R runs of N steps in all, laid end to end.
 
     `len`, indexing and `split()` count runs. The constructors check every row and take ownership
@@ -39,7 +49,7 @@ class RunBatch(Batch[ObsT, ActT, ArrayT]):
     Attributes:
         env_spec: The spaces that the data fits.
         observations: [N, ...], or a dict or tuple of such arrays, as the space says.
-        last_observations: [R, ...], what each run's last action led to.
+        last_observations: [R, ...], each run's final observation.
         actions: [N, ...].
         rewards: [N] real numbers.
         step_types: [N] `StepType` values. Bool `terminals=` may be given instead: true is
@@ -50,14 +60,20 @@ class RunBatch(Batch[ObsT, ActT, ArrayT]):
         episode_infos_by_episode: The constructor's `episode_infos`, a dict of [R, ...] arrays.
     """
 
-    lengths: ArrayT = attrs.field(metadata=along("run", LENGTH))
-    last_observations: ObsT = attrs.field(metadata=along("run", "observation"))
-    episode_infos_by_episode: Infos = attrs.field(
-        alias="episode_infos", metadata=along("run", "infos")
-    )
+    lengths: ArrayT = declare("run", LENGTH)
+    last_observations: ObsT = declare("run", "observation")
+    episode_infos_by_episode: Infos = declare("run", "infos", alias="episode_infos")
 
     _anchor = "lengths"
     _ragged = "step"
+
+    if TYPE_CHECKING:
+
+        def to(
+            self, device: Device, *, dtype: FloatDtype = None, non_blocking: bool = False
+        ) -> "RunBatch[Any, Any, Tensor]":
+            """The batch with tensor leaves on `device`."""
+            ...
 
     @classmethod
     def _sizes(cls, fields: dict[str, Nest]) -> Sizes:
@@ -89,27 +105,42 @@ class RunBatch(Batch[ObsT, ActT, ArrayT]):
 
     @classmethod
     def _check_endings(cls, ended: NDArray[np.bool_], lasts: NDArray[np.int64], name: str) -> None:
-        """Refuse the ways of ending that this type cannot hold. `name` is the field to blame."""
+        """Refuse the ways of ending that this type cannot hold. `name` is the field at fault."""
 
     @functools.cached_property
-    def _offsets(self) -> NDArray[np.int64]:
+    def _offsets(self) -> Rows:
         return arrays.offsets_of(self.lengths)
 
-    def _read_rows(self, name: str, rows: Array) -> Nest:
-        return arrays.take_rows(self.__dict__[name], rows)
+    @functools.cached_property
+    def _table(self) -> Table:
+        fields = contents(self)
+        del fields["lengths"]
+        from_reset, offsets = fields.pop("from_reset", None), self._offsets
+        index = RunIndex.end_to_end(
+            offsets[1:] - offsets[:-1],
+            endings_of(to_host(take(fields["step_types"], offsets[1:] - 1))),
+            None if from_reset is None else to_host(from_reset),
+            missing_finals(fields["episode_infos_by_episode"]),
+        )
+        steps = {f.name: fields.pop(f.name) for f in schema(type(self)) if f.axis == "step"}
+        return Table(self.env_spec, index, steps, fields)
+
+    def _read_rows(self, name: str, rows: Array) -> Nest:  # TRANSITIONAL: use `_table`
+        return arrays.take_rows(getattr(self, name), rows)
 
     @derived
     def next_observations(self) -> ObsT:
         """[N, ...], the observation that followed each step, within its own run."""
-        lasts = self._offsets[1:] - 1
 
-        def shift(leaf: Leaf, x: Array, last: Array) -> Array:
-            # Joining on the final row settles a dtype that holds both arrays' values.
-            shifted = join_leaves(leaf, x[1:], last[-1:])
-            arrays.put(shifted, lasts, last)
+        # As `Table.next_observations` of every row, but one block copy is twice as fast.
+        def shift(path: KeyPath, leaf: Leaf, x: Array, last: Array) -> Array:
+            # Joining on the final rows settles a dtype that holds both arrays' values.
+            finals = last[-1:] if x.dtype == last.dtype else last
+            shifted = join_arrays([x[1:], finals], leaf, place("next_observations", path))[: len(x)]
+            arrays.put(shifted, self._table.index.lasts, last)
             return shifted
 
-        following: ObsT = map_leaves(
+        following: ObsT = map_with_paths(
             shift, self.env_spec._observation_leaves, self.observations, self.last_observations
         )
         return following
@@ -130,11 +161,11 @@ class RunBatch(Batch[ObsT, ActT, ArrayT]):
 
     @derived
     def total_rewards(self) -> ArrayT:
-        """[R], the undiscounted sum of each run's rewards, in float64."""
+        """[R], the undiscounted sum of each run's rewards, in float64 if the device has it."""
         rewards: Array = self.rewards
         totals: Array
         if arrays.is_tensor(rewards):
-            rewards = rewards.double()
+            rewards = arrays.astype(rewards, arrays.widest_float(rewards.device))
             totals = rewards.new_zeros(len(self)).index_add_(0, self._run_of_step(), rewards)
         else:
             totals = np.add.reduceat(rewards, self._offsets[:-1], dtype=np.float64)
@@ -210,7 +241,7 @@ class RunBatch(Batch[ObsT, ActT, ArrayT]):
     def to_time_steps(self) -> TimeStepBatch[ObsT, ActT, ArrayT]:
         """The steps as independent transitions, in order. Only what is new takes memory."""
         # Through a view, so that this batch does not go on holding what the result needed.
-        runs = self if "next_observations" in self.__dict__ else self[:]
+        runs = self if "next_observations" in stored(self) else self[:]
         fields = {field.name: getattr(runs, field.name, None) for field in schema(TimeStepBatch)}
         return trusted(TimeStepBatch, self.env_spec, fields)
 
@@ -234,9 +265,6 @@ class RunBatch(Batch[ObsT, ActT, ArrayT]):
         return paths
 
 
-RunBatch.episode_infos_by_episode = infos_property("episode_infos_by_episode")
-
-
 def _misplaced(step_types: NDArray[Any], offsets: NDArray[np.int64], name: str) -> BatchError:
     starts, lasts = offsets[:-1], offsets[1:] - 1
     odd = step_types != MID
@@ -254,28 +282,35 @@ def _misplaced(step_types: NDArray[Any], offsets: NDArray[np.int64], name: str) 
     )
 
 
-@attrs.frozen(init=False, eq=False, repr=False, slots=False, kw_only=True)
+@batch_type
 class EpisodeBatch(RunBatch[ObsT, ActT, ArrayT]):
     """Runs that each begin at a reset and end TERMINAL or TIMEOUT. `RunBatch` lists the fields."""
 
     _unit = "episode"
 
-    def __init__(
-        self,
-        *,
-        env_spec: EnvSpec,
-        observations: ObsT,
-        last_observations: ObsT,
-        actions: ActT,
-        rewards: NDArray[Any],
-        lengths: NDArray[Any],
-        step_types: NDArray[Any] | None = None,
-        terminals: NDArray[np.bool_] | None = None,
-        env_infos: Infos | None = None,
-        agent_infos: Infos | None = None,
-        episode_infos: Infos | None = None,
-    ) -> None:
-        construct(self, locals())
+    if TYPE_CHECKING:  # at run time, the constructor takes whatever the schema declares
+
+        def __init__(
+            self,
+            *,
+            env_spec: EnvSpec,
+            observations: ObsT,
+            last_observations: ObsT,
+            actions: ActT,
+            rewards: NDArray[Any],
+            lengths: NDArray[Any],
+            step_types: NDArray[Any] | None = None,
+            terminals: NDArray[np.bool_] | None = None,
+            env_infos: Infos | None = None,
+            agent_infos: Infos | None = None,
+            episode_infos: Infos | None = None,
+        ) -> None: ...
+
+        def to(
+            self, device: Device, *, dtype: FloatDtype = None, non_blocking: bool = False
+        ) -> "EpisodeBatch[Any, Any, Tensor]":
+            """The batch with tensor leaves on `device`."""
+            ...
 
     @classmethod
     def _check_endings(cls, ended: NDArray[np.bool_], lasts: NDArray[np.int64], name: str) -> None:
@@ -288,30 +323,32 @@ class EpisodeBatch(RunBatch[ObsT, ActT, ArrayT]):
                 row=int(lasts[run]),
             )
 
-    def _read_rows(self, name: str, rows: Array) -> Nest:
-        if name == "from_reset":
-            return to_device(np.ones(rows.shape, bool), device_of(self.rewards))
-        return super()._read_rows(name, rows)
-
     def to_trajectories(self) -> "TrajectoryBatch[ObsT, ActT, ArrayT]":
         """The same runs as a `TrajectoryBatch`, sharing the arrays."""
 
-        from_reset = self._read_rows("from_reset", self.lengths)
-        return trusted(TrajectoryBatch, self.env_spec, contents(self) | {"from_reset": from_reset})
+        return trusted(TrajectoryBatch, self.env_spec, contents(self))
+
+
+def whole_episodes(runs: "TrajectoryBatch[ObsT, ActT, ArrayT]") -> EpisodeBatch[ObsT, ActT, ArrayT]:
+    """The runs that both begin at a reset and end, however few they are."""
+    index = runs._table.index
+    whole = (index.endings != Ending.CUT) & index.from_reset
+    fields = contents(runs if whole.all() else runs[whole])
+    del fields["from_reset"]
+    return trusted(EpisodeBatch, runs.env_spec, fields)
 
 
 def no_episodes(env_spec: EnvSpec) -> EpisodeBatch:
     """An empty batch, in the spaces' own dtypes."""
     fields: dict[str, Any] = {
         field.name: map_leaves(lambda leaf: np.empty((0, *leaf.shape), leaf.dtype), specs)
-        if (specs := field.specs(env_spec)) is not None
-        else {}
         for field in schema(EpisodeBatch)
+        if field.default is REQUIRED and (specs := field.specs(env_spec)) is not None
     }
     return trusted(EpisodeBatch, env_spec, fields)
 
 
-@attrs.frozen(init=False, eq=False, repr=False, slots=False, kw_only=True)
+@batch_type
 class TrajectoryBatch(RunBatch[ObsT, ActT, ArrayT]):
     """Runs of consecutive steps, each terminated, timed out or cut (its last step ends nothing).
 
@@ -321,41 +358,47 @@ class TrajectoryBatch(RunBatch[ObsT, ActT, ArrayT]):
         from_reset: [R] bools, false for a run that begins in mid-episode. All true by default.
     """
 
-    from_reset: ArrayT = attrs.field(metadata=along("run", FLAG))
+    from_reset: ArrayT = declare("run", FLAG, default=True)
 
     _unit = "run"
 
-    def __init__(
-        self,
-        *,
-        env_spec: EnvSpec,
-        observations: ObsT,
-        last_observations: ObsT,
-        actions: ActT,
-        rewards: NDArray[Any],
-        lengths: NDArray[Any],
-        step_types: NDArray[Any] | None = None,
-        terminals: NDArray[np.bool_] | None = None,
-        env_infos: Infos | None = None,
-        agent_infos: Infos | None = None,
-        episode_infos: Infos | None = None,
-        from_reset: NDArray[np.bool_] | None = None,
-    ) -> None:
-        construct(self, locals())
+    if TYPE_CHECKING:  # at run time, the constructor takes whatever the schema declares
 
-    @classmethod
-    def _complete(cls, fields: dict[str, Nest]) -> None:
-        if fields["from_reset"] is None:
-            fields["from_reset"] = np.ones(len(fields["lengths"]), bool)
-        super()._complete(fields)
+        def __init__(
+            self,
+            *,
+            env_spec: EnvSpec,
+            observations: ObsT,
+            last_observations: ObsT,
+            actions: ActT,
+            rewards: NDArray[Any],
+            lengths: NDArray[Any],
+            step_types: NDArray[Any] | None = None,
+            terminals: NDArray[np.bool_] | None = None,
+            env_infos: Infos | None = None,
+            agent_infos: Infos | None = None,
+            episode_infos: Infos | None = None,
+            from_reset: NDArray[np.bool_] | None = None,
+        ) -> None: ...
+
+        def to(
+            self, device: Device, *, dtype: FloatDtype = None, non_blocking: bool = False
+        ) -> "TrajectoryBatch[Any, Any, Tensor]":
+            """The batch with tensor leaves on `device`."""
+            ...
 
     def to_episodes(self) -> EpisodeBatch[ObsT, ActT, ArrayT]:
-        """The runs that both begin at a reset and end. The others are left out."""
-        ends = self.terminals | self.timeouts  # type: ignore[operator]
-        whole = take(ends, self._offsets[1:] - 1) & self.from_reset
-        fields = contents(self if whole.all() else self[whole])
-        del fields["from_reset"]
-        return trusted(EpisodeBatch, self.env_spec, fields)
+        """The runs that both begin at a reset and end. If that leaves none, a `DataWarning`."""
+        index = self._table.index
+        ended = index.endings != Ending.CUT
+        if len(self) and not (ended & index.from_reset).any():
+            warn(
+                f"None of the {len(self):,} runs is a whole episode: {(~ended).sum():,} are cut, "
+                f"and {(~index.from_reset).sum():,} begin in mid-episode. The result is empty. "
+                "Samplers and estimators take a TrajectoryBatch as it is.",
+                DataWarning,
+            )
+        return whole_episodes(self)
 
     @classmethod
     def from_trajectory_list(cls, env_spec: EnvSpec, paths: Iterable[Mapping[str, Any]]) -> Self:
@@ -369,7 +412,7 @@ class TrajectoryBatch(RunBatch[ObsT, ActT, ArrayT]):
 
 
 def spans(offsets: NDArray[np.int64], rows: int) -> Iterator[slice]:
-    """Slices of runs, each of one run or of at most `rows` rows. No runs give one empty slice."""
+    """TRANSITIONAL: use `RunIndex.spans`."""
     start, count = 0, len(offsets) - 1
     while True:
         stop = int(np.searchsorted(offsets, offsets[start] + rows, "right")) - 1
@@ -381,10 +424,10 @@ def spans(offsets: NDArray[np.int64], rows: int) -> Iterator[slice]:
 
 def size_in_bytes(batch: Any) -> int:
     """The size of a numpy batch's arrays."""
-    return sum(x.nbytes for _, x in leaves(contents(batch)))
+    return sum(x.nbytes for _, x in leaves(contents(batch)) if x is not None)
 
 
 def split_runs(batch: Any, size: int) -> list[Any]:
     """Views of a run batch that each take about `size` bytes, or one run if that is more."""
     steps = int(min(size / max(1, size_in_bytes(batch)), 1) * batch.num_steps)
-    return [batch[span] for span in spans(batch._offsets, steps)]
+    return [batch[span] for span in batch._table.index.spans(steps)]

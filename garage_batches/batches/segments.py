@@ -1,31 +1,52 @@
 """N environments by T steps, as on-policy code collects them."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches.base import BatchBase, derived
-from garage_batches.batches.constructor import construct
+from garage_batches.batches.base import BatchBase
+from garage_batches.batches.fields import batch_type, derived
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core import arrays
-from garage_batches.core.arrays import Array, merge_leading, nonzero, take
+from garage_batches.core.arrays import (
+    Array,
+    Rows,
+    is_tensor,
+    merge_leading,
+    nonzero,
+    take,
+    take_rows,
+    to_host,
+)
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import BatchError
-from garage_batches.core.layout import join_leaves
-from garage_batches.core.nest import EMPTY, Nest, map_leaves
-from garage_batches.core.schema import FLAG, STEP_TYPE, along, schema, trusted
+from garage_batches.core.errors import BatchError, KeyPath, place
+from garage_batches.core.layout import join_arrays
+from garage_batches.core.nest import Nest, map_leaves, map_with_paths
+from garage_batches.core.schema import FLAG, STEP_TYPE, contents, declare, schema, trusted
 from garage_batches.core.spaces import Leaf
-from garage_batches.core.step_type import FIRST, MID, TERMINAL
-from garage_batches.core.types import ActT, ArrayT, Infos, ObsT
+from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
+from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Infos, ObsT, Tensor
 from garage_batches.core.validate import Sizes
 from garage_batches.core.values import check_leaf
 
 
-@attrs.frozen(init=False, eq=False, repr=False, slots=False, kw_only=True)
+class SegmentFlags(NamedTuple):
+    """A segment's `step_types`, `valids` and `from_reset`, as numpy arrays."""
+
+    step_types: NDArray[Any]
+    valids: NDArray[np.bool_]
+    from_reset: NDArray[np.bool_]
+
+    @property
+    def dones(self) -> NDArray[np.bool_]:
+        """[N, T], true where an episode ended."""
+        return self.step_types >= TERMINAL
+
+
+@batch_type
 class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
     """T consecutive calls of N environments. `len`, indexing and `split()` count environments.
 
@@ -38,7 +59,7 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
         actions: [N, T, ...].
         rewards: [N, T] real numbers.
         step_types: [N, T] `StepType` values.
-        final_observations: [E, ...], what each ended step led to, in row-major order.
+        final_observations: [E, ...], the final observation of each ended step, in row-major order.
         valids: [N, T] bools, false where a call only reset the environment. Such a slot is MID,
             and follows an end or opens its row. All true by default.
         from_reset: [N] bools, whether each row begins at a reset. All true by default.
@@ -46,30 +67,37 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
         agent_infos: Likewise.
     """
 
-    observations: ObsT = attrs.field(metadata=along("slot", "observation"))
-    final_observations: ObsT = attrs.field(metadata=along("end", "observation"))
-    valids: ArrayT = attrs.field(metadata=along("step", FLAG))
-    from_reset: ArrayT = attrs.field(metadata=along("run", FLAG))
+    observations: ObsT = declare("slot", "observation")
+    final_observations: ObsT = declare("end", "observation")
+    valids: ArrayT = declare("step", FLAG, default=True)
+    from_reset: ArrayT = declare("run", FLAG, default=True)
 
     _unit = "environment"
     _anchor = "step_types"
     _ragged = "end"
 
-    def __init__(
-        self,
-        *,
-        env_spec: EnvSpec,
-        observations: ObsT,
-        actions: ActT,
-        rewards: NDArray[Any],
-        step_types: NDArray[Any],
-        final_observations: ObsT,
-        valids: NDArray[np.bool_] | None = None,
-        from_reset: NDArray[np.bool_] | None = None,
-        env_infos: Infos | None = None,
-        agent_infos: Infos | None = None,
-    ) -> None:
-        construct(self, locals())
+    if TYPE_CHECKING:  # at run time, the constructor takes whatever the schema declares
+
+        def __init__(
+            self,
+            *,
+            env_spec: EnvSpec,
+            observations: ObsT,
+            actions: ActT,
+            rewards: NDArray[Any],
+            step_types: NDArray[Any],
+            final_observations: ObsT,
+            valids: NDArray[np.bool_] | None = None,
+            from_reset: NDArray[np.bool_] | None = None,
+            env_infos: Infos | None = None,
+            agent_infos: Infos | None = None,
+        ) -> None: ...
+
+        def to(
+            self, device: Device, *, dtype: FloatDtype = None, non_blocking: bool = False
+        ) -> "SegmentBatch[Any, Any, Tensor]":
+            """The batch with tensor leaves on `device`."""
+            ...
 
     @classmethod
     def _sizes(cls, fields: dict[str, Nest]) -> Sizes:
@@ -85,9 +113,6 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
     @classmethod
     def _complete(cls, fields: dict[str, Nest]) -> None:
         step_types = fields["step_types"]
-        for name, shape in (("valids", step_types.shape), ("from_reset", len(step_types))):
-            if fields[name] is None:
-                fields[name] = np.ones(shape, bool)
         invalid = ~fields["valids"]
         after_end = _shift(step_types >= TERMINAL, True)
         _refuse(invalid & ~after_end, "valids", "false", "only a call after an end can be a reset")
@@ -96,20 +121,30 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
         _refuse(misplaced, "step_types", "FIRST", "the step before it did not end an episode")
 
     @functools.cached_property
-    def _offsets(self) -> NDArray[np.int64]:
-        dones: Array = self.dones
-        return arrays.offsets_of(dones.sum(1))
+    def _flags(self) -> SegmentFlags:
+        """Positions are worked out from these on the host, so a device is waited for only once."""
+        flags: list[Array] = [self.step_types, self.valids, self.from_reset]
+        if not is_tensor(flags[0]):
+            return SegmentFlags(*flags)
+        columns = [arrays.astype(x, np.int8) for x in (*flags[:2], flags[2][:, None])]
+        host, length = to_host(arrays.library(flags[0]).concatenate(columns, 1)), self.shape[1]
+        return SegmentFlags(host[:, :length], host[:, length:-1] != 0, host[:, -1] != 0)
+
+    @functools.cached_property
+    def _offsets(self) -> Rows:
+        return arrays.offsets_of(self._flags.dones.sum(1))
 
     @property
     def shape(self) -> tuple[int, int]:
         """(N, T)."""
-        envs, steps = self.__dict__["rewards"].shape
+        rewards: Array = self.rewards
+        envs, steps = rewards.shape
         return envs, steps
 
     @property
     def num_steps(self) -> int:
         """The number of valid steps."""
-        return int(self.__dict__["valids"].sum())
+        return int(np.count_nonzero(self._flags.valids))
 
     @derived
     def dones(self) -> ArrayT:
@@ -118,21 +153,24 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
 
     @derived
     def masks(self) -> ArrayT:
-        """[N, T] float32, `1 - dones`. For clearing recurrent state, not for bootstrapping."""
-        return 1 - arrays.astype(self.dones, np.float32)  # type: ignore[no-any-return]
+        """[N, T] float32, 0 at each end and each invalid slot, and else 1.
+
+        Multiply a recurrent state by it after each slot. It is not for bootstrapping.
+        """
+        dones: Array = self.dones
+        return arrays.astype(self.valids & ~dones, np.float32)  # type: ignore[no-any-return]
 
     @derived
     def episode_starts(self) -> ArrayT:
         """[N, T] bools, true at each valid step that is taken from a reset."""
-        valids: Array = self.valids
-        return valids & _shift(~valids | self.dones, self.from_reset)  # type: ignore[no-any-return]
+        return _starts(self.valids, self.dones, self.from_reset)  # type: ignore[no-any-return]
 
     @derived
     def timeout_observations(self) -> ObsT:
         """The final observation of each TIMEOUT step, in row-major order."""
-        timeouts: Array = self.timeouts
-        rows = nonzero(timeouts[self.dones])
-        observations: ObsT = arrays.take_rows(self.final_observations, rows)
+        flags = self._flags
+        rows = nonzero(flags.step_types[flags.dones] == TIMEOUT)
+        observations: ObsT = take_rows(self.final_observations, rows)
         return observations
 
     @derived
@@ -141,63 +179,60 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
         envs, steps = self.shape
         return self._following(np.arange(1, envs + 1) * steps - 1)
 
-    def _following(self, steps: Array) -> ObsT:
-        """What the steps at these row-major positions led to."""
-        dones: Array = self.dones
-        steps = arrays.to_device(steps, arrays.device_of(dones))
-        ended = nonzero(take(dones.reshape(-1), steps))
-        finals = arrays.library(dones).searchsorted(nonzero(dones), take(steps, ended))
+    def _following(self, steps: Rows) -> ObsT:
+        """The next observations of the steps at these row-major positions."""
+        dones = self._flags.dones
+        ended = nonzero(dones.take(steps))
+        finals = nonzero(dones).searchsorted(steps.take(ended))
         slots = steps + steps // self.shape[1] + 1
 
-        def gather(leaf: Leaf, x: Array, final: Array) -> Array:
+        def gather(path: KeyPath, leaf: Leaf, x: Array, final: Array) -> Array:
             following = take(merge_leading(x), slots)
             if len(final) and final.dtype != x.dtype:
-                following = join_leaves(leaf, following, final[:0])
+                where = place("next_observations", path)
+                following = join_arrays([following, final], leaf, where)[: len(slots)]
             arrays.put(following, ended, take(final, finals))
             return following
 
-        specs = self.env_spec._observation_leaves
-        observations: ObsT = map_leaves(gather, specs, self.observations, self.final_observations)
+        nests = self.env_spec._observation_leaves, self.observations, self.final_observations
+        observations: ObsT = map_with_paths(gather, *nests)
         return observations
 
-    def _valid_steps(self) -> tuple[Array, dict[str, Nest]]:
+    def _valid_steps(self) -> tuple[Rows, dict[str, Nest]]:
         """The row-major positions of the valid steps, and the fields that every flat batch has."""
-        steps = nonzero(self.valids)
+        steps, fields = nonzero(self._flags.valids), contents(self)
         envs, length = self.shape
-        rows = {"step": slice(None) if len(steps) == envs * length else steps}
+        rows: dict[str, Any] = {"step": slice(None) if len(steps) == envs * length else steps}
         rows["slot"] = steps + steps // length
         return steps, {
-            field.name: map_leaves(
-                functools.partial(_take_steps, rows[field.axis]), self.__dict__[field.name]
-            )
+            field.name: take_rows(map_leaves(merge_leading, fields[field.name]), rows[field.axis])
             for field in schema(SegmentBatch)
-            if field.axis in rows and field.name != "valids"
+            if field.axis in rows and field.name != "valids" and fields[field.name] is not None
         }
 
     def to_time_steps(self) -> TimeStepBatch[ObsT, ActT, ArrayT]:
         """The valid steps as transitions, in row-major order, as `x[segment.valids]` has them."""
         steps, fields = self._valid_steps()
-        fields |= {"next_observations": self._following(steps)}
-        fields |= {"episode_infos": EMPTY, "discounts": None}
+        fields["next_observations"] = self._following(steps)
         return trusted(TimeStepBatch, self.env_spec, fields)
 
     def to_trajectories(self) -> TrajectoryBatch[ObsT, ActT, ArrayT]:
         """The valid steps as runs, in row-major order. A row's unfinished run is cut."""
         steps, fields = self._valid_steps()
-        length = self.shape[1]
-        lasts = nonzero(_take_steps(steps, self.dones) | (steps % length == length - 1))
-        starts = _shift(lasts[None] + 1, 0)[0]
-        fields |= {
-            "lengths": lasts + 1 - starts,
-            "last_observations": self._following(take(steps, lasts)),
-            "from_reset": _take_steps(take(steps, starts), self.episode_starts),
-            "episode_infos_by_episode": EMPTY,
-        }
+        flags, length, device = self._flags, self.shape[1], arrays.device_of(self.rewards)
+        dones = flags.dones
+        lasts = nonzero(dones.take(steps) | (steps % length == length - 1))
+        lengths = np.diff(lasts, prepend=-1)
+        firsts = steps.take(lasts + 1 - lengths)
+        from_reset = _starts(flags.valids, dones, flags.from_reset).take(firsts)
+        fields["lengths"] = arrays.to_device(lengths, device)
+        fields["from_reset"] = arrays.to_device(from_reset, device)
+        fields["last_observations"] = self._following(steps[lasts])
         return trusted(TrajectoryBatch, self.env_spec, fields)
 
 
-def _take_steps(rows: Array, x: Array) -> Array:
-    return take(merge_leading(x), rows)
+def _starts(valids: Array, dones: Array, from_reset: Array) -> Array:
+    return valids & _shift(~valids | dones, from_reset)
 
 
 def _shift(x: Array, first: Any) -> Array:

@@ -42,7 +42,9 @@ def summarize(batch: Any) -> str:
     statistics = {"reward": batch.rewards}
     if hasattr(batch, "lengths"):
         rows["endings"] += f", {len(batch) - terminated - timed_out:,} cut"
-        statistics = {"length": batch.lengths, "total reward": batch.total_rewards}
+        rewards = to_host(batch.rewards)
+        totals = np.add.reduceat(rewards, batch._offsets[:-1], dtype=np.float64)
+        statistics = {"length": batch.lengths, "total reward": totals}
     elif hasattr(batch, "valids"):
         statistics = {"reward": to_host(batch.rewards)[to_host(batch.valids)]}
     for name, values in statistics.items() if batch.num_steps else ():

@@ -1,25 +1,24 @@
 """Independent transitions."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches.base import Batch, infos_property
-from garage_batches.batches.constructor import construct
+from garage_batches.batches.base import Batch
+from garage_batches.batches.fields import batch_type
 from garage_batches.batches.lists import read_dicts
 from garage_batches.core.arguments import type_of
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest
-from garage_batches.core.schema import DISCOUNT, along, contents
+from garage_batches.core.schema import DISCOUNT, contents, declare
 from garage_batches.core.step_type import StepType
-from garage_batches.core.types import ActT, ArrayT, Infos, ObsT
+from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Infos, ObsT, Tensor
 from garage_batches.core.validate import Sizes
 
 
-@attrs.frozen(init=False, eq=False, repr=False, slots=False, kw_only=True)
+@batch_type
 class TimeStepBatch(Batch[ObsT, ActT, ArrayT]):
     """N transitions, in any order. `len`, indexing and `split()` count steps.
 
@@ -30,7 +29,7 @@ class TimeStepBatch(Batch[ObsT, ActT, ArrayT]):
         observations: [N, ...], or a dict or tuple of such arrays, as the space says.
         actions: [N, ...], likewise.
         rewards: [N] real numbers.
-        next_observations: [N, ...], what each action led to.
+        next_observations: [N, ...], the observation after each action.
         step_types: [N] `StepType` values. Bool `terminals=` may be given instead: true is
             TERMINAL and false is MID.
         env_infos: A dict, which may nest, of [N, ...] arrays.
@@ -40,29 +39,36 @@ class TimeStepBatch(Batch[ObsT, ActT, ArrayT]):
             `rewards + discounts * V(next_observations)`.
     """
 
-    next_observations: ObsT = attrs.field(metadata=along("step", "observation"))
-    episode_infos: Infos = attrs.field(metadata=along("step", "infos"))
-    discounts: ArrayT | None = attrs.field(metadata=along("step", DISCOUNT))
+    next_observations: ObsT = declare("step", "observation")
+    episode_infos: Infos = declare("step", "infos")
+    discounts: ArrayT | None = declare("step", DISCOUNT, default=None)
 
     _unit = "step"
     _anchor = "rewards"
 
-    def __init__(
-        self,
-        *,
-        env_spec: EnvSpec,
-        observations: ObsT,
-        actions: ActT,
-        rewards: NDArray[Any],
-        next_observations: ObsT,
-        step_types: NDArray[Any] | None = None,
-        terminals: NDArray[np.bool_] | None = None,
-        env_infos: Infos | None = None,
-        agent_infos: Infos | None = None,
-        episode_infos: Infos | None = None,
-        discounts: NDArray[Any] | None = None,
-    ) -> None:
-        construct(self, locals())
+    if TYPE_CHECKING:  # at run time, the constructor takes whatever the schema declares
+
+        def __init__(
+            self,
+            *,
+            env_spec: EnvSpec,
+            observations: ObsT,
+            actions: ActT,
+            rewards: NDArray[Any],
+            next_observations: ObsT,
+            step_types: NDArray[Any] | None = None,
+            terminals: NDArray[np.bool_] | None = None,
+            env_infos: Infos | None = None,
+            agent_infos: Infos | None = None,
+            episode_infos: Infos | None = None,
+            discounts: NDArray[Any] | None = None,
+        ) -> None: ...
+
+        def to(
+            self, device: Device, *, dtype: FloatDtype = None, non_blocking: bool = False
+        ) -> "TimeStepBatch[Any, Any, Tensor]":
+            """The batch with tensor leaves on `device`."""
+            ...
 
     @classmethod
     def _sizes(cls, fields: dict[str, Nest]) -> Sizes:
@@ -97,6 +103,3 @@ class TimeStepBatch(Batch[ObsT, ActT, ArrayT]):
             {name: nest for name, nest in contents(step).items() if nest is not None}
             for step in self.split()
         ]
-
-
-TimeStepBatch.episode_infos = infos_property("episode_infos")

@@ -1,30 +1,50 @@
 """A ring of the latest transitions."""
 
-from typing import Any
+import threading
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import positive, type_of
-from garage_batches.core.arrays import Array, Rows, device_of, take_rows, to_device, zeros
+from garage_batches.core.arrays import Array, device_of, is_tensor, take_rows, uniform
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError
-from garage_batches.core.nest import Nest, leaves, map_leaves
-from garage_batches.core.schema import contents, trusted
+from garage_batches.core.layout import RowType, conform, layout_of, union
+from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.transfer import to_arrays
-from garage_batches.core.types import Seed
-from garage_batches.sampling.sampler import Seeded, uniform
-from garage_batches.sampling.transitions import Transitions
+from garage_batches.core.types import ActT, ArrayT, ObsT, Seed
+from garage_batches.sampling.sampler import Seeded
+
+Fields = dict[str, Nest]
 
 
-class ReplayBuffer(Seeded):
+class _Ring(NamedTuple):
+    """All of a buffer's state, so that one assignment changes it.
+
+    Attributes:
+        fields: `capacity` rows of each field.
+        layout: Theirs.
+        size: The number of rows in use.
+        next: The row that the next step goes to.
+        unwritten: The latest steps, if they may not yet be wholly in the rows before `next`.
+    """
+
+    fields: Fields
+    layout: Fields
+    size: int
+    next: int
+    unwritten: Fields | None = None
+
+
+class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
     """A preallocated ring that holds copies of the latest `capacity` transitions.
 
-    The first steps added settle where it is (numpy, or a torch device), its infos and its dtypes.
-    A later batch with a wider dtype widens the ring, instead of being rounded. `len` counts the
-    steps held.
+    The first `add` fixes the device, the infos and the dtypes. A later batch with a wider dtype
+    widens the ring, instead of being rounded. `len` counts the steps held. Threads may share it.
 
     Args:
         env_spec: The spec that every added batch must have.
@@ -32,17 +52,16 @@ class ReplayBuffer(Seeded):
         seed: An integer, or a `np.random.Generator` to draw from.
     """
 
-    def __init__(self, env_spec: EnvSpec, capacity: int, *, seed: Seed = None) -> None:
+    def __init__(self, env_spec: EnvSpec[ObsT, ActT], capacity: int, *, seed: Seed = None) -> None:
         require_spec(env_spec)
         self._env_spec, self._capacity = env_spec, positive("capacity", capacity)
         self._rng = np.random.default_rng(seed)
-        self._ring: dict[str, Nest] = {}
-        self._layout: dict[Any, Any] = {}
-        self._device: Any = None
-        self._size = self._next = 0
+        self._ring = _Ring({}, {}, 0, 0)
+        self._lock = threading.RLock()
+        self._adder = threading.get_ident()
 
     @property
-    def env_spec(self) -> EnvSpec:
+    def env_spec(self) -> EnvSpec[ObsT, ActT]:
         """The spec of what it holds."""
         return self._env_spec
 
@@ -52,13 +71,14 @@ class ReplayBuffer(Seeded):
         return self._capacity
 
     def __len__(self) -> int:
-        return self._size
+        return self._ring.size
 
     def add(self, batch: BatchBase[Any, Any, Any], *, fill_missing: bool = False) -> None:
         """Copy in the steps of any batch, over the oldest once the ring is full.
 
         An info key that only the ring or only the batch has is refused, or with `fill_missing` is
-        zero-filled and marked as in `concatenate`. A refused batch changes nothing.
+        zero-filled and marked as in `concatenate`. A batch goes in whole or not at all, even if
+        the call is interrupted.
         """
         if not isinstance(batch, BatchBase):
             raise TypeError(f"add() needs a batch, but got a {type_of(batch)}.")
@@ -66,64 +86,122 @@ class ReplayBuffer(Seeded):
             message = f"The buffer and the batch have different specs: {difference}."
             raise BatchError(message, "env_spec")
         steps = batch.to_time_steps()
-        if not len(steps):
-            return
         if len(steps) > self._capacity:
             steps = steps[-self._capacity :]
-        if not self._size:
-            self._allocate(steps)
-        elif device_of(steps.rewards) != self._device:
-            steps = to_arrays(steps) if self._device is None else steps.to(self._device)
-        if _layout(steps) != self._layout:
-            steps = self._reconcile(steps, fill_missing)
-        self._write(steps, self._next)
-        self._next = (self._next + len(steps)) % self._capacity
-        self._size = min(self._size + len(steps), self._capacity)
+        if not len(steps):
+            return
+        with self._lock:
+            self._adder = threading.get_ident()
+            ring, new = self._room_for(steps, fill_missing)
+            size, end = min(ring.size + len(steps), self._capacity), ring.next + len(steps)
+            try:
+                self._ring = _Ring(ring.fields, ring.layout, size, end % self._capacity, new)
+                self._written()
+            except BaseException:
+                self._written()  # now, before the caller can change the batch's tensors
+                raise
 
-    def sample_timesteps(self, batch_size: int) -> Transitions:
+    def sample_timesteps(self, batch_size: int) -> TimeStepBatch[ObsT, ActT, ArrayT]:
         """Draw exactly `batch_size` steps, uniformly and with replacement, into new arrays."""
-        if not self._size:
-            raise ValueError("The replay buffer is empty, so there are no steps to sample.")
-        return self._read(uniform(self._rng, self._size, positive("batch_size", batch_size)))
-
-    def _read(self, slots: Rows) -> Transitions:
-        rows = slots if self._device is None else to_device(slots, self._device)
-        fields = {name: take_rows(nest, rows) for name, nest in self._ring.items()}
+        with self._lock:
+            ring = self._written()
+            if not ring.size:
+                raise ValueError("The replay buffer is empty, so there are no steps to sample.")
+            rows = uniform(self._rng, ring.size, positive("batch_size", batch_size))
+            if is_tensor(ring.fields["rewards"]):
+                fields = take_rows(ring.fields, rows)
+            else:
+                fields = {name: take_rows(nest, rows) for name, nest in ring.fields.items()}
         return trusted(TimeStepBatch, self._env_spec, fields)
 
-    def _allocate(self, like: Transitions) -> None:
-        def allocate(x: Array) -> Array:
-            return None if x is None else zeros((self._capacity, *x.shape[1:]), x)
+    def _written(self) -> _Ring:
+        """The ring, with its latest steps copied in. Copying them twice does no harm."""
+        ring = self._ring
+        if ring.unwritten is None:
+            return ring
+        start = (ring.next - len(ring.unwritten["rewards"])) % self._capacity
+        _copy_in(ring.fields, start, ring.unwritten)
+        self._ring = ring = _Ring(*ring[:-1])
+        return ring
 
-        self._ring = dict(map_leaves(allocate, contents(like)))
-        self._columns = dict(leaves(self._ring))
-        self._layout, self._device = _layout(like), device_of(like.rewards)
-
-    def _write(self, steps: Transitions, start: int) -> None:
-        count = len(steps)
-        fitting = min(count, self._capacity - start)
-        for path, x in leaves(contents(steps)):
-            if x is not None:
-                ring = self._columns[path]
-                ring[start : start + fitting] = x[:fitting]
-                if fitting < count:
-                    ring[: count - fitting] = x[fitting:]
-
-    def _reconcile(self, steps: Transitions, fill_missing: bool) -> Transitions:
-        """Give `steps` and the ring the infos and dtypes that joining them would."""
-        join = TimeStepBatch.concatenate
+    def _room_for(self, steps: Any, fill_missing: bool) -> tuple[_Ring, Fields]:
+        """The ring and the steps' fields, in one layout. The buffer is not changed."""
+        ring = self._written()
+        device = device_of(ring.fields["rewards"] if ring.size else steps.rewards)
+        if device_of(steps.rewards) != device:
+            steps = to_arrays(steps) if device is None else steps.to(device)
+        new = contents(steps)
+        layout = layout_of(new)
+        if not ring.size:
+            return _Ring(self._allocate(layout, device), layout, 0, 0), new
+        if layout == ring.layout:
+            return ring, new
         try:
-            joined = join(self._read(np.arange(1)), steps, fill_missing=fill_missing)
+            layout = self._union(ring.fields, new, fill_missing, device)
         except BatchError as error:
             message = f"The buffer (batch 0) cannot take this batch (batch 1): {error}"
             raise BatchError(message, error.field, error.path) from None
-        if _layout(joined) != self._layout:
-            held = join(self._read(np.arange(self._size)), steps[0], fill_missing=True)[:-1]
-            self._allocate(held)
-            self._write(held, 0)
-        return joined[1:]
+        if layout != ring.layout:
+            fields = self._allocate(layout, device)
+            held = _conformed(take_rows(ring.fields, slice(ring.size)), layout, device)
+            _copy_in(fields, 0, held)
+            ring = ring._replace(fields=fields, layout=layout)
+        return ring, _conformed(new, layout, device)
+
+    def _allocate(self, layout: Fields, device: Any) -> Fields:
+        def allocate(row_type: RowType | None) -> Array:
+            return None if row_type is None else row_type.zeros((self._capacity,), device)
+
+        return dict(map_leaves(allocate, layout))
+
+    def _union(self, held: Fields, new: Fields, fill_missing: bool, device: Any) -> Fields:
+        layout = {}
+        for field in schema(TimeStepBatch):
+            name, specs = field.name, field.specs(self._env_spec)
+            if (held[name] is None) != (new[name] is None):
+                raise BatchError(f"Only some of the batches have {name}.", name)
+            layout[name] = (
+                None
+                if new[name] is None
+                else union(
+                    [held[name], new[name]], name, specs, fill_missing=fill_missing, device=device
+                )
+            )
+        return layout
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            ring = self._written()
+            fields = ring.fields
+            if self._adder != threading.get_ident():  # which may go on adding while this is saved
+                fields = dict(take_rows(fields, np.arange(self._capacity)))
+            settings = {"_env_spec": self._env_spec, "_capacity": self._capacity, "_rng": self._rng}
+            return settings | {"_ring": fields, "_size": ring.size, "_next": ring.next}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ReplayBuffer.__init__(self, state["_env_spec"], state["_capacity"], seed=state["_rng"])
+        fields = dict(state["_ring"])
+        for field in schema(TimeStepBatch) if fields else ():
+            if field.name not in fields:
+                device = device_of(fields["rewards"])
+                fields[field.name] = field.default_for((self._capacity,), device)
+        self._ring = _Ring(fields, layout_of(fields), state["_size"], state["_next"])
 
 
-def _layout(steps: Transitions) -> dict[Any, Any]:
-    found = leaves(contents(steps))
-    return {path: (x.dtype, x.shape[1:]) for path, x in found if x is not None}
+def _copy_in(ring: Fields, start: int, steps: Fields) -> None:
+    count = len(steps["rewards"])
+    fitting = min(count, len(ring["rewards"]) - start)
+
+    def write(column: Array, x: Array) -> None:
+        if column is not None:
+            x = x.detach() if is_tensor(x) else x
+            column[start : start + fitting] = x[:fitting]
+            if fitting < count:
+                column[: count - fitting] = x[fitting:]
+
+    map_leaves(write, ring, steps)
+
+
+def _conformed(fields: Fields, layout: Fields, device: Any) -> Fields:
+    conformed: Fields = conform(fields, layout, (len(fields["rewards"]),), device)
+    return conformed

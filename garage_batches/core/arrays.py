@@ -10,13 +10,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.nest import EMPTY, Nest, map_leaves
 
 Array: TypeAlias = Any
-"""A numpy array or a torch tensor."""
+"""A numpy array or a torch tensor, inside the package. Public signatures use `core.types`."""
 
 Rows: TypeAlias = NDArray[np.int64]
 """Positions on an axis, on the host."""
+
+PIN_BELOW = 1 << 20
+"""The size in bytes above which staging a copy in pinned memory costs more than it saves."""
 
 
 def is_tensor(x: object) -> bool:
@@ -52,11 +55,21 @@ def dtype_name(x: Array) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    """A numpy or torch dtype as numpy's. bfloat16 becomes float32, as in `to_host`."""
+    if isinstance(dtype, np.dtype):
+        return dtype
+    return np.dtype(str(dtype).removeprefix("torch.").replace("bfloat16", "float32"))
+
+
+def widest_float(device: Any) -> type[np.floating[Any]]:
+    """float64, or float32 on a device that lacks it, as MPS does."""
+    return np.float32 if device is not None and device.type == "mps" else np.float64
+
+
 def common_dtype(*arrays: Array) -> np.dtype[Any]:
-    """The dtype that holds them all, by numpy's rules. torch's round, and lack some integers."""
-    return np.result_type(
-        *{to_host(x.new_empty(0, device="cpu") if is_tensor(x) else x).dtype for x in arrays}
-    )
+    """TRANSITIONAL: use `casts.common_dtype`."""
+    return np.result_type(*{numpy_dtype(x.dtype) for x in arrays})
 
 
 def to_host(x: Array) -> NDArray[Any]:
@@ -71,16 +84,25 @@ def to_host(x: Array) -> NDArray[Any]:
 
 
 def to_device(x: Array, device: Any) -> Array:
-    """`x` as a tensor on `device`, or as a numpy array for None. numpy data is always copied."""
+    """`x` as a tensor on `device`, or as a numpy array for None. numpy data is always copied.
+
+    Indices and other small arrays reach a GPU without making the host wait.
+    """
     if device is None:
         return to_host(x)
     if is_tensor(x):
         return x.detach().to(device)
     if not fits_torch(x):
         return x
+    torch = sys.modules["torch"]
+    if x.nbytes < PIN_BELOW and torch.device(device).type == "cuda":
+        # torch does not reuse a pinned buffer until the copies that read it have finished.
+        pinned = torch.empty(x.shape, dtype=torch_dtype(x.dtype), device="cpu", pin_memory=True)
+        pinned.numpy()[...] = x
+        return pinned.to(device, non_blocking=True)
     if not x.dtype.isnative or min(x.strides, default=0) < 0:
         x = x.astype(x.dtype.newbyteorder("="), order="C")
-    return sys.modules["torch"].tensor(x, device=device)
+    return torch.tensor(x, device=device)
 
 
 def astype(x: Array, dtype: DTypeLike) -> Array:
@@ -112,33 +134,62 @@ def nonzero(mask: Array) -> Array:
 
 
 def take(x: Array, rows: Array) -> Array:
-    """`x[rows]` for a slice (a view) or integer indices of any shape and library (a copy)."""
+    """`x[rows]` for a slice (a view) or integer indices of any shape and library (a copy).
+
+    `x` may also be a `Column`.
+    """
+    if isinstance(x, np.ndarray):
+        if type(rows) is slice:
+            return x[rows]
+        rows = rows if type(rows) is np.ndarray else to_host(rows)
+        # take() is the faster, but first copies the whole of an array that is not contiguous.
+        return x.take(rows, 0) if x.flags.c_contiguous and x.flags.aligned else x[rows]
+    if not is_tensor(x):
+        return x.take(rows if type(rows) is slice else to_host(rows))
     if type(rows) is slice:
         return x[rows]
-    if is_tensor(x):
-        return x[to_device(rows, x.device)]
-    rows = to_host(rows)
-    # take() is the faster, but first copies the whole of an array that is not contiguous.
-    return x.take(rows, 0) if x.flags.c_contiguous and x.flags.aligned else x[rows]
+    signed = _signed(x)
+    taken = signed[to_device(rows, x.device)]
+    return taken if signed is x else taken.view(x.dtype)
 
 
 def take_rows(nest: Nest, rows: Array) -> Nest:
     """`take` for every array of a nest. An absent field stays None."""
     if type(nest) is np.ndarray:
         return take(nest, rows)
-    return map_leaves(lambda x: None if x is None else take(x, rows), nest)
+    if nest is EMPTY:
+        return nest
+    moved = rows
+
+    def take_leaf(x: Array) -> Array:
+        nonlocal moved
+        if not is_tensor(x):
+            return None if x is None else take(x, rows)
+        if type(moved) is np.ndarray:  # once, for all the tensors
+            moved = to_device(rows, x.device)
+        return take(x, moved)
+
+    return map_leaves(take_leaf, nest)
 
 
 def put(x: Array, rows: Array, values: Array) -> None:
-    """`x[rows] = values` for indices or a mask, even in the unsigned dtypes that torch cannot."""
-    if not is_tensor(x):
-        x[to_host(rows)] = values
-        return
-    values = values.to(x.dtype)
-    if not x.dtype.is_signed and x.dtype.itemsize > 1:
-        signed = torch_dtype(f"i{x.dtype.itemsize}")
-        x, values = x.view(signed), values.view(signed)
-    x[to_device(rows, x.device)] = values
+    """`x[rows] = values`, for indices, a mask, or a tuple of indices for the leading axes."""
+    device = device_of(x)
+    if type(rows) is tuple:
+        rows = tuple(to_device(indices, device) for indices in rows)
+    else:
+        rows = to_device(rows, device)
+    if device is None:
+        x[rows] = values
+    else:
+        _signed(x)[rows] = _signed(values.to(x.dtype))
+
+
+def _signed(x: Array) -> Array:
+    """A view that torch can index, which on a GPU it cannot do for uint16, uint32 and uint64."""
+    if x.dtype.is_signed or x.dtype.itemsize == 1:
+        return x
+    return x.view(torch_dtype(f"i{x.dtype.itemsize}"))
 
 
 def merge_leading(x: Array) -> Array:
@@ -160,3 +211,12 @@ def ranges(starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.in
     rows: NDArray[np.int64] = np.repeat(starts - offsets[:-1], lengths)
     rows += np.arange(len(rows))
     return rows
+
+
+def uniform(rng: np.random.Generator, stop: Any, count: int) -> Rows:
+    """`count` integers from 0 to `stop - 1`. `stop` may have one entry for each."""
+    # Faster than rng.integers. The product never rounds up to `stop`, and no integer's chance is
+    # off by more than 2**-52.
+    draws = rng.random(count)
+    draws *= stop
+    return draws.astype(np.int64)

@@ -1,122 +1,250 @@
-"""Joining the same field of several batches."""
+"""Layouts: the dtype and row shape of each leaf of a field, and the lossless union of several.
 
-from collections.abc import Sequence
+A field's layout is a nest of `RowType`. Whatever joins fields takes their `union`, and then has
+each part `conform` to it. An info key that a part lacks is zero there, and has a *mark*: a bool
+`_key` beside it that is true where it was present, as in gymnasium's vector infos.
+
+`nest.match` is how a nest is held against a space.
+"""
+
+import math
+import sys
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
-from garage_batches.core.arrays import (
-    Array,
-    astype,
-    common_dtype,
-    is_tensor,
-    library,
-    to_device,
-    zeros,
-)
+from garage_batches.core.arrays import Array, library, torch_dtype
+from garage_batches.core.casts import common_dtype
 from garage_batches.core.errors import BatchError, KeyPath, place
-from garage_batches.core.nest import FrozenDict, Nest
+from garage_batches.core.nest import EMPTY, FrozenDict, Nest, map_leaves, map_with_paths
 from garage_batches.core.spaces import Leaf
 
 _KINDS = dict.fromkeys("biufc", "numbers") | dict.fromkeys("UTO", "text or objects")
 
 
-def join_leaves(leaf: Leaf | None, *parts: Array) -> Array:
-    """Concatenate checked arrays. Differing dtypes give an integer space's own, else the widest."""
-    if len({part.dtype for part in parts}) > 1:
-        dtype = leaf.dtype if leaf and leaf.dtype.kind in "iub" else common_dtype(*parts)
-        parts = tuple(astype(part, dtype) for part in parts)
-    return library(parts[0]).concatenate(parts)
+@attrs.frozen
+class RowType:
+    """The dtype (numpy's or torch's) and the shape of each row of one leaf."""
+
+    dtype: Any
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: Array, leading: int = 1) -> "RowType":
+        """That of an array, tensor or column with so many leading axes. A `RowType` is its own."""
+        return x if isinstance(x, RowType) else RowType(x.dtype, tuple(x.shape[leading:]))
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row."""
+        return int(self.dtype.itemsize * math.prod(self.shape))
+
+    def zeros(self, size: tuple[int, ...], device: Any = None) -> Array:
+        """Zeros of the leading shape `size`, on `device` if the dtype is torch's."""
+        if isinstance(self.dtype, np.dtype):
+            return np.zeros((*size, *self.shape), self.dtype)
+        torch = sys.modules["torch"]
+        with torch.inference_mode(False):  # or it could not be written to outside that mode
+            return torch.zeros((*size, *self.shape), dtype=self.dtype, device=device)
+
+    def cast(self, x: Array) -> Array:
+        """`x` in this dtype, with no copy if it has that already."""
+        if x.dtype == self.dtype:
+            return x
+        return x.astype(self.dtype) if isinstance(x, np.ndarray) else x.to(self.dtype)
+
+    def joins(self, other: "RowType") -> bool:
+        """Whether rows of the two types can lie in one array."""
+        return self.shape == other.shape and self._kind == other._kind
+
+    @property
+    def _kind(self) -> str:
+        if not isinstance(self.dtype, np.dtype):
+            return "numbers in a tensor"
+        return _KINDS.get(self.dtype.kind) or self.dtype.type.__name__
+
+    def __str__(self) -> str:
+        return f"{self._kind} of shape {self.shape}"
 
 
-def join_infos(
+def layout_of(nest: Nest, leading: int = 1) -> Nest:
+    """The `RowType` of each leaf. An absent field stays None."""
+    return map_leaves(lambda x: None if x is None else RowType.of(x, leading), nest)
+
+
+def is_mark(key: str, keys: Collection[str]) -> bool:
+    """Whether an info key is the mark of another key in its dict."""
+    return key.startswith("_") and key[1:] in keys
+
+
+def union(
     parts: Sequence[Nest],
-    sizes: Sequence[tuple[int, ...]],
     name: str,
+    specs: Nest = None,
     *,
-    fill_missing: bool,
+    fill_missing: bool = True,
+    leading: int = 1,
     device: Any = None,
-    path: KeyPath = (),
-) -> FrozenDict:
-    """Concatenate info dicts whose arrays have the leading shapes `sizes`.
+) -> Nest:
+    """The layout that holds every value of these parts of the field `name`.
 
-    With `fill_missing`, a key that some lack is zero there, and gets a bool companion `_key`
-    (on `device`) that is true where it was present. Companions get none of their own.
+    The parts' leaves are arrays, tensors, columns or `RowType`s, which stand for no values. `specs`
+    is the nest that they fit, or None for infos, whose marks are tensors if `device` is given.
+    Infos that could be joined only by changing them are a BatchError, and so are keys that some
+    parts lack, unless `fill_missing`.
     """
-    keys = dict.fromkeys(key for part in parts for key in part)
+    if specs is not None:
+        return map_with_paths(
+            lambda path, leaf, *xs: _widest(xs, leaf, place(name, path), leading), specs, *parts
+        )
+    mark = RowType(np.dtype(bool) if device is None else torch_dtype(bool), ())
+
+    def of_infos(dicts: list[Nest], path: KeyPath) -> FrozenDict:
+        keys = _keys_and_marks(dicts, name, path, fill_missing)
+        layout: dict[str, Nest] = {}
+        for key in keys:
+            here, members = (*path, key), [infos.get(key) for infos in dicts]
+            present = [x for x in members if x is not None]
+            if is_mark(key, keys) and len(present) < len(members):
+                _check_marks(present, mark, leading, name, here)
+                layout[key] = mark
+                continue
+            _check_joinable(members, leading, name, here)
+            if isinstance(present[0], dict):
+                layout[key] = of_infos([sub or EMPTY for sub in members], here)
+            else:
+                layout[key] = _widest(present, None, place(name, here), leading)
+        return FrozenDict(layout)
+
+    return of_infos(list(parts), ())
+
+
+def _widest(parts: Sequence[Array], leaf: Leaf | None, where: str, leading: int) -> RowType:
+    """Differing dtypes give an integer space's own, which holds whatever passed its checks."""
+    first = RowType.of(parts[0], leading)
+    if len({x.dtype for x in parts}) == 1:
+        return first
+    dtype = leaf.dtype if leaf and leaf.dtype.kind in "iub" else common_dtype(parts, where)
+    return RowType(dtype if isinstance(first.dtype, np.dtype) else torch_dtype(dtype), first.shape)
+
+
+def _keys_and_marks(
+    dicts: list[Nest], name: str, path: KeyPath, fill_missing: bool
+) -> dict[str, None]:
+    keys = dict.fromkeys(key for infos in dicts for key in infos)
     for key in list(keys):
-        if all(key in part for part in parts):
+        has = [key in infos for infos in dicts]
+        if all(has):
             continue
         if not fill_missing:
-            has, lacks = ([key in part for part in parts].index(flag) for flag in (True, False))
             raise BatchError(
-                f"{place(name, (*path, key))} is in batch {has} but not in batch {lacks}. "
-                "Pass fill_missing=True to fill it with zeros and mark where it is present.",
+                f"{place(name, (*path, key))} is in batch {has.index(True)} but not in batch "
+                f"{has.index(False)}. Pass fill_missing=True to fill it with zeros and mark where "
+                "it is present.",
                 name,
                 (*path, key),
             )
-        if not (key.startswith("_") and key[1:] in keys):
+        if not is_mark(key, keys):
             keys[f"_{key}"] = None
-    joined = {}
-    for key in keys:
-        here = (*path, key)
-        column = [part.get(key) for part in parts]
-        if key.startswith("_") and key[1:] in keys:
-            if any(x is None for x in column):
-                _check_companion(column, name, here)
-            column = [
-                to_device(np.full(size, key[1:] in part), device) if x is None else x
-                for x, part, size in zip(column, parts, sizes, strict=True)
-            ]
-        first = _check_joinable(column, len(sizes[0]), name, here)
-        if isinstance(first, dict):
-            subs = [sub or {} for sub in column]
-            joined[key] = join_infos(
-                subs, sizes, name, fill_missing=fill_missing, device=device, path=here
-            )
-        else:
-            filled = [
-                zeros((*size, *first.shape[len(size) :]), first) if x is None else x
-                for x, size in zip(column, sizes, strict=True)
-            ]
-            joined[key] = join_leaves(None, *filled)
-    return FrozenDict(joined)
+    return keys
 
 
-def _check_companion(column: Sequence[Nest], name: str, path: KeyPath) -> None:
-    if any(x is not None and not str(getattr(x, "dtype", "")).endswith("bool") for x in column):
+def _check_marks(marks: list[Nest], mark: RowType, leading: int, name: str, path: KeyPath) -> None:
+    if any(isinstance(x, dict) or RowType.of(x, leading) != mark for x in marks):
         raise BatchError(
-            f"{place(name, path)} is not a bool array, but that name is needed to mark the steps "
-            f"that have {str(path[-1])[1:]!r}. Rename it.",
+            f"{place(name, path)} is not a bool array with one value in each row, but that name "
+            f"is needed to mark the steps that have {str(path[-1])[1:]!r}. Rename it.",
             name,
             path,
         )
 
 
-def _check_joinable(column: Sequence[Nest], leading: int, name: str, path: KeyPath) -> Nest:
-    """Refuse values that could only be joined by changing them, and return the first."""
-    present = [(index, x) for index, x in enumerate(column) if x is not None]
-    start, first = present[0]
-    wanted = _rows_of(first, leading)
-    for index, x in present:
-        if _rows_of(x, leading) != wanted:
+def _check_joinable(members: list[Nest], leading: int, name: str, path: KeyPath) -> None:
+    kinds: dict[object, int] = {}  # the first part that has each dtype and shape
+    for index, x in enumerate(members):
+        if isinstance(x, dict):
+            kinds.setdefault(None, index)
+        elif x is not None:
+            kinds.setdefault((x.dtype, x.shape if type(x) is RowType else x.shape[leading:]), index)
+    start, *others = kinds.values()
+    for index in others:
+        first, other = (holding(members[i], leading) for i in (start, index))
+        if first != other:
             raise BatchError(
-                f"{place(name, path)} holds {holding(first, leading)} in batch {start}, but "
-                f"{holding(x, leading)} in batch {index}.",
+                f"{place(name, path)} holds {first} in batch {start}, but {other} in batch "
+                f"{index}.",
                 name,
                 path,
             )
-    return first
 
 
 def holding(x: Nest, leading: int = 1) -> str:
     """What an info's rows hold, in words. Infos can be joined if these are the same."""
-    kind, shape = _rows_of(x, leading)
-    return kind if shape is None else f"{kind} of shape {shape}"
+    return "a dict" if isinstance(x, dict) else str(RowType.of(x, leading))
 
 
-def _rows_of(x: Nest, leading: int) -> tuple[str, tuple[int, ...] | None]:
-    if isinstance(x, dict):
-        return "a dict", None
-    kind = "numbers in a tensor" if is_tensor(x) else _KINDS.get(x.dtype.kind)
-    return kind or x.dtype.type.__name__, tuple(x.shape[leading:])
+def filled(nest: Nest, layout: Nest) -> Nest:
+    """A part with all the keys of a union. Each leaf that it lacks is a bool to fill it with."""
+    if isinstance(layout, tuple):
+        return tuple(map(filled, nest, layout))
+    if not isinstance(layout, dict):
+        return nest
+    members = {}
+    for key, sub in layout.items():
+        if key in nest:
+            members[key] = filled(nest[key], sub)
+        elif isinstance(sub, dict):
+            members[key] = filled(EMPTY, sub)
+        else:
+            members[key] = is_mark(key, nest)
+    return members
+
+
+def conform(nest: Nest, layout: Nest, size: tuple[int, ...], device: Any = None) -> Nest:
+    """A part of the leading shape `size`, with the keys and dtypes of a union."""
+
+    def leaf(row_type: RowType, x: Array) -> Array:
+        if x is None:
+            return None
+        if type(x) is not bool:
+            return row_type.cast(x)
+        zeros = row_type.zeros(size, device)
+        return ~zeros if x else zeros
+
+    return map_leaves(leaf, layout, filled(nest, layout))
+
+
+def join(
+    parts: Sequence[Nest],
+    sizes: Sequence[tuple[int, ...]],
+    name: str,
+    specs: Nest = None,
+    *,
+    fill_missing: bool = True,
+    device: Any = None,
+) -> Nest:
+    """Concatenate the parts of a field in their `union`. Infos need their leading `sizes`."""
+    if specs is not None:
+        return map_with_paths(
+            lambda path, leaf, *xs: join_arrays(xs, leaf, place(name, path)), specs, *parts
+        )
+    layout = union(parts, name, fill_missing=fill_missing, leading=len(sizes[0]), device=device)
+    parts = [conform(part, layout, size, device) for part, size in zip(parts, sizes, strict=True)]
+    return map_leaves(lambda *xs: library(xs[0]).concatenate(xs), *parts)
+
+
+def join_arrays(parts: Sequence[Array], leaf: Leaf | None, where: str) -> Array:
+    """Concatenate arrays that fit one leaf of a space, in the dtype that `union` gives."""
+    if len({x.dtype for x in parts}) > 1:
+        parts = list(map(_widest(parts, leaf, where, 1).cast, parts))
+    return library(parts[0]).concatenate(parts)
+
+
+def join_leaves(leaf: Leaf | None, *parts: Array) -> Array:
+    """TRANSITIONAL: use `join` or `join_arrays`."""
+    return join_arrays(parts, leaf, "An array")
+
+
+join_infos = join  # TRANSITIONAL

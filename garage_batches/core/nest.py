@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
-from garage_batches.core.errors import KeyPath
+from garage_batches.core.errors import BatchError, KeyPath, place
 
 Nest: TypeAlias = Any
+"""Any nest, inside the package. Public signatures use `core.types`."""
 
 MAX_DEPTH = 64
 """Spaces and infos that nest deeper than this are refused."""
@@ -75,3 +76,50 @@ def same_leaves(nest: Nest, other: Nest) -> bool:
     if isinstance(nest, tuple) and isinstance(other, tuple):
         return len(nest) == len(other) and all(map(same_leaves, nest, other))
     return nest is other
+
+
+def match(
+    specs: Nest,
+    nest: Nest,
+    name: str,
+    fn: Callable[[KeyPath, Any, Any], Any] = lambda path, leaf, x: x,
+    *,
+    adapt: Callable[[KeyPath, Any, Any], Any] | None = None,
+    path: KeyPath = (),
+) -> Nest:
+    """Walk a nest against a space's, and give `fn(path, leaf, x)` for each leaf, in its order.
+
+    A missing or extra member, or the wrong container, is a BatchError about the field `name`.
+    `adapt(path, specs, node)` may first respell each node where the space has a dict or a tuple.
+    """
+    if not isinstance(specs, (dict, tuple)):
+        return fn(path, specs, nest)
+    if adapt is not None:
+        nest = adapt(path, specs, nest)
+    members = {
+        key: match(specs[key], nest[key], name, fn, adapt=adapt, path=(*path, key))
+        for key in matching_keys(specs, nest, name, path)
+    }
+    return FrozenDict(members) if isinstance(specs, dict) else tuple(members.values())
+
+
+def matching_keys(specs: Nest, nest: Nest, name: str, path: KeyPath) -> Any:
+    """The keys of a dict or tuple of specs, which `nest` must have too, and no others."""
+    kind = dict if isinstance(specs, dict) else tuple
+    if not isinstance(nest, kind):
+        raise BatchError(
+            f"{place(name, path)} is of type {type(nest).__name__}, but {name} must conform to "
+            f"the space, which has a {kind.__name__} there.",
+            name,
+            path,
+        )
+    wanted, got = (list(n) if isinstance(n, dict) else range(len(n)) for n in (specs, nest))
+    if odd := set(wanted) ^ set(got):
+        key = next(key for key in (*wanted, *got) if key in odd)
+        raise BatchError(
+            f"{place(name, (*path, key))} is {'missing' if key in wanted else 'not in the space'}, "
+            f"but {name} must conform to the space, whose members there are {list(wanted)}.",
+            name,
+            (*path, key),
+        )
+    return wanted

@@ -1,15 +1,19 @@
-"""The one schema: each field of a batch declares its axis and what it holds."""
+"""The one schema: each field of a batch declares its axis, what it holds, and its default.
+
+This is also the one place that reaches into a batch's `__dict__`. Setting frozen attributes one by
+one would double the cost of making a small batch, which samplers do at every draw.
+"""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
 
-from garage_batches.core.arrays import Array
+from garage_batches.core.arrays import Array, device_of, is_tensor, to_device
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves
 from garage_batches.core.ownership import freeze
 from garage_batches.core.spaces import Leaf, make_leaf
 
@@ -27,21 +31,27 @@ FLAG = make_leaf("flag", np.bool_, False, True, "b")
 
 Contents = Leaf | Literal["observation", "action", "infos"]
 
+REQUIRED: Any = ...
+"""The default of a field that has none."""
+
 
 class Field(NamedTuple):
     """One field of a batch type.
 
     Attributes:
         name: The attribute.
-        argument: The constructor's name for it, which errors use.
+        argument: The constructor's name for it, which errors and files use.
         axis: What its rows count.
         holds: Values of one of the spec's spaces, a dict of infos, or numbers that fit a leaf.
+        default: `REQUIRED`; None, if the field may be absent (absent infos are an empty dict); or
+            the value that fills it.
     """
 
     name: str
     argument: str
     axis: Axis
     holds: Contents
+    default: Any = REQUIRED
 
     def specs(self, env_spec: EnvSpec) -> Nest:
         """The nest of leaves that the field must fit, or None for infos."""
@@ -52,10 +62,22 @@ class Field(NamedTuple):
             return env_spec._observation_leaves
         return env_spec._action_leaves if holds == "action" else None
 
+    def default_for(self, size: tuple[int, ...], device: Any = None) -> Nest:
+        """The field's value where none is given, for the leading shape `size`."""
+        if self.default is REQUIRED:
+            raise KeyError(self.name)
+        if type(self.holds) is not Leaf or self.default is None:
+            return EMPTY if self.holds == "infos" else None
+        shape, dtype = (*size, *self.holds.shape), self.holds.dtype
+        return to_device(np.full(shape, self.default, dtype), device)
 
-def along(axis: Axis, holds: Contents) -> dict[str, Any]:
-    """The attrs metadata that enters a field in the schema."""
-    return {"axis": axis, "holds": holds}
+
+def declare(
+    axis: Axis, holds: Contents, *, default: Any = REQUIRED, alias: str | None = None
+) -> Any:
+    """Enter a field in the schema of the batch type whose body this stands in."""
+    declared = {"axis": axis, "holds": holds, "default": None if holds == "infos" else default}
+    return attrs.field(alias=alias, metadata=declared)
 
 
 _SCHEMAS: dict[Any, tuple[Field, ...]] = {}
@@ -69,32 +91,89 @@ def schema(cls: Any) -> tuple[Field, ...]:
     return _SCHEMAS[cls]
 
 
+def stored(batch: Any) -> dict[str, Any]:
+    """Where a batch keeps its fields, and what it has derived from them. Not a copy."""
+    values: dict[str, Any] = batch.__dict__
+    return values
+
+
 def contents(batch: Any) -> dict[str, Nest]:
-    """A batch's fields by attribute name, as it stores them. An absent optional one is None."""
-    stored = batch.__dict__
-    return {field.name: stored[field.name] for field in schema(type(batch))}
+    """A batch's fields by attribute name. An absent one is None."""
+    values = batch.__dict__
+    return {field.name: values[field.name] for field in schema(type(batch))}
+
+
+def assemble(cls: type[B], env_spec: EnvSpec, fields: Iterable[tuple[str, Nest]]) -> B:
+    """A batch of every field, just as it is given. For views of a frozen batch's arrays."""
+    batch = object.__new__(cls)
+    batch.__dict__.update(fields, env_spec=env_spec)
+    return batch
+
+
+def unchecked(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest]) -> B:
+    """A batch of whatever a tree map made of one's leaves, which are neither checked nor frozen."""
+    return assemble(cls, env_spec, [*fields.items(), ("_unchecked", True)])
+
+
+def is_frozen(batch: Any) -> bool:
+    """Whether nothing can change a batch's leaves, so that what is derived may be cached."""
+    return isinstance(batch.rewards, np.ndarray) and "_unchecked" not in batch.__dict__
 
 
 def trusted(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest]) -> B:
-    """Make a frozen batch, with no checks, from every field of `cls` by attribute name.
+    """Make a frozen batch, with no checks, from fields by attribute name.
 
-    The arrays must come from checked batches, and be new or views of frozen ones.
+    The arrays must come from checked batches, and be new or views of frozen ones. A field that is
+    left out takes its default.
     """
     batch = object.__new__(cls)
-    stored = batch.__dict__
-    stored["env_spec"] = env_spec
+    values = batch.__dict__
+    values["env_spec"] = env_spec
     for name, nest in fields.items():
-        stored[name] = freeze(nest) if type(nest) is np.ndarray else map_leaves(freeze, nest)
+        if type(nest) is np.ndarray:
+            freeze(nest)
+        elif nest is not EMPTY and isinstance(nest, (dict, tuple, np.ndarray)):
+            nest = map_leaves(freeze, nest)
+        values[name] = nest
+    if type(values.get("rewards")) is not np.ndarray and holds_tensors(values):
+        note_tensors()
+    if len(fields) < len(schema(cls)):
+        add_defaults(batch)
     return batch
+
+
+def holds_tensors(fields: Nest) -> bool:
+    """Whether any leaf is a tensor."""
+    return any(is_tensor(x) for _, x in leaves(fields))
+
+
+def note_tensors() -> None:
+    """Make batches pytrees for torch, as they are from the moment that one holds a tensor."""
+    from garage_batches.core.trees import register_with_torch  # which imports this module
+
+    register_with_torch()
+
+
+def add_defaults(batch: Any) -> None:
+    """Give a batch that is being made the fields that it lacks."""
+    values, cls = batch.__dict__, type(batch)
+    for field in schema(cls):
+        if field.name in values:
+            continue
+        if (rewards := values["rewards"]) is None:  # windows of only some fields
+            values[field.name] = None
+            continue
+        size = tuple(rewards.shape) if field.axis == "step" else (len(batch),)
+        values[field.name] = freeze(field.default_for(size, device_of(rewards)))
 
 
 def rebuild(batch: B, fn: Callable[[Field, Array], Array]) -> B:
     """Make a batch of the same type, unchecked, from `fn(field, leaf)` for every leaf."""
-    stored = batch.__dict__
+    values = batch.__dict__
     fields = {}
     for field in schema(type(batch)):
-        nest = stored[field.name]
+        nest = values[field.name]
         fields[field.name] = (
             None if nest is None else map_leaves(functools.partial(fn, field), nest)
         )
-    return trusted(type(batch), stored["env_spec"], fields)
+    return trusted(type(batch), values["env_spec"], fields)

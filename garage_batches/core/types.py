@@ -1,5 +1,6 @@
 """The types that public signatures share. `garage_batches.typing` exports them."""
 
+import types
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
@@ -47,3 +48,12 @@ Infos: TypeAlias = dict[str, Any]
 
 Seed: TypeAlias = int | np.random.SeedSequence | np.random.Generator | None
 """What starts a random stream. A `Generator` is drawn from, not copied."""
+
+
+class Parametrized:
+    """A base that lets `EpisodeBatch[Obs, Act]` leave out type parameters at run time."""
+
+    __slots__ = ()
+
+    if not TYPE_CHECKING:
+        __class_getitem__ = classmethod(types.GenericAlias)

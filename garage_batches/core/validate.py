@@ -1,7 +1,7 @@
 """Checking the fields of a batch against their spaces and against each other."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from garage_batches.core.arrays import is_tensor
 from garage_batches.core.errors import BatchError, KeyPath, place
-from garage_batches.core.nest import MAX_DEPTH, Nest
+from garage_batches.core.nest import MAX_DEPTH, Nest, match
+from garage_batches.core.nest import matching_keys as matching_keys  # TRANSITIONAL: use `match`
 from garage_batches.core.schema import Axis, Field
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.values import check_leaf
@@ -22,91 +23,70 @@ Entry = tuple[Field, KeyPath, Leaf | None, NDArray[Any]]
 
 
 def find_arrays(
-    field: Field,
-    specs: Nest,
-    nest: Nest,
-    found: list[Entry],
-    path: KeyPath = (),
-    *,
-    tensors: bool = False,
+    field: Field, specs: Nest, nest: Nest, found: list[Entry], *, tensors: bool = False
 ) -> None:
     """Add each array of `nest` to `found`, refusing a wrong nest or anything but numpy arrays.
 
     With `tensors`, infos may be tensors too.
     """
     name = field.argument
-    if specs is None and (not path or isinstance(nest, dict)):
-        if not isinstance(nest, dict):
-            raise BatchError(f"{name} must be a dict, but is of type {type(nest).__name__}.", name)
-        if len(path) >= MAX_DEPTH:
-            raise BatchError(
-                f"{name} nests deeper than the limit of {MAX_DEPTH} levels.", name, path
-            )
-        for key, sub in nest.items():
-            if not isinstance(key, str):
-                message = f"{place(name, path)} has the key {key!r}, but info keys must be strings."
-                raise BatchError(message, name, (*path, key))
-            find_arrays(field, None, sub, found, (*path, key), tensors=tensors)
-    elif isinstance(specs, (dict, tuple)):
-        for key in matching_keys(specs, nest, name, path):
-            find_arrays(field, specs[key], nest[key], found, (*path, key))
-    elif type(nest) is np.ndarray or isinstance(nest, np.memmap) or (tensors and is_tensor(nest)):
-        found.append((field, path, specs, nest))
-    elif specs is None:
-        raise BatchError(
-            f"{_info_entry(name, path)} is of type {type(nest).__name__}, but each entry in "
-            f"{name} must be a numpy array or a dict of them.",
-            name,
-            path,
-        )
+
+    def add(path: KeyPath, leaf: Leaf | None, x: Any) -> None:
+        if not (type(x) is np.ndarray or isinstance(x, np.memmap) or (tensors and is_tensor(x))):
+            raise BatchError(_type_fault(name, path, leaf, x), name, path)
+        found.append((field, path, leaf, x))
+
+    if specs is not None:
+        match(specs, nest, name, add)
+    elif isinstance(nest, dict):
+        for path, x in _info_leaves(nest, name, ()):
+            add(path, None, x)
     else:
-        raise BatchError(
-            f"{name} is not of type numpy.ndarray{_inside(name, path)} but {type(nest).__name__}, "
-            f"so the batch dimension of {name} is unknown. from_arrays() takes lists and tensors.",
-            name,
-            path,
-        )
+        raise BatchError(f"{name} must be a dict, but is of type {type(nest).__name__}.", name)
 
 
-def matching_keys(specs: Nest, nest: Nest, name: str, path: KeyPath) -> Any:
-    """The keys of a dict or tuple of specs, which `nest` must have too, and no others."""
-    kind = dict if isinstance(specs, dict) else tuple
-    if not isinstance(nest, kind):
-        raise BatchError(
-            f"{place(name, path)} is of type {type(nest).__name__}, but {name} must conform to "
-            f"the space, which has a {kind.__name__} there.",
-            name,
-            path,
+def _info_leaves(infos: dict[Any, Any], name: str, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    if len(path) >= MAX_DEPTH:
+        raise BatchError(f"{name} nests deeper than the limit of {MAX_DEPTH} levels.", name, path)
+    for key, x in infos.items():
+        if not isinstance(key, str):
+            message = f"{place(name, path)} has the key {key!r}, but info keys must be strings."
+            raise BatchError(message, name, (*path, key))
+        if isinstance(x, dict):
+            yield from _info_leaves(x, name, (*path, key))
+        else:
+            yield (*path, key), x
+
+
+def _type_fault(name: str, path: KeyPath, leaf: Leaf | None, x: object) -> str:
+    if leaf is None:
+        return (
+            f"{_info_entry(name, path)} is of type {type(x).__name__}, but each entry in "
+            f"{name} must be a numpy array or a dict of them."
         )
-    wanted, got = (list(n) if isinstance(n, dict) else range(len(n)) for n in (specs, nest))
-    if odd := set(wanted) ^ set(got):
-        key = next(key for key in (*wanted, *got) if key in odd)
-        raise BatchError(
-            f"{place(name, (*path, key))} is {'missing' if key in wanted else 'not in the space'}, "
-            f"but {name} must conform to the space, whose members there are {list(wanted)}.",
-            name,
-            (*path, key),
-        )
-    return wanted
+    return (
+        f"{name} is not of type numpy.ndarray{_inside(name, path)} but {type(x).__name__}, "
+        f"so the batch dimension of {name} is unknown. from_arrays() takes lists and tensors."
+    )
 
 
 def check_arrays(entries: list[Entry], sizes: Sizes, anchor: str | None) -> list[BatchError]:
     """Check every array's batch size, shape, dtype and values, and return those out of bounds.
 
-    `sizes` is what the field `anchor` implies. It takes the blame if the others outvote it.
+    `sizes` is what the field `anchor` implies. The error names it if most others disagree with it.
     """
     for field, _, _, x in entries:
         size = sizes[field.axis]
         if x.shape[: len(size)] != size:
-            _blame_odd_size(entries, sizes, anchor)
-    strays = []
+            _refuse_odd_size(entries, sizes, anchor)
+    out_of_bounds = []
     for field, path, leaf, x in entries:
-        if leaf and (stray := check_leaf(leaf, x, field.argument, path, len(sizes[field.axis]))):
-            strays.append(stray)
-    return strays
+        if leaf and (error := check_leaf(leaf, x, field.argument, path, len(sizes[field.axis]))):
+            out_of_bounds.append(error)
+    return out_of_bounds
 
 
-def _blame_odd_size(entries: list[Entry], sizes: Sizes, anchor: str | None) -> NoReturn:
+def _refuse_odd_size(entries: list[Entry], sizes: Sizes, anchor: str | None) -> NoReturn:
     for axis, implied in sizes.items():
         found = [(f.argument, x.shape[: len(implied)]) for f, _, _, x in entries if f.axis == axis]
         # Each field has one vote, however many arrays it holds. The anchor wins a tie.

@@ -6,14 +6,14 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from garage_batches.batches.base import BatchBase
-from garage_batches.batches.runs import RunBatch
+from garage_batches.batches.runs import RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import fraction, positive, type_of
 from garage_batches.core.arrays import Array, device_of, take, to_device
 from garage_batches.core.schema import rebuild
+from garage_batches.core.table import RunSource, runs_of
 from garage_batches.core.types import ActT, ArrayT, ObsT, Seed
-from garage_batches.transforms.gather import ordered
 
 Sequences = TypeVar("Sequences", bound=SegmentBatch[Any, Any, Any] | RunBatch[Any, Any, Any])
 
@@ -26,7 +26,7 @@ def minibatches(
     shuffle: bool = True,
     drop_last: bool = False,
 ) -> Iterator[TimeStepBatch[ObsT, ActT, ArrayT]]:
-    """Yield every step once, in `TimeStepBatch`es that are where `batch` is, with all its infos.
+    """Yield every step once, in `TimeStepBatch`es on the batch's device, with all its infos.
 
     Args:
         batch: Any batch. A segment's invalid slots are left out.
@@ -77,14 +77,20 @@ R = TypeVar("R", bound=RunBatch[Any, Any, Any])
 @overload
 def train_val_split(batch: R, val_fraction: float, *, seed: Seed) -> tuple[R, R]: ...
 @overload
-def train_val_split(batch: Any, val_fraction: float, *, seed: Seed) -> tuple[Any, Any]: ...
+def train_val_split(
+    batch: SegmentBatch[ObsT, ActT, ArrayT], val_fraction: float, *, seed: Seed
+) -> tuple[TrajectoryBatch[ObsT, ActT, ArrayT], TrajectoryBatch[ObsT, ActT, ArrayT]]: ...
+@overload
+def train_val_split(
+    batch: RunSource[ObsT, ActT, ArrayT], val_fraction: float, *, seed: Seed
+) -> tuple[RunBatch[ObsT, ActT, ArrayT], RunBatch[ObsT, ActT, ArrayT]]: ...
 def train_val_split(batch: Any, val_fraction: float, *, seed: Seed) -> tuple[Any, Any]:
     """Deal whole runs at random into a training and a validation batch, each in the old order.
 
     `val_fraction` counts runs, and is rounded to the nearest. Unless it is 0 or 1, neither side is
     empty. A segment gives its trajectories, and a `Dataset` is read into memory.
     """
-    runs = ordered(batch, "train_val_split()")
+    runs = runs_of(batch, "train_val_split()")
     share, count = fraction("val_fraction", val_fraction), len(runs)
     held_out = round(share * count)
     if 0 < share < 1:

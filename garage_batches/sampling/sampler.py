@@ -4,24 +4,22 @@ from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from garage_batches.batches.indexing import resolve
 from garage_batches.core.arguments import positive
-from garage_batches.core.arrays import Rows, to_host
+from garage_batches.core.arrays import Rows, to_host, uniform
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.nest import Nest
+from garage_batches.core.schema import trusted
+from garage_batches.core.transfer import hand_over, resolve_device
+from garage_batches.core.types import Device, Index, Parametrized, Seed
 
 B = TypeVar("B", covariant=True)
+T = TypeVar("T")
 
 
-def uniform(rng: np.random.Generator, stop: Any, count: int) -> Rows:
-    """`count` integers from 0 to `stop - 1`. `stop` may have one entry for each."""
-    # Faster than rng.integers. The product never rounds up to `stop`, and no integer's chance is
-    # off by more than 2**-52.
-    draws = rng.random(count)
-    draws *= stop
-    return draws.astype(np.int64)
-
-
-class Seeded:
+class Seeded(Parametrized):
     """Something with a random stream of its own."""
 
     _rng: np.random.Generator
@@ -39,10 +37,15 @@ class Sampler(Seeded, Generic[B]):
     """Numbered items, which `sample` draws at random and indexing gives in any order."""
 
     _count: int
-    _cumulative: Any = None
+    _cumulative: NDArray[np.float64] | None = None
     """The running sum of the items' chances, which ends at exactly 1, or None if all are equal."""
 
-    def _gather(self, items: Rows) -> B:
+    def __init__(self, seed: Seed, device: Device | None) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._device = None if device is None else resolve_device(device)
+
+    def _gather(self, items: Rows, device: Any = None) -> B:
+        """These items: as tensors on `device`, else on the sampler's, else on the source's."""
         raise NotImplementedError
 
     def _draw(self, rng: np.random.Generator, count: int) -> Rows:
@@ -58,9 +61,32 @@ class Sampler(Seeded, Generic[B]):
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, key: Any) -> B:
+    def __getitem__(self, key: Index) -> B:
         """Select by integer, slice, indices or mask, in the source's order. Nothing is drawn."""
         items = resolve(key, self._count)
         if isinstance(items, slice):
             return self._gather(np.arange(items.start, items.stop))
         return self._gather(to_host(items))
+
+
+def gathered(cls: type[T], env_spec: EnvSpec, fields: Mapping[str, Nest], device: Any) -> T:
+    """A batch of newly gathered fields, as tensors on `device` unless that is None."""
+    if device is None:
+        return trusted(cls, env_spec, fields)
+    return hand_over(cls, env_spec, fields, device)
+
+
+def cumulative_chances(weights: NDArray[Any], count: int) -> NDArray[np.float64]:
+    """The running sum of a weight for each of `count` steps, scaled to end at exactly 1."""
+    if weights.shape != (count,):
+        raise ValueError(f"weights has shape {weights.shape}, but the source has {count} steps.")
+    if not (fit := np.isfinite(weights) & (weights >= 0)).all():
+        row = int(fit.argmin())
+        raise ValueError(
+            f"weights has {weights[row]} at row {row}, but must be finite and not negative."
+        )
+    if not weights.any():
+        raise ValueError("weights are all zero, so no step can be drawn.")
+    sums: NDArray[np.float64] = np.cumsum(weights.astype(np.float64) / weights.max())
+    sums /= sums[-1]
+    return sums

@@ -1,12 +1,12 @@
 """Transitions of one or several steps, for a whole batch or drawn at random."""
 
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches import functional
 from garage_batches.batches.base import BatchBase
-from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import fraction, positive
@@ -16,35 +16,36 @@ from garage_batches.core.arrays import (
     astype,
     device_of,
     library,
+    numpy_dtype,
     take,
+    take_rows,
     to_device,
     to_host,
 )
-from garage_batches.core.nest import Nest
-from garage_batches.core.schema import contents, rebuild, schema, trusted
+from garage_batches.core.casts import real_array
+from garage_batches.core.errors import DataWarning, warn
+from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.run_index import Ending, RunIndex
+from garage_batches.core.schema import contents
 from garage_batches.core.step_type import TERMINAL
-from garage_batches.core.table import RunSource
-from garage_batches.core.types import Seed
-from garage_batches.sampling.sampler import Sampler
-from garage_batches.targets.inputs import Placement, as_array
-from garage_batches.transforms.frame_stack import Frames, Stacks
-from garage_batches.transforms.gather import Runs, ordered
+from garage_batches.core.table import RunSource, Table, runs_of
+from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
+from garage_batches.sampling.sampler import Sampler, cumulative_chances, gathered
+from garage_batches.transforms.frame_stack import FrameStack, Stacks
 
 # Rewards are summed in blocks of this many, so that memory does not grow with n_steps.
 _BLOCK = 1 << 16
+# Past this many steps, summing every transition's rewards at once beats a window for each.
+_LONG_SUM = 32
 _ONE_STEP: Any = slice(1, 2)
-_FROM_FIRST_STEP = [
-    field.name
-    for field in schema(TrajectoryBatch)
-    if field.axis == "step" and field.name not in ("observations", "rewards", "step_types")
-]
-
-Transitions = TimeStepBatch[Any, Any, Any]
 
 
 def n_step(
-    batch: BatchBase[Any, Any, Any] | RunSource, n_steps: int, *, gamma: float
-) -> Transitions:
+    batch: BatchBase[ObsT, ActT, ArrayT] | RunSource[ObsT, ActT, ArrayT],
+    n_steps: int,
+    *,
+    gamma: float,
+) -> TimeStepBatch[ObsT, ActT, ArrayT]:
     """One transition for each step, in order, that spans up to `n_steps` steps of its own run.
 
     With m = min(n_steps, the steps left in the run):
@@ -57,14 +58,14 @@ def n_step(
     next observation. Sutton and Barto (2018), "Reinforcement Learning: An Introduction", chapter 7.
     """
     transitions = _Transitions(batch, n_steps, fraction("gamma", gamma), None)
-    return transitions.at(np.arange(transitions.count))
+    return transitions.at(np.arange(transitions.count), every_step=True)
 
 
-class TransitionSampler(Sampler[Transitions]):
+class TransitionSampler(Sampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     """Draws transitions, one for each step of the source, as `TimeStepBatch`es.
 
     Every step is equally likely, whatever the length of its run. n-step sums and frame stacks are
-    made when they are drawn, so the source is never copied. Samples are where the source is.
+    made when they are drawn, so the source is never copied.
 
     Args:
         source: A run batch, a `Dataset`, or a segment (its valid steps, which are copied once).
@@ -75,125 +76,189 @@ class TransitionSampler(Sampler[Transitions]):
         frames: A `FrameStack` for the observations and next observations.
         weights: A finite, non-negative number for each step, in proportion to which it is drawn.
             A segment also takes them as [N, T].
+        device: Where samples arrive, as tensors. By default they are on the source's device.
     """
 
+    @overload
     def __init__(
         self,
-        source: BatchBase[Any, Any, Any] | RunSource,
+        source: BatchBase[ObsT, ActT, ArrayT] | RunSource[ObsT, ActT, ArrayT],
         *,
         seed: Seed = None,
         n_steps: int = 1,
         gamma: float | None = None,
-        frames: Frames | None = None,
-        weights: Any = None,
+        frames: FrameStack | None = None,
+        weights: ArrayLike | None = None,
+        device: None = None,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "TransitionSampler[Any, Any, Tensor]",
+        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any],
+        *,
+        seed: Seed = None,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        frames: FrameStack | None = None,
+        weights: ArrayLike | None = None,
+        device: Device,
+    ) -> None: ...
+    def __init__(
+        self,
+        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any],
+        *,
+        seed: Seed = None,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        frames: FrameStack | None = None,
+        weights: ArrayLike | None = None,
+        device: Device | None = None,
     ) -> None:
+        super().__init__(seed, device)
         self._transitions = _Transitions(source, n_steps, gamma, frames)
         self._count = self._transitions.count
         if not self._count:
             raise ValueError("The source is empty, so there are no transitions to sample.")
         if weights is not None:
-            weights = to_host(as_array("weights", weights))
-            if isinstance(source, SegmentBatch) and weights.shape == source.shape:
-                weights = weights[to_host(source.valids)]
-            self._cumulative = _cumulative(weights, self._count)
-        self._rng = np.random.default_rng(seed)
+            per_step = to_host(real_array("weights", weights))
+            if isinstance(source, SegmentBatch) and per_step.shape == source.shape:
+                per_step = per_step[source._flags.valids]
+            self._cumulative = cumulative_chances(per_step, self._count)
 
-    def _gather(self, items: Rows) -> Transitions:
-        return self._transitions.at(items)
-
-
-def _cumulative(weights: NDArray[Any], count: int) -> NDArray[np.float64]:
-    if weights.shape != (count,):
-        raise ValueError(f"weights has shape {weights.shape}, but the source has {count} steps.")
-    if not (fit := np.isfinite(weights) & (weights >= 0)).all():
-        row = int(fit.argmin())
-        raise ValueError(
-            f"weights has {weights[row]} at row {row}, but must be finite and not negative."
-        )
-    if not weights.any():
-        raise ValueError("weights are all zero, so no step can be drawn.")
-    sums: NDArray[np.float64] = np.cumsum(weights.astype(np.float64) / weights.max())
-    sums /= sums[-1]
-    return sums
+    def _gather(self, items: Rows, device: Any = None) -> TimeStepBatch[ObsT, ActT, ArrayT]:
+        return self._transitions.at(items, device or self._device)
 
 
 class _Transitions:
     """The transition that starts at any step of a source."""
 
-    def __init__(self, source: Any, n_steps: int, gamma: float | None, frames: Frames | None):
+    def __init__(
+        self, source: Any, n_steps: int, gamma: float | None, frames: FrameStack | None
+    ) -> None:
         n_steps = positive("n_steps", n_steps)
         if gamma is None and n_steps > 1:
             raise ValueError(f"n_steps={n_steps} needs gamma, to discount the rewards it sums.")
-        self._steps = None
+        self._stacks = None
         if isinstance(source, TimeStepBatch) and n_steps == 1 and frames is None:
             if gamma is not None and source.discounts is not None:
                 raise ValueError(
                     "The batch has discounts already, and its transitions may span several steps, "
                     "so gamma cannot be applied to it."
                 )
-            self._steps, self.count, rewards = source, len(source), source.rewards
+            self.count, rewards = len(source), source.rewards
         else:
             purpose = (
                 "Stacking frames" if frames else "An n-step sum" if n_steps > 1 else "Sampling"
             )
-            runs = self._runs = Runs(ordered(source, purpose))
-            self._stacks = None if frames is None else Stacks(runs, frames)
-            self.count, rewards = runs.num_steps, runs.read("rewards", runs.firsts[:1])
-            n_steps = min(n_steps, int(runs.lengths.max(initial=2)))
-        self._n_steps = n_steps
-        self._dtype = Placement(rewards=rewards).dtype
-        self._powers: Array = None
-        if gamma is not None:
-            powers = (fraction("gamma", gamma) ** np.arange(n_steps + 1)).astype(self._dtype)
+            source = runs_of(source, purpose)
+            table = source._table
+            self._stacks = None if frames is None else Stacks(table, frames)
+            self.count, rewards = len(table.index.run_of_step), table.steps["rewards"]
+            self._copied = [name for name in table.steps if name not in _computed(n_steps, frames)]
+            _report_fragments(table.index, n_steps)
+            n_steps = min(n_steps, int(table.index.lengths.max(initial=2)))
+        self._source, self._n_steps = source, n_steps
+        dtype = numpy_dtype(rewards.dtype)
+        self._dtype = np.dtype(
+            np.float64 if dtype.kind == "f" and dtype.itemsize > 4 else np.float32
+        )
+        self._gamma = None if gamma is None else fraction("gamma", gamma)
+        if self._gamma is not None:
+            powers = (self._gamma ** np.arange(n_steps + 1)).astype(self._dtype)
             self._powers = to_device(powers, device_of(rewards))
             # Rewards that count for nothing are left out, because 0 * inf is NaN.
             self._offsets = np.flatnonzero(powers[:-1])
 
-    def at(self, rows: Rows) -> Transitions:
-        """The transitions that start at these steps."""
-        spans: Any = _ONE_STEP
-        if self._steps is not None:
-            placed = to_device(rows, device_of(self._steps.rewards))
-            batch = rebuild(self._steps, lambda _, x: take(x, placed))
-            if self._powers is None:
-                return batch
-            env_spec, fields = batch.env_spec, contents(batch)
+    def at(
+        self, steps: Rows, device: Any = None, *, every_step: bool = False
+    ) -> TimeStepBatch[Any, Any, Any]:
+        """The transitions that start at these steps, which with `every_step` are all, in order."""
+        source, spans = self._source, _ONE_STEP
+        if isinstance(source, TimeStepBatch):
+            fields = dict(take_rows(contents(source), steps))
         else:
-            env_spec = (self._stacks or self._runs).env_spec
-            fields, spans = self._from_runs(rows)
-        if self._powers is not None:
+            fields, spans = self._from_runs(source._table, steps, every_step)
+        if self._gamma is not None:
             fields["discounts"] = take(self._powers, spans) * (fields["step_types"] != TERMINAL)
-        return trusted(TimeStepBatch, env_spec, fields)
+        return gathered(TimeStepBatch, (self._stacks or source).env_spec, fields, device)
 
-    def _from_runs(self, rows: Rows) -> tuple[dict[str, Nest], Any]:
+    def _from_runs(
+        self, table: Table, steps: Rows, every_step: bool
+    ) -> tuple[dict[str, Nest], Any]:
         """Every field but the discounts, and the number of steps that each transition spans."""
-        runs, stacks = self._runs, self._stacks
-        read, owners, first = runs.source._read_rows, runs.run_of.take(rows), runs.placed(rows)
-        fields = {name: read(name, first) for name in _FROM_FIRST_STEP}
-        if self._n_steps == 1:
-            lasts, last, spans = rows, first, _ONE_STEP
-            fields["rewards"] = read("rewards", first)
-        else:
-            lasts = runs.clip(owners, rows + (self._n_steps - 1)).rows
-            last, spans = runs.placed(lasts), lasts - rows + 1
-            fields["rewards"] = self._summed_rewards(rows)
-        if stacks is None:
-            fields["observations"] = read("observations", first)
-            fields["next_observations"] = runs.following(owners, lasts)
-        else:
-            fields["observations"], fields["next_observations"] = stacks.around(owners, rows, lasts)
-        fields["step_types"] = read("step_types", last)
-        fields["episode_infos"] = runs.episode_infos(owners, rows.shape)
+        runs, rows = table.index.locate(steps)
+        fields, lasts, spans = table.take(self._copied, rows), rows, _ONE_STEP
+        if self._n_steps > 1:
+            lasts = np.minimum(rows + (self._n_steps - 1), table.index.lasts.take(runs))
+            spans = lasts - rows + 1
+            fields["step_types"] = take(table.steps["step_types"], lasts)
+            if every_step and len(self._offsets) > _LONG_SUM:
+                fields["rewards"] = self._all_sums(table)
+            else:
+                fields["rewards"] = self._window_sums(table, runs, rows)
+        if self._stacks is None:
+            fields["next_observations"] = table.next_observations(runs, lasts)
+        else:  # as halves of one gather, which is faster than two
+            both = self._stacks.at(table, np.tile(runs, 2), np.concatenate((rows, lasts + 1)))
+            fields["observations"] = map_leaves(lambda x: _part(x, slice(len(rows))), both)
+            fields["next_observations"] = map_leaves(
+                lambda x: _part(x, slice(len(rows), None)), both
+            )
+        fields["episode_infos"] = table.episode_infos(runs, rows.shape)
         fields["discounts"] = None
         return fields, spans
 
-    def _summed_rewards(self, rows: Rows) -> Array:
-        runs, sums = self._runs, []
-        powers = self._powers[: len(self._offsets)]
+    def _window_sums(self, table: Table, runs: NDArray[Any], rows: Rows) -> Array:
+        powers, sums = self._powers[: len(self._offsets)], []
         size = max(1, _BLOCK // len(powers))
         for start in range(0, len(rows) or 1, size):
-            window = runs.window(rows[start : start + size], self._offsets)
-            rewards = astype(runs.read("rewards", window.rows), self._dtype)
-            rewards = library(rewards).where(runs.placed(window.overhang == 0), rewards, 0)
-            sums.append((rewards * powers).sum(1))
+            block = slice(start, start + size), None
+            window = table.index.clip(runs[block], rows[block] + self._offsets)
+            rewards = astype(take(table.steps["rewards"], window.rows), self._dtype)
+            inside = to_device(window.overhang == 0, table.device)
+            sums.append((library(rewards).where(inside, rewards, 0) * powers).sum(1))
         return sums[0] if len(sums) == 1 else library(sums[0]).concatenate(sums)
+
+    def _all_sums(self, table: Table) -> Array:
+        """Every step's sum, in a time that does not depend on n.
+
+        Runs are cut into blocks of n steps. A sum is then the rest of its own block, plus the start
+        of the next. Nothing is subtracted, so no precision is lost.
+        """
+        index, n = table.index, len(self._offsets)
+        assert self._gamma is not None
+        rewards = to_host(take(table.steps["rewards"], index.rows())).astype(np.float64)
+        steps, runs = np.arange(len(rewards)), index.run_of_step
+        place, run_lasts = (steps - index.offsets.take(runs)) % n, index.offsets[1:].take(runs) - 1
+        ends, starts = (place == n - 1) | (steps == run_lasts), (place == 0)[::-1]
+        sums = functional.returns_to_go(rewards, ends, ends, gamma=self._gamma, backend="numpy")
+        weighted = (rewards * self._gamma**place)[::-1]
+        heads = functional.returns_to_go(weighted, starts, starts, gamma=1, backend="numpy")[::-1]
+        lasts, next_block = np.minimum(steps + n - 1, run_lasts), steps - place + n
+        reach = lasts >= next_block
+        with np.errstate(invalid="ignore"):  # infinities of both signs
+            sums[reach] += self._gamma ** (n - place[reach]) * heads[lasts[reach]]
+        return to_device(sums.astype(self._dtype), table.device)
+
+
+def _computed(n_steps: int, frames: FrameStack | None) -> set[str]:
+    """The step fields that are not simply those of a transition's first step."""
+    return ({"rewards", "step_types"} if n_steps > 1 else set()) | (
+        {"observations"} if frames else set()
+    )
+
+
+def _part(x: Array, rows: slice) -> Array:
+    """A view that a tensor's autograd does not tie to the other parts."""
+    return x[rows] if isinstance(x, np.ndarray) else x[rows].data
+
+
+def _report_fragments(index: RunIndex, n_steps: int) -> None:
+    longest, cut = int(index.lengths.max(initial=0)), int((index.endings == Ending.CUT).sum())
+    if longest < n_steps and 0 < cut >= len(index) / 2:
+        warn(
+            f"No transition spans n_steps={n_steps}: the longest run has {longest}, and {cut:,} of "
+            f"the {len(index):,} runs are cut. A sum never goes on into another run, so pass "
+            "longer runs, such as whole episodes or a longer segment.",
+            DataWarning,
+        )

@@ -2,21 +2,22 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
+import attrs
 import numpy as np
 
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.windows import WindowBatch
 from garage_batches.core.arguments import choose, is_integer, positive
-from garage_batches.core.arrays import Rows, is_tensor, offsets_of, to_host
+from garage_batches.core.arrays import Rows, is_tensor, to_device, to_host
 from garage_batches.core.errors import DataWarning, warn
 from garage_batches.core.nest import Nest
-from garage_batches.core.schema import schema, trusted
-from garage_batches.core.table import RunSource
-from garage_batches.core.types import Seed
-from garage_batches.sampling.sampler import Sampler
-from garage_batches.transforms.gather import Runs, Window, ordered, overwrite, owner_table
+from garage_batches.core.run_index import Window
+from garage_batches.core.schema import schema
+from garage_batches.core.table import RunSource, overwrite, runs_of
+from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
+from garage_batches.sampling.sampler import Sampler, gathered
 
 MAX_OFFSET = 1_000_000
 """The most steps in a window, and the furthest that one may lie from the anchor."""
@@ -24,11 +25,11 @@ MAX_OFFSET = 1_000_000
 _FIELDS = [field.name for field in schema(WindowBatch) if field.name != "valids"]
 
 
-class WindowSampler(Sampler[WindowBatch]):
+class WindowSampler(Sampler[WindowBatch[ObsT, ActT, ArrayT]]):
     """Draws windows of steps that never leave their run, as `WindowBatch`es.
 
     A window is placed by its anchor, the step at offset 0. Every window is equally likely,
-    whatever the length of its run. Samples are where the source is.
+    whatever the length of its run.
 
     Args:
         source: A run batch, a `Dataset`, or a segment (its valid steps, which are copied once).
@@ -39,57 +40,81 @@ class WindowSampler(Sampler[WindowBatch]):
             too short for any. "zero" and "repeat" anchor one at every step, and fill what lies
             outside the run with zeros or with the run's nearest step.
         seed: An integer, or a `np.random.Generator` to draw from.
+        device: Where samples arrive, as tensors. By default they are on the source's device.
     """
 
+    @overload
     def __init__(
         self,
-        source: RunSource | SegmentBatch[Any, Any, Any],
+        source: RunSource[ObsT, ActT, ArrayT] | SegmentBatch[ObsT, ActT, ArrayT],
         length: int | None = None,
         *,
-        offsets: Mapping[str, Sequence[int] | Rows] | None = None,
+        offsets: Mapping[str, Sequence[int] | ArrayLike] | None = None,
         padding: Literal["zero", "repeat"] | None = None,
         seed: Seed = None,
+        device: None = None,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "WindowSampler[Any, Any, Tensor]",
+        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any],
+        length: int | None = None,
+        *,
+        offsets: Mapping[str, Sequence[int] | ArrayLike] | None = None,
+        padding: Literal["zero", "repeat"] | None = None,
+        seed: Seed = None,
+        device: Device,
+    ) -> None: ...
+    def __init__(
+        self,
+        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any],
+        length: int | None = None,
+        *,
+        offsets: Mapping[str, Sequence[int] | ArrayLike] | None = None,
+        padding: Literal["zero", "repeat"] | None = None,
+        seed: Seed = None,
+        device: Device | None = None,
     ) -> None:
+        super().__init__(seed, device)
         choose("padding", padding, None, "zero", "repeat")
-        self._groups = _groups(length, offsets)
-        runs = self._runs = Runs(ordered(source, "WindowSampler"))
-        if not runs.num_steps:
+        self._groups, self._padding = _groups(length, offsets), padding
+        self._source = runs_of(source, "WindowSampler")
+        index = self._source._table.index
+        if not index.num_steps:
             raise ValueError("The source is empty, so there are no windows to sample.")
-        self._padding, self._rng = padding, np.random.default_rng(seed)
         reach = np.concatenate([[0], *(steps for steps, _ in self._groups)])
         back, ahead = (0, 0) if padding else (-int(reach.min()), int(reach.max()))
-        counts = np.maximum(runs.lengths - back - ahead, 0)
-        _report_short_runs(runs.lengths, back + ahead + 1)
-        starts = offsets_of(counts)
-        self._count = starts.item(-1)
-        self._run_of = runs.run_of if padding else owner_table(counts)
-        self._to_anchor = runs.firsts + back - starts[:-1]
+        _report_short_runs(index.lengths, back + ahead + 1)
+        # The steps that can anchor a window are runs too, each inside its own.
+        counts = np.maximum(index.lengths - back - ahead, 0)
+        inner = attrs.evolve(index, firsts=index.firsts + back, lengths=counts)
+        self._anchors = index if padding else inner
+        self._count = len(self._anchors.run_of_step)
 
-    def _gather(self, items: Rows) -> WindowBatch:
-        runs = self._runs
-        owners = self._run_of.take(items)[:, None]
-        anchors = items[:, None] + self._to_anchor.take(owners)
+    def _gather(self, items: Rows, device: Any = None) -> WindowBatch[ObsT, ActT, ArrayT]:
+        table, device = self._source._table, device or self._device
+        runs, anchors = (x[:, None] for x in self._anchors.locate(items))
         fields: dict[str, Nest] = dict.fromkeys(_FIELDS) | {"valids": {}}
-        for steps, names in self._groups:
-            positions = anchors + steps
+        for offsets, names in self._groups:
+            positions = anchors + offsets
             if self._padding:
-                window = runs.clip(owners, positions)
+                window = table.index.clip(runs, positions)
             else:
-                window = Window(owners, positions, np.zeros(positions.shape, bool))
+                window = Window(runs, positions, np.zeros(positions.shape, bool))
+            group = table.take([name for name in names if name in table.steps], window.rows)
+            if "next_observations" in names:
+                group["next_observations"] = table.next_observations(runs, window.rows)
+            if "episode_infos" in names:
+                group["episode_infos"] = table.episode_infos(runs, positions.shape)
             valid = np.logical_not(window.overhang)
-            rows, mask = runs.placed(window.rows), runs.placed(valid)
-            for name in names:
-                if name == "next_observations":
-                    fields[name] = runs.following(owners, window.rows)
-                elif name == "episode_infos":
-                    fields[name] = runs.episode_infos(owners, positions.shape)
-                else:
-                    fields[name] = runs.source._read_rows(name, rows)
-                fields["valids"][name] = mask
             if self._padding == "zero":
-                gathered = tuple(fields[name] for name in names)
-                overwrite(gathered, window, np.flatnonzero(~valid))
-        return trusted(WindowBatch, runs.env_spec, fields)
+                overwrite(group, window, np.flatnonzero(~valid))
+            fields |= group
+            # Tensors can be written to, so each field then has a mask of its own.
+            shared = device is None and table.device is None
+            for name in names:
+                fields["valids"][name] = valid if shared else to_device(valid.copy(), table.device)
+        return gathered(WindowBatch, table.env_spec, fields, device)
 
 
 def _groups(length: Any, offsets: Any) -> list[tuple[Rows, list[str]]]:

@@ -1,15 +1,15 @@
 """Frame stacks that are the same when acting and when learning from stored runs."""
 
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import attrs
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, spaces
 from gymnasium.vector import VectorEnv
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from garage_batches.batches.constructor import report_strays
+from garage_batches.batches.constructor import report_out_of_bounds
 from garage_batches.batches.runs import RunBatch
 from garage_batches.core.arguments import choose, positive, type_of
 from garage_batches.core.arrays import (
@@ -19,17 +19,19 @@ from garage_batches.core.arrays import (
     library,
     merge_leading,
     ranges,
-    take,
-    to_host,
+    take_rows,
+    to_device,
 )
 from garage_batches.core.casts import copy_to_numpy
 from garage_batches.core.errors import BatchError, KeyPath, place
+from garage_batches.core.layout import RowType, union
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import Field, contents, trusted
 from garage_batches.core.spaces import leaf_specs
+from garage_batches.core.table import Table, overwrite
+from garage_batches.core.types import ActT, NestLike
 from garage_batches.core.validate import Entry, find_arrays
 from garage_batches.core.values import check_leaf
-from garage_batches.transforms.gather import Runs, Window, overwrite
 
 
 def join_frames(x: Array, axis: int | None) -> Array:
@@ -87,76 +89,6 @@ def stacked_space(specs: Nest, size: int, zeros: bool, axis: int | None, path: K
     return spaces.Box(low, high, dtype=dtype)
 
 
-class Frames(Protocol):
-    """What the gather needs from a `FrameStack`."""
-
-    @property
-    def size(self) -> int:
-        """The number of frames in a stack."""
-
-    @property
-    def padding(self) -> str:
-        """What stands before a reset: "zero", or "repeat" for the first observation."""
-
-    def space(self, space: Any) -> Any:
-        """The space of stacks of observations from `space`."""
-
-    def _join(self, frames: Nest) -> Nest:
-        """Lay out arrays of [rows, size, ...], oldest frame first, as rows of that space."""
-
-
-class Stacks:
-    """The frame stacks of some runs. `env_spec` is the spec that they fit.
-
-    `lookback` has the observations' nest, in arrays of [runs, size - 1, ...] that are where the
-    runs are. It holds the frames before each run, and is read for those that begin in mid-episode.
-    """
-
-    def __init__(self, runs: Runs, frames: Frames, lookback: Nest = None) -> None:
-        if not hasattr(frames, "space"):
-            raise TypeError(f"frames must be like FrameStack(4), but is {frames!r:.80}.")
-        self._runs, self._frames, self._lookback = runs, frames, lookback
-        space = frames.space(runs.env_spec.observation_space)
-        self.env_spec = attrs.evolve(runs.env_spec, observation_space=space)
-        self._offsets = np.arange(1 - frames.size, 1)
-        self._resumed = ~to_host(runs.read("from_reset", np.arange(len(runs.lengths))))
-        if lookback is None and frames.size > 1 and self._resumed.any():
-            run = int(self._resumed.argmax())
-            raise BatchError(
-                f"Run {run} begins in mid-episode (from_reset is false), so the frames before it "
-                "are unknown, and padding belongs only before a reset. Give them to "
-                "FrameStack.apply() as lookback, or keep only batch[batch.from_reset].",
-                "from_reset",
-                row=run,
-            )
-
-    def at(self, rows: Rows, *, following: bool = False) -> Nest:
-        """The stack that each of these steps was taken from, or the one `following` it."""
-        return self._gather(self._runs.window(rows, self._offsets + following))
-
-    def around(self, runs: NDArray[Any], firsts: Rows, lasts: Rows) -> tuple[Nest, Nest]:
-        """`at(firsts)` and `at(lasts, following=True)` in these runs, as halves of one gather."""
-        positions = np.concatenate((firsts, lasts + 1))[:, None] + self._offsets
-        both = self._gather(self._runs.clip(np.concatenate((runs, runs))[:, None], positions))
-        half = len(runs)
-        return map_leaves(lambda x: x[:half], both), map_leaves(lambda x: x[half:], both)
-
-    def _gather(self, window: Window) -> Nest:
-        stacks = self._runs.observations(window)
-        before = (window.overhang < 0).ravel().nonzero()[0]
-        if self._frames.padding == "zero":
-            overwrite(stacks, window, before)
-        if self._lookback is not None:
-            runs = window.runs.take(before // self._frames.size).astype(np.int64)
-            resumed = self._resumed[runs]
-            slots = before[resumed]
-            known = (runs[resumed] + 1) * (self._frames.size - 1) + window.overhang.take(slots)
-            stacks = self._runs.widened(stacks, self._lookback)
-            earlier = map_leaves(lambda x: take(merge_leading(x), known), self._lookback)
-            overwrite(stacks, window, slots, earlier)
-        return self._frames._join(stacks)
-
-
 R = TypeVar("R", bound=RunBatch[Any, Any, Any])
 
 _LOOKBACK = Field("lookback", "lookback", "run", "observation")
@@ -183,11 +115,18 @@ class FrameStack:
         if isinstance(self.axis, bool) or not isinstance(self.axis, int | np.integer | None):
             raise TypeError(f"axis must be an integer or None, but is {self.axis!r}.")
 
-    def space(self, space: Any) -> Any:
+    def space(self, space: spaces.Space[Any]) -> spaces.Space[Any]:
         """The gymnasium space of the stacks. With zero padding, its bounds widen to hold 0."""
         specs = leaf_specs(space, "observation_space")
-        return stacked_space(specs, self.size, self.padding == "zero", self.axis)
+        stacked: spaces.Space[Any] = stacked_space(
+            specs, self.size, self.padding == "zero", self.axis
+        )
+        return stacked
 
+    @overload
+    def wrap(self, env: VectorEnv) -> VectorEnv: ...
+    @overload
+    def wrap(self, env: Env[Any, ActT]) -> Env[Any, ActT]: ...
     def wrap(self, env: Any) -> Any:
         """Wrap a single or vector environment, so that its observations are stacks."""
         # The wrappers follow autoreset modes, so they live above this module.
@@ -195,7 +134,7 @@ class FrameStack:
 
         return (StackedVectorEnv if isinstance(env, VectorEnv) else StackedEnv)(env, self)
 
-    def apply(self, batch: R, lookback: Any = None) -> R:
+    def apply(self, batch: R, lookback: NestLike | None = None) -> R:
         """The same runs with stacks as observations: those that `wrap` would have given.
 
         Args:
@@ -213,42 +152,43 @@ class FrameStack:
         if not is_tensor(batch.rewards):
             for name in ("observations", "last_observations"):
                 fields[name] = map_leaves(lambda x: axis_outermost(x, self.axis), fields[name])
-        runs = Runs(trusted(type(batch), batch.env_spec, fields))
-        stacks = Stacks(runs, self, None if lookback is None else self._checked(lookback, runs))
-        fields["observations"] = self._at_every_step(runs, stacks, fields["observations"])
-        fields["last_observations"] = stacks.at(runs.lasts, following=True)
+        table = trusted(type(batch), batch.env_spec, fields)._table
+        stacks = Stacks(table, self, None if lookback is None else self._checked(lookback, table))
+        runs, ends = np.arange(len(batch)), table.index.lasts + 1
+        fields["observations"] = self._at_every_step(table, stacks, fields["observations"])
+        fields["last_observations"] = stacks.at(table, runs, ends)
         return trusted(type(batch), stacks.env_spec, fields)
 
-    def _at_every_step(self, runs: Runs, stacks: Stacks, observations: Nest) -> Nest:
-        if runs.device is not None:
-            return stacks.at(np.arange(runs.num_steps))
+    def _at_every_step(self, table: Table, stacks: "Stacks", observations: Nest) -> Nest:
+        index = table.index
+        if table.device is not None:
+            return stacks.at(table, *index.locate(np.arange(index.num_steps)))
         # Only a run's first steps reach outside it. Elsewhere a stack is one block of memory,
         # which numpy copies faster than it gathers the frames.
-        heads = ranges(runs.firsts, np.minimum(runs.firsts + self.size - 1, runs.lasts + 1))
+        heads = ranges(index.firsts, np.minimum(index.firsts + self.size - 1, index.lasts + 1))
 
         def fill(x: Array, gathered: Array) -> Array:
             joined = join_frames(consecutive(x, self.size, gathered.dtype), self.axis)
             joined[heads] = gathered
             return joined
 
-        return map_leaves(fill, observations, stacks.at(heads))
+        return map_leaves(fill, observations, stacks.at(table, *index.locate(heads)))
 
     def _join(self, frames: Nest) -> Nest:
         return map_leaves(lambda x: join_frames(x, self.axis), frames)
 
-    def _checked(self, lookback: Any, runs: Runs) -> Nest:
-        """A copy of `lookback`, where the runs are, if the rows that will be read fit the space."""
+    def _checked(self, lookback: Any, table: Table) -> Nest:
+        """A copy of `lookback` on the table's device, if the rows to be read fit the space."""
         if self.size == 1:
             return None
         space = stacked_space(
-            runs.env_spec._observation_leaves, self.size - 1, self.padding == "zero", None
+            table.env_spec._observation_leaves, self.size - 1, self.padding == "zero", None
         )
         lookback = copy_to_numpy(specs := leaf_specs(space), lookback, "lookback")
         entries: list[Entry] = []
         find_arrays(_LOOKBACK, specs, lookback, entries)
-        count = len(runs.lengths)
-        unread = to_host(runs.read("from_reset", np.arange(count)))
-        strays = []
+        count, unread = len(table.index), table.index.from_reset
+        out_of_bounds = []
         for _, path, leaf, x in entries:
             assert leaf is not None
             if x.shape != (count, *leaf.shape):
@@ -261,9 +201,58 @@ class FrameStack:
             if x.dtype.kind in leaf.dtype_kinds:  # whatever the unread rows hold, they pass
                 fitting = np.clip(np.zeros_like(leaf.low), leaf.low, leaf.high)
                 x = np.where(unread.reshape(-1, *[1] * len(leaf.shape)), fitting, x)
-            if stray := check_leaf(leaf, x, "lookback", path):
-                strays.append(stray)
-        if strays and runs.env_spec.strict_bounds:
-            raise strays[0]
-        report_strays(strays)
-        return map_leaves(runs.placed, lookback)
+            if error := check_leaf(leaf, x, "lookback", path):
+                out_of_bounds.append(error)
+        if out_of_bounds and table.env_spec.strict_bounds:
+            raise out_of_bounds[0]
+        report_out_of_bounds(out_of_bounds)
+        return map_leaves(lambda x: to_device(x, table.device), lookback)
+
+
+class Stacks:
+    """The frame stacks of a table's runs, gathered from observations that are each stored once.
+
+    `lookback` has the observations' nest, in arrays of [runs, size - 1, ...] on the table's device.
+    It holds the frames before each run, and is read for those that begin in mid-episode.
+
+    Attributes:
+        env_spec: The spec that the stacks fit.
+    """
+
+    def __init__(self, table: Table, frames: FrameStack, lookback: Nest = None) -> None:
+        if not isinstance(frames, FrameStack):
+            raise TypeError(f"frames must be like FrameStack(4), but is {frames!r:.80}.")
+        self._frames, self._lookback = frames, lookback
+        space = frames.space(table.env_spec.observation_space)
+        self.env_spec = attrs.evolve(table.env_spec, observation_space=space)
+        self._offsets = np.arange(1 - frames.size, 1)
+        if lookback is None and frames.size > 1 and not table.index.from_reset.all():
+            run = int(table.index.from_reset.argmin())
+            raise BatchError(
+                f"Run {run} begins in mid-episode (from_reset is false), so the frames before it "
+                "are unknown, and padding belongs only before a reset. Give them to "
+                "FrameStack.apply() as lookback, or keep only batch[batch.from_reset].",
+                "from_reset",
+                row=run,
+            )
+
+    def at(self, table: Table, runs: NDArray[Any], rows: Rows) -> Nest:
+        """The stacks that end at these rows. One past a run's last is its final observation."""
+        window = table.index.clip(runs[:, None], rows[:, None] + self._offsets)
+        stacks = table.observations(window)
+        before = (window.overhang < 0).ravel().nonzero()[0]
+        if self._frames.padding == "zero":
+            overwrite(stacks, window, before)
+        if self._lookback is not None:
+            owners = window.runs_at(before).astype(np.int64)
+            resumed = ~table.index.from_reset[owners]
+            slots = before[resumed]
+            known = (owners[resumed] + 1) * (self._frames.size - 1) + window.overhang.take(slots)
+            specs, parts = table.env_spec._observation_leaves, [stacks, self._lookback]
+            stacks = map_leaves(RowType.cast, union(parts, "lookback", specs, leading=2), stacks)
+            earlier = take_rows(map_leaves(merge_leading, self._lookback), known)
+            overwrite(stacks, window, slots, earlier)
+        return self._frames._join(stacks)
+
+
+Frames = FrameStack  # TRANSITIONAL

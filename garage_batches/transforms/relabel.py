@@ -5,26 +5,24 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import choose
-from garage_batches.core.arrays import Array, take_rows, to_host
+from garage_batches.core.arrays import Array, take_rows, to_host, uniform
 from garage_batches.core.casts import copy_to_numpy
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.schema import contents, trusted
 from garage_batches.core.step_type import FIRST, TERMINAL, StepType
-from garage_batches.core.types import Seed
-from garage_batches.sampling.sampler import uniform
-from garage_batches.sampling.transitions import Transitions
-from garage_batches.transforms.gather import Runs, ordered
+from garage_batches.core.table import RunSource, runs_of
+from garage_batches.core.types import ActT, ArrayLike, ArrayT, Infos, ObsT, Seed
 
-GoalFn: TypeAlias = Callable[[Nest, Nest, dict[str, Any]], Array]
+GoalFn: TypeAlias = Callable[[Any, Any, Infos], ArrayLike]
+"""Takes the achieved goals, the desired ones and `env_infos`, and gives a value for each step."""
 
 
 def relabel_goals(
-    batch: RunBatch[Any, Any, Any] | SegmentBatch[Any, Any, Any],
+    batch: RunSource[ObsT, ActT, ArrayT] | SegmentBatch[ObsT, ActT, ArrayT],
     reward_fn: GoalFn,
     *,
     strategy: Literal["final", "future"],
@@ -32,7 +30,7 @@ def relabel_goals(
     terminated_fn: GoalFn | None = None,
     achieved_key: str = "achieved_goal",
     desired_key: str = "desired_goal",
-) -> Transitions:
+) -> TimeStepBatch[ObsT, ActT, ArrayT]:
     """Every step in order, with a goal that its own run went on to achieve, and the reward for it.
 
     Andrychowicz et al. (2017), "Hindsight Experience Replay". The result has independent
@@ -53,16 +51,17 @@ def relabel_goals(
         desired_key: The member that is replaced, in observations and next observations.
     """
     choose("strategy", strategy, "final", "future")
-    source = ordered(batch, "relabel_goals()")
+    source = runs_of(batch, "relabel_goals()")
     _check_goals(source.env_spec._observation_leaves, achieved_key, desired_key)
-    runs, steps = Runs(source), source[:].to_time_steps()
-    rows = runs.lasts.take(runs.run_of)
+    runs = source[:]
+    index, steps = runs._table.index, runs.to_time_steps()
+    rows = index.lasts.take(index.run_of_step)
     if strategy == "future":
         rows -= uniform(np.random.default_rng(seed), rows + 1 - np.arange(len(rows)), len(rows))
     achieved, fields = steps.next_observations[achieved_key], contents(steps)
     for name in ("observations", "next_observations"):
         fields[name] = fields[name] | {desired_key: take_rows(achieved, rows)}
-    relabelled = trusted(TimeStepBatch, steps.env_spec, fields)
+    relabelled: TimeStepBatch[Any, Any, Any] = trusted(TimeStepBatch, steps.env_spec, fields)
 
     def call(name: str, fn: GoalFn) -> Array:
         result = fn(achieved, relabelled.observations[desired_key], steps.env_infos)

@@ -131,7 +131,8 @@ def test_time_steps_leave_no_copy_behind():
 
 
 def test_terminals_alone_give_first_steps_and_cuts():
-    batch = three_runs().evolve(terminals=np.array([False, True, False, False, False, False]))
+    terminals = np.array([False, True, False, False, False, False])
+    batch = three_runs().evolve(step_types=None, terminals=terminals)
     assert batch.step_types.tolist() == [FIRST, TERMINAL, FIRST, MID, MID, MID]
 
 

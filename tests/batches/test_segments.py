@@ -26,7 +26,7 @@ def test_members():
     batch = segment()
     assert (batch.shape, len(batch), batch.num_steps) == ((2, 4), 2, 7)
     assert batch.dones.tolist() == [[False, True, False, False], [False, True, False, True]]
-    assert (batch.masks.tolist(), batch.masks.dtype) == ([[1, 0, 1, 1], [1, 0, 1, 0]], np.float32)
+    assert (batch.masks.tolist(), batch.masks.dtype) == ([[1, 0, 0, 1], [1, 0, 1, 0]], np.float32)
     assert batch.episode_starts.tolist() == [
         [True, False, False, True],
         [False, False, True, False],

@@ -23,6 +23,8 @@ from tests.laws.model import (
     transitions_of,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:None of the .* runs is a whole episode")
+
 ANY_BATCH = st.one_of([batches() for batches in STRATEGIES])
 
 

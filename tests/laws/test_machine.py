@@ -5,6 +5,7 @@ import importlib.util
 import pickle
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -13,6 +14,8 @@ import garage_batches as gb
 from garage_batches import strategies as gbst
 from tests.builders import assert_frozen
 from tests.laws.model import flattened, half_as_many, is_whole, runs_of, transitions_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:None of the .* runs is a whole episode")
 
 
 class Runs(RuleBasedStateMachine):

@@ -13,6 +13,8 @@ from garage_batches.core.nest import map_leaves
 from tests.builders import TERMINAL
 from tests.sampling.plain import assert_same, numbered, row
 
+pytestmark = pytest.mark.filterwarnings("ignore:No transition spans")
+
 FIELDS = [
     *("observations", "actions", "rewards", "next_observations", "step_types"),
     *("env_infos", "agent_infos", "episode_infos"),

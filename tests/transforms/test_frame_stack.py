@@ -95,7 +95,8 @@ def test_any_memory_layout_gives_the_stacks_of_a_plain_loop(axis, stored, reques
     )
     if stored == "reversed":
         images = images[:, ::-1]
-        batch = batch.evolve(observations=batch.observations[:, ::-1])
+        names = ("observations", "last_observations")
+        batch = batch.evolve(**{name: getattr(batch, name)[:, ::-1] for name in names})
     elif stored == "tensor":
         batch = batch.to(request.getfixturevalue("device"))
     join = np.stack if axis is None else functools.partial(np.concatenate, axis=axis)

@@ -1,0 +1,124 @@
+"""Replacing a batch's fields, while keeping in step those that state one fact twice."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from garage_batches.batches.constructor import check_arguments, construct, copy_arguments
+from garage_batches.core.arrays import Array, device_of, dtype_name, is_tensor, to_device, to_host
+from garage_batches.core.casts import copy_to_numpy
+from garage_batches.core.equality import equal_objects
+from garage_batches.core.errors import DataWarning, warn
+from garage_batches.core.nest import leaves, map_leaves, map_with_paths
+from garage_batches.core.ownership import own
+from garage_batches.core.schema import contents, schema, trusted
+from garage_batches.core.step_type import FIRST, MID, TERMINAL
+from garage_batches.core.validate import Entry, check_arrays, find_arrays
+
+B = TypeVar("B")
+
+
+def evolve(batch: Any, changes: Mapping[str, Any]) -> Any:
+    """The batch with some of its constructor's arguments replaced. Tensors go through the host."""
+    cls, device = type(batch), device_of(batch.rewards)
+    if unknown := changes.keys() - cls.__signature__.parameters.keys():
+        raise TypeError(f"{cls.__name__} has no argument {min(unknown)!r}.")
+    given = batch._arguments() | changes
+    arguments = given if device is None else copy_arguments(cls, given)
+    if "step_types" not in changes:
+        arguments = arguments | {"step_types": _step_types(batch, arguments, changes)}
+    evolved = object.__new__(cls)
+    construct(evolved, arguments, warned=() if "env_spec" in changes else given.keys() - changes)
+    _report_stale(batch, evolved, changes)
+    return evolved if device is None else _moved_back(evolved, device, given)
+
+
+def _step_types(batch: Any, arguments: dict[str, Any], changes: Mapping[str, Any]) -> Any:
+    """The old step types, changed only where new `terminals` or `from_reset` contradict them."""
+    old = arguments["step_types"]
+    if "terminals" in changes:
+        fields, _ = check_arguments(type(batch), arguments | {"step_types": None})
+        implied = fields["step_types"]
+        lengths = fields.get("lengths")
+        if implied.shape != old.shape or not (
+            lengths is None or np.array_equal(lengths, to_host(batch.lengths))
+        ):
+            if batch.timeouts.any():
+                warn(
+                    "evolve() was given terminals for other steps or runs, and terminals cannot "
+                    "mark a time-out, so the batch's time-outs are lost. Give step_types instead.",
+                    DataWarning,
+                )
+            return implied
+        old = np.where((implied == TERMINAL) | (old == TERMINAL), implied.astype(old.dtype), old)
+    from_reset: Any = arguments.get("from_reset")
+    if (
+        "from_reset" in changes
+        and "lengths" not in changes
+        and np.shape(from_reset) == (len(batch),)
+    ):
+        firsts = batch._offsets[:-1] if old.ndim == 1 else np.arange(len(old)) * old.shape[1]
+        resumed = firsts[np.logical_not(from_reset) & (old.take(firsts) == FIRST)]
+        old = old.copy()
+        old.put(resumed, MID)
+    return old
+
+
+def _report_stale(batch: Any, evolved: Any, changes: Mapping[str, Any]) -> None:
+    fields = contents(evolved)
+    for field in schema(type(batch)) if "observations" in changes else ():
+        kept = field.holds == "observation" and field.argument not in changes
+        if (
+            kept
+            and any(len(x) for _, x in leaves(fields[field.name]))
+            and not equal_objects(map_leaves(to_host, batch.observations), evolved.observations)
+        ):
+            warn(
+                f"evolve() changed observations, but {field.argument} are still the old ones. "
+                f"Pass {field.argument} too, changed in the same way or as they are.",
+                DataWarning,
+            )
+    if fields.get("discounts") is not None and "discounts" not in changes:
+        old = to_host(batch.terminals)
+        if old.shape == evolved.terminals.shape and (stale := old != evolved.terminals).any():
+            warn(
+                f"evolve() changed whether row {stale.argmax()} terminates, but discounts, which "
+                "are 0 after a termination, are still the old ones. Pass discounts too.",
+                DataWarning,
+            )
+
+
+def _moved_back(batch: Any, device: Any, given: Mapping[str, Any]) -> Any:
+    """numpy has no bfloat16, so such leaves were float32 on the host."""
+    moved = batch.to(device)
+    names = {field.name: field.argument for field in schema(type(batch))}
+    originals = dict(leaves({name: given[argument] for name, argument in names.items()}))
+
+    def restore(path: Any, x: Array) -> Array:
+        original = originals.get(path)
+        narrowed = is_tensor(original) and dtype_name(original) == "bfloat16"
+        return x.to(original.dtype) if narrowed else x  # type: ignore[union-attr]
+
+    return trusted(type(batch), batch.env_spec, map_with_paths(restore, contents(moved)))
+
+
+def with_infos(batch: B, name: str, arrays: dict[str, Any]) -> B:
+    """The batch with arrays added to the infos field `name`, or replacing entries and marks."""
+    field = next(field for field in schema(type(batch)) if field.name == name)
+    fields = contents(batch)
+    rewards = fields["rewards"]
+    device = device_of(rewards)
+    entries: list[Entry] = []
+    find_arrays(field, None, arrays, entries, tensors=True)
+    check_arrays(entries, {field.axis: tuple(rewards.shape)}, None)
+
+    def attach(x: Array) -> Array:
+        if device is None:
+            return own(copy_to_numpy(None, x, name) if is_tensor(x) else x)
+        return x.detach().to(device, copy=True) if is_tensor(x) else to_device(x, device)
+
+    stale = {f"_{key}" for key in arrays}
+    kept = {key: x for key, x in fields[name].items() if key not in stale}
+    fields[name] = kept | map_leaves(attach, arrays)
+    return trusted(type(batch), batch.env_spec, fields)  # type: ignore[attr-defined]

@@ -1,0 +1,141 @@
+"""The fields that every batch type has, and the decorator that makes a batch type."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform
+
+import attrs
+import numpy as np
+
+from garage_batches.core import transfer
+from garage_batches.core.arrays import is_tensor
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.equality import first_difference
+from garage_batches.core.nest import map_leaves, same_leaves
+from garage_batches.core.ownership import freeze, own
+from garage_batches.core.schema import (
+    REQUIRED,
+    REWARD,
+    STEP_TYPE,
+    add_defaults,
+    contents,
+    declare,
+    holds_tensors,
+    is_frozen,
+    note_tensors,
+    rebuild,
+    schema,
+    stored,
+)
+from garage_batches.core.types import (
+    ActT,
+    ArrayT,
+    Device,
+    FloatDtype,
+    Infos,
+    ObsT,
+    Parametrized,
+    Tensor,
+)
+
+T = TypeVar("T")
+
+
+@dataclass_transform(
+    frozen_default=True, kw_only_default=True, eq_default=False, field_specifiers=(declare,)
+)
+def batch_type(cls: type[T]) -> type[T]:
+    """Freeze a class whose body `declare`s fields, and derive its constructor's signature."""
+    made: Any = attrs.frozen(cls, init=False, eq=False, repr=False, slots=False, kw_only=True)
+    defaults = {"env_spec": inspect.Parameter.empty} | {
+        field.argument: inspect.Parameter.empty if field.default is REQUIRED else None
+        for field in schema(made)
+    }
+    if made._takes_terminals:
+        defaults |= {"step_types": None, "terminals": None}
+    made.__signature__ = inspect.Signature(
+        [
+            inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=v)
+            for k, v in defaults.items()
+        ]
+    )
+    for field in schema(made):
+        if field.holds == "infos":
+            setattr(made, field.name, _infos_property(field.name))
+    return made  # type: ignore[no-any-return]
+
+
+def _infos_property(name: str) -> property:
+    """garage's callers expect `batch.env_infos` to be the very dict that they passed.
+
+    So it is, for as long as it holds the same arrays. From then on it is the batch's own copy.
+    """
+
+    def read(batch: Any) -> Any:
+        values = stored(batch)
+        given = values.get("_given_infos", {}).get(name)
+        return given if given is not None and same_leaves(given, values[name]) else values[name]
+
+    return property(read)
+
+
+class derived(Generic[T]):
+    """A frozen property. It is cached, unless the batch's leaves can change, as tensors can."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, batch: Any, owner: object = None) -> T:
+        if batch is None:
+            return self  # type: ignore[return-value]
+        value: T = map_leaves(freeze, self.compute(batch))
+        if is_frozen(batch):
+            stored(batch)[self.compute.__name__] = value
+        return value
+
+
+@batch_type
+class StepFields(Parametrized, Generic[ObsT, ActT, ArrayT]):
+    """The base of every batch type, windows included. A field declared here is in them all."""
+
+    env_spec: EnvSpec[ObsT, ActT]
+    observations: ObsT = declare("step", "observation")
+    actions: ActT = declare("step", "action")
+    rewards: ArrayT = declare("step", REWARD)
+    step_types: ArrayT = declare("step", STEP_TYPE)
+    env_infos: Infos = declare("step", "infos")
+    agent_infos: Infos = declare("step", "infos")
+
+    _takes_terminals: ClassVar[bool] = False
+    """Whether the constructor takes bool `terminals` in place of `step_types`."""
+
+    def to(
+        self, device: Device, *, dtype: FloatDtype = None, non_blocking: bool = False
+    ) -> "StepFields[Any, Any, Tensor]":
+        """The batch with tensor leaves on `device`. See `garage_batches.torch.to_torch`."""
+        moved: Any = transfer.to_tensors(self, device, dtype, non_blocking)
+        return moved  # type: ignore[no-any-return]
+
+    def pin_memory(self) -> Self:
+        """The batch with its tensors in pinned memory. `DataLoader(pin_memory=True)` calls this."""
+        return rebuild(self, lambda _, x: x.pin_memory() if is_tensor(x) else x)
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        return first_difference(self, other) is None
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"env_spec": self.env_spec, **contents(self)}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        def refreeze(x: Any) -> Any:
+            return own(x) if isinstance(x, np.ndarray) else x
+
+        stored(self).update({name: map_leaves(refreeze, nest) for name, nest in state.items()})
+        add_defaults(self)
+        if holds_tensors(dict(state)):
+            note_tensors()
