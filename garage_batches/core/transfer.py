@@ -1,15 +1,15 @@
 """Moving a batch's arrays between numpy and torch devices."""
 
 import itertools
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
 from garage_batches.core.arrays import (
+    PIN_BELOW,
     Array,
     dtype_name,
     fits_torch,
@@ -17,18 +17,38 @@ from garage_batches.core.arrays import (
     to_device,
     to_host,
     torch_dtype,
+    widest_float,
 )
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import DataWarning, KeyPath, place, require, warn
+from garage_batches.core.errors import KeyPath, place, require
+from garage_batches.core.narrowing import check_narrowing
 from garage_batches.core.nest import Nest, leaves, map_leaves, with_leaves
 from garage_batches.core.schema import contents, rebuild, trusted
+from garage_batches.core.types import Device
 
+if TYPE_CHECKING:  # typing has no defaults for type variables before Python 3.13
+    import typing_extensions
+
+    MovedT = typing_extensions.TypeVar("MovedT", covariant=True, default=Any)
+else:
+    MovedT = TypeVar("MovedT", covariant=True)
 B = TypeVar("B")
 
-# A copy to a device has a fixed cost, so leaves below this many bytes travel together.
-_PACK_BELOW = 1 << 20
 # Packed leaves start at multiples of this many elements, as vectorised kernels prefer.
 _ALIGNMENT = 64
+
+
+class Movable(Protocol[MovedT]):
+    """Any batch, by the type of the tensor batch that it becomes."""
+
+    @property
+    def env_spec(self) -> EnvSpec:
+        """The spaces that it fits."""
+        ...
+
+    def to(self, device: Device, /) -> MovedT:
+        """The batch with tensor leaves on `device`."""
+        ...
 
 
 def resolve_device(device: Any) -> Any:
@@ -45,7 +65,7 @@ def resolve_device(device: Any) -> Any:
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
-def to_tensors(batch: B, device: Any, dtype: Any = None, non_blocking: bool = False) -> B:
+def to_tensors(batch: Any, device: Any, dtype: Any = None, non_blocking: bool = False) -> Any:
     """The batch with its numeric leaves on `device`, and its float ones in `dtype` if given."""
     torch = require("torch", "torch")
     device = resolve_device(device)
@@ -55,8 +75,7 @@ def to_tensors(batch: B, device: Any, dtype: Any = None, non_blocking: bool = Fa
     if dtype is not None:
         cast = [_cast(path, x, device, dtype) for path, x in leaves(fields)]
         fields = with_leaves(fields, cast)
-    env_spec = batch.env_spec  # type: ignore[attr-defined]
-    return trusted(type(batch), env_spec, _send(fields, device, non_blocking))
+    return trusted(type(batch), batch.env_spec, _send(fields, device, non_blocking))
 
 
 def hand_over(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest], device: Any) -> B:
@@ -88,7 +107,9 @@ def to_arrays(batch: B) -> B:
     def move(_: object, x: Array) -> Array:
         if is_tensor(x):
             return to_host(x).copy() if x.is_cpu else to_host(x)
-        return x if _is_frozen(x) else np.array(x)
+        if _is_frozen(x):
+            return x
+        return np.array(x, np.float32 if dtype_name(np.asarray(x)) == "bfloat16" else None)
 
     return rebuild(batch, move)
 
@@ -115,45 +136,14 @@ def _cast(path: KeyPath, x: Array, device: Any, dtype: Any) -> Array:
     elif x is None or x.dtype.char not in "efd" or torch_dtype(x.dtype) == dtype:
         return x
     else:
-        before, after = x, sys.modules["torch"].tensor(_native(x), dtype=dtype, device="cpu")
-    if dtype.itemsize <= x.dtype.itemsize and 0 not in x.shape:
-        _check_cast(path, to_host(before), after)
+        before, native = x, np.ascontiguousarray(x, x.dtype.newbyteorder("="))
+        after = sys.modules["torch"].tensor(native, dtype=dtype, device="cpu")
+    check_narrowing(
+        path, before, after, "Ask for a wider dtype, or cast only the network's inputs."
+    )
     # As a numpy array, it can travel with the others of its dtype.
     packs = not is_tensor(x) and device.type != "cpu" and hasattr(np, dtype_name(after))
     return after.numpy() if packs else after
-
-
-def _native(x: Array) -> Array:
-    return np.ascontiguousarray(x, x.dtype.newbyteorder("="))
-
-
-def _check_cast(path: KeyPath, before: Array, cast: Array) -> None:
-    """Warn if the cast did more than round."""
-    limits = sys.modules["torch"].finfo(cast.dtype)
-    largest = max(-float(before.min()), float(before.max()))
-    is_discount = path == ("discounts",)
-    if not is_discount and (largest == 0 or limits.tiny <= largest <= limits.max):
-        return
-    after = to_host(cast.double())
-    # Some dtypes overflow to NaN, or stop at their greatest value, for want of an infinity.
-    overflowed = ~np.isfinite(after) | (np.abs(before) / (1 + limits.eps) > np.float64(limits.max))
-    changes = {
-        "is out of range": np.isfinite(before) & overflowed,
-        "leaves only zeros": (before != 0) & ~after.any(),
-        "no longer discounts": is_discount & (before < 1) & (after == 1),
-        "marks a termination": is_discount & (before > 0) & (after == 0),
-    }
-    for meaning, changed in changes.items():
-        if changed.any():
-            first = int(changed.argmax())
-            warn(
-                f"{place(str(path[0]), path[1:])} has {before.flat[first]!s} at row "
-                f"{first // math.prod(before.shape[1:])}, which becomes {after.flat[first]:g} in "
-                f"{cast.dtype} and {meaning}. Ask for a wider dtype, or cast only what the "
-                "network reads.",
-                DataWarning,
-            )
-            return
 
 
 def _send(fields: Mapping[str, Nest], device: Any, non_blocking: bool) -> Nest:
@@ -162,7 +152,7 @@ def _send(fields: Mapping[str, Nest], device: Any, non_blocking: bool) -> Nest:
     non_blocking = non_blocking and device.type == "cuda"
     # A list, not a dict by identity: an array that stands in two fields gets two tensors.
     arrays = [x for _, x in leaves(fields)]
-    if device.type == "mps":
+    if widest_float(device) is np.float32:
         _refuse_float64(fields, device)
     packed = {} if device.type == "cpu" else _send_packed(arrays, device, non_blocking)
 
@@ -194,7 +184,7 @@ def _send_packed(arrays: list[Array], device: Any, pinned: bool) -> dict[int, Ar
     torch = sys.modules["torch"]
     groups = defaultdict(list)
     for position, x in enumerate(arrays):
-        if isinstance(x, np.ndarray) and fits_torch(x) and (pinned or x.nbytes < _PACK_BELOW):
+        if isinstance(x, np.ndarray) and fits_torch(x) and (pinned or x.nbytes < PIN_BELOW):
             groups[torch_dtype(x.dtype)].append((position, x))
     sent = {}
     for dtype, members in groups.items():

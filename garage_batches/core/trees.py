@@ -23,6 +23,4 @@ def join_batch(cls: type, context: tuple[EnvSpec, tuple[str, ...]], nests: Itera
     """A batch of whatever a tree map made, which is neither checked nor frozen."""
     env_spec, names = context
     absent = {field.name: None for field in schema.schema(cls)}
-    batch = object.__new__(cls)
-    vars(batch).update(absent | dict(zip(names, nests, strict=True)), env_spec=env_spec)
-    return batch
+    return schema.unchecked(cls, env_spec, absent | dict(zip(names, nests, strict=True)))

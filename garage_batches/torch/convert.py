@@ -4,59 +4,28 @@ from typing import Any, TypeAlias, overload
 
 import torch
 
-from garage_batches.batches.base import BatchBase
 from garage_batches.batches.constructor import on_host
+from garage_batches.batches.fields import StepFields
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.batches.windows import WindowBatch
 from garage_batches.core.arguments import type_of
-from garage_batches.core.transfer import to_arrays, to_tensors
+from garage_batches.core.transfer import Movable, MovedT, to_arrays, to_tensors
+from garage_batches.core.types import Device, FloatDtype
 
 TensorTimeStepBatch: TypeAlias = TimeStepBatch[Any, Any, torch.Tensor]
 TensorTrajectoryBatch: TypeAlias = TrajectoryBatch[Any, Any, torch.Tensor]
 TensorEpisodeBatch: TypeAlias = EpisodeBatch[Any, Any, torch.Tensor]
 TensorSegmentBatch: TypeAlias = SegmentBatch[Any, Any, torch.Tensor]
 
-Device: TypeAlias = torch.device | str | int
-Dtype: TypeAlias = torch.dtype | None
 
-
-@overload
 def to_torch(
-    batch: TimeStepBatch[Any, Any, Any],
-    device: Device = ...,
-    dtype: Dtype = ...,
-    non_blocking: bool = ...,
-) -> TensorTimeStepBatch: ...
-@overload
-def to_torch(
-    batch: TrajectoryBatch[Any, Any, Any],
-    device: Device = ...,
-    dtype: Dtype = ...,
-    non_blocking: bool = ...,
-) -> TensorTrajectoryBatch: ...
-@overload
-def to_torch(
-    batch: EpisodeBatch[Any, Any, Any],
-    device: Device = ...,
-    dtype: Dtype = ...,
-    non_blocking: bool = ...,
-) -> TensorEpisodeBatch: ...
-@overload
-def to_torch(
-    batch: SegmentBatch[Any, Any, Any],
-    device: Device = ...,
-    dtype: Dtype = ...,
-    non_blocking: bool = ...,
-) -> TensorSegmentBatch: ...
-@overload
-def to_torch(
-    batch: WindowBatch, device: Device = ..., dtype: Dtype = ..., non_blocking: bool = ...
-) -> WindowBatch: ...
-def to_torch(
-    batch: Any, device: Device = "cpu", dtype: Dtype = None, non_blocking: bool = False
-) -> Any:
+    batch: Movable[MovedT],
+    device: Device = "cpu",
+    dtype: FloatDtype = None,
+    non_blocking: bool = False,
+) -> MovedT:
     """Copy a batch to a device, with the same type and fields, and tensors for leaves.
 
     Writing to a tensor never changes the numpy batch. Text and object leaves stay numpy arrays.
@@ -64,11 +33,13 @@ def to_torch(
     Args:
         batch: Any batch, of numpy arrays or tensors.
         device: Where the tensors go. Asking for CUDA where there is none is a RuntimeError.
-        dtype: If given, the dtype of every float leaf. The others keep theirs.
+        dtype: If given, the dtype of every float leaf. The others keep theirs. A cast that does
+            more than round is a `DataWarning`, unless the values never pass through the host.
         non_blocking: Stage the arrays in pinned memory, and return before they reach the GPU.
     """
     _check_batch(batch)
-    return to_tensors(batch, device, dtype, non_blocking)
+    moved: MovedT = to_tensors(batch, device, dtype, non_blocking)
+    return moved
 
 
 @overload
@@ -80,7 +51,7 @@ def to_numpy(batch: EpisodeBatch[Any, Any, Any]) -> EpisodeBatch: ...
 @overload
 def to_numpy(batch: SegmentBatch[Any, Any, Any]) -> SegmentBatch: ...
 @overload
-def to_numpy(batch: WindowBatch) -> WindowBatch: ...
+def to_numpy(batch: WindowBatch[Any, Any, Any]) -> WindowBatch: ...
 def to_numpy(batch: Any) -> Any:
     """Copy a tensor batch into a frozen numpy one. bfloat16 becomes float32.
 
@@ -91,5 +62,5 @@ def to_numpy(batch: Any) -> Any:
 
 
 def _check_batch(batch: Any) -> None:
-    if not isinstance(batch, (BatchBase, WindowBatch)):
+    if not isinstance(batch, StepFields):
         raise TypeError(f"Expected a batch, but got a {type_of(batch)}.")

@@ -1,5 +1,6 @@
 """Samplers as torch data sets."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from garage_batches.core.arguments import positive
-from garage_batches.core.arrays import Rows, is_tensor
-from garage_batches.core.nest import leaves
-from garage_batches.core.schema import contents
+from garage_batches.core.arrays import Rows
+from garage_batches.core.schema import contents, holds_tensors
+from garage_batches.core.transfer import Movable, MovedT
 from garage_batches.sampling.sampler import Sampler
 
 MAX_WORKERS = 255
@@ -20,7 +21,7 @@ MAX_WORKERS = 255
 _LOCAL_RANKS = 64
 
 
-class BatchDataset(IterableDataset[Any]):
+class BatchDataset(IterableDataset[MovedT]):
     """Whole tensor batches from a sampler, for `DataLoader(dataset, batch_size=None)`.
 
     Each iteration is an epoch with an order or a random stream of its own. The batches depend only
@@ -40,7 +41,7 @@ class BatchDataset(IterableDataset[Any]):
 
     def __init__(
         self,
-        sampler: Sampler[Any],
+        sampler: Sampler[Movable[MovedT]],
         batch_size: int,
         *,
         num_batches: int | None = None,
@@ -95,7 +96,7 @@ class BatchDataset(IterableDataset[Any]):
             return items // stride
         return min(-(-items // stride), len(range(rank, items, world_size)))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[MovedT]:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         if workers > MAX_WORKERS:
@@ -103,7 +104,10 @@ class BatchDataset(IterableDataset[Any]):
         # A loader gives the workers of one loop consecutive seeds.
         mark = 1 + (info.seed - worker + workers) % (2**32 - 1) if info else 0
         numbers = range(worker, len(self), workers)
-        return map(self._batch, self._items(self._begin_epoch(worker, mark), numbers))
+        # Samples that would be numpy arrays become CPU tensors, with no copy.
+        device = None if holds_tensors(contents(self._sampler[:0])) else torch.device("cpu")
+        gather: Any = functools.partial(self._sampler._gather, device=device)
+        return map(gather, self._items(self._begin_epoch(worker, mark), numbers))
 
     def _begin_epoch(self, worker: int, mark: int) -> int:
         """Join the epoch that another worker of this loop has begun, or else begin the next."""
@@ -132,10 +136,6 @@ class BatchDataset(IterableDataset[Any]):
         starts = np.minimum(np.arange(len(self)) * size, len(share) - 1)
         bounds = [*starts, len(self) * size]
         return (share[bounds[number] : bounds[number + 1]] for number in numbers)
-
-    def _batch(self, items: Rows) -> Any:
-        batch = self._sampler._gather(items)
-        return batch if any(is_tensor(x) for _, x in leaves(contents(batch))) else batch.to("cpu")
 
     def _own_notes(self) -> Any:
         return self._notes.numpy()[self._find_ranks()[0] % _LOCAL_RANKS]

@@ -1,13 +1,16 @@
+import copy
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
 from garage_batches.core import transfer
+from garage_batches.core.schema import contents
 from tests.batches.garage_data import KINDS, step_data
 from tests.batches.test_operations import three_runs
 from tests.batches.test_segments import segment
-from tests.builders import assert_frozen, two_episodes
+from tests.builders import SCALAR_SPEC, assert_frozen, two_episodes
 
 torch = pytest.importorskip("torch")
 from garage_batches.torch import to_numpy, to_torch  # noqa: E402
@@ -66,6 +69,122 @@ def test_dtypes_are_kept_unless_floats_are_asked_to_change(device):
     assert to_numpy(to_torch(batch, device, torch.bfloat16)).observations.tolist()[:2] == [1, 2]
     with pytest.raises(TypeError, match="floating-point"):
         to_torch(batch, dtype=torch.int32)
+
+
+def steps_with(discounts=(0.5, 0), rewards=(1.0, 2.0), **fields):
+    return gb.TimeStepBatch.from_arrays(
+        env_spec=SCALAR_SPEC,
+        observations=np.float32([1, 2]),
+        next_observations=np.float32([2, 3]),
+        actions=[0, 1],
+        rewards=rewards,
+        terminals=[False, True],
+        discounts=discounts,
+        **fields,
+    )
+
+
+@pytest.mark.parametrize("start", ["numpy", "cpu", "device"])
+@pytest.mark.parametrize(
+    ("fields", "dtype", "phrase"),
+    [
+        ({"discounts": [0.999, 0]}, "bfloat16", "discounts has 0.999 at row 0, which becomes 1 in"),
+        ({"discounts": [1 - 1e-9, 0]}, "float32", "no longer discounts"),
+        ({"discounts": [0.5, 1e-9]}, "float16", "at row 1, .* marks a termination"),
+        ({"rewards": [1, 7e4]}, "float16", "rewards has 70000.0 at row 1, which becomes inf"),
+        ({"rewards": [-1e39, np.inf]}, "float32", "at row 0, which becomes -inf"),
+        ({"rewards": [1, 1000.0]}, "float8_e4m3fn", "has 1000.0 at row 1, .* out of range"),
+        ({"rewards": [0, 1e-9]}, "float16", "becomes 0 in float16, and so do all"),
+        ({"env_infos": {"x": [[np.nan, 1], [1, 7e4]]}}, "float16", r"\['x'\] has 70000.0 at row 1"),
+    ],
+)
+def test_a_cast_that_changes_a_meaning_is_made_with_a_warning(device, start, fields, dtype, phrase):
+    steps, dtype = steps_with(**fields), getattr(torch, dtype)
+    if start != "numpy":
+        steps = steps.to(device if start == "device" else "cpu")
+    with pytest.warns(gb.DataWarning, match=phrase) as caught:
+        cast = steps.to("cpu" if start == "device" else device, dtype=dtype)
+    assert cast.rewards.dtype == cast.discounts.dtype == dtype
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_ordinary_rounding_is_quiet(device, dtype):
+    infos = {"odd": [np.nan, -np.inf], "small": [1e-50, 0.1], "zero": [0.0, 0.0]}
+    cast = to_torch(steps_with([0.99, 1], [0.1, 65504], env_infos=infos), device, dtype)
+    assert cast.rewards.tolist() == pytest.approx([0.1, 65504], rel=2**-8)
+    assert len(to_torch(steps_with()[:0], device, dtype)) == 0
+
+
+def test_a_cast_keeps_gradients_and_works_under_vmap():
+    steps = to_torch(steps_with())
+    steps.rewards.requires_grad_()
+    steps.to("cpu", dtype=torch.float32).rewards.sum().backward()
+    assert steps.rewards.grad.tolist() == [1, 1]
+    narrowed = torch.vmap(lambda step: step.to("cpu", dtype=torch.float16).rewards)(steps)
+    assert (narrowed.tolist(), narrowed.dtype) == ([1, 2], torch.float16)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32, torch.bfloat16])
+def test_neither_a_non_blocking_move_nor_a_cast_on_the_device_waits(device, waits, dtype):
+    steps, moved = steps_with(), to_torch(steps_with(), device)
+    with waits() as waited:
+        results = [steps.to(device, dtype=dtype, non_blocking=True), moved.to(device, dtype=dtype)]
+    assert waited == []
+    assert [to_numpy(result) for result in results] == [steps, steps]
+
+
+@pytest.mark.parametrize("as_tensors", [False, True])
+def test_a_device_without_float64_takes_float32(device_without_float64, as_tensors):
+    steps = steps_with().to("cpu") if as_tensors else steps_with()
+    assert to_numpy(steps.to(device_without_float64, dtype=torch.float32)) == steps_with()
+    with pytest.raises(TypeError, match=r"rewards is float64.*dtype=torch\.float32"):
+        steps.to(device_without_float64)
+
+
+@pytest.mark.parametrize("where", ["meta", "cpu"])
+def test_writing_one_leaf_spares_a_backward_pass_through_another(where):
+    steps = to_torch(steps_with(), where, torch.float32)
+    weight = torch.ones(2, device=where, requires_grad=True)
+    loss = (weight * steps.observations).sum()
+    steps.rewards.mul_(0.1)
+    loss.backward()
+    assert weight.grad.shape == (2,)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+def test_wide_unsigned_leaves_move_and_are_indexed(device, dtype):
+    depths = np.array([np.iinfo(dtype).max, 1], dtype)
+    moved = to_torch(steps_with(env_infos={"depth": depths}), device)
+    assert moved[[1, 0]].env_infos["depth"].tolist() == [1, np.iinfo(dtype).max]
+
+
+def new_fields():
+    infos = {"text": np.array(["a", "b"]), "big_endian": np.array([1, 2], ">i4")}
+    steps = steps_with(None, env_infos=infos)
+    return steps, copy.deepcopy(contents(steps))
+
+
+def test_new_arrays_are_handed_over_as_tensors(device):
+    steps, fields = new_fields()
+    fields["actions"] = torch.tensor([0, 1])
+    fields["next_observations"] = steps.next_observations
+    handed = transfer.hand_over(gb.TimeStepBatch, SCALAR_SPEC, fields, device)
+    assert to_numpy(handed) == steps
+    assert handed.actions.device == handed.env_infos["big_endian"].device == device
+    assert_frozen(handed)
+    handed.rewards.zero_()
+    handed.next_observations.zero_()
+    assert fields["rewards"].any() == (device.type != "cpu")
+    assert steps.next_observations.all()
+
+
+def test_handing_over_does_not_wait(device, waits):
+    _, fields = new_fields()
+    fields["actions"], fields["env_infos"] = torch.tensor([0, 1]), {"big": np.ones((2, 1 << 17))}
+    with waits() as waited:
+        transfer.hand_over(gb.TimeStepBatch, SCALAR_SPEC, fields, device)
+    assert waited == []
 
 
 def test_arrays_that_torch_finds_awkward(device):
