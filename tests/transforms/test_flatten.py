@@ -67,3 +67,27 @@ def test_what_does_not_fit_is_refused(nest, text):
 def test_bytes_do_not_wrap():
     with pytest.raises(gb.BatchError, match="256 at row 0"):
         gb.flatten(spaces.Box(0, 255, (), np.uint8), np.array([256]))
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+def test_wide_unsigned_tensors(torch, device, dtype):
+    space = spaces.Tuple([spaces.MultiDiscrete([2, 3], dtype), spaces.Box(0, 65535, (1,), dtype)])
+    nest = [torch.tensor(np.array(x, dtype), device=device) for x in ([[1, 0]], [[65535]])]
+    assert gb.flatten(space, tuple(nest)).tolist() == [[0, 1, 1, 0, 0, 65535]]
+
+
+def test_a_device_without_float64_gets_float32(torch, device_without_float64):
+    nest = {"a": torch.tensor([4.0, 5.0], device=device_without_float64), "z": 1}
+    flat = gb.flatten(PAIR, nest)
+    assert (flat.tolist(), flat.dtype) == ([0, 0, 1, 4, 5], torch.float32)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_casts_that_change_values_are_reported(library):
+    array = pytest.importorskip(library).asarray
+    space = spaces.Tuple([spaces.Box(0, 2**63 - 1, (), np.int64), spaces.Box(0, np.inf, ())])
+    with pytest.warns(gb.DataWarning, match=r"nest\[0\] has integers that float64"):
+        gb.flatten(space, (array([1, 2**62 + 1]), array([0.5, 0.5])))
+    with pytest.warns(gb.DataWarning, match=r"nest\[1\] has 1e\+39 at row 0, which becomes inf"):
+        gb.flatten(space, (array([1]), array(np.array([1e39]))))
+    assert gb.flatten(space, (array([2**62]), array([0.5]))).tolist() == [[2**62, 0.5]]
