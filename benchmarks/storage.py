@@ -7,6 +7,10 @@
 - open: `gb.Dataset` against `gb.load`.
 - sample: 256 transitions, or 256 windows of 16 steps, from a `Dataset` in the page cache against
   the same sampler on the batch in memory. The data is in 1 shard, and then in 1,000.
+- verify: `Dataset.verify` on 400 shards against 40, where a text info has another width in each.
+  Linear cost gives a ratio of 10.
+- wide text: the writer's peak memory for 25 MB of episodes and then one info of 2,000 characters,
+  against its `shard_bytes`.
 """
 
 import itertools
@@ -21,7 +25,7 @@ import numpy as np
 from minari.data_collector import EpisodeBuffer
 
 import garage_batches as gb
-from benchmarks.harness import episode_arguments, race, report
+from benchmarks.harness import Row, episode_arguments, peak_bytes, race, report
 
 
 def minari_buffers(batch):
@@ -86,12 +90,45 @@ def against_memory(batch, folder):
                 )
 
 
+def with_text(batch, width):
+    return batch.evolve(env_infos={"note": np.full(batch.num_steps, "x" * width)})
+
+
+def verify_by_size(folder):
+    episode = gb.EpisodeBatch(**episode_arguments([5]))
+
+    def stored(shards):
+        with gb.DatasetWriter(folder / f"widths {shards}", episode.env_spec, shard_bytes=1) as out:
+            for width in range(1, shards + 1):
+                out.append(with_text(episode, width))
+        return lambda: gb.Dataset(folder / f"widths {shards}").verify()
+
+    work = "verify 400 shards whose text widths differ"
+    yield race(work, stored(400), "40 shards", stored(40), 13, rounds=3)
+
+
+def wide_text_memory(folder):
+    episode, shard_bytes = gb.EpisodeBatch(**episode_arguments([1000])), 1 << 25
+
+    def write():
+        options = {"fill_missing": True, "shard_bytes": shard_bytes}
+        with gb.DatasetWriter(folder / "wide", episode.env_spec, **options) as writer:
+            for _ in range(250):
+                writer.append(episode[[0]])
+            writer.append(with_text(episode, 2000))
+
+    work = "writer's memory with one wide text info"
+    yield Row(work, peak_bytes(write), "shard_bytes", shard_bytes, 2, "B")
+
+
 def run():
     batch = gb.EpisodeBatch(**episode_arguments())
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, MINARI_DATASETS_PATH=folder):
             yield from against_minari(batch, Path(folder))
         yield from against_memory(batch, Path(folder))
+        yield from verify_by_size(Path(folder))
+        yield from wide_text_memory(Path(folder))
 
 
 if __name__ == "__main__":

@@ -25,9 +25,9 @@ class Interrupt:
     thread is interrupted, and only once. `place` is the line, or None if the block ran too few.
     """
 
-    def __init__(self, n, within=""):
+    def __init__(self, n, *within):
         self.n, self.place = n, None
-        self._prefix = _PACKAGE + within
+        self._prefixes = tuple(_PACKAGE + path for path in within) or _PACKAGE
         self._lines = 0
 
     def __repr__(self):
@@ -44,7 +44,7 @@ class Interrupt:
         return self.place is not None and kind is KeyboardInterrupt
 
     def _on_call(self, frame, event, argument):
-        return self._on_line if frame.f_code.co_filename.startswith(self._prefix) else None
+        return self._on_line if frame.f_code.co_filename.startswith(self._prefixes) else None
 
     def _on_line(self, frame, event, argument):
         if event == "line":
@@ -55,13 +55,13 @@ class Interrupt:
         return self._on_line
 
 
-def at_every_line(within=""):
+def at_every_line(*within):
     """An `Interrupt` for each line in turn, and last, one that lets its block finish.
 
-    `within`, such as "store/", counts only the lines of the files whose paths start with it.
+    Paths, such as "store/", count only the lines of the files whose paths start with one.
     """
     for n in itertools.count():
-        interrupt = Interrupt(n, within)
+        interrupt = Interrupt(n, *within)
         yield interrupt
         if interrupt.place is None:
             assert n > 0, "the block ran no line of the package"

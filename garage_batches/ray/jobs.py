@@ -12,14 +12,15 @@ import ray.data
 from garage_batches.audit.checks import Audit
 from garage_batches.audit.findings import Finding
 from garage_batches.audit.statistics import Statistics
-from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch, no_episodes
+from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import choose, positive
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.types import Seed
 from garage_batches.ray.rows import join, to_batch, to_table
 from garage_batches.ray.stages import final_stage, map_stage, require_cluster
-from garage_batches.store.shards import check_sizes, write_shard
+from garage_batches.store.parts import Part
+from garage_batches.store.shards import Shard, check_sizes, write_shard
 from garage_batches.store.system import PathLike
 from garage_batches.store.transaction import Transaction
 
@@ -76,24 +77,20 @@ def write_dataset(
         env_spec: The spec that the runs must have. Needed only if there may be none.
     """
     require_cluster()
-    transaction = Transaction(path, env_spec, overwrite=not append, fill_missing=True)
-    with contextlib.closing(transaction):
-        folder = transaction.folder
-        written = final_stage(ds, functools.partial(_write, folder), "write_dataset")
-        for cls, spec, shard in written:
-            transaction.check_spec(spec)
-            transaction.admit(shard.layout)
+    with contextlib.closing(Transaction(path, env_spec, overwrite=not append)) as transaction:
+        folder, draft, shards = transaction.folder, transaction.start, []
+        for cls, spec, shard in final_stage(ds, functools.partial(_write, folder), "write_dataset"):
+            draft.check_spec(spec)
+            draft = draft.admit(cls, spec, shard.files, fill_missing=True)
             check_sizes(folder, [shard])  # fails if the worker has some other folder of that name
-            transaction.add(cls, [shard])
-        if not transaction.shards:
-            if transaction.env_spec is None:
-                raise ValueError("The data set is empty. To store it all the same, pass env_spec.")
-            transaction.add(EpisodeBatch, [write_shard(folder, no_episodes(transaction.env_spec))])
-        transaction.commit()
+            shards.append(shard._replace(files=draft.admitted[shard.files]))
+        if draft.env_spec is None:
+            raise ValueError("The data set is empty. To store it all the same, pass env_spec.")
+        transaction.commit(draft.cls, draft.env_spec, draft.shards + shards)
 
 
-def _write(folder: Path, batch: Any) -> tuple[type, EnvSpec, Any]:
-    return type(batch), batch.env_spec, write_shard(folder, batch)
+def _write(folder: Path, batch: Any) -> tuple[type, EnvSpec, Shard]:
+    return type(batch), batch.env_spec, write_shard(folder, [Part.of(batch)])
 
 
 def statistics(ds: ray.data.Dataset) -> dict[str, Any]:

@@ -21,8 +21,9 @@ from garage_batches.core.arrays import offsets_of
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import require
 from garage_batches.core.nest import map_leaves
-from garage_batches.store.layout import Layout, RowType, layout_from_json, take_apart
+from garage_batches.store.files import ArrayFile, FileSet, files_from_json
 from garage_batches.store.manifest import TYPES
+from garage_batches.store.parts import Part
 from garage_batches.store.shards import bytes_of, checked
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 
@@ -37,13 +38,16 @@ def to_table(batch: RunBatch[Any, Any, Any]) -> Any:
     """One row for each run."""
     if not len(batch):
         return SCHEMA.empty_table()
-    batch = on_host(batch)
-    layout, arrays = take_apart(batch)
     kind = "EpisodeBatch" if isinstance(batch, EpisodeBatch) else "TrajectoryBatch"
-    text = json.dumps([kind, spec_to_json(batch.env_spec), json.loads(layout.text)])
-    lengths = np.diff(batch._offsets)
-    sizes = _sizes(layout, lengths)
-    columns = [_cut(bytes_of(x), size) for x, size in zip(arrays, sizes, strict=True)]
+    part = Part.of(on_host(batch))
+    batch, files = part.batch, part.files
+    text = json.dumps([kind, spec_to_json(batch.env_spec), json.loads(files.text)])
+    lengths = batch.lengths.astype(np.int64)
+    sizes = _sizes(files, lengths)
+    columns = [
+        _cut(bytes_of(x, file.stored.dtype), size)
+        for (_, file), x, size in zip(files, part.arrays(files), sizes, strict=True)
+    ]
     data = b"".join(itertools.chain.from_iterable(zip(*columns, strict=True)))
     buffers = [None, pa.py_buffer(offsets_of(sizes.sum(0))), pa.py_buffer(data)]
     with np.errstate(all="ignore"):
@@ -79,35 +83,36 @@ def join(batches: Sequence[Any]) -> Any:
 
 
 @functools.lru_cache(64)
-def _parse(text: bytes) -> tuple[Any, EnvSpec, Layout]:
+def _parse(text: bytes) -> tuple[Any, EnvSpec, FileSet]:
     kind, spec, layout = json.loads(zlib.decompress(text))
-    return TYPES[kind], spec_from_json(spec), layout_from_json(TYPES[kind], layout)
+    return TYPES[kind], spec_from_json(spec), files_from_json(TYPES[kind], layout)
 
 
-def _sizes(layout: Layout, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+def _sizes(files: FileSet, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     """[files, runs], the bytes that each run has in each file."""
     rows = {"step": lengths, "run": np.ones_like(lengths)}
-    return np.array([rows[field.axis] * t.row_bytes for _, field, t in layout.files()])
+    return np.array([rows[field.axis] * file.stored.row_bytes for field, file in files])
 
 
 def _cut(data: memoryview, sizes: NDArray[np.int64]) -> list[memoryview]:
     return [data[start:stop] for start, stop in itertools.pairwise(offsets_of(sizes).tolist())]
 
 
-def _from_rows(cls: Any, env_spec: EnvSpec, layout: Layout, rows: list[Any]) -> Any:
+def _from_rows(cls: Any, env_spec: EnvSpec, files: FileSet, rows: list[Any]) -> Any:
     lengths = np.array([length for _, length, _ in rows], np.int64)
-    sizes, runs = _sizes(layout, lengths), [memoryview(data.as_buffer()) for _, _, data in rows]
+    sizes, runs = _sizes(files, lengths), [memoryview(data.as_buffer()) for _, _, data in rows]
     if sizes.sum(0).tolist() != list(map(len, runs)):
         raise ValueError("A row's length does not match its data. Change rows with map_episodes().")
-    files = zip(*map(_cut, runs, sizes.T), strict=True)
+    pieces = zip(*map(_cut, runs, sizes.T), strict=True)
+    where = "A block of the Ray data set"
 
-    def read(count: int, row_type: RowType) -> NDArray[Any]:
-        shape = (count, *row_type.shape)
-        return row_type.restore(np.ndarray(shape, row_type.dtype, b"".join(next(files))))
+    def read(count: int, file: ArrayFile) -> NDArray[Any]:
+        shape = (count, *file.stored.shape)
+        return file.restore(np.ndarray(shape, file.stored.dtype, b"".join(next(pieces))), where)
 
     counts = {"step": int(lengths.sum()), "run": len(rows)}
-    arguments = {
-        field.argument: map_leaves(functools.partial(read, counts[field.axis]), nest)
-        for field, nest in layout.fields.items()
+    fields = {
+        field.name: map_leaves(functools.partial(read, counts[field.axis]), nest)
+        for field, nest in files.by_field()
     }
-    return checked("A block of the Ray data set", cls, arguments | {"env_spec": env_spec}, [])
+    return checked(where, cls, env_spec, fields, [])

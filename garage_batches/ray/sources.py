@@ -14,10 +14,8 @@ import ray.data
 from garage_batches.collect.collector import Collector
 from garage_batches.core.arguments import positive
 from garage_batches.ray.stages import require_cluster, source_stage
-from garage_batches.store.dataset import Dataset
-from garage_batches.store.layout import Layout, conformed
-from garage_batches.store.manifest import layouts_of
-from garage_batches.store.shards import read_shards
+from garage_batches.store.folder import StoredFolder
+from garage_batches.store.shards import read_widened
 from garage_batches.store.system import PathLike
 
 
@@ -32,16 +30,10 @@ def read_dataset(path: PathLike, **options: object) -> ray.data.Dataset:
         options: For `ray.data.read_datasource`, such as `concurrency`.
     """
     require_cluster()
-    stored = Dataset(path)
-    read = functools.partial(
-        _read, layouts_of(stored._shards), stored.path, stored._cls, stored.env_spec
-    )
-    tasks = [([shard], shard.rows["run"]) for shard in stored._shards]
-    return source_stage("Shards", read, tasks, options, keep=stored)
-
-
-def _read(layouts: list[Layout], *arguments: Any) -> Any:
-    return conformed(read_shards(*arguments), layouts)
+    folder = StoredFolder(path)
+    read = functools.partial(read_widened, folder.path, folder.cls, folder.env_spec, folder.layout)
+    tasks = [(shard, shard.rows["run"]) for shard in folder.shards]
+    return source_stage("Shards", read, tasks, options, keep=folder)
 
 
 def collect(
@@ -94,7 +86,7 @@ def collect(
 
 def _collect(
     env_fn: Any, policy_fn: Any, wants: set[str], seed: int, share: tuple[int, int]
-) -> Any:
+) -> list[Any]:
     task, episodes = share
     # Consecutive seeds cannot collide within a job, as random ones would in a large one.
     for_env, for_policy, for_space, for_globals = (
@@ -108,7 +100,7 @@ def _collect(
         policy = policy_fn(**{name: offered[name] for name in wants})
         _seed_globals(for_globals + task)  # again, as those two may have been first to import torch
         env_seed = for_env + task * getattr(env, "num_envs", 1)
-        return Collector(env, policy, env_seed).episodes(episodes)
+        return [Collector(env, policy, env_seed).episodes(episodes)]
     finally:
         env.close()
 

@@ -2,7 +2,7 @@
 
 import functools
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ray.data
@@ -28,12 +28,12 @@ def require_cluster() -> None:
 
 def source_stage(
     name: str,
-    make: Callable[[Any], Any],
+    make: Callable[[Any], Iterable[Any]],
     tasks: Sequence[tuple[Any, int]],
     options: Options,
     keep: object = None,
 ) -> ray.data.Dataset:
-    """A data set, in order, of the batch `make(argument)` for each `(argument, runs)` in `tasks`.
+    """A data set, in order, of the batches `make(argument)` for each `(argument, runs)` task.
 
     `keep` lives as long as the data set does.
     """
@@ -106,5 +106,5 @@ class _Source(ray.data.Datasource):
         ]
 
 
-def _run(make: Any, argument: Any) -> list[Any]:
-    return [to_table(ray.get(make)(argument))]
+def _run(make: Any, argument: Any) -> Iterator[Any]:
+    return map(to_table, ray.get(make)(argument))

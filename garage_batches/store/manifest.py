@@ -13,9 +13,8 @@ from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
-from garage_batches.core.layout import join_infos
-from garage_batches.core.nest import Nest
-from garage_batches.store.layout import Layout, layout_from_json
+from garage_batches.core.nest import map_leaves
+from garage_batches.store.files import FileSet, files_from_json, union_of
 from garage_batches.store.shards import SHARD_NAME, Shard
 from garage_batches.store.spec_json import MALFORMED, expect, spec_from_json, spec_to_json
 from garage_batches.store.system import failing_as, names_in, open_file, size_of
@@ -39,14 +38,17 @@ class Manifest(NamedTuple):
 
     def encode(self) -> bytes:
         """The file's bytes."""
-        layouts = {layout: index for index, layout in enumerate(layouts_of(self.shards))}
+        layouts = {files: index for index, files in enumerate(file_sets(self.shards))}
         document = {
             "format": "garage_batches",
             "version": VERSION,
             "type": self.cls.__name__,
             "env_spec": spec_to_json(self.env_spec),
-            "layouts": [json.loads(layout.text) for layout in layouts],
-            "shards": [s._asdict() | {"layout": layouts[s.layout]} for s in self.shards],
+            "layouts": [json.loads(files.text) for files in layouts],
+            "shards": [
+                {"name": s.name, "layout": layouts[s.files], "rows": s.rows, "crc32": s.crc32}
+                for s in self.shards
+            ],
         }
         data = seal(json.dumps(document, allow_nan=False).encode()[:-1])
         if len(data) > MAX_BYTES:
@@ -59,20 +61,18 @@ def seal(body: bytes) -> bytes:
     return body + b', "crc32": "%08x"}' % zlib.crc32(body)
 
 
-def layouts_of(shards: Iterable[Shard]) -> list[Layout]:
-    """The distinct layouts, in order."""
-    return list(dict.fromkeys(shard.layout for shard in shards))
+def file_sets(shards: Iterable[Shard]) -> list[FileSet]:
+    """The distinct sets of files, in order."""
+    return list(dict.fromkeys(shard.files for shard in shards))
 
 
-def joined_infos(layouts: list[Layout], earlier: Nest = None, *, fill_missing: bool = True) -> Nest:
-    """The infos fields of these layouts, with no rows, joined to an `earlier` result."""
-    parts = [earlier] if earlier else []
-    parts += [{f.argument: x.no_rows(f) for f in x.fields if f.holds == "infos"} for x in layouts]
-    sizes = [(0,)] * len(parts)
-    return {
-        name: join_infos([part[name] for part in parts], sizes, name, fill_missing=fill_missing)
-        for name in (parts[0] if parts else ())
-    }
+def require_runs(folder: Path, manifest: Manifest) -> None:
+    """Refuse a folder that holds transitions or a segment."""
+    if not issubclass(manifest.cls, RunBatch):
+        raise StorageError(
+            f"{folder} holds a {manifest.cls.__name__}, but this needs runs: an EpisodeBatch or a "
+            "TrajectoryBatch. load() reads any type."
+        )
 
 
 def is_stored(path: Path | str) -> bool:
@@ -114,12 +114,16 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _parse(document: dict[str, Any]) -> Manifest:
     cls, env_spec = TYPES[document["type"]], spec_from_json(document["env_spec"])
-    layouts = [layout_from_json(cls, node) for node in expect(document["layouts"], list)]
-    for layout in layouts:
-        arguments = {field.argument: layout.no_rows(field) for field in layout.fields}
-        check_arguments(cls, arguments | {"env_spec": env_spec})
-    joined_infos(layouts)
-    names = [{name for name, _, _ in layout.files()} for layout in layouts]
+    layouts = [files_from_json(cls, node) for node in expect(document["layouts"], list)]
+    for files in layouts:  # each must fit the spec, as the arrays of an empty batch would
+        empty = {
+            field.argument: map_leaves(lambda x: x.row_type.zeros((0,)), nest)
+            for field, nest in files.by_field()
+        }
+        check_arguments(cls, empty | {"env_spec": env_spec})
+    if issubclass(cls, RunBatch) and len(layouts) > 1:
+        union_of([files.layout for files in layouts], env_spec)
+    names = [{file.name for _, file in files} for files in layouts]
     axes: set[str] = {field.axis for field in layouts[0].fields}
     shards = []
     for node in expect(document["shards"], list):

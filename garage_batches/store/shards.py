@@ -14,42 +14,52 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.concatenate import join_all
-from garage_batches.batches.constructor import adopt, check_arguments, report_strays
+from garage_batches.batches.constructor import adopt, check_arguments, report_out_of_bounds
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
-from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.core.schema import Field
+from garage_batches.core.layout import RowType, conform
+from garage_batches.core.nest import map_leaves
+from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.store import system
-from garage_batches.store.layout import Layout, RowType, take_apart
+from garage_batches.store.files import ArrayFile, Fields, FileSet, row_bytes
+from garage_batches.store.parts import Part, files_of, size_of_rows, split
 from garage_batches.store.system import failing_as
 
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{32}")
-_FILE_NAME = re.compile(r"[a-z_]+\.[0-9]+\.npy")
+_FILE_NAME = re.compile(r"[a-z_0-9]+\.[0-9]+\.npy")
+# So much stays in cache while its checksum is taken.
+_PIECE_BYTES = 1 << 20
+# However small a shard is, filling may grow it to this before it is given in several batches.
+_WIDENED_BYTES = 1 << 24
 
 
 class Shard(NamedTuple):
     """One entry of the manifest: the rows on each axis, and each file's checksum by name."""
 
     name: str
-    layout: Layout
+    files: FileSet
     rows: dict[str, int]
     crc32: dict[str, int]
 
 
-def write_shard(folder: Path, batch: Any) -> Shard:
-    """Write a numpy batch durably under a new name. No reader sees it until it is committed."""
-    layout, arrays = take_apart(batch)
-    shard = Shard(f"shard-{system.random_name()}", layout, {}, {})
+def write_shard(folder: Path, parts: Sequence[Part]) -> Shard:
+    """Write parts durably, as one shard with a new name. No reader sees it until it is committed.
+
+    They are filled, cast and joined on their way to the files, a piece at a time.
+    """
+    files = files_of(parts)
+    rows = {axis: sum(part.rows[axis] for part in parts) for axis in parts[0].rows}
+    shard = Shard(f"shard-{system.random_name()}", files, rows, {})
     target = folder / shard.name
-    # A space may have no arrays, so an axis may have none either.
-    shard.rows.update({field.axis: 0 for field in layout.fields})
+    columns = zip(*(part.arrays(files) for part in parts), strict=True)
     try:
         with failing_as("write", target):
             system.make_folder(target)
-            for (name, field, row_type), x in zip(layout.files(), arrays, strict=True):
-                parts = itertools.chain([row_type.header(len(x))], pieces(x))
-                shard.crc32[name] = system.write_file(target / name, parts)
-                shard.rows[field.axis] = len(x)
+            for (field, file), arrays in zip(files, columns, strict=True):
+                counts = [part.rows[field.axis] for part in parts]
+                data = map(functools.partial(_pieces, file.stored), arrays, counts)
+                pieces = itertools.chain([file.header(rows[field.axis])], *data)
+                shard.crc32[file.name] = system.write_file(target / file.name, pieces)
             system.sync(target)
             system.sync(folder)
     except BaseException:
@@ -58,75 +68,74 @@ def write_shard(folder: Path, batch: Any) -> Shard:
     return shard
 
 
+def _pieces(stored: RowType, x: NDArray[Any] | bool, rows: int) -> Iterator[memoryview]:
+    if isinstance(x, bool):
+        x = np.broadcast_to(x or stored.zeros(()), (rows, *stored.shape))
+    step = _PIECE_BYTES // max(stored.row_bytes, 1) + 1
+    for start in range(0, rows, step):
+        yield bytes_of(x[start : start + step], stored.dtype)
+
+
+def bytes_of(x: NDArray[Any], dtype: np.dtype[Any]) -> memoryview:
+    """An array's values in `dtype` and in C order: its own memory, if it has them so."""
+    x = np.ascontiguousarray(x, dtype)
+    return x.reshape(-1).view(np.uint8).data if x.nbytes else memoryview(b"")
+
+
 def remove_shard(target: Path) -> None:
     """Delete the files in a shard that have our kind of name, and then the shard if it is empty."""
     system.remove_folder(target, _FILE_NAME)
 
 
-def bytes_of(x: NDArray[Any]) -> memoryview:
-    """A contiguous array's memory, even in the dtypes that have no buffer format."""
-    return x.reshape(-1).view(np.uint8).data if x.nbytes else memoryview(b"")
-
-
-def pieces(x: NDArray[Any]) -> Iterator[memoryview]:
-    """A contiguous array's memory, in pieces that stay in cache while their checksum is taken."""
-    view = bytes_of(x)
-    return (view[start : start + (1 << 20)] for start in range(0, len(view), 1 << 20))
-
-
 def check_sizes(folder: Path, shards: Sequence[Shard]) -> None:
     """Refuse shards whose files are missing or of the wrong size, without opening any."""
-    files = functools.cache(
-        lambda layout: [(n, f.axis, len(t.header(0)), t.row_bytes) for n, f, t in layout.files()]
-    )
+
+    @functools.cache
+    def sizes(files: FileSet) -> list[tuple[str, str, int, int]]:
+        return [(x.name, field.axis, len(x.header(0)), x.stored.row_bytes) for field, x in files]
+
     for shard in shards:
-        for name, axis, header, row_bytes in files(shard.layout):
+        for name, axis, header, row in sizes(shard.files):
             with failing_as("read", path := f"{folder}/{shard.name}/{name}"):
-                _check_size(path, system.size_of(path), header + row_bytes * shard.rows[axis])
+                _check_size(path, system.size_of(path), header + row * shard.rows[axis])
 
 
 def _check_size(path: str, found: int, size: int) -> None:
     if found != size:
         raise StorageError(
-            f"{path} is damaged: it has {found:,} bytes, but the manifest calls for a "
-            f"file of {size:,}."
+            f"{path} is damaged: it has {found:,} bytes, but the manifest calls for a file of "
+            f"{size:,}."
         )
 
 
 @contextlib.contextmanager
-def open_array(path: str, row_type: RowType, rows: int) -> Iterator[FileIO]:
+def open_array(path: str, file: ArrayFile, rows: int) -> Iterator[FileIO]:
     """Open an array's file at its first row, if its size and header are the ones expected."""
-    header = row_type.header(rows)
-    with failing_as("read", path), system.open_file(path) as file:
-        _check_size(path, system.size_of(file.fileno()), len(header) + rows * row_type.row_bytes)
-        if file.read(len(header)) != header:
+    header, stored = file.header(rows), file.stored
+    with failing_as("read", path), system.open_file(path) as opened:
+        _check_size(path, system.size_of(opened.fileno()), len(header) + rows * stored.row_bytes)
+        if opened.read(len(header)) != header:
             raise StorageError(
-                f"{path} is damaged: its header does not describe the {row_type.dtype} array of "
-                f"shape {(rows, *row_type.shape)} that the manifest calls for."
+                f"{path} is damaged: its header does not describe the {stored.dtype} array of "
+                f"shape {(rows, *stored.shape)} that the manifest calls for."
             )
-        yield file
+        yield opened
 
 
-def read_field(folder: Path, shards: Sequence[Shard], field: Field) -> Nest:
-    """Read one field of shards that share its layout into new arrays, checking the checksums."""
-    names = (name for name, owner, _ in shards[0].layout.files() if owner.name == field.name)
-
-    def read(row_type: RowType) -> NDArray[Any]:
-        name, start = next(names), 0
-        x = row_type.empty(sum(shard.rows[field.axis] for shard in shards))
-        for shard in shards:
-            path, rows = f"{folder}/{shard.name}/{name}", shard.rows[field.axis]
-            crc32 = zlib.crc32(row_type.header(rows))
-            with open_array(path, row_type, rows) as file:
-                for piece in pieces(x[start : start + rows]):
-                    while count := file.readinto(piece):
-                        crc32, piece = zlib.crc32(piece[:count], crc32), piece[count:]
-            if crc32 != shard.crc32[name]:
-                raise StorageError(f"{path} is damaged: it does not match its checksum.")
-            start += rows
-        return row_type.restore(x, path if len(shards) == 1 else folder)
-
-    return map_leaves(read, shards[0].layout.fields[field])
+def read_array(folder: Path, shards: Sequence[Shard], axis: str, file: ArrayFile) -> NDArray[Any]:
+    """Read one file of shards that have the same files into a new array, checking checksums."""
+    x = np.empty((sum(s.rows[axis] for s in shards), *file.stored.shape), file.stored.dtype)
+    start = 0
+    for shard in shards:
+        path, rows = f"{folder}/{shard.name}/{file.name}", shard.rows[axis]
+        crc32, rest = zlib.crc32(file.header(rows)), bytes_of(x[start : start + rows], x.dtype)
+        with open_array(path, file, rows) as opened:
+            while rest and (count := opened.readinto(rest[:_PIECE_BYTES])):
+                crc32, rest = zlib.crc32(rest[:count], crc32), rest[count:]
+        if crc32 != shard.crc32[file.name]:
+            raise StorageError(f"{path} is damaged: it does not match its checksum.")
+        start += rows
+    return file.restore(x, path if len(shards) == 1 else folder)
 
 
 def read_shards(
@@ -134,25 +143,48 @@ def read_shards(
 ) -> Any:
     """Read shards into one batch, with every check. `warn` reports values out of bounds."""
     check_sizes(folder, shards)
-    parts, strays = [], list[BatchError]()
-    for layout, alike in itertools.groupby(shards, lambda shard: shard.layout):
+    batches, out_of_bounds = [], list[BatchError]()
+    for files, alike in itertools.groupby(shards, lambda shard: shard.files):
         group = list(alike)
-        arguments = {field.argument: read_field(folder, group, field) for field in layout.fields}
+        fields = {
+            field.name: map_leaves(functools.partial(read_array, folder, group, field.axis), nest)
+            for field, nest in files.by_field()
+        }
         where = folder / group[0].name if len(group) == 1 else folder
-        parts.append(checked(where, cls, arguments | {"env_spec": env_spec}, strays))
-    report_strays(strays if warn else [])
-    return join_all(parts)
+        batches.append(checked(where, cls, env_spec, fields, out_of_bounds))
+    report_out_of_bounds(out_of_bounds if warn else [])
+    return join_all(batches)
+
+
+def read_widened(
+    folder: Path, cls: Any, env_spec: EnvSpec, layout: Fields, shard: Shard
+) -> Iterator[Any]:
+    """A shard's runs, fully checked, in the layout of their whole data set.
+
+    They are one batch, unless filling and widening would more than double their size.
+    """
+    batch, fields = read_shards(folder, cls, env_spec, [shard]), schema(cls)
+    limit = max(size_of_rows(shard.files.row_bytes, shard.rows), _WIDENED_BYTES)
+    widened = row_bytes(fields, layout)
+    too_large = size_of_rows(widened, shard.rows) > 2 * limit
+    for runs in split(batch, widened, limit) if too_large else [batch]:
+        values, rows = contents(runs), {"step": runs.num_steps, "run": len(runs)}
+        for field in fields:
+            if (nest := values[field.name]) is not None:
+                values[field.name] = conform(nest, layout[field.name], (rows[field.axis],))
+        yield trusted(cls, env_spec, values)
 
 
 def checked(
-    where: Path | str, cls: Any, arguments: dict[str, Any], strays: list[BatchError]
+    where: Path | str, cls: Any, env_spec: EnvSpec, fields: Fields, out_of_bounds: list[BatchError]
 ) -> Any:
-    """Make a batch of stored arrays. Values out of bounds are added to `strays`."""
+    """Make a batch of stored arrays. Values outside a float Box are added to `out_of_bounds`."""
+    arguments = {field.argument: fields.get(field.name) for field in schema(cls)}
     try:
-        fields, found = check_arguments(cls, arguments)
+        fields, found = check_arguments(cls, arguments | {"env_spec": env_spec})
     except BatchError as error:
         raise StorageError(f"{where} is damaged: {error}") from error
-    strays += found
+    out_of_bounds += found
     batch = object.__new__(cls)
-    adopt(batch, arguments["env_spec"], fields)
+    adopt(batch, env_spec, fields)
     return batch

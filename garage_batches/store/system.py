@@ -9,6 +9,7 @@ import re
 import shutil
 import stat
 import tempfile
+import threading
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
@@ -70,6 +71,11 @@ def size_of(file: str | int) -> int:
 def random_name() -> str:
     """32 hex digits that no other process will choose."""
     return os.urandom(16).hex()
+
+
+def this_thread() -> tuple[int, int]:
+    """What tells the calling thread from all others, those of forked processes included."""
+    return os.getpid(), threading.get_ident()
 
 
 def make_folder(folder: Path, *, parents: bool = False) -> None:

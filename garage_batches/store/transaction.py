@@ -5,24 +5,25 @@ import errno
 from collections.abc import Sequence
 from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from garage_batches.batches.runs import EpisodeBatch, RunBatch
+from garage_batches.batches.runs import EpisodeBatch, no_episodes
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.store import system
-from garage_batches.store.layout import Layout
+from garage_batches.store.files import Fields, FileSet, union_of
 from garage_batches.store.manifest import (
     MANIFEST,
     Manifest,
     NewerVersionError,
+    file_sets,
     is_stored,
-    joined_infos,
-    layouts_of,
     read_manifest,
+    require_runs,
 )
-from garage_batches.store.shards import SHARD_NAME, Shard, check_sizes, remove_shard
+from garage_batches.store.parts import Part
+from garage_batches.store.shards import SHARD_NAME, Shard, check_sizes, remove_shard, write_shard
 from garage_batches.store.spec_json import spec_to_json
 from garage_batches.store.system import PathLike, failing_as, resolve
 
@@ -30,29 +31,62 @@ _LOCK = ".garage_batches.lock"
 _NEXT = ".garage_batches.next"
 
 
+class Draft(NamedTuple):
+    """What a commit is to record. Each change makes a new draft, so none is ever half made.
+
+    Attributes:
+        folder: Where shards are to be written.
+        cls: The type of the batch.
+        env_spec: Its spec. If None was given, the first that is met.
+        shards: The shards to list.
+        layout: The union of the layouts so far, or None while there are no runs.
+        admitted: The sets of files that have joined it, each mapped to a copy for shards to share.
+    """
+
+    folder: Path
+    cls: Any
+    env_spec: Any
+    shards: list[Shard]
+    layout: Fields | None
+    admitted: dict[FileSet, FileSet]
+
+    def check_spec(self, env_spec: EnvSpec) -> None:
+        """Refuse a spec other than this one's."""
+        if difference := spec_difference(self.env_spec or env_spec, env_spec):
+            raise BatchError(f"{self.folder} can hold only one spec: {difference}.", "env_spec")
+
+    def admit(self, cls: type, env_spec: EnvSpec, files: FileSet, *, fill_missing: bool) -> Self:
+        """Make room for runs of the type `cls`, or refuse infos that do not join those so far."""
+        cls = self.cls if self.layout and cls is EpisodeBatch else cls
+        if files in self.admitted:
+            return self._replace(cls=cls)
+        layouts = [self.layout, files.layout] if self.layout else [files.layout]
+        try:
+            layout = union_of(layouts, env_spec, fill_missing=fill_missing)
+        except BatchError as error:
+            message = f"The new data (batch 1) does not join {self.folder} (batch 0): {error}"
+            raise BatchError(message, error.field, error.path) from None
+        env_spec, admitted = self.env_spec or env_spec, self.admitted | {files: files}
+        return self._replace(cls=cls, env_spec=env_spec, layout=layout, admitted=admitted)
+
+    def add(self, shards: Sequence[Shard]) -> Self:
+        """List written shards too."""
+        return self._replace(shards=[*self.shards, *shards])
+
+
 class Transaction:
     """The sole right to change a folder. Readers see nothing of it until `commit`.
 
     Attributes:
-        folder: Where shards are to be written.
-        cls: The type that the next commit will record.
-        env_spec: The spec that it will record. If None was given, the first that it meets.
-        shards: The shards that it will list.
+        folder: The folder, as an absolute path.
+        start: The draft to begin from, with the runs that are there unless they are overwritten.
+        continues: Whether the folder has a manifest that stays good until something is added.
     """
 
-    def __init__(
-        self,
-        path: PathLike,
-        env_spec: EnvSpec | None,
-        *,
-        overwrite: bool,
-        fill_missing: bool = False,
-    ) -> None:
+    def __init__(self, path: PathLike, env_spec: EnvSpec | None, *, overwrite: bool) -> None:
         self.folder = resolve(path)
-        self.env_spec: Any = env_spec
-        self.cls: Any = EpisodeBatch
-        self.shards: list[Shard] = []
-        self._fill_missing = fill_missing
+        self.start = Draft(self.folder, EpisodeBatch, env_spec, [], None, {})
+        self.continues = False
         if env_spec:
             spec_to_json(env_spec)  # refuses a spec before anything is touched
         with failing_as("write", self.folder):
@@ -63,9 +97,7 @@ class Transaction:
             except BaseException:
                 system.unlock(self._lock)
                 raise
-        self._admitted: set[Layout] = set()
-        self._infos = joined_infos(layouts_of(s for s in self.shards if s.rows["step"]))
-        self._layouts: dict[Layout, Layout] = {}
+        self._may_delete = True
 
     def _begin(self, overwrite: bool) -> None:
         names = system.names_in(self.folder)
@@ -86,51 +118,37 @@ class Transaction:
                     raise
                 return
             if not overwrite:
-                require_runs(self.folder, old)
-                check_sizes(self.folder, old.shards)
-                self.check_spec(old.env_spec)
-                self.cls, self.env_spec, self.shards = old
+                self._continue(old)
         self._sweep()
 
-    def check_spec(self, env_spec: EnvSpec) -> None:
-        """Refuse a spec other than this one's."""
-        self.env_spec = self.env_spec or env_spec
-        if difference := spec_difference(self.env_spec, env_spec):
-            raise BatchError(f"{self.folder} can hold only one spec: {difference}.", "env_spec")
+    def _continue(self, old: Manifest) -> None:
+        require_runs(self.folder, old)
+        check_sizes(self.folder, old.shards)
+        self.start.check_spec(old.env_spec)
+        shards = [shard for shard in old.shards if shard.rows["step"]]
+        layouts = [files.layout for files in file_sets(shards)]
+        layout = union_of(layouts, old.env_spec) if shards else None
+        self.start = Draft(self.folder, old.cls, old.env_spec, shards, layout, {})
+        self.continues = True
 
-    def admit(self, layout: Layout) -> None:
-        """Refuse a layout whose infos cannot be joined to those so far."""
-        if layout in self._admitted:
-            return
-        try:
-            self._infos = joined_infos([layout], self._infos, fill_missing=self._fill_missing)
-        except BatchError as error:
-            message = f"The new data (batch 1) does not join {self.folder} (batch 0): {error}"
-            raise BatchError(message, error.field, error.path) from None
-        self._admitted.add(layout)
-
-    def add(self, cls: Any, shards: Sequence[Shard]) -> None:
-        """List written shards of a batch of the type `cls` in the next commit."""
-        if self.shards and not self.shards[0].rows["step"]:
-            self.shards = []  # an empty shard stands only where there is no other
-        self.cls = self.cls if self.shards and cls is EpisodeBatch else cls
-        shared = self._layouts.setdefault  # a layout takes more memory than the rest of a shard
-        self.shards += [
-            shard._replace(layout=shared(shard.layout, shard.layout)) for shard in shards
-        ]
-
-    def commit(self) -> None:
-        """Replace the manifest, atomically and durably."""
-        data = Manifest(self.cls, self.env_spec, self.shards).encode()
+    def commit(self, cls: type, env_spec: EnvSpec, shards: list[Shard]) -> None:
+        """Replace the manifest, atomically and durably. An empty shard stands for no shards."""
+        shards = shards or [write_shard(self.folder, [Part.of(no_episodes(env_spec))])]
+        data = Manifest(cls, env_spec, shards).encode()
         with failing_as("write", self.folder / MANIFEST):
             system.write_file(self.folder / _NEXT, [data])
             system.replace(self.folder / _NEXT, self.folder / MANIFEST)
 
     def close(self) -> None:
-        """Delete the shards that the manifest on disk does not list, and let the next writer in."""
+        """Delete the shards that the manifest on disk does not list, and let the next writer in.
+
+        A call that was interrupted can be repeated.
+        """
         try:
-            self._sweep()
+            if self._may_delete:
+                self._sweep()
         finally:
+            self._may_delete = False  # from here on, unlisted shards may be the next writer's
             with failing_as("unlock", self.folder):
                 system.unlock(self._lock)
 
@@ -159,12 +177,3 @@ def _lock(folder: Path) -> FileIO:
             f"Cannot lock {folder}: {error.strerror}. A writer needs a file system with flock. "
             "Write to a local disk, and copy the folder afterwards."
         ) from error
-
-
-def require_runs(folder: Path, manifest: Manifest) -> None:
-    """Refuse a folder that holds transitions or a segment."""
-    if not issubclass(manifest.cls, RunBatch):
-        raise StorageError(
-            f"{folder} holds a {manifest.cls.__name__}, but this needs runs: an EpisodeBatch or a "
-            "TrajectoryBatch. load() reads any type."
-        )

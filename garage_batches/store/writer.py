@@ -1,28 +1,23 @@
 """Saving a batch at once, or a data set bit by bit."""
 
 import contextlib
+import math
 import warnings
-from typing import Any, Self
+import weakref
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, Self
 
 from garage_batches.batches.base import BatchBase
-from garage_batches.batches.concatenate import join_all
 from garage_batches.batches.constructor import on_host
-from garage_batches.batches.runs import (
-    EpisodeBatch,
-    RunBatch,
-    TrajectoryBatch,
-    no_episodes,
-    size_in_bytes,
-    split_runs,
-)
+from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.core.arguments import type_of
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import DataWarning, StorageError
-from garage_batches.store.layout import take_apart
 from garage_batches.store.manifest import TYPES
-from garage_batches.store.shards import write_shard
-from garage_batches.store.system import PathLike
-from garage_batches.store.transaction import Transaction
+from garage_batches.store.parts import Part, group
+from garage_batches.store.shards import Shard, write_shard
+from garage_batches.store.system import PathLike, this_thread
+from garage_batches.store.transaction import Draft, Transaction
 
 SHARD_BYTES = 1 << 27
 # Each waiting batch costs some kilobytes of Python objects, however small its arrays are.
@@ -42,12 +37,34 @@ def save(batch: BatchBase[Any, Any, Any], path: PathLike) -> None:
     cls = next((cls for cls in TYPES.values() if isinstance(batch, cls)), None)
     if cls is None:
         raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.")
-    batch = on_host(batch)
-    take_apart(batch)  # refuses objects before anything is touched
-    parts = split_runs(batch, SHARD_BYTES) if isinstance(batch, RunBatch) else [batch]
+    part = Part.of(on_host(batch))  # refuses objects before anything is touched
+    limit = SHARD_BYTES if isinstance(batch, RunBatch) else math.inf
     with contextlib.closing(Transaction(path, batch.env_spec, overwrite=True)) as transaction:
-        transaction.add(cls, [write_shard(transaction.folder, part) for part in parts])
-        transaction.commit()
+        transaction.commit(cls, batch.env_spec, _write(transaction.folder, [part], limit))
+
+
+def _write(folder: Path, parts: list[Part], shard_bytes: float) -> list[Shard]:
+    return [write_shard(folder, members) for members in group(parts, shard_bytes)]
+
+
+class _Accepted(NamedTuple):
+    """All that a writer has accepted. It is replaced in one assignment, which no interrupt tears.
+
+    Attributes:
+        draft: What is in shards.
+        runs: The number of runs, in shards or not.
+        steps: Likewise.
+        parts: The first `waiting` of these are not in shards yet. Any more were never accepted.
+        waiting: Their number.
+        waiting_bytes: Their size.
+    """
+
+    draft: Draft
+    runs: int
+    steps: int
+    parts: list[Part]
+    waiting: int = 0
+    waiting_bytes: int = 0
 
 
 class DatasetWriter:
@@ -78,20 +95,18 @@ class DatasetWriter:
         require_spec(env_spec)
         if not shard_bytes >= 1:
             raise ValueError(f"shard_bytes must be at least 1, but is {shard_bytes}.")
-        self._transaction = Transaction(
-            path, env_spec, overwrite=overwrite, fill_missing=fill_missing
-        )
-        self._overwrite, self._shard_bytes = overwrite, shard_bytes
-        self._waiting: list[RunBatch] = []
-        self._waiting_bytes = 0
-        self._whole = True
+        self._overwrite, self._fill_missing = overwrite, fill_missing
+        self._shard_bytes = shard_bytes
+        self._transaction = Transaction(path, env_spec, overwrite=overwrite)
+        start = self._transaction.start
+        runs, steps = (sum(s.rows[axis] for s in start.shards) for axis in ("run", "step"))
+        self._accepted = _Accepted(start, runs, steps, [])
+        self._committed = self._accepted if self._transaction.continues else None
+        self._entered_by: object = None
         self._closed = False
-        shards = self._transaction.shards
-        self._runs, self._steps = (sum(s.rows[axis] for s in shards) for axis in ("run", "step"))
-        self._changed = not shards
-        if self._changed and not overwrite:
+        if not overwrite:
             try:
-                self.flush()
+                self.flush()  # a new folder can be read at once
             except BaseException:
                 self._close(flush=False)
                 raise
@@ -107,80 +122,100 @@ class DatasetWriter:
                 f"append() takes an EpisodeBatch or a TrajectoryBatch, not a {type_of(batch)}"
                 ". A segment has to_trajectories(), and save() stores a batch of any type."
             )
-        self._transaction.check_spec(batch.env_spec)
+        self._accepted.draft.check_spec(batch.env_spec)
         if not len(batch):
             return
-        runs = on_host(batch.to_trajectories() if isinstance(batch, EpisodeBatch) else batch)
-        self._transaction.admit(take_apart(runs)[0])
-        whole = isinstance(batch, EpisodeBatch)
-        size = size_in_bytes(runs)
-        if self._waiting_bytes + size > self._shard_bytes or len(self._waiting) >= _MAX_WAITING:
+        part = Part.of(on_host(batch))
+        size = part.size
+        full = self._accepted.waiting_bytes + size > self._shard_bytes
+        if full or self._accepted.waiting >= _MAX_WAITING:
             self._write_waiting()
+        draft, runs, steps, parts, waiting, waiting_bytes = self._accepted
+        cls = EpisodeBatch if isinstance(batch, EpisodeBatch) else TrajectoryBatch
+        draft = draft.admit(cls, batch.env_spec, part.files, fill_missing=self._fill_missing)
+        runs, steps = runs + len(batch), steps + batch.num_steps
         if size > self._shard_bytes:
-            self._write(split_runs(runs, self._shard_bytes), whole)
+            draft = draft.add(_write(draft.folder, [part], self._shard_bytes))
         else:
-            self._whole &= whole
-            self._waiting_bytes += size
-            self._waiting.append(runs)
-        self._runs, self._steps = self._runs + len(runs), self._steps + runs.num_steps
-        self._changed = True
+            parts[waiting:] = [part._replace(files=draft.admitted[part.files])]
+            waiting, waiting_bytes = waiting + 1, waiting_bytes + size
+        self._accepted = _Accepted(draft, runs, steps, parts, waiting, waiting_bytes)
 
     def flush(self) -> None:
         """Commit what was appended. Each flush ends a shard. One that failed may be tried again."""
         self._check_open()
-        if self._changed:
+        if self._accepted is not self._committed:
             self._write_waiting()
-            if not self._transaction.shards:
-                self._write([no_episodes(self._transaction.env_spec)], whole=True)
-            self._transaction.commit()
-            self._changed = False
+            draft = self._accepted.draft
+            self._transaction.commit(draft.cls, draft.env_spec, draft.shards)
+            self._committed = self._accepted
 
     def close(self) -> None:
-        """Flush, and let the next writer in. Closing again does nothing."""
+        """Flush, and let the next writer in. A first Ctrl-C is raised only once that is done.
+
+        Closing again finishes whatever an interrupt left undone, and otherwise does nothing.
+        """
         self._close(flush=True)
 
     @property
     def num_steps(self) -> int:
         """The number of steps so far, flushed or not."""
-        return self._steps
+        return self._accepted.steps
 
     def __len__(self) -> int:
-        return self._runs
+        return self._accepted.runs
 
     def __enter__(self) -> Self:
+        self._entered_by = this_thread()
+        # For the end of the program, when `__del__` comes too late to write anything.
+        weakref.finalize(self, _at_exit, weakref.ref(self))
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._close(flush=error_type is None or not self._overwrite)
 
     def __del__(self) -> None:
-        if getattr(self, "_changed", False) and not self._closed:
+        if getattr(self, "_closed", True):
+            return
+        self._end_block()
+        if not self._closed and self._accepted is not self._committed:
             lost = f"What it had not flushed is not in {self._transaction.folder}"
             warnings.warn(f"A DatasetWriter was never closed. {lost}.", DataWarning, stacklevel=2)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("A DatasetWriter holds its folder's lock, and cannot be pickled or copied.")
 
+    def _end_block(self) -> None:
+        """Do the work of `__exit__`, if an interrupt came before that could handle one."""
+        if self._entered_by == this_thread() and not self._overwrite:
+            self._close(flush=True)
+
     def _close(self, *, flush: bool) -> None:
-        if not self._closed:
-            try:
-                if flush:
-                    self.flush()
-            finally:
-                self._closed, self._waiting = True, []
-                self._transaction.close()
+        try:
+            self._finish(flush)
+        except BaseException as error:
+            # A failed write is the caller's to hear of. An interrupted one is taken up again.
+            self._finish(flush and not isinstance(error, Exception))
+            raise
+
+    def _finish(self, flush: bool) -> None:
+        if flush and not self._closed:
+            self.flush()
+        self._closed = True
+        self._accepted.parts.clear()
+        self._transaction.close()
 
     def _check_open(self) -> None:
         if self._closed:
             raise StorageError(f"The writer of {self._transaction.folder} is closed.")
 
     def _write_waiting(self) -> None:
-        if self._waiting:
-            shard = write_shard(self._transaction.folder, join_all(self._waiting))
-            # Emptied first, so that an interrupt between the two cannot list the runs twice.
-            whole, self._whole, self._waiting, self._waiting_bytes = self._whole, True, [], 0
-            self._transaction.add(EpisodeBatch if whole else TrajectoryBatch, [shard])
+        draft, runs, steps, parts, waiting, _ = self._accepted
+        if waiting:
+            shards = _write(draft.folder, parts[:waiting], self._shard_bytes)
+            self._accepted = _Accepted(draft.add(shards), runs, steps, [])
 
-    def _write(self, parts: list[Any], whole: bool) -> None:
-        shards = [write_shard(self._transaction.folder, part) for part in parts]
-        self._transaction.add(EpisodeBatch if whole else TrajectoryBatch, shards)
+
+def _at_exit(reference: "weakref.ref[DatasetWriter]") -> None:
+    if (writer := reference()) is not None:
+        writer._end_block()

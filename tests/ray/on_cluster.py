@@ -87,6 +87,13 @@ def test_every_space_and_differing_infos_pass_through(tmp_path):
     assert gb.load(tmp_path / "copy") == gb.TrajectoryBatch.concatenate(*parts, fill_missing=True)
 
 
+def test_signed_and_unsigned_64_bit_integers_pass_through(tmp_path):
+    seeds = [np.int64([2**62 + 1, 0]), np.uint64([2**63 + 5, 1])]
+    source = write_shards(tmp_path, [two_episodes(episode_infos={"seed": x}) for x in seeds])
+    found = gathered(gbr.read_dataset(source)).episode_infos_by_episode["seed"]
+    assert found.tolist() == [2**62 + 1, 0, 2**63 + 5, 1]
+
+
 def test_both_nodes_map_and_slow_blocks_keep_their_place(source, tmp_path):
     def double(batch):
         assert_frozen(batch)

@@ -34,6 +34,13 @@ def test_rows_of_both_types_and_with_other_infos_join():
     assert joined.env_infos["_x"].tolist() == [False] * 7 + [True] * 7
 
 
+def test_rows_keep_64_bit_integers_beside_floats():
+    seeds = [[2**62 + 1, 3], [1.0, 2.0]]
+    tables = [rows.to_table(two_episodes(episode_infos={"seed": x})) for x in seeds]
+    joined = rows.to_batch(pa.concat_tables(tables))
+    assert joined.episode_infos_by_episode["seed"].tolist() == [2**62 + 1, 3, 1, 2]
+
+
 def test_rows_that_were_tampered_with_are_refused():
     table = rows.to_table(two_episodes())
     with pytest.raises(ValueError, match="no column 'data'"):

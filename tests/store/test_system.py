@@ -104,6 +104,13 @@ def test_a_forked_child_does_not_keep_a_closed_writers_lock(tmp_path):
     assert gb.load(tmp_path) == EPISODES
 
 
+def test_an_interrupted_look_for_readers_does_not_lock_them_out(tmp_path):
+    for interrupt in at_every_line():
+        with interrupt:
+            system.require_unpinned(tmp_path)
+        system.require_unpinned(tmp_path)
+
+
 def test_a_replaced_file_keeps_its_mode(tmp_path):
     (file := tmp_path / "a").write_text("old")
     file.chmod(0o600)

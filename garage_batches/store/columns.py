@@ -1,0 +1,174 @@
+"""Mapped columns: one leaf of any number of shards, gathered from as if it were one array.
+
+The files of each dtype get one stretch of address space, and each is mapped into it, when first
+needed, at a multiple of the row size. A gather is then a single `take`, and no file stays open.
+Threads need no lock: two that map the same file at once put the same pages in the same place.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.core.arrays import Rows, offsets_of
+from garage_batches.core.layout import RowType
+from garage_batches.store import system
+from garage_batches.store.files import ArrayFile
+from garage_batches.store.shards import Shard, open_array
+
+
+class ShardAxis:
+    """Where each shard's rows begin on one axis. `starts` ends with the number of rows."""
+
+    def __init__(self, folder: Path, shards: Sequence[Shard], axis: str) -> None:
+        self.folder, self.shards = folder, shards
+        self.starts = offsets_of([shard.rows[axis] for shard in shards])
+        self._last: tuple[object, Any] = (None, None)
+
+    def owners(self, rows: Rows) -> Rows:
+        """The shard of each row. Samplers ask about the same rows for one leaf after another."""
+        key = (rows.shape, rows.dtype, rows.tobytes()) if rows.size <= 1 << 16 else None
+        known, owners = self._last
+        if key is None or key != known:
+            owners = self.starts[1:].searchsorted(rows, "right")
+            self._last = (key, key and owners)
+        return owners  # type: ignore[no-any-return]
+
+    def open(self, shard: int, file: ArrayFile) -> contextlib.AbstractContextManager[FileIO]:
+        """Open a file of the shard with this number, at its first row."""
+        path = f"{self.folder}/{self.shards[shard].name}/{file.name}"
+        return open_array(path, file, int(self.starts[shard + 1] - self.starts[shard]))
+
+
+class MappedColumn:
+    """One leaf, in the `row_type` that holds it in every shard. Rows are always copied.
+
+    `sources` has, for each shard, its `ArrayFile`, or else the value that fills its rows.
+    """
+
+    def __init__(self, axis: ShardAxis, row_type: RowType, sources: Sequence[Any]) -> None:
+        self.dtype, self.shape = row_type.dtype, (int(axis.starts[-1]), *row_type.shape)
+        self._axis, self._row_type, self._sources = axis, row_type, sources
+        kinds: dict[Any, int] = {}
+        self._kinds = np.array([kinds.setdefault(source, len(kinds)) for source in sources])
+        self._shifts = np.zeros(len(sources), np.int64)  # from a row to its slot in a `_Stretch`
+        self._unmapped = np.zeros(len(sources), bool)
+        self._stretches: dict[int, _Stretch] = {}
+        for kind, shards in _positions(self._kinds):
+            if isinstance(file := sources[shards[0]], ArrayFile):
+                starts = axis.starts[shards]
+                self._stretches[kind] = _Stretch(file, axis.starts[shards + 1] - starts)
+                self._shifts[shards] = self._stretches[kind].slots - starts
+                self._unmapped[shards] = True
+        alike = len(kinds) == len(self._stretches) == 1 and sources[0].row_type == row_type
+        self._only = self._stretches[0] if alike else None
+        self._all_mapped = False
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        """A slice of rows, or those at indices of any shape, in a new array."""
+        if isinstance(rows, slice):
+            return self._take_slice(*rows.indices(self.shape[0])[:2])
+        if not (self._all_mapped or self._map(self._axis.owners(rows))):
+            return self._take_by_shard(rows)
+        if self._only is None or not rows.size:
+            return self._take_by_kind(rows)
+        if len(self._sources) > 1:
+            rows = rows + self._shifts.take(self._axis.owners(rows))
+        return self._only.file.restore(self._only.rows.take(rows, 0), self._axis.folder)
+
+    def _take_slice(self, start: int, stop: int) -> NDArray[Any]:
+        x, starts = self._row_type.zeros((stop - start,)), self._axis.starts
+        first, last = starts.searchsorted([start, stop - 1], "right") - 1
+        shards = np.arange(first, last + 1 if stop > start else first)
+        self._map(shards)
+        for shard in shards.tolist():
+            low, high = max(start, starts[shard]), min(stop, starts[shard + 1])
+            within = slice(low - starts[shard], high - starts[shard])
+            self._copy(shard, within, x, slice(low - start, high - start))
+        return x  # type: ignore[no-any-return]
+
+    def _take_by_kind(self, rows: Rows) -> NDArray[Any]:
+        """Where shards differ in dtype, or lack the leaf."""
+        owners = self._axis.owners(rows).ravel()
+        x, slots = self._row_type.zeros((rows.size,)), rows.ravel() + self._shifts.take(owners)
+        for kind, at in _positions(self._kinds.take(owners)):
+            if stretch := self._stretches.get(kind):
+                x[at] = stretch.file.restore(stretch.rows.take(slots[at], 0), self._axis.folder)
+            elif fill := self._sources[owners[at[0]]]:
+                x[at] = fill
+        return x.reshape(*rows.shape, *self.shape[1:])  # type: ignore[no-any-return]
+
+    def _take_by_shard(self, rows: Rows) -> NDArray[Any]:
+        """Past the system's limits, where some files cannot stay mapped."""
+        x, flat = self._row_type.zeros((rows.size,)), rows.ravel()
+        for shard, at in _positions(self._axis.owners(rows).ravel()):
+            self._copy(shard, flat[at] - self._axis.starts[shard], x, at)
+        return x.reshape(*rows.shape, *self.shape[1:])  # type: ignore[no-any-return]
+
+    def _copy(self, shard: int, rows: slice | Rows, x: NDArray[Any], at: slice | Rows) -> None:
+        """Copy rows of one shard into the zeros `x[at]`, mapping its file for now if need be."""
+        source, start = self._sources[shard], self._axis.starts[shard]
+        if not isinstance(source, ArrayFile):
+            if source:
+                x[at] = source
+            return
+        if self._unmapped[shard]:
+            shape = (self._axis.starts[shard + 1] - start, *source.stored.shape)
+            with self._axis.open(shard, source) as file:
+                stored = np.ndarray(shape, source.stored.dtype, system.map_file(file), file.tell())
+        else:
+            stored = self._stretches[self._kinds[shard]].rows[start + self._shifts[shard] :]
+        x[at] = source.restore(stored[rows], self._axis.folder)
+
+    def _map(self, shards: Rows) -> bool:
+        """Map the files of these shards as far as the limits allow, and say whether all are."""
+        wanted = shards[self._unmapped.take(shards)]
+        for shard in np.unique(wanted).tolist() if len(wanted) else ():
+            stretch = self._stretches[self._kinds[shard]]
+            if stretch.rows is None or not system.can_map():
+                return False
+            with self._axis.open(shard, self._sources[shard]) as file:
+                stretch.place(file, int(self._axis.starts[shard] + self._shifts[shard]))
+            self._unmapped[shard] = False
+        if len(wanted) and not self._unmapped.any():
+            self._all_mapped = True
+        return True
+
+
+class _Stretch:
+    """Address space for files like `file`, of so many rows each.
+
+    Attributes:
+        rows: A view of it, or None if the system has no room.
+        slots: Where each file's first row is in that view.
+    """
+
+    def __init__(self, file: ArrayFile, counts: Rows) -> None:
+        self.file, header, row_bytes = file, len(file.header(0)), file.stored.row_bytes
+        # Each file starts on a page, and has room for its header.
+        unit = system.PAGE_BYTES // math.gcd(system.PAGE_BYTES, row_bytes)
+        spare = header // max(row_bytes, 1) + 1
+        offsets = offsets_of(-(-(counts + spare) // unit) * unit)
+        self.slots, size = offsets[:-1], int(offsets[-1])
+        self.rows: Any = None
+        with contextlib.suppress(OSError, OverflowError):
+            self._space = system.AddressSpace(header + size * row_bytes)
+            shape = (size, *file.stored.shape)
+            self.rows = np.ndarray(shape, file.stored.dtype, self._space.memory, header)
+
+    def place(self, file: FileIO, slot: int) -> None:
+        """Map a file whose size was checked, so that its first row is `rows[slot]`."""
+        if self.file.stored.row_bytes:
+            self._space.place(file, slot * self.file.stored.row_bytes)
+
+
+def _positions(keys: NDArray[Any]) -> Iterator[tuple[int, Rows]]:
+    """Each distinct key, with its positions in order."""
+    order = keys.argsort(kind="stable")
+    for at in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else ():
+        yield int(keys[at[0]]), at

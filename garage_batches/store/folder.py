@@ -1,0 +1,178 @@
+"""A stored folder of runs, open for reading: its layout, its run index and its columns."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.batches.runs import TrajectoryBatch
+from garage_batches.core.arrays import Rows
+from garage_batches.core.errors import StorageError
+from garage_batches.core.layout import RowType, filled
+from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.run_index import RunIndex, endings_of
+from garage_batches.core.schema import Field, schema
+from garage_batches.core.step_type import FIRST, TIMEOUT
+from garage_batches.core.table import Table, missing_finals
+from garage_batches.store import system
+from garage_batches.store.columns import MappedColumn, ShardAxis
+from garage_batches.store.files import ArrayFile, Fields, union_of
+from garage_batches.store.manifest import (
+    MANIFEST,
+    file_sets,
+    is_stored,
+    read_manifest,
+    require_runs,
+)
+from garage_batches.store.shards import Shard, check_sizes, read_array, read_shards, read_widened
+
+
+def pin_stored(folder: Path) -> system.Pin:
+    """Keep writers from deleting a folder's shards. What is not in our format is refused."""
+    with system.failing_as("read", folder):
+        if system.exists(folder) and not (system.exists(folder / MANIFEST) or is_stored(folder)):
+            raise StorageError(
+                f"{folder} is not a folder with a {MANIFEST}. read() takes other libraries' "
+                "formats, and garage-batches convert stores them."
+            )
+        return system.Pin(folder)
+
+
+class StoredFolder:
+    """The runs that a folder's manifest lists now, or those in its first `count` shards.
+
+    Only the manifest and the sizes of the files are read at first. The shards stay on disk until
+    it is closed or collected.
+    """
+
+    def __init__(self, path: system.PathLike, count: int | None = None) -> None:
+        self.path = system.resolve(path)
+        self._pin = pin_stored(self.path)
+        try:
+            manifest = read_manifest(self.path)
+            require_runs(self.path, manifest)
+            check_sizes(self.path, manifest.shards)
+        except BaseException:
+            self._pin.release()
+            raise
+        self.cls, self.env_spec, self.shards = (
+            manifest.cls,
+            manifest.env_spec,
+            manifest.shards[:count],
+        )
+        self.rows = {axis: sum(s.rows[axis] for s in self.shards) for axis in ("step", "run")}
+
+    @functools.cached_property
+    def layout(self) -> Fields:
+        """The union of the shards' layouts. Values are read only where a cast might change them."""
+        first, *others = file_sets(self.shards)
+        if not others:
+            return union_of([first.layout], self.env_spec)
+        self.check_open()
+        return union_of([self._unread(shard) for shard in self.shards], self.env_spec)
+
+    @functools.cached_property
+    def lengths(self) -> Rows:
+        """The number of steps in each run."""
+        parts = []
+        for shard in self.shards:
+            lengths, steps = self.read(shard, "lengths").astype(np.int64), shard.rows["step"]
+            if lengths.sum() != steps or ((lengths < 1) | (lengths > steps)).any():
+                message = f"its lengths are not positive numbers that sum to its {steps} steps"
+                raise StorageError(f"{self.path / shard.name} is damaged: {message}.")
+            parts.append(lengths)
+        return np.concatenate(parts)
+
+    def read(self, shard: Shard, name: str) -> NDArray[Any]:
+        """One shard's part of a field that is a single array, with its checksum checked."""
+        self.check_open()
+        (field,) = (field for field in shard.files.fields if field.name == name)
+        return read_array(self.path, [shard], field.axis, shard.files.nests[name])
+
+    def table(self) -> Table:
+        """A new table of mapped columns. Its maps last for as long as it does."""
+        self.check_open()
+        columns: dict[str, dict[str, Nest]] = {}
+        for axis in self.rows:
+            shards = ShardAxis(self.path, self.shards, axis)
+            fields = [f for f in schema(TrajectoryBatch) if f.axis == axis and f.name != "lengths"]
+            columns[axis] = {field.name: self._columns(shards, field) for field in fields}
+        steps, runs = columns["step"], columns["run"]
+        last_types = steps["step_types"].take(self.lengths.cumsum() - 1)
+        if ((last_types < FIRST) | (last_types > TIMEOUT)).any():
+            raise StorageError(f"{self.path} is damaged: its step_types are not all from 0 to 3.")
+        index = RunIndex.end_to_end(
+            self.lengths,
+            endings_of(last_types),
+            runs.pop("from_reset").take(slice(None)),
+            missing_finals(runs["episode_infos_by_episode"]),
+        )
+        return Table(self.env_spec, index, steps, runs)
+
+    def batches(self) -> Iterator[Any]:
+        """The runs of each shard in turn, fully checked and in `layout`."""
+        for shard in self.shards:
+            self.check_open()
+            yield from read_widened(self.path, self.cls, self.env_spec, self.layout, shard)
+
+    def verify(self) -> None:
+        """Check each shard as it is stored. That their layouts join is a check of the manifest."""
+        for shard in self.shards:
+            self.check_open()
+            read_shards(self.path, self.cls, self.env_spec, [shard])
+
+    def close(self) -> None:
+        """Let writers delete replaced shards."""
+        self._pin.release()
+
+    def check_open(self) -> None:
+        """Refuse to read once the shards may be gone."""
+        if not self._pin.release.alive:
+            raise StorageError(f"This Dataset of {self.path} is closed.")
+
+    def _columns(self, axis: ShardAxis, field: Field) -> Nest:
+        if (layout := self.layout[field.name]) is None:
+            return None
+        absent = {} if field.holds == "infos" else field.default
+        sets = file_sets(self.shards)
+        number = {files: index for index, files in enumerate(sets)}
+        numbers = [number[shard.files] for shard in self.shards]
+
+        def column(row_type: RowType, *sources: Any) -> MappedColumn:
+            return MappedColumn(axis, row_type, [sources[number] for number in numbers])
+
+        nests = [filled(files.nests.get(field.name, absent), layout) for files in sets]
+        return map_leaves(column, layout, *nests)
+
+    def _unread(self, shard: Shard) -> Fields:
+        return dict(shard.files.layout) | {
+            field.name: map_leaves(
+                functools.partial(_UnreadFile, self.path, shard, field.axis), nest
+            )
+            for field, nest in shard.files.by_field()
+        }
+
+
+@attrs.frozen
+class _UnreadFile:
+    """One file of one shard as a column, so that `union` reads one shard's values at a time."""
+
+    folder: Path
+    shard: Shard
+    axis: str
+    file: ArrayFile
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.shard.rows[self.axis], *self.file.stored.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.file.row_type.dtype
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        return read_array(self.folder, [self.shard], self.axis, self.file)[rows]
