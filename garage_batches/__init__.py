@@ -15,8 +15,8 @@ from garage_batches.collect.replay import ReplayBuffer
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError
 from garage_batches.core.step_type import StepType
-from garage_batches.formats.reading import read
-from garage_batches.formats.writing import write
+from garage_batches.formats.reader import read
+from garage_batches.formats.writer import write
 from garage_batches.sampling.minibatches import minibatches, sequence_minibatches, train_val_split
 from garage_batches.sampling.transitions import TransitionSampler, n_step
 from garage_batches.sampling.windows import WindowSampler

@@ -2,30 +2,25 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.audit.findings import (
-    NOWHERE,
-    Chunk,
-    Finding,
-    Findings,
-    Places,
-    later,
-    marked,
-    misfits,
-    missing_finals,
-    recorded_leaves,
-)
+from garage_batches.audit.findings import NOWHERE, Finding, Findings, Places, later
 from garage_batches.audit.statistics import Statistics
+from garage_batches.audit.values import (
+    Chunk,
+    extreme_values,
+    invalid_values,
+    recorded_leaves,
+    repeated_finals,
+)
 from garage_batches.batches.runs import RunBatch
-from garage_batches.core.errors import place
 from garage_batches.core.nest import leaves
-from garage_batches.core.step_type import TERMINAL, TIMEOUT
+from garage_batches.core.run_index import Ending
 
 # A run's pace is the longest of this many steps before its end.
 _RECENT = 8
@@ -67,7 +62,8 @@ class Audit:
     def of(cls, batch: RunBatch[Any, Any, Any], origins: Places | None = None) -> Self:
         """Audit a batch of numpy arrays. Without `origins`, `merge` numbers its runs and rows."""
         chunk = Chunk.of(batch) if origins is None else Chunk(batch, origins)
-        found = Findings([*misfits(chunk), *missing_finals(chunk), *_extremes(chunk)])
+        repeated = repeated_finals(chunk.at_ends(batch._table.index.missing_finals))
+        found = Findings([*invalid_values(chunk), *repeated, *extreme_values(chunk)])
         edges = _edges(batch)
         carries_on = np.zeros(len(batch), bool)
         carries_on[1:] = edges.part(slice(-1)).lead_to(edges.first[1:])
@@ -127,12 +123,12 @@ class Audit:
 
     def _piled_up(self) -> tuple[str, NDArray[np.bool_]]:
         lengths, endings = self.statistics.lengths, self.statistics.endings
-        terminated = endings == TERMINAL
+        terminated = endings == Ending.TERMINATED
         length = lengths[terminated].max(initial=0)
         runs = terminated & (lengths == length)
         count, total = int(runs.sum()), int(terminated.sum())
         # Some terminations at the longest length are chance, if the time limit is marked as such.
-        pile = count >= max(3, total / 10) and not (endings == TIMEOUT).any()
+        pile = count >= max(3, total / 10) and not (endings == Ending.TIMED_OUT).any()
         message = (
             f"{count:,} of the {total:,} terminations come after exactly {length:,} steps, and "
             "none later. That looks like a time limit, after which the value is not zero."
@@ -140,13 +136,10 @@ class Audit:
         return message, runs & (pile or count == total > 1)
 
     def _carried_on(self) -> tuple[str, NDArray[np.bool_]]:
-        followed = self.statistics.endings == TIMEOUT
+        followed = self.statistics.endings == Ending.TIMED_OUT
         followed[-1:] = False
         runs = followed & np.roll(self._carries_on, -1)
-        message = (
-            "After a time-out the observations carry straight on, so there was no reset. If the "
-            "time-outs of a flat file are wrong, read it with ends='terminals'."
-        )
+        message = "After a time-out the observations carry straight on, so there was no reset."
         # A random reset lands next to the last observation now and then.
         return message, runs & (runs.sum() >= followed.sum() / 4)
 
@@ -156,20 +149,8 @@ class Audit:
         return "An episode has the same observations, actions and rewards as an earlier one.", runs
 
 
-def _extremes(chunk: Chunk) -> Iterator[Finding]:
-    for field, path, _, x in recorded_leaves(chunk):
-        if x.dtype.kind == "f":
-            message = f"{place(field.name, path)} holds infinity."
-            like = Finding("warning", "infinite", message, path=path)
-            yield from marked(chunk, field, np.isinf(x), like)
-    limit = chunk.batch.env_spec.max_episode_length
-    if limit and (long := chunk.batch.lengths > limit).any():
-        message = f"An episode is longer than max_episode_length, which is {limit:,}."
-        yield Finding("warning", "longer-than-limit", message, chunk.at_ends(long))
-
-
 def _edges(batch: RunBatch[Any, Any, Any]) -> _Edges:
-    starts, stops = batch._offsets[:-1], batch._offsets[1:]
+    starts, lasts = batch._table.index.firsts, batch._table.index.lasts
 
     def flat(nest: Any, rows: NDArray[np.int64]) -> NDArray[np.float64]:
         numbers = [x for _, x in sorted(leaves(nest), key=lambda pair: str(pair[0]))]
@@ -180,16 +161,16 @@ def _edges(batch: RunBatch[Any, Any, Any]) -> _Edges:
     with np.errstate(all="ignore"):
         last = after = flat(batch.last_observations, np.arange(len(batch)))
         pace = np.zeros(len(batch))
-        for back in range(1, _RECENT + 1):
-            before = flat(batch.observations, np.maximum(stops - back, starts))
+        for back in range(_RECENT):
+            before = flat(batch.observations, np.maximum(lasts - back, starts))
             pace, after = np.maximum(pace, np.linalg.norm(after - before, axis=1)), before
         return _Edges(flat(batch.observations, starts), last, pace)
 
 
 def _digests(batch: RunBatch[Any, Any, Any]) -> NDArray[np.uint64]:
-    arrays = [x for f, _, _, x in recorded_leaves(Chunk(batch, NOWHERE)) if f.axis == "step"]
+    arrays = [x for f, _, _, x in recorded_leaves(batch) if f.axis == "step"]
     digests = bytearray()
-    for start, stop in itertools.pairwise(batch._offsets.tolist()):
+    for start, stop in itertools.pairwise(batch._table.index.offsets.tolist()):
         digest = hashlib.sha1(usedforsecurity=False)
         for x in arrays:
             rows = x[start:stop]

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.runs import RunBatch
-from garage_batches.core.step_type import MID, TERMINAL, TIMEOUT
+from garage_batches.core.run_index import Ending
 
-ENDINGS = {"terminated": TERMINAL, "timed_out": TIMEOUT, "cut": MID}
+ENDINGS = {"terminated": Ending.TERMINATED, "timed_out": Ending.TIMED_OUT, "cut": Ending.CUT}
 
 
 @attrs.frozen(eq=False)
@@ -21,7 +21,7 @@ class Statistics:
     Attributes:
         lengths: Each run's number of steps.
         returns: The undiscounted sum of each run's rewards.
-        endings: TERMINAL, TIMEOUT, or MID for a run that was cut.
+        endings: Each run's `Ending`.
     """
 
     lengths: NDArray[np.int64] = attrs.Factory(lambda: np.zeros(0, np.int64))
@@ -31,9 +31,9 @@ class Statistics:
     @classmethod
     def of(cls, batch: RunBatch[Any, Any, Any]) -> Self:
         """Measure a batch of numpy arrays."""
-        endings = np.maximum(batch.step_types[batch._offsets[1:] - 1], MID).astype(np.int8)
+        index = batch._table.index
         with np.errstate(all="ignore"):
-            return cls(np.diff(batch._offsets), batch.total_rewards, endings)
+            return cls(index.lengths, batch.total_rewards, index.endings)
 
     @classmethod
     def merge(cls, parts: Iterable[Self]) -> Self:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from garage_batches.cli.arguments import parser
 from garage_batches.cli.terminal import WrongCall, complain
 from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError
+from garage_batches.formats.errors import interruptible
 
 __all__ = ["main"]
 
@@ -23,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("default", category)
         warnings.showwarning = lambda message, *_, **__: complain("warning", message)
         try:
-            status: int = arguments.run(arguments)
+            with interruptible():
+                status: int = arguments.run(arguments)
             sys.stdout.flush()
         except BrokenPipeError:  # as in `check | head`; Python would flush once more on exit
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

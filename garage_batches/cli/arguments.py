@@ -5,10 +5,9 @@ import functools
 from typing import NoReturn
 
 import garage_batches
-from garage_batches.cli import inspecting, producing
+from garage_batches.cli import outputs, reports
 from garage_batches.cli.terminal import complain
-from garage_batches.formats.detecting import FORMATS
-from garage_batches.formats.writing import WRITABLE
+from garage_batches.formats.registry import FORMATS, by_suffix, writable
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,7 +28,7 @@ def parser() -> argparse.ArgumentParser:
     root.add_argument("--version", action="version", version=garage_batches.__version__)
     commands = root.add_subparsers(required=True, metavar="COMMAND")
     subparsers = []
-    for run in (inspecting.info, inspecting.check, producing.convert, producing.collect):
+    for run in (reports.info, reports.check, outputs.convert, outputs.collect):
         subparsers.append(
             commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         )
@@ -44,7 +43,7 @@ def parser() -> argparse.ArgumentParser:
             metavar="SRC" if command is convert else "PATH",
             help="a file, a folder or a local Minari id",
         )
-        add("--format", choices=FORMATS, help="the format to read (default: told by its keys)")
+        add("--format", choices=FORMATS, help="the format to read (default: detected)")
         add("--env", metavar="ENV_ID", help="take spaces and time limit from this environment")
         add("--ends", choices=["terminals", "timeouts"], help="split a flat file at this flag only")
     for command in (info, check):
@@ -67,9 +66,11 @@ def parser() -> argparse.ArgumentParser:
     add("--policy", metavar="module:name", help="gives an observation's action (default: random)")
     add("--seed", type=functools.partial(_at_least, 0), metavar="S", help="makes a run repeatable")
 
+    default = ", ".join(f"{name} for {suffix}" for suffix, name in by_suffix().items())
     for command in (convert, collect):
-        default = "d4rl for .hdf5 and .h5, parquet for .parquet, else dataset"
-        command.add_argument("--to", choices=WRITABLE, help=f"the format (default: {default})")
+        command.add_argument(
+            "--to", choices=writable(), help=f"the format (default: {default}, else dataset)"
+        )
     for command in subparsers:
         command.add_argument(
             "--max-episode-length", type=positive, metavar="T", help="the time limit"

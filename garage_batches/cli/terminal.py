@@ -2,10 +2,10 @@
 
 import contextlib
 import importlib.util
-import re
 import sys
 from collections.abc import Callable, Iterator
 
+from garage_batches.audit.findings import Finding, Remedy
 from garage_batches.core.errors import require
 
 
@@ -15,13 +15,18 @@ class WrongCall(Exception):
 
 def one_line(text: object) -> str:
     """Text from a file or a library as one line, with no control codes for a terminal to obey."""
-    line = re.sub(r"\s*\n\s*", " ", str(text))
-    # The library's messages name its arguments, and here they are options.
-    line = re.sub(
-        r"\b(on_invalid|ends)='(\w+)'", lambda m: f"--{m[1].replace('_', '-')} {m[2]}", line
-    )
-    line = re.sub(r"\bmax_episode_length(?= would)", "--max-episode-length", line)
+    line = " ".join(filter(None, (part.strip() for part in str(text).split("\n"))))
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+def describe(finding: Finding, most: int = 5) -> str:
+    """A finding, whose remedy names an option of the command."""
+    return finding.describe(most, _as_option)
+
+
+def _as_option(remedy: Remedy) -> str:
+    flag = "--" + remedy.option.replace("_", "-")
+    return remedy.text.format(f"{flag} {remedy.value}" if remedy.value else flag)
 
 
 def complain(rank: str, message: object) -> None:
@@ -30,7 +35,7 @@ def complain(rank: str, message: object) -> None:
 
 
 @contextlib.contextmanager
-def progress(episodes: int | None) -> Iterator[Callable[[int], object]]:
+def progress(episodes: int) -> Iterator[Callable[[int], object]]:
     """A function to tell how many episodes are done. It draws a bar on a terminal, given tqdm."""
     if not sys.stderr.isatty() or importlib.util.find_spec("tqdm") is None:
         yield lambda done: None

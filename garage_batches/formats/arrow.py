@@ -1,19 +1,27 @@
-"""Arrow arrays as numpy arrays, and back."""
+"""Arrow arrays as numpy arrays and back, and Parquet files as nests of columns."""
 
+import contextlib
+import functools
+import itertools
 import math
+import operator
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.errors import StorageError, require
-from garage_batches.core.nest import MAX_DEPTH, Nest
+from garage_batches.core.errors import KeyPath, StorageError, require
+from garage_batches.core.nest import MAX_DEPTH, Nest, map_with_paths
+from garage_batches.formats.columns import FileColumn, block_rows
 
 
 def from_arrow(array: Any, field: Any, depth: int = 0) -> Nest:
     """A dict for a struct, else an array, of objects if its rows are ragged or bytes.
 
-    Rows are given the shape in the field's metadata, where Minari keeps it.
+    Rows are given the shape in the field's metadata, where Minari keeps it. Nulls are NaN among
+    floats, and masked among integers and bools.
     """
     pa = require("pyarrow", "parquet")
     if depth > MAX_DEPTH:
@@ -27,19 +35,31 @@ def from_arrow(array: Any, field: Any, depth: int = 0) -> Nest:
     shape = (field.metadata or {}).get(b"shape")
     if shape is None or x.dtype.kind == "O":
         return x
-    return x.reshape(len(x), *(int(size) for size in shape.split(b",") if size))
+    return x.reshape(len(x), *_row_shape(shape, math.prod(x.shape[1:])))
+
+
+def _row_shape(stated: bytes, size: int) -> tuple[int, ...]:
+    """Sizes with commas between them, or a byte for each, as Minari 0.5.0 and 0.5.1 wrote them."""
+    parts = stated.split(b",")
+    if all(part.isdigit() for part in parts) and math.prod(map(int, parts)) == size:
+        return tuple(map(int, parts))
+    return tuple(stated)
 
 
 def _to_numpy(array: Any, pa: Any) -> NDArray[Any]:
+    kind = array.type
     if hasattr(array, "value_lengths"):
         sizes = array.value_lengths().unique().to_pylist()
         if len(sizes) > 1 or array.null_count:
             return np.empty(len(array), object)
         values = _to_numpy(array.flatten(), pa)
-        size = sizes[0] if sizes else getattr(array.type, "list_size", 0)
+        size = sizes[0] if sizes else getattr(kind, "list_size", 0)
         return values.reshape(len(array), size, *values.shape[1:])
+    if array.null_count and (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
+        filled = array.fill_null(pa.scalar(0).cast(kind))
+        return np.ma.masked_array(_to_numpy(filled, pa), _to_numpy(array.is_null(), pa))
     x: NDArray[Any] = array.to_numpy(zero_copy_only=False)
-    text = pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
+    text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
     return x.astype(str) if text and not array.null_count else x
 
 
@@ -57,3 +77,82 @@ def to_arrow(name: str, x: NDArray[Any]) -> tuple[Any, Any]:
         )
     shape = ",".join(map(str, x.shape[1:]))
     return pa.field(name, array.type, metadata={"shape": shape} if shape else None), array
+
+
+def open_parquet(path: Path, stack: contextlib.ExitStack) -> Any:
+    """A local file, read a little at a time and checked against the checksums that it has."""
+    file = stack.enter_context(require("pyarrow", "parquet").OSFile(str(path)))
+    options = {"buffer_size": 1 << 16, "pre_buffer": False, "page_checksum_verification": True}
+    return require("pyarrow.parquet", "parquet").ParquetFile(file, **options)
+
+
+def parquet_columns(file: Any) -> dict[str, Nest]:
+    """The columns of an open Parquet file by name. A struct is a dict of them."""
+    metadata = file.metadata
+    sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+    offsets = [0, *itertools.accumulate(sizes)]
+    if offsets[-1] != metadata.num_rows:
+        raise StorageError(f"It claims {metadata.num_rows:,} rows, but holds {offsets[-1]:,}.")
+    pa, columns = require("pyarrow", "parquet"), {}
+    for field in file.schema_arrow:
+        sample = next(file.iter_batches(1, columns=[field.name], use_threads=False), None)
+        first = from_arrow(sample[field.name] if sample else pa.nulls(0, field.type), field)
+        column = functools.partial(_Column, file, offsets, field)
+        columns[field.name] = map_with_paths(column, first)
+    return columns
+
+
+class _Column(FileColumn):
+    """Reads on from where it stopped, or else from the start of a row group."""
+
+    def __init__(
+        self, file: Any, offsets: list[int], field: Any, path: KeyPath, first: NDArray[Any]
+    ) -> None:
+        self._file, self._offsets, self._field, self._path = file, offsets, field, path
+        self.shape = (offsets[-1], *first.shape[1:])
+        self.dtype = np.dtype(str) if first.dtype.kind == "U" else first.dtype
+        self._blocks: Iterator[NDArray[Any]] = iter(())
+        self._start, self._block = -1, first[:0]
+        # Only a look at every row tells whether lists are ragged, or text has nulls.
+        may_vary = self.dtype.kind == "U" or (
+            first.ndim > 1 and not hasattr(field.type, "list_size")
+        )
+        if may_vary and not all(map(self._is_regular, self._blocks_from(0))):
+            self.shape, self.dtype = self.shape[:1], np.dtype(object)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        x = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        pieces = self._pieces(start, stop)
+        if self.dtype.kind in "UO":  # the widest text is not known beforehand
+            return np.concatenate([x[:0], *(piece for _, piece in pieces)])
+        for rows, piece in pieces:
+            if np.ma.isMaskedArray(piece):
+                x = np.ma.asarray(x)
+            x[rows] = piece
+        return x
+
+    def _pieces(self, start: int, stop: int) -> Iterator[tuple[slice, NDArray[Any]]]:
+        group = int(np.searchsorted(self._offsets, start, "right")) - 1
+        if not self._offsets[group] <= self._start + len(self._block) or self._start > start:
+            self._blocks = self._blocks_from(group)
+            self._start, self._block = self._offsets[group], self._block[:0]
+        row = start
+        while row < stop:
+            piece = self._block[row - self._start : stop - self._start]
+            if len(piece):
+                yield slice(row - start, row - start + len(piece)), piece
+                row += len(piece)
+                continue
+            block = next(self._blocks, None)
+            if block is None or not self._is_regular(block):
+                raise StorageError(f"{self._field.name} lacks some of its {self.shape[0]:,} rows.")
+            self._start, self._block = self._start + len(self._block), block
+
+    def _blocks_from(self, group: int) -> Iterator[NDArray[Any]]:
+        name, groups = self._field.name, range(group, len(self._offsets) - 1)
+        for batch in self._file.iter_batches(block_rows(self), groups, [name], use_threads=False):
+            nest = from_arrow(batch[name], self._field)
+            yield functools.reduce(operator.getitem, self._path, nest)
+
+    def _is_regular(self, block: NDArray[Any]) -> bool:
+        return block.shape[1:] == self.shape[1:] and block.dtype.kind == self.dtype.kind

@@ -1,38 +1,94 @@
-"""Arrays in a file, read a slice at a time, and the checks that every reader makes of them."""
+"""Columns that lie in a file, and the checks that every reader makes of them."""
 
+import abc
 import math
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.core.arrays import Rows, take
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import Nest
-from garage_batches.formats.faults import refusal, wrong_size
+from garage_batches.core.nest import MAX_DEPTH, Nest
+from garage_batches.core.table import Column
+from garage_batches.formats.errors import refusal, wrong_size
+
+NO_ROWS: Rows = np.zeros(0, np.int64)
+
+_BLOCK_BYTES = 1 << 20
 
 
-class Column(Protocol):
-    """An array that is read a slice at a time. A numpy array is one."""
+class FileColumn(abc.ABC):
+    """A `Column` for whatever can `read` consecutive rows. Objects and records are never read."""
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Its shape."""
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """Its dtype. Columns of objects or records are not read."""
+    @abc.abstractmethod
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """These rows. A column of the shape () gives its one value."""
 
-    def __getitem__(self, rows: slice, /) -> NDArray[Any]: ...
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        """A slice of rows, or those at indices, of which neighbours are read together."""
+        if isinstance(rows, slice):
+            start, stop, _ = rows.indices(self.shape[0])
+            return self.read(start, stop)
+        if not rows.size:
+            return np.empty((*rows.shape, *self.shape[1:]), self.dtype)
+        wanted, order = np.unique(rows, return_inverse=True)
+        groups = np.split(wanted, np.flatnonzero(np.diff(wanted // block_rows(self))) + 1)
+        found = [self.read(int(g[0]), int(g[-1]) + 1)[g - g[0]] for g in groups]
+        join: Any = np.ma.concatenate if any(map(np.ma.isMaskedArray, found)) else np.concatenate
+        taken: NDArray[Any] = join(found)[order.reshape(rows.shape)]
+        return taken
 
 
-def size_of(column: Nest, name: str) -> int:
-    """The number of rows of what must be a column with one value in each."""
-    shape = getattr(column, "shape", ())
-    if not shape or shape[1:] not in ((), (1,)) or column.dtype.kind not in "biuf":
-        found = f"{column.dtype}{list(shape)}" if hasattr(column, "dtype") else "a group"
-        raise StorageError(f"{name} must hold one number in each row, but is {found}.")
-    return int(shape[0])
+class Selection(FileColumn):
+    """Some rows of another column, which are read when asked for."""
+
+    def __init__(self, column: Column, rows: Rows) -> None:
+        self._column, self._rows = column, rows
+        self.shape, self.dtype = (len(rows), *column.shape[1:]), column.dtype
+        self._held: tuple[int, NDArray[Any]] | None = None
+
+    def hold(self, start: int, values: NDArray[Any]) -> None:
+        """Keep rows from `start` on that were read anyway, since a stream cannot go back."""
+        self._held = start, values
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """These rows of the selection."""
+        if self._held is not None:
+            first, values = self._held
+            if first <= start and stop <= first + len(values):
+                return values[start - first : stop - first]
+        rows: NDArray[Any] = take(self._column, self._rows[start:stop])
+        return rows
+
+
+class Remainder(FileColumn):
+    """Another column without its extra rows, such as the final observations among the others.
+
+    Attributes:
+        extras: The column of those rows.
+    """
+
+    def __init__(self, column: Column, extra_rows: Rows) -> None:
+        self._column, self._extra_rows = column, extra_rows
+        self._kept_before = extra_rows - np.arange(len(extra_rows))
+        self.shape = (column.shape[0] - len(extra_rows), *column.shape[1:])
+        self.dtype = column.dtype
+        self.extras = Selection(column, extra_rows)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """These rows. The extra rows among them, and just after them, are read along."""
+        first, last = np.searchsorted(self._kept_before, (start, stop), "right").tolist()
+        block: NDArray[Any] = take(self._column, slice(start + first, stop + last))
+        extra = self._extra_rows[first:last] - (start + first)
+        self.extras.hold(first, block[extra])
+        if (extra >= stop - start).all():
+            return block[: stop - start]
+        return block[np.delete(np.arange(len(block)), extra)]
 
 
 def row_bytes(column: Column) -> int:
@@ -40,15 +96,40 @@ def row_bytes(column: Column) -> int:
     return math.prod(column.shape[1:]) * (column.dtype.itemsize or 1024)
 
 
-def flagged(column: Column, name: str, rows: int, value: int | None = None) -> NDArray[np.int64]:
+def block_rows(column: Column) -> int:
+    """How many rows to read at a time, where a column is only passed over."""
+    return max(1, _BLOCK_BYTES // max(row_bytes(column), 1))
+
+
+def blocks(column: Column) -> Iterator[tuple[int, NDArray[Any]]]:
+    """A column a little at a time: the first row of each block, and its values."""
+    size, step = column.shape[0], block_rows(column)
+    for start in range(0, size, step):
+        yield start, take(column, slice(start, min(start + step, size)))
+
+
+def size_of(column: Nest, name: str) -> int:
+    """The number of rows of what must be a column with one number in each."""
+    if not is_numbers(column):
+        found = f"{column.dtype}{list(column.shape)}" if hasattr(column, "dtype") else "a group"
+        raise StorageError(f"{name} must hold one number in each row, but is {found}.")
+    return int(column.shape[0])
+
+
+def is_numbers(column: Nest) -> bool:
+    """Whether this is a column with one number in each row."""
+    shape = getattr(column, "shape", ())
+    return bool(shape) and shape[1:] in ((), (1,)) and column.dtype.kind in "biuf"
+
+
+def flagged(column: Column, name: str, rows: int, value: int | None = None) -> Rows:
     """The rows at which a column of `rows` flags is set, or equals `value`."""
     if (size := size_of(column, name)) != rows:
         raise refusal(wrong_size(name, (), rows, size))
-    found = [np.zeros(0, np.int64)]
-    for start in range(0, rows, block := 1 << 20):
-        x = column[start : start + block]
-        if (x != x).any():
-            raise StorageError(f"{name} has NaN at row {start + (x != x).argmax()}.")
+    found = [NO_ROWS]
+    for start, x in blocks(column):
+        if (absent := np.ma.filled(x != x, True)).any():
+            raise StorageError(f"{name} has NaN at row {start + absent.argmax()}.")
         found.append(start + np.flatnonzero(x if value is None else x == value))
     return np.concatenate(found)
 
@@ -65,4 +146,20 @@ def scalar(keys: Mapping[str, Nest], name: str) -> Any:
     column = pick(keys, name)[name]
     if getattr(column, "shape", None) not in ((), (1,)) or column.dtype.kind not in "biufSU":
         raise StorageError(f"{name} must be one value.")
-    return column[:].item() if column.shape else column[()].item()
+    return column.read(0, 1).item()
+
+
+def nested(named: Mapping[str, Nest]) -> dict[str, Nest]:
+    """Columns in groups, by the slashes in their names."""
+    root: dict[str, Nest] = {}
+    for name, value in named.items():
+        *groups, last = name.split("/")
+        if len(groups) > MAX_DEPTH:
+            raise StorageError(f"{name:.80} nests deeper than the limit of {MAX_DEPTH} levels.")
+        node = root
+        for key in groups:
+            node = node.setdefault(key, {}) if isinstance(node, dict) else node
+        if not isinstance(node, dict) or last in node:
+            raise StorageError(f"{name} is both an array and part of a group.")
+        node[last] = value
+    return root

@@ -7,22 +7,33 @@ import numpy as np
 
 from garage_batches.audit.findings import Finding
 from garage_batches.core.nest import Nest
-from garage_batches.core.step_type import TERMINAL, TIMEOUT
-from garage_batches.formats import flat
+from garage_batches.core.run_index import Ending
 from garage_batches.formats.columns import flagged, pick, scalar, size_of
-from garage_batches.formats.names import member_name
-from garage_batches.formats.table import Options, Source, Table, places_in
+from garage_batches.formats.own_fields import member_name
+from garage_batches.formats.parts import Part, make_part, odd_flags, split, warning_at
+from garage_batches.formats.source import Format, Location, Options, Source
 
 
-def open_d3rlpy(keys: Mapping[str, Nest], options: Options) -> Source:
-    """A dump of any version."""
+def _detect(location: Location) -> bool:
+    """A D4RL file may have any extra keys, so its own keys must be absent."""
+    if location.has("observations"):
+        return location.has("episode_terminals", "discrete_action") and not location.has("timeouts")
+    return location.has("num_episodes", "episode_terminals", "discrete_action")
+
+
+def _open(location: Location, options: Options) -> Source:
+    keys = location.keys
     if "num_episodes" not in keys:
-        return Source.of(_flat_table(keys, options))
-    count = int(scalar(keys, "num_episodes"))
-    return Source(lambda: _episodes(keys, count), count)
+        return Source.of(_flat(keys, options))
+    count = claimed = int(scalar(keys, "num_episodes"))
+    while f"rewards_{count}" in keys:
+        count += 1
+    message = f"num_episodes is {claimed:,}, but there are {count:,}. All of them are read."
+    stale = [Finding("warning", "conflict", message, field="num_episodes")]
+    return Source(lambda: _episodes(keys, count), count, findings=stale if count > claimed else [])
 
 
-def _flat_table(keys: Mapping[str, Nest], options: Options) -> Table:
+def _flat(keys: Mapping[str, Nest], options: Options) -> Part:
     columns = pick(keys, "observations", "actions", "rewards", "terminals")
     rows = size_of(columns["rewards"], "rewards")
     terminals = lasts = flagged(columns.pop("terminals"), "terminals", rows)
@@ -30,35 +41,35 @@ def _flat_table(keys: Mapping[str, Nest], options: Options) -> Table:
         lasts = flagged(keys["episode_terminals"], "episode_terminals", rows)
     timeouts = np.setdiff1d(lasts, terminals)
     lasts = {"terminals": terminals, "timeouts": timeouts, None: lasts}[options.ends]
-    lengths, endings = flat.split(rows, lasts, terminals, timeouts)
-    findings = flat.odd_flags(lengths, terminals, timeouts)
+    lengths, endings = split(rows, lasts, terminals, timeouts)
+    findings = odd_flags(lengths, terminals, timeouts)
     if "version" in keys:
-        return Table(lengths, endings, columns, findings=findings)
+        return make_part(lengths, endings, columns, findings)
     message = (
         "This dump has no version, so each reward is stored one row late and is moved back. An "
         "episode's last row gives its final observation, and is not a step."
     )
-    places = places_in(lengths, np.cumsum(lengths) - 1)
-    findings.append(Finding("warning", "late-rewards", message, places))
-    return Table(
+    findings += warning_at("late-rewards", message, lengths, np.cumsum(lengths) - 1)
+    return make_part(
         lengths - 1,
         endings,
         columns,
+        findings,
         extra_rows={"observations": "last", "actions": "last", "rewards": "first"},
-        findings=findings,
     )
 
 
-def _episodes(keys: Mapping[str, Nest], count: int) -> Iterator[Table]:
+def _episodes(keys: Mapping[str, Nest], count: int) -> Iterator[Part]:
     def entry(name: str) -> Nest:
-        names = itertools.takewhile(
-            keys.__contains__, map(f"{name}_{{}}".format, itertools.count())
-        )
+        names = itertools.takewhile(keys.__contains__, (f"{name}_{i}" for i in itertools.count()))
         members = {member_name(i): keys[key] for i, key in enumerate(names)}
         return members or pick(keys, name)[name]
 
     for episode in range(count):
         columns = {n: entry(f"{n}_{episode}") for n in ("observations", "actions", "rewards")}
         length = size_of(columns["rewards"], f"rewards_{episode}")
-        ending = TERMINAL if scalar(keys, f"terminated_{episode}") else TIMEOUT
-        yield Table(np.array([length]), np.array([ending]), columns)
+        ending = Ending.TERMINATED if scalar(keys, f"terminated_{episode}") else Ending.TIMED_OUT
+        yield make_part(np.array([length]), np.array([ending]), columns)
+
+
+FORMAT = Format("d3rlpy", _detect, _open, options=("ends",))

@@ -1,91 +1,139 @@
 """D4RL's flat layout, in HDF5 or `.npz`."""
 
 import json
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
-from garage_batches.audit.findings import NOWHERE
-from garage_batches.batches.runs import TrajectoryBatch
-from garage_batches.core.arrays import offsets_of, ranges
-from garage_batches.core.env_spec import EnvSpec
+from garage_batches.audit.findings import Finding, Remedy
+from garage_batches.core.arrays import Rows, offsets_of, ranges
 from garage_batches.core.errors import DataWarning, StorageError, warn
 from garage_batches.core.nest import Nest
+from garage_batches.core.run_index import Ending
 from garage_batches.core.spaces import space_kind
-from garage_batches.core.step_type import TERMINAL
-from garage_batches.formats import flat, hdf5
-from garage_batches.formats.columns import flagged, pick, scalar, size_of
-from garage_batches.formats.names import escaped, unescaped
-from garage_batches.formats.table import OWN, UNKNOWN, Options, Source, Table
+from garage_batches.core.step_type import FIRST, MID
+from garage_batches.formats import hdf5
+from garage_batches.formats.columns import NO_ROWS, flagged, pick, scalar, size_of
+from garage_batches.formats.own_fields import (
+    OWN,
+    escaped,
+    flag_findings,
+    flat_rows,
+    own_columns,
+    unescaped,
+)
+from garage_batches.formats.parts import make_part, split
+from garage_batches.formats.source import Export, Format, Location, Options, Source
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 
-_NO_ROWS = NOWHERE[:, 0]
-_NOT_INFOS = {"terminals", "timeouts", "infos", "metadata", OWN}
+_KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
 
 
-def open_d4rl(keys: Mapping[str, Nest], options: Options) -> Source:
+def _open(location: Location, options: Options) -> Source:
     """Episodes end at either flag. With no `timeouts` they also end at the limit, as in D4RL."""
+    keys = location.keys
     columns = pick(keys, "observations", "actions", "rewards", "terminals")
     rows = size_of(columns["rewards"], "rewards")
     terminals = flagged(columns.pop("terminals"), "terminals", rows)
-    timeouts = flagged(keys["timeouts"], "timeouts", rows) if "timeouts" in keys else _NO_ROWS
+    timeouts = flagged(keys["timeouts"], "timeouts", rows) if "timeouts" in keys else NO_ROWS
     if "next_observations" in keys:
         columns["next_observations"] = keys["next_observations"]
-    infos = {key: keys[key] for key in keys if key not in columns and key not in _NOT_INFOS}
-    more = keys.get("infos", {})
-    columns["env_infos"] = infos | (more if isinstance(more, dict) else {"infos": more})
-    vouched, env_spec = _NO_ROWS, None
+    columns["env_infos"], findings = _infos(keys)
+    cuts, env_spec = NO_ROWS, None
     if OWN in keys:
-        own = pick(keys[OWN], *flat.OWN_FIELDS)
-        env_spec = spec_from_json(json.loads(scalar(keys[OWN], "env_spec")))
-        vouched = flagged(own["step_types"], "step_types", rows, TERMINAL)
-        columns = unescaped(columns | own)
-    lasts = {"terminals": terminals, "timeouts": timeouts, None: np.union1d(terminals, timeouts)}
-    lengths, endings = flat.split(rows, lasts[options.ends], terminals, timeouts)
-    if (limit := options.max_episode_length) and "timeouts" not in keys:
-        counts = lengths // limit
-        at_limit = ranges(np.ones_like(counts), counts + 1) * limit - 1
-        at_limit += np.repeat(offsets_of(lengths)[:-1], counts)
-        lengths, endings = flat.split(
-            rows, np.union1d(lasts[options.ends], at_limit), terminals, timeouts
-        )
-        endings[lengths == limit] = UNKNOWN
-    findings = flat.odd_flags(lengths, terminals, timeouts, vouched)
-    return Source.of(Table(lengths, endings, columns, repeated=True, findings=findings), env_spec)
+        own = keys[OWN]
+        env_spec = spec_from_json(json.loads(scalar(own, "env_spec")))
+        cuts = np.intersect1d(timeouts, _cuts(own, rows))
+        columns = unescaped(columns | own_columns(own))
+        if "step" in own:
+            columns["step"] = own["step"]
+    ends = {"terminals": terminals, "timeouts": timeouts, None: np.union1d(terminals, timeouts)}
+    lasts = ends[options.ends]
+    limit = None if "timeouts" in keys else options.max_episode_length
+    if limit:
+        lasts = np.union1d(lasts, _at_limit(split(rows, lasts, terminals, timeouts)[0], limit))
+    lengths, endings = split(rows, lasts, terminals, np.setdiff1d(timeouts, cuts))
+    if limit:
+        endings[lengths == limit] = Ending.UNKNOWN
+    findings += flag_findings(lengths, terminals, timeouts, columns, cuts)
+    source = Source.of(make_part(lengths, endings, columns, findings, repeated=True), env_spec)
+    return source._replace(remedies={} if options.ends else _remedies(terminals, timeouts))
 
 
-def write_d4rl(
-    batches: Iterable[TrajectoryBatch[Any, Any, Any]], env_spec: EnvSpec, path: Path
-) -> None:
+def _infos(keys: Mapping[str, Nest]) -> tuple[dict[str, Nest], list[Finding]]:
+    """The group `infos`, and the other arrays that are not D4RL's."""
+    others = {key: keys[key] for key in keys if key not in (*_KEYS, "infos", "metadata", OWN)}
+    infos = keys.get("infos", {})
+    infos = infos if isinstance(infos, dict) else {"infos": infos}
+    findings = [
+        Finding("warning", "skipped", f"{key} is left out, as there is infos/{key}.", field=key)
+        for key in others
+        if key in infos
+    ]
+    return others | infos, findings
+
+
+def _cuts(own: Mapping[str, Nest], rows: int) -> Rows:
+    """The rows at which a time-out flag would stand for a cut. Release 0.1.0 did not list them."""
+    if "cuts" in own:
+        return flagged(own["cuts"], "cuts", rows)
+    (step_types,) = pick(own, "step_types").values()
+    return np.concatenate([flagged(step_types, "step_types", rows, t) for t in (FIRST, MID)])
+
+
+def _at_limit(lengths: Rows, limit: int) -> Rows:
+    """The rows at which each stretch between two flags has gone another `limit` steps."""
+    counts = lengths // limit
+    steps = ranges(np.ones_like(counts), counts + 1) * limit
+    return np.repeat(offsets_of(lengths)[:-1], counts) + steps - 1
+
+
+def _remedies(terminals: Rows, timeouts: Rows) -> dict[str, Remedy]:
+    """One flag can be passed over only if the other is there to end the episodes."""
+    remedies = {}
+    if len(timeouts):
+        remedies["terminal-run"] = Remedy("If it does, read the file with {}.", "ends", "timeouts")
+    if len(terminals):
+        text = "If the time-outs are wrong, read the file with {}."
+        remedies["timeout-carries-on"] = Remedy(text, "ends", "terminals")
+    return remedies
+
+
+def _write(export: Export) -> None:
     """Every run ends at exactly one flag, since other readers know no other way to end one."""
-    for space in (env_spec.observation_space, env_spec.action_space):
+    for space in (export.env_spec.observation_space, export.env_spec.action_space):
         if (kind := space_kind(space)) in ("Dict", "Tuple", "Text"):
             raise StorageError(
                 f"D4RL's layout holds one array of numbers for each space, not a {kind}. "
                 "Write 'minari' or 'parquet', or flatten the space first."
             )
-    cut = 0
-    with hdf5.create(path) as file:
-        file[f"{OWN}/env_spec"] = json.dumps(spec_to_json(env_spec))
-        for batch in batches:
-            timeouts, lasts = batch.timeouts.copy(), batch._offsets[1:] - 1
-            timeouts[lasts] = ~batch.terminals[lasts]
-            cut += int(timeouts.sum() - batch.timeouts.sum())
-            columns = {
-                "observations": batch.observations,
-                "actions": batch.actions,
-                "rewards": batch.rewards,
-                "terminals": batch.terminals,
-                "timeouts": timeouts,
-                "next_observations": batch.next_observations,
-                "infos": batch.env_infos,
-                OWN: flat.by_step(batch),
-            }
-            hdf5.append(file, escaped(columns), chunk_rows=max(batch.num_steps, 256))
-    if cut:
+    count = 0
+    with hdf5.create(export.path) as file:
+        file[f"{OWN}/env_spec"] = json.dumps(spec_to_json(export.env_spec))
+        for batch in export.batches:
+            index = batch._table.index
+            for flat in flat_rows(batch):
+                runs = flat.pop("episode")
+                is_last = flat["step"] == index.lengths[runs] - 1
+                flat["cuts"] = is_last & (index.endings[runs] == Ending.CUT)
+                flat["timeouts"] |= flat["cuts"]
+                count += int(flat["cuts"].sum())
+                columns = {name: flat.pop(name) for name in _KEYS}
+                columns |= {"infos": flat.pop("env_infos"), OWN: flat}
+                hdf5.append(file, escaped(columns), chunk_rows=max(batch.num_steps, 256))
+    if count:
         message = (
-            f"D4RL's layout has no cut runs, so other libraries will see {cut:,} as timed out."
+            f"D4RL's layout has no cut runs, so other libraries will see {count:,} as timed out."
         )
         warn(message, DataWarning)
+
+
+FORMAT = Format(
+    "d4rl",
+    lambda location: location.has("timeouts", "observations"),
+    _open,
+    _write,
+    options=("ends",),
+    suffixes=(".hdf5", ".h5"),
+    one_layout=True,
+)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import MAX_DEPTH, Nest
+from garage_batches.formats.columns import FileColumn
 
 SIGNATURE = b"\x89HDF"
 _METADATA_CACHE_BYTES = 1 << 21
@@ -50,6 +51,12 @@ class Hdf5(Mapping[str, Nest]):
             raise KeyError(name)
         return self._open(self._file.id, name.encode(), name, set())
 
+    def attribute(self, name: str, key: str) -> Any:
+        """An attribute of one of the top-level entries, or None."""
+        if not self._h5py.h5a.exists(self._file.id, key.encode(), obj_name=name.encode()):
+            return None
+        return self._file[name].attrs[key]
+
     # h5py's own objects cost more to make than a short episode takes to read, hence the low level.
     def _open(self, group: Any, name: bytes, where: str, seen: set[Any]) -> Nest:
         if group.links.get_info(name).type != self._h5py.h5l.TYPE_HARD:
@@ -83,19 +90,19 @@ class Hdf5(Mapping[str, Nest]):
             raise StorageError(f"{where} claims the shape {shape}, but the file holds less.")
 
 
-class _Column:
+class _Column(FileColumn):
     def __init__(self, dataset: Any, h5py: Any) -> None:
         dtype = dataset.dtype
         self._text = (dtype.metadata or {}).get("vlen") in (str, bytes)
         self._dataset, self._h5py = dataset, h5py
-        self.shape: tuple[int, ...] = dataset.shape or ()
-        self.dtype: np.dtype[Any] = np.dtype(str) if self._text else dtype
+        self.shape = dataset.shape or ()
+        self.dtype = np.dtype(str) if self._text else dtype
 
-    def __getitem__(self, rows: Any) -> NDArray[Any]:
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        rows = slice(start, stop) if self.shape else ()
         if self._text:
             return np.array(self._h5py.Dataset(self._dataset).asstr("utf-8")[rows], str)
-        whole = self.shape and rows.indices(self.shape[0]) == (0, self.shape[0], 1)
-        if not whole or self.dtype.kind not in "biuf":
+        if self.shape[:1] != (stop - start,) or self.dtype.kind not in "biuf":
             return np.asarray(self._h5py.Dataset(self._dataset)[rows])
         x = np.empty(self.shape, self.dtype)
         self._dataset.read(self._h5py.h5s.ALL, self._h5py.h5s.ALL, x)

@@ -1,6 +1,7 @@
-"""Reading Minari's data sets, in HDF5, arrow or parquet."""
+"""Minari's data sets: read from HDF5, arrow or parquet, and written in HDF5."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -9,26 +10,49 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding, origins_of
-from garage_batches.core.env_spec import EnvSpec, episode_limit
+from garage_batches.batches.runs import TrajectoryBatch
+from garage_batches.core.arrays import take
+from garage_batches.core.casts import holds
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.equality import equal_values
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place, require
-from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.formats import flat, hdf5, parquet
-from garage_batches.formats.arrow import from_arrow
-from garage_batches.formats.columns import flagged, pick, size_of
-from garage_batches.formats.faults import blaming, wrong_size
-from garage_batches.formats.fitting import align
-from garage_batches.formats.minari_images import Jpegs
-from garage_batches.formats.minari_spaces import space_from_json
-from garage_batches.formats.names import unescaped
-from garage_batches.formats.table import OWN, Source, Table
-from garage_batches.store.spec_json import expect, spec_from_json
+from garage_batches.core.layout import RowType, join
+from garage_batches.core.nest import Nest
+from garage_batches.core.run_index import Ending
+from garage_batches.core.schema import contents
+from garage_batches.core.spaces import Leaf
+from garage_batches.core.step_type import MID
+from garage_batches.core.table import Column
+from garage_batches.formats import arrow, hdf5
+from garage_batches.formats.columns import FileColumn, flagged, pick, size_of
+from garage_batches.formats.errors import as_storage_error, check_interrupt, wrong_size
+from garage_batches.formats.minari_spec import ROLES, read_spec, spec_metadata
+from garage_batches.formats.own_fields import (
+    OWN,
+    OWN_FIELDS,
+    escaped,
+    flag_findings,
+    numbered,
+    own_columns,
+    unescaped,
+)
+from garage_batches.formats.parts import Part, make_part
+from garage_batches.formats.source import Export, Format, Location, Options, Source
+from garage_batches.formats.spaces import match_groups
+from garage_batches.store import system
+from garage_batches.store.spec_json import expect
 
-METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
+METADATA, _MAIN_FILE = "metadata.json", "main_data.hdf5"
+
+# TorchRL takes every member of the main file for an episode or its data, so our own fields lie in
+# a second file. An episode names its group there in an attribute, which follows it if it is moved.
+_OWN_FILE = f"{OWN}.hdf5"
+
 _MAX_METADATA_BYTES = 1 << 27
 _FLAGS = ("terminations", "truncations")
-ROLES = ("observation", "action")
 
 
 def home() -> Path:
@@ -36,45 +60,70 @@ def home() -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
 
 
-def data_folder(path: Path) -> Path | None:
+def _data_folder(path: Path) -> Path | None:
     """The folder that holds the data of the set at `path`, if there is one."""
-    folders = (path / "data", path)
-    return next((f for f in folders if (f / METADATA).is_file() or (f / MAIN_FILE).is_file()), None)
+    for folder in (path / "data", path):
+        if (folder / METADATA).is_file() or (folder / _MAIN_FILE).is_file():
+            return folder
+    return None
 
 
-def open_minari(path: Path, stack: contextlib.ExitStack) -> Source:
+def _detect(location: Location) -> bool:
+    if location.path.is_dir():
+        return _data_folder(location.path) is not None
+    if location.path.name in (METADATA, _MAIN_FILE):
+        return True
+    return location.has("episode_0") and not location.has("rewards")
+
+
+# Reading
+
+
+def _open(location: Location, _: Options) -> Source:
     """A set's folder, its data folder, or a file in that. No environment is ever built."""
-    folder = data_folder(path) or (path if path.is_dir() else path.parent)
-    main = path if path.is_file() and path.name != METADATA else folder / MAIN_FILE
-    episodes: Mapping[str, Nest]
-    with blaming(main):
-        episodes = hdf5.Hdf5(main, stack) if main.is_file() else {}
-    with blaming(folder / METADATA):
+    path = location.path
+    folder = _data_folder(path) or (path if path.is_dir() else path.parent)
+    main = path if path.is_file() and path.name != METADATA else folder / _MAIN_FILE
+    episodes, own_file = (_open_hdf5(file, location.stack) for file in (main, folder / _OWN_FILE))
+    with as_storage_error(folder / METADATA):
         # Before 0.4.3 the metadata was kept in the HDF5 file.
         metadata = dict(getattr(episodes, "attributes", {}))
         if (folder / METADATA).is_file() or "total_episodes" not in metadata:
             metadata = _read_json(folder / METADATA)
-        env_spec, limit, spaces = _spec(metadata)
+        env_spec, limit, spaces, findings = read_spec(metadata)
         count = expect(int(metadata["total_episodes"]), int)
-        kind = metadata.get("data_format", "hdf5")
-        if kind not in ("hdf5", "arrow", "parquet"):
-            raise StorageError(f"The data_format {kind!r:.60} is not hdf5, arrow or parquet.")
-    if kind == "hdf5" and not main.is_file():
+        storage = metadata.get("data_format", "hdf5")
+        if storage not in ("hdf5", "arrow", "parquet"):
+            raise StorageError(f"The data_format {storage!r:.60} is not hdf5, arrow or parquet.")
+    if storage == "hdf5" and not main.is_file():
         raise StorageError(f"{main} is missing.")
-    names = episodes if kind == "hdf5" else (f"episode_{name}" for name in os.listdir(folder))
+    names = episodes if storage == "hdf5" else (f"episode_{n}" for n in system.names_in(folder))
     ids = sorted(int(m[1]) for name in names if (m := re.fullmatch("episode_([0-9]+)", name)))
     if len(ids) < count:
         raise StorageError(f"{METADATA} claims {count:,} episodes, but there are {len(ids):,}.")
+    findings += _stale_total(metadata, "total_episodes", len(ids))
 
-    def tables() -> Iterator[Table]:
+    def parts() -> Iterator[Part]:
         kinds: dict[KeyPath, Any] = {}
+        steps = 0
         for i in ids:
-            with blaming(main if kind == "hdf5" else folder / str(i)):
-                keys = episodes[f"episode_{i}"] if kind == "hdf5" else _arrow(folder / str(i), kind)
-                table = _table(keys, env_spec, kinds)
-            yield table
+            found: list[Finding] = []
+            with as_storage_error(main if storage == "hdf5" else folder / str(i)):
+                if storage == "hdf5":
+                    keys = _hdf5_episode(episodes, f"episode_{i}", own_file, found)
+                else:
+                    keys = _arrow_episode(folder / str(i), storage)
+                part = _part(keys, env_spec, kinds, found)
+            steps += part.rows
+            stale = _stale_total(metadata, "total_steps", steps) if i == ids[-1] else []
+            yield part._replace(findings=[*part.findings, *stale])
 
-    return Source(tables, len(ids), env_spec, limit, spaces)
+    return Source(parts, len(ids), env_spec, limit, spaces, findings)
+
+
+def _open_hdf5(path: Path, stack: contextlib.ExitStack) -> Any:
+    with as_storage_error(path):
+        return hdf5.Hdf5(path, stack) if path.is_file() else {}
 
 
 def _read_json(path: Path) -> Any:
@@ -86,65 +135,88 @@ def _read_json(path: Path) -> Any:
         raise StorageError(f"It is not a valid JSON object: {error}.") from error
 
 
-def _spec(metadata: Mapping[str, Any]) -> tuple[EnvSpec | None, int | None, dict[str, Any]]:
-    if OWN in metadata:
-        return spec_from_json(json.loads(metadata[OWN])), None, {}
-    limit = episode_limit(json.loads(metadata.get("env_spec") or "{}").get("max_episode_steps"))
-    texts = {f"{role}s": metadata.get(f"{role}_space") for role in ROLES}
-    spaces = {name: space_from_json(json.loads(text)) for name, text in texts.items() if text}
-    return EnvSpec(*spaces.values()) if len(spaces) == len(ROLES) else None, limit, spaces
+def _stale_total(metadata: Mapping[str, Any], key: str, found: int) -> list[Finding]:
+    if metadata.get(key) is None or str(metadata[key]) in (str(found), str(float(found))):
+        return []
+    message = f"{key} is {metadata[key]!s:.60}, but there are {found:,}. All of them are read."
+    return [Finding("warning", "conflict", message, field=key)]
 
 
-def _arrow(folder: Path, kind: str) -> dict[str, Nest]:
+def _hdf5_episode(
+    file: hdf5.Hdf5, name: str, own_file: Mapping[str, Nest], found: list[Finding]
+) -> Mapping[str, Nest]:
+    """One episode's group, with our own fields under `OWN`, where release 0.1.0 wrote them."""
+    keys: dict[str, Nest] = file[name]
+    group = file.attribute(name, OWN)
+    if group is None:
+        return keys
+    if group and group not in own_file:
+        message = f"{_OWN_FILE} is missing or lacks an episode, whose own fields are left out."
+        found.append(_in_episode("skipped", message, _OWN_FILE))
+    return keys | {OWN: own_file.get(group, {})}
+
+
+def _arrow_episode(folder: Path, storage: str) -> dict[str, Nest]:
     """One episode's folder. Every column has T + 1 rows, so all but two end in padding."""
     pa = require("pyarrow", "minari")
-    parts: list[Any] = []
+    files: list[Any] = []
     with contextlib.ExitStack() as stack:
-        while (path := folder / f"part-{len(parts)}.{kind}").is_file():
-            with blaming(path):
-                parts.append(
-                    parquet.open_file(path, stack).read()
-                    if kind == "parquet"
+        while (path := folder / f"part-{len(files)}.{storage}").is_file():
+            with as_storage_error(path):
+                files.append(
+                    arrow.open_parquet(path, stack).read()
+                    if storage == "parquet"
                     else pa.ipc.open_file(stack.enter_context(pa.OSFile(str(path)))).read_all()
                 )
-                parts[-1].validate(full=True)
-    if not parts:
+                files[-1].validate(full=True)
+    if not files:
         raise StorageError(f"{path.name} is missing.")
-    rows = pa.concat_tables(parts)
+    rows = pa.concat_tables(files)
     return {
-        field.name: from_arrow(x if field.name in ("observations", "infos") else x[:-1], field)
-        for field, x in zip(rows.schema, rows.columns, strict=True)
+        f.name: arrow.from_arrow(x if f.name in ("observations", "infos") else x[:-1], f)
+        for f, x in zip(rows.schema, rows.columns, strict=True)
     }
 
 
-def _table(keys: Mapping[str, Nest], env_spec: EnvSpec | None, kinds: dict[KeyPath, Any]) -> Table:
+def _part(
+    keys: Mapping[str, Nest],
+    env_spec: EnvSpec | None,
+    kinds: dict[KeyPath, Any],
+    found: list[Finding],
+) -> Part:
     columns = pick(keys, "observations", "actions", "rewards", *_FLAGS)
     steps = size_of(columns["rewards"], "rewards")
+    lengths, own = np.array([steps]), unescaped(own_columns(keys.get(OWN, {})))
     flags = {name: columns.pop(name) for name in _FLAGS}
     sizes = {name: size_of(column, name) for name, column in flags.items()}
     terminals, timeouts = (flagged(flags[name], name, sizes[name]) for name in _FLAGS)
-    lengths, endings = flat.split(max(steps, 1), terminals[:0], terminals, timeouts)
-    lengths[:] = steps
-    found = [
+    ending = Ending.TIMED_OUT if steps - 1 in timeouts else Ending.CUT
+    ending = Ending.TERMINATED if steps - 1 in terminals else ending
+    if "step_types" in own:
+        sizes["step_types"] = size_of(own["step_types"], "step_types")
+    found += [
         wrong_size(name, (), steps, size, origins_of(np.array([0, steps])))
         for name, size in sizes.items()
         if size != steps
-    ] or flat.odd_flags(lengths, terminals, timeouts)
+    ] or flag_findings(lengths, terminals, timeouts, own)
     for role in ROLES if env_spec else ():
         specs, name = getattr(env_spec, f"_{role}_leaves"), f"{role}s"
         with contextlib.suppress(BatchError):  # a wrong nest is reported when the table is read
-            columns[name] = map_leaves(_decoded, specs, align(specs, columns[name], name))
+            columns[name] = match_groups(specs, columns[name], name, _decoded)
     infos = keys.get("infos", {})
     infos = infos if isinstance(infos, dict) else {"infos": infos}
-    columns["env_infos"], columns["episode_infos"] = _split_infos(infos, steps, (), kinds, found)
+    infos = unescaped(infos) if OWN in keys else infos
+    columns["env_infos"], at_reset = _split_infos(infos, steps, (), kinds, found)
     if OWN in keys:
-        own = {name: x for name, x in keys[OWN].items() if name in flat.OWN_FIELDS}
-        columns |= unescaped({"env_infos": columns["env_infos"], "episode_infos": {}, **own})
-    return Table(lengths, endings, columns, {"observations": "last"}, findings=found)
+        at_reset = _reconciled(own.get("episode_infos", {}), at_reset, (), found)
+    columns |= own | {"episode_infos": at_reset}
+    return make_part(
+        lengths, np.array([ending]), columns, found, extra_rows={"observations": "last"}
+    )
 
 
-def _decoded(leaf: Any, column: Any) -> Any:
-    return Jpegs(column, leaf) if Jpegs.hold(column, leaf) else column
+def _in_episode(kind: str, message: str, field: str, path: KeyPath = ()) -> Finding:
+    return Finding("warning", kind, message, np.zeros((1, 3), np.int64), field, path)
 
 
 def _split_infos(
@@ -164,12 +236,152 @@ def _split_infos(
         )
         if kinds.setdefault(here, kind) != kind:
             message = f"{place('infos', here)} changes its shape or type, and is left out there."
-            found.append(Finding("warning", "skipped", message, origins_of(np.array([0, steps]))))
+            found.append(_in_episode("skipped", message, "infos", here))
         elif isinstance(x, dict):
             of_steps[key], reset = _split_infos(x, steps, here, kinds, found)
             of_reset |= {key: reset} if reset else {}
         elif x.shape[:1] == (steps + 1,) and x.dtype.kind not in "OV":
-            of_reset[key], of_steps[key] = np.split(x[:], [1])
+            of_reset[key], of_steps[key] = np.split(take(x, slice(0, steps + 1)), [1])
         else:
             of_steps[key] = x
     return of_steps, of_reset
+
+
+def _reconciled(own: Nest, at_reset: Nest, path: KeyPath, found: list[Finding]) -> Nest:
+    """Our copy of the episode infos, but for those whose row in Minari's infos was edited."""
+    if not isinstance(own, dict):
+        return own
+    infos = dict(own)
+    for key, row in at_reset.items():
+        here, ours = (*path, key), own.get(key)
+        if isinstance(row, dict):
+            if sub := _reconciled(own.get(key, {}), row, here, found):
+                infos[key] = sub
+        elif ours is None:
+            if (row != np.zeros_like(row)).any():
+                infos[key] = row
+        elif _fits_beside(ours, row) and not _stands_for(row, take(ours, slice(0, 1))):
+            message = (
+                f"The first row of {place('infos', here)} contradicts our copy of it, so one of "
+                "them was edited. The row is used."
+            )
+            found.append(_in_episode("conflict", message, "infos", here))
+            infos[key] = row
+    return infos
+
+
+def _stands_for(row: NDArray[Any], value: NDArray[Any]) -> bool:
+    """Whether some release would write this row for an episode info: its value, or else zeros."""
+    if row.dtype.kind == "U":
+        return bool((row == value).all())
+    is_exact = np.can_cast(value.dtype, row.dtype) and holds(row.dtype, value)
+    with np.errstate(all="ignore"):
+        return bool(equal_values(row, value.astype(row.dtype)).all()) or not (is_exact or row.any())
+
+
+def _fits_beside(value: Nest, rows: NDArray[Any]) -> bool:
+    """Whether an episode info is one row of the same shape and kind as these."""
+    is_row = getattr(value, "shape", ())[:1] == (1,) and value.dtype.kind != "O"
+    return is_row and RowType.of(value).joins(RowType.of(rows))
+
+
+def _decoded(_: KeyPath, leaf: Leaf, column: Column) -> Column:
+    """A column's pixels, if it has the bytes of images in their place."""
+    is_image = leaf.dtype == np.uint8 and len(leaf.shape) in (2, 3) and min(leaf.shape[:2]) >= 32
+    if column.dtype.kind == "O":  # bytes, or arrays of differing lengths
+        is_encoded = len(column.shape) == 1
+    else:
+        is_encoded = len(column.shape) == 2 and column.shape[1] != leaf.low.size
+    return _Jpegs(column, leaf) if is_image and is_encoded else column
+
+
+class _Jpegs(FileColumn):
+    def __init__(self, column: Column, leaf: Leaf) -> None:
+        self._column = column
+        self.shape, self.dtype = (column.shape[0], *leaf.shape), leaf.dtype
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        pillow = require("PIL.Image", "minari")
+        pixels = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        for row, data in enumerate(take(self._column, slice(start, stop))):
+            with pillow.open(io.BytesIO(memoryview(data)), formats=["JPEG"]) as image:
+                if (image.height, image.width) != self.shape[1:3]:
+                    raise StorageError(f"An image has the size {image.size}, unlike its space.")
+                pixels[row] = np.asarray(image).reshape(self.shape[1:])
+        return pixels
+
+
+# Writing
+
+
+def _write(export: Export) -> None:
+    """Images are not compressed."""
+    metadata: dict[str, Any] = spec_metadata(export.env_spec)
+    folder, export_id = export.path / "data", system.random_name()
+    system.make_folder(folder, parents=True)
+    episodes = steps = 0
+    with contextlib.ExitStack() as stack:
+        file, own_file = stack.enter_context(hdf5.create(folder / _MAIN_FILE)), None
+        for run in (run for batch in export.batches for run in batch):
+            check_interrupt()
+            own, own_name, rows = _own_fields(run), f"{export_id}-{episodes}", run.num_steps + 1
+            group = file.create_group(f"episode_{episodes}", track_order=True)
+            group.attrs.update(id=episodes, total_steps=run.num_steps)
+            group.attrs[OWN] = own_name if own else ""
+            hdf5.append(group, _episode(run), chunk_rows=rows)
+            if own:
+                own_file = own_file or stack.enter_context(hdf5.create(folder / _OWN_FILE))
+                hdf5.append(own_file, {own_name: escaped(own)}, chunk_rows=rows)
+            episodes, steps = episodes + 1, steps + run.num_steps
+    metadata |= {
+        "dataset_id": _dataset_id(export.destination),
+        "minari_version": "0.5.0",
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "total_episodes": episodes,
+        "total_steps": steps,
+        "dataset_size": round((folder / _MAIN_FILE).stat().st_size / 1e6, 1),
+    }
+    system.write_file(folder / METADATA, [json.dumps(metadata).encode()])
+
+
+def _dataset_id(path: Path) -> str:
+    root = home().resolve()
+    name = path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+    return re.sub(r"[^-\w/]", "_", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
+
+
+def _episode(run: TrajectoryBatch[Any, Any]) -> dict[str, Nest]:
+    seen = [run.observations, run.last_observations]
+    return {
+        "observations": numbered(join(seen, (), "observations", run.env_spec._observation_leaves)),
+        "actions": numbered(run.actions),
+        "rewards": run.rewards,
+        "terminations": run.terminals,
+        "truncations": run.timeouts,
+        "infos": escaped(_after_reset(run.env_infos, run.episode_infos_by_episode)),
+    }
+
+
+def _own_fields(run: TrajectoryBatch[Any, Any]) -> dict[str, Nest]:
+    """Those of `OWN_FIELDS` that say something which Minari's own keys do not."""
+    fields = contents(run)
+    if run.from_reset[0] and run.step_types[0] != MID:
+        del fields["from_reset"], fields["step_types"]
+    own = {field.argument: fields.get(field.name) for field in OWN_FIELDS}
+    return {name: nest for name, nest in own.items() if nest is not None and len(nest)}
+
+
+def _after_reset(infos: Nest, reset: Nest) -> Nest:
+    """Infos with Minari's row for the reset: the episode info if it fits exactly, or else zeros."""
+    if isinstance(infos, dict):
+        known = reset if isinstance(reset, dict) else {}
+        return {key: _after_reset(sub, known.get(key)) for key, sub in infos.items()}
+    if not _fits_beside(reset, infos):
+        reset = np.zeros_like(infos[:1])
+    elif infos.dtype.kind != "U":
+        reset = reset.astype(infos.dtype) if holds(infos.dtype, reset) else np.zeros_like(infos[:1])
+    return np.concatenate([reset, infos])
+
+
+FORMAT = Format("minari", _detect, _open, _write, is_folder=True)

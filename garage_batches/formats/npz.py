@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest
-from garage_batches.formats.names import nested
+from garage_batches.formats.columns import FileColumn, nested
 
 SIGNATURE = b"PK"
 # Deflate cannot shrink data further than this.
@@ -31,7 +31,7 @@ def open_npz(path: Path, stack: contextlib.ExitStack) -> dict[str, Nest]:
     return nested(columns)
 
 
-class _Column:
+class _Column(FileColumn):
     def __init__(self, member: Any, size: int) -> None:
         self._member = member
         old = np.lib.format.read_magic(member) == (1, 0)
@@ -46,15 +46,14 @@ class _Column:
                 f"{size - self._start:,}."
             )
 
-    def __getitem__(self, rows: Any) -> NDArray[Any]:
+    def read(self, start: int, stop: int) -> NDArray[Any]:
         if self._fortran or not self.shape:
             if self._whole is None:
-                self._whole = self._read(0, self.shape[::-1]).T
-            return np.array(self._whole[rows], order="C")
-        start, stop, _ = rows.indices(self.shape[0])
-        return self._read(start * math.prod(self.shape[1:]), (stop - start, *self.shape[1:]))
+                self._whole = self._values(0, self.shape[::-1]).T
+            return np.array(self._whole[start:stop] if self.shape else self._whole, order="C")
+        return self._values(start * math.prod(self.shape[1:]), (stop - start, *self.shape[1:]))
 
-    def _read(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
+    def _values(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
         # Readers go through a column in order, and zipfile checks its CRC on reaching the end.
         position = self._start + start * self.dtype.itemsize
         if position < self._member.tell():

@@ -2,117 +2,150 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
+import os
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 
-from garage_batches.batches.runs import TrajectoryBatch
-from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import require
+from garage_batches.audit.findings import Finding
+from garage_batches.core.arrays import Rows
+from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest
-from garage_batches.core.step_type import TERMINAL
-from garage_batches.formats import flat
-from garage_batches.formats.arrow import from_arrow, to_arrow
-from garage_batches.formats.columns import flagged, pick, size_of
-from garage_batches.formats.names import escaped, flattened, nested, unescaped
-from garage_batches.formats.table import CHUNK_BYTES, OWN, Source, Table
+from garage_batches.core.table import Column
+from garage_batches.formats import arrow
+from garage_batches.formats.columns import (
+    NO_ROWS,
+    blocks,
+    flagged,
+    is_numbers,
+    nested,
+    pick,
+    size_of,
+)
+from garage_batches.formats.own_fields import (
+    OWN,
+    escaped,
+    flag_findings,
+    flat_rows,
+    own_columns,
+    unescaped,
+)
+from garage_batches.formats.parts import make_part, split
+from garage_batches.formats.source import Export, Format, Location, Options, Source
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 
-SIGNATURE = b"PAR1"
-_OPTIONAL = ("next_observations", "env_infos", *flat.OWN_FIELDS)
+# Parquet has checksums for its pages, but none for the footer, which has the spec and the columns'
+# names and types. Ours lies just before the footer, after this tag. Other readers pass over it,
+# and a tool that saves the table again leaves it behind.
+_TAG = b"garage_batches footer crc32"
 
 
-def open_file(path: Path, stack: contextlib.ExitStack) -> Any:
-    """A local file, read a little at a time and checked against the checksums that it has."""
-    file = stack.enter_context(require("pyarrow", "parquet").OSFile(str(path)))
-    options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
-    return require("pyarrow.parquet", "parquet").ParquetFile(file, **options)
-
-
-def open_parquet(path: Path, stack: contextlib.ExitStack) -> Source:
-    """A file that `write_parquet` wrote, or that another program has filtered and saved again."""
-    file = open_file(path, stack)
+def _open(location: Location, _: Options) -> Source:
+    """A file that we wrote, or that another program has filtered and saved again."""
+    file = arrow.open_parquet(location.path, location.stack)
+    _check_footer(location.path)
     own = json.loads((file.schema_arrow.metadata or {}).get(OWN.encode(), "{}"))
-    empty: Nest = {name: {} for name in own.get("empty", ())}
-
-    def tables() -> Iterator[Table]:
-        for rows in _whole_episodes(file):
-            arrays = {
-                f.name: from_arrow(x, f) for f, x in zip(rows.schema, rows.columns, strict=True)
-            }
-            yield _table(unescaped(nested(arrays | empty)))
-
-    return Source(tables, None, spec_from_json(own["env_spec"]) if own else None)
-
-
-def _whole_episodes(file: Any) -> Iterator[Any]:
-    pick(dict.fromkeys(file.schema_arrow.names), "episode")
-    table_of = require("pyarrow", "parquet").Table.from_batches
-    sample = next(file.iter_batches(16), None)
-    rows = CHUNK_BYTES * len(sample) // max(sample.nbytes, 1) if sample else 1
-    waiting: list[Any] = []
-    previous, count = None, 0
-    for part in file.iter_batches(max(1, min(rows, 1 << 20)), use_threads=False):
-        episodes = part["episode"].to_numpy(zero_copy_only=False)
-        changes = np.flatnonzero(episodes[1:] != episodes[:-1]) + 1
-        count += len(part)
-        if len(changes) or (waiting and episodes[0] != previous):
-            start = int(changes.max(initial=0))
-            yield table_of([*waiting, part[:start]])
-            waiting, part = [], part[start:]
-        waiting.append(part)
-        previous = episodes[-1]
-    if count != file.metadata.num_rows:
-        raise ValueError(f"it claims {file.metadata.num_rows:,} rows, but holds {count:,}")
-    yield table_of(waiting, file.schema_arrow)
-
-
-def _table(keys: dict[str, Nest]) -> Table:
+    named = arrow.parquet_columns(file)
+    for empty in own.get("empty", ()):
+        if not any(f"{name}/".startswith(f"{empty}/") for name in named):
+            named[empty] = {}
+    keys = unescaped(nested(named))
+    pick(keys, "episode")
     columns = pick(keys, "observations", "actions", "rewards", "terminals", "timeouts")
     rows = size_of(columns["rewards"], "rewards")
     terminals, timeouts = (flagged(columns.pop(n), n, rows) for n in ("terminals", "timeouts"))
-    changes = np.flatnonzero(keys["episode"][1:] != keys["episode"][:-1])
-    lasts = np.concatenate([changes, terminals, timeouts])
-    lengths, endings = flat.split(rows, lasts, terminals, timeouts)
-    columns |= {name: keys[name] for name in _OPTIONAL if name in keys}
-    if "step" in keys:  # a filter may have removed an episode's first rows
-        columns["from_reset"] = columns.get("from_reset", True) & (keys["step"] == 0)
-    vouched = np.flatnonzero(columns.get("step_types") == TERMINAL)
-    findings = flat.odd_flags(lengths, terminals, timeouts, vouched)
-    return Table(lengths, endings, columns, repeated=True, findings=findings)
+    lasts = np.concatenate([_changes(keys["episode"]), terminals, timeouts])
+    lengths, endings = split(rows, lasts, terminals, timeouts)
+    columns |= {name: keys[name] for name in ("next_observations", "env_infos") if name in keys}
+    columns |= own_columns(keys)
+    if is_numbers(keys.get("step")):
+        columns["step"] = keys["step"]
+    findings = flag_findings(lengths, terminals, timeouts, columns)
+    for name in keys:
+        if name not in (*columns, "episode", "terminals", "timeouts", "__index_level_0__"):
+            message = f"The column {name} is not read. As env_infos/{name} it would be."
+            findings.append(Finding("note", "skipped", message, field=name))
+    part = make_part(lengths, endings, columns, findings, repeated=True)
+    return Source.of(part, spec_from_json(own["env_spec"]) if own else None)
 
 
-def write_parquet(
-    batches: Iterable[TrajectoryBatch[Any, Any, Any]], env_spec: EnvSpec, path: Path
-) -> None:
+def _changes(episodes: Column) -> Rows:
+    """The rows after which the episode is another."""
+    found, previous = [NO_ROWS], None
+    for start, x in blocks(episodes):
+        if np.ma.is_masked(x):
+            raise StorageError("episode holds nulls.")
+        if previous is not None and previous != x[0]:
+            found.append(np.array([start - 1]))
+        found.append(start + np.flatnonzero(x[1:] != x[:-1]))
+        previous = x[-1]
+    return np.concatenate(found)
+
+
+def _write(export: Export) -> None:
     """A column for each array, named by its keys. The spec goes in the file's metadata."""
     pa, pq = (require(module, "parquet") for module in ("pyarrow", "pyarrow.parquet"))
-    writer, episodes = None, 0
+    spec, writer, episodes = spec_to_json(export.env_spec), None, 0
     with contextlib.ExitStack() as stack:
-        for batch in batches:
-            runs = batch._run_of_step()
-            columns = {
-                "episode": episodes + runs,
-                "step": np.arange(batch.num_steps) - batch._offsets[runs],
-                "observations": batch.observations,
-                "actions": batch.actions,
-                "rewards": batch.rewards,
-                "terminals": batch.terminals,
-                "timeouts": batch.timeouts,
-                "next_observations": batch.next_observations,
-                "env_infos": batch.env_infos,
-                **flat.by_step(batch),
-            }
-            named = dict(flattened(escaped(columns)))
-            empty = [name for name, x in named.items() if isinstance(x, dict)]
-            pairs = [to_arrow(name, x) for name, x in named.items() if name not in empty]
-            own = json.dumps({"env_spec": spec_to_json(env_spec), "empty": empty})
-            schema = pa.schema([field for field, _ in pairs], {OWN: own})
-            if writer is None:
-                file = stack.enter_context(pa.OSFile(str(path), "wb"))
-                options = {"use_dictionary": False, "write_page_checksum": True}
-                writer = stack.enter_context(pq.ParquetWriter(file, schema, **options))
-            writer.write_table(pa.Table.from_arrays([array for _, array in pairs], schema=schema))
+        for batch in export.batches:
+            for columns in flat_rows(batch):
+                columns["episode"] += episodes
+                named = dict(_flattened(escaped(columns)))
+                empty = [name for name, x in named.items() if isinstance(x, dict)]
+                pairs = [arrow.to_arrow(name, x) for name, x in named.items() if name not in empty]
+                fields, arrays = zip(*pairs, strict=True)
+                if writer is None:
+                    own = json.dumps({"env_spec": spec, "empty": empty})
+                    file = stack.enter_context(pa.OSFile(str(export.path), "wb"))
+                    options = {"use_dictionary": False, "write_page_checksum": True}
+                    writer = pq.ParquetWriter(file, pa.schema(fields, {OWN: own}), **options)
+                    stack.enter_context(writer)
+                writer.write_table(pa.Table.from_arrays(arrays, schema=pa.schema(fields)))
             episodes += len(batch)
+    with export.path.open("r+b") as file:
+        start, footer = _footer(file)
+        file.seek(start)
+        file.write(_checksum(footer) + footer)
+
+
+def _flattened(nest: Mapping[str, Nest], prefix: str = "") -> Iterator[tuple[str, Nest]]:
+    """Each array, and each empty dict, under its keys joined by slashes."""
+    for key, sub in nest.items():
+        if isinstance(sub, dict) and sub:
+            yield from _flattened(sub, f"{prefix}{key}/")
+        else:
+            yield prefix + key, sub
+
+
+def _footer(file: BinaryIO) -> tuple[int, bytes]:
+    """Where a file's footer starts, and the bytes from there on."""
+    end = file.seek(-8, os.SEEK_END)
+    start = file.seek(end - int.from_bytes(file.read(4), "little"))
+    return start, file.read()
+
+
+def _checksum(footer: bytes) -> bytes:
+    return _TAG + zlib.crc32(footer).to_bytes(4, "little")
+
+
+def _check_footer(path: Path) -> None:
+    with path.open("rb") as file:
+        start, footer = _footer(file)
+        expected = _checksum(footer)
+        file.seek(max(start - len(expected), 0))
+        found = file.read(len(expected))
+    if found.startswith(_TAG) and found != expected:
+        raise StorageError("It is damaged: its footer does not match its checksum.")
+
+
+FORMAT = Format(
+    "parquet",
+    lambda location: location.start.startswith(b"PAR1"),
+    _open,
+    _write,
+    suffixes=(".parquet",),
+    one_layout=True,
+)

@@ -9,8 +9,8 @@ import garage_batches as gb
 from garage_batches import strategies as gbst
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import contents
-from garage_batches.formats import parquet
-from garage_batches.formats.writing import write_stream
+from garage_batches.formats import columns, own_fields
+from garage_batches.formats.writer import write_stream
 from garage_batches.testing import assert_batches_equal
 from tests.builders import MID, SCALAR_SPEC, TERMINAL, TIMEOUT, runs, two_episodes
 from tests.formats.files import read_warned, seen
@@ -110,7 +110,8 @@ def test_pandas_reads_a_row_per_step_and_may_save_part_of_it(tmp_path):
 @pytest.mark.parametrize("chunk_bytes", [1, 100, 200, 300])
 def test_parquet_episodes_may_span_what_is_read_at_once(tmp_path, monkeypatch, chunk_bytes):
     batch = runs([range(n) for n in (3, 9, 2, 2, 5)], [MID, TERMINAL, MID, MID, TIMEOUT])
-    monkeypatch.setattr(parquet, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(columns, "_BLOCK_BYTES", chunk_bytes // 8)
+    monkeypatch.setattr(own_fields, "_PIECE_BYTES", chunk_bytes)
     assert_round_trip(batch, tmp_path / "a", "parquet")
 
 

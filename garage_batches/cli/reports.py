@@ -1,18 +1,20 @@
-"""`info` and `check`."""
+"""The commands that report on a data set: `info` and `check`."""
 
 import json
 from argparse import Namespace
 from typing import Any
 
 from garage_batches.audit.checks import Audit
-from garage_batches.audit.findings import Finding, Findings, misfits
+from garage_batches.audit.findings import Finding, Findings
 from garage_batches.audit.statistics import Statistics
-from garage_batches.cli.opening import open_reader
-from garage_batches.cli.plotting import new_figure, plot
-from garage_batches.cli.terminal import complain, one_line
+from garage_batches.audit.values import invalid_values
+from garage_batches.cli.inputs import open_reader
+from garage_batches.cli.plot import new_figure, plot
+from garage_batches.cli.terminal import complain, describe, one_line
 from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import leaves
-from garage_batches.formats.faults import InvalidData
+from garage_batches.core.schema import schema
+from garage_batches.formats.errors import InvalidData
 
 
 def info(arguments: Namespace) -> int:
@@ -22,13 +24,13 @@ def info(arguments: Namespace) -> int:
     with open_reader(arguments) as reader:
         for chunk in reader.chunks():
             parts.append(Statistics.of(chunk.batch))
-            reader.findings.add(*misfits(chunk))
-            for (name, *path), x in leaves(chunk.batch._arguments()):
-                if str(name).endswith("infos"):
-                    infos[place(str(name), tuple(path))] = f"{x.dtype.name}{list(x.shape[1:])}"
+            reader.findings.add(*invalid_values(chunk))
+            for field in (field for field in schema(type(chunk.batch)) if field.holds == "infos"):
+                for path, x in leaves(getattr(chunk.batch, field.name)):
+                    infos[place(field.argument, path)] = f"{x.dtype.name}{list(x.shape[1:])}"
     for finding in reader.findings:
         if finding.severity != "note":
-            complain("warning", finding)
+            complain("warning", describe(finding))
     statistics, spec = Statistics.merge(parts), reader.env_spec
     facts: dict[str, Any] = {
         "path": str(reader.path),
@@ -65,7 +67,7 @@ def check(arguments: Namespace) -> int:
             audit = Audit.merge(Audit.of(*chunk) for chunk in reader.chunks())
         sizes = audit.statistics.as_dict()
         report |= {"format": reader.format, "episodes": sizes["episodes"], "steps": sizes["steps"]}
-        found = reader.findings.by_message | {f.message: f for f in audit.findings()}
+        found = reader.findings.by_key | {f.key: reader.with_remedy(f) for f in audit.findings()}
         findings = list(Findings(found.values()))
     except InvalidData as error:
         findings = [error.finding]
@@ -80,7 +82,7 @@ def check(arguments: Namespace) -> int:
         print(json.dumps(report | counts | {"findings": [f.as_dict() for f in findings]}))
     else:
         for finding in findings:
-            text = finding.describe(100 if finding.severity == "error" else 5)
+            text = describe(finding, 100 if finding.severity == "error" else 5)
             print(f"{finding.severity} [{finding.kind}] {one_line(text)}")
         tally = {name: report[name] for name in ("episodes", "steps")} | counts
         words = (f"{n:,} {name if n != 1 else name[:-1]}" for name, n in tally.items())

@@ -2,37 +2,38 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from garage_batches.core.casts import holds
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
-from garage_batches.core.nest import Nest, leaves, map_with_paths
+from garage_batches.core.nest import Nest, leaves, match
 from garage_batches.core.spaces import Leaf
+from garage_batches.core.table import Column
 from garage_batches.core.values import check_leaf
-from garage_batches.formats.columns import Column
-from garage_batches.formats.names import member_name
-from garage_batches.formats.table import Source
+from garage_batches.formats.columns import blocks
+from garage_batches.formats.own_fields import member_name
+from garage_batches.formats.source import Source
 from garage_batches.store.spec_json import MAX_ENTRIES
 
 
 def infer_spec(source: Source) -> EnvSpec:
     """The widest Box for each array, or a Discrete that spans its values if they are integers."""
-    first = next(source.tables(), None)
+    first = next(source.parts(), None)
     if first is None:
         raise StorageError("It has neither episodes nor spaces. Pass env_spec.")
 
     def values(name: str, path: KeyPath) -> Iterator[NDArray[Any]]:
         names = [name, f"next_{name}", f"last_{name}"]
-        for table in source.tables():
-            for column in (dict(leaves(table.columns.get(n))).get(path) for n in names):
+        for part in source.parts():
+            for column in (dict(leaves(part.stored.get(n))).get(path) for n in names):
                 if column is not None and column.shape and column.dtype.kind in "iu":
-                    for start in range(0, column.shape[0], block := 1 << 20):
-                        yield column[start : start + block]
+                    yield from (np.ma.filled(x, 0) for _, x in blocks(column))
 
     def space(nest: Nest, name: str, path: KeyPath = ()) -> Any:
         if isinstance(nest, dict):
@@ -48,7 +49,7 @@ def infer_spec(source: Source) -> EnvSpec:
         return _widest_box(nest, place(name, path))
 
     known, names = source.spaces, ("observations", "actions")
-    return EnvSpec(*(known[n] if n in known else space(first.columns[n], n) for n in names))
+    return EnvSpec(*(known[n] if n in known else space(first.stored[n], n) for n in names))
 
 
 def _widest_box(column: Column, where: str) -> Any:
@@ -71,27 +72,30 @@ def check_row_size(shape: tuple[int, ...], where: str) -> None:
         raise StorageError(f"{where} has rows of {shape}, over {MAX_ENTRIES:,} values.")
 
 
-def align(specs: Nest, nest: Nest, name: str, path: KeyPath = ()) -> Nest:
-    """A file's groups as the dicts and tuples of a space, in the space's order."""
-    if isinstance(specs, Leaf):
-        if isinstance(nest, (dict, tuple)):
-            message = f"{place(name, path)} is a group, but its space is a {specs.kind}."
+def match_groups(
+    specs: Nest, nest: Nest, name: str, fn: Callable[[KeyPath, Leaf, Any], Any]
+) -> Nest:
+    """`match` for a file's groups, whose keys are text even for the members of a tuple."""
+
+    def respell(path: KeyPath, specs: Nest, node: Nest) -> Nest:
+        if isinstance(node, tuple):
+            node = {member_name(i): sub for i, sub in enumerate(node)}
+        if not isinstance(node, dict):
+            return node
+        stored = {str(key): sub for key, sub in node.items()}
+        if isinstance(specs, dict):
+            keys = {str(key): key for key in specs}
+            return {keys.get(key, key): sub for key, sub in stored.items()}
+        names = [str(i) if "0" in stored else member_name(i) for i in range(len(stored))]
+        return tuple(stored[key] for key in names) if stored.keys() == set(names) else node
+
+    def at_leaf(path: KeyPath, leaf: Leaf, x: Nest) -> Any:
+        if isinstance(x, (dict, tuple)):
+            message = f"{place(name, path)} is a group, but its space is a {leaf.kind}."
             raise BatchError(message, name, path)
-        return nest
-    if isinstance(nest, tuple):
-        nest = {member_name(i): sub for i, sub in enumerate(nest)}
-    keys = list(specs if isinstance(specs, dict) else range(len(specs)))
-    stored = {str(key): sub for key, sub in nest.items()} if isinstance(nest, dict) else None
-    numbered = isinstance(specs, tuple) and "0" not in (stored or ())
-    names = [member_name(key) if numbered else str(key) for key in keys]
-    if stored is None or set(stored) != set(names):
-        found = "is one array" if stored is None else f"has the members {list(stored)}"
-        raise BatchError(f"{place(name, path)} {found}, but its space has {keys}.", name, path)
-    members = {
-        key: align(specs[key], stored[stored_as], name, (*path, key))
-        for key, stored_as in zip(keys, names, strict=True)
-    }
-    return members if isinstance(specs, dict) else tuple(members.values())
+        return fn(path, leaf, x)
+
+    return match(specs, nest, name, at_leaf, adapt=respell)
 
 
 def fit(specs: Nest, nest: Nest, name: str) -> Nest:
@@ -100,11 +104,9 @@ def fit(specs: Nest, nest: Nest, name: str) -> Nest:
     def fit_leaf(path: KeyPath, leaf: Leaf, x: NDArray[Any]) -> NDArray[Any]:
         if x.ndim <= 2 and math.prod(x.shape[1:]) == math.prod(leaf.shape):
             x = x.reshape(len(x), *leaf.shape)
-        if x.dtype.kind == "f" and leaf.dtype.kind in "iub":
-            with np.errstate(invalid="ignore"):
-                whole = x.astype(np.int64)
-            x = whole if (whole == x).all() else x
+        if x.dtype.kind == "f" and leaf.dtype.kind in "iub" and holds(np.dtype(np.int64), x):
+            x = x.astype(np.int64)
         check_leaf(leaf, x[:0], name, path)
         return x
 
-    return map_with_paths(fit_leaf, specs, align(specs, nest, name))
+    return match_groups(specs, nest, name, fit_leaf)

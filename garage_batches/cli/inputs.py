@@ -10,9 +10,10 @@ from typing import Any
 
 import gymnasium
 
-from garage_batches.cli.terminal import WrongCall, progress
+from garage_batches.cli.terminal import WrongCall, describe, progress
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.formats.reading import Reader
+from garage_batches.formats.errors import InvalidData
+from garage_batches.formats.reader import Reader
 
 
 @contextlib.contextmanager
@@ -30,7 +31,12 @@ def open_reader(arguments: Namespace) -> Iterator[Reader]:
             raise
         raise WrongCall(error) from error
     with reader, progress(reader.episodes) as reader.on_progress:
-        yield reader
+        try:
+            yield reader
+        except InvalidData as error:
+            if error.finding.remedy:
+                error.args = (f"{reader.path}: {describe(error.finding)}",)
+            raise
 
 
 def make_env(arguments: Namespace) -> Any:

@@ -1,7 +1,6 @@
-"""`convert` and `collect`."""
+"""The commands that write a data set: `convert` and `collect`."""
 
 import contextlib
-import os
 import shutil
 import tempfile
 import time
@@ -10,15 +9,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from garage_batches.cli.opening import find_policy, make_env, open_reader
-from garage_batches.cli.terminal import WrongCall, one_line, progress
+from garage_batches.cli.inputs import find_policy, make_env, open_reader
+from garage_batches.cli.terminal import WrongCall, describe, one_line, progress
 from garage_batches.collect.collector import Collector
 from garage_batches.core.errors import BatchError, StorageError
-from garage_batches.formats.reading import OnInvalid, Reader
-from garage_batches.formats.writing import write_stream
+from garage_batches.formats import dataset
+from garage_batches.formats.errors import check_interrupt
+from garage_batches.formats.reader import OnInvalid, Reader
+from garage_batches.formats.registry import by_suffix
+from garage_batches.formats.writer import write_stream
+from garage_batches.store import system
 from garage_batches.store.writer import DatasetWriter
 
-_BY_SUFFIX = {".hdf5": "d4rl", ".h5": "d4rl", ".parquet": "parquet"}
+# These name formats that are not written, so a folder is surely not what is meant.
+_OTHER_SUFFIXES = (".npz", ".npy", ".csv", ".json", ".pkl")
 _FLUSH_SECONDS = 30
 
 
@@ -27,7 +31,7 @@ def convert(arguments: Namespace) -> int:
     out, format = _destination(arguments)
     with open_reader(arguments) as reader:
         sizes = _copy(reader, arguments.on_invalid, out, format)
-    reader.warn()
+    reader.warn(describe)
     return _done(out, format, *sizes)
 
 
@@ -53,11 +57,11 @@ def collect(arguments: Namespace) -> int:
 @contextlib.contextmanager
 def _recording(out: Path, format: str) -> Iterator[Path]:
     """The folder to record in. For another format it is converted, however the recording ends."""
-    if format == "dataset":
+    if format == dataset.FORMAT.name:
         yield out
         return
-    out.parent.mkdir(parents=True, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix=f"{out.name}.recording-", dir=out.parent))
+    folder = out.with_name(f"{out.name}.recording-{system.random_name()[:8]}")
+    system.make_folder(folder, parents=True)
     try:
         yield folder
     finally:
@@ -71,11 +75,15 @@ def _recording(out: Path, format: str) -> Iterator[Path]:
 
 def _destination(arguments: Namespace) -> tuple[Path, str]:
     out = Path(arguments.out).expanduser()
-    if out.exists() and not (out.is_dir() and not os.listdir(out)):
+    if not system.is_vacant(system.resolve(arguments.out)):
         raise WrongCall(f"{out} exists already. Remove it, or choose another name.")
-    if not arguments.to and out.suffix.lower() in (".npz", ".npy", ".csv", ".json", ".pkl"):
-        raise WrongCall(f"{out.suffix} files are not written. Use .hdf5, .parquet or a folder.")
-    return out, arguments.to or _BY_SUFFIX.get(out.suffix.lower(), "dataset")
+    formats = by_suffix()
+    format = arguments.to or formats.get(out.suffix.lower())
+    if not format and out.suffix.lower() in _OTHER_SUFFIXES:
+        raise WrongCall(
+            f"{out.suffix} files are not written. Use {', '.join(formats)} or a folder."
+        )
+    return out, format or dataset.FORMAT.name
 
 
 def _copy(reader: Reader, on_invalid: OnInvalid, out: Path, format: str) -> list[int]:
@@ -103,6 +111,7 @@ def _record(collector: Collector, first: Any, episodes: int, out: Path) -> tuple
                 writer.flush()
                 flushed = time.monotonic()
             tell(done + 1)
+            check_interrupt()
         return len(writer), writer.num_steps
 
 

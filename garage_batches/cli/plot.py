@@ -8,6 +8,7 @@ import numpy as np
 from garage_batches.audit.statistics import ENDINGS, Statistics
 from garage_batches.cli.terminal import WrongCall
 from garage_batches.core.errors import require
+from garage_batches.store.system import resolve
 
 # One for each ending, told apart with any kind of colour vision.
 _COLOURS = ("#D55E00", "#0072B2", "#999999")
@@ -16,8 +17,9 @@ _MAX_DOTS = 20_000
 
 def new_figure(path: str) -> Any:
     """A figure that can be saved as `path`, so that a wrong name fails before any reading."""
+    resolve(path)
     figure = require("matplotlib.figure", "plot").Figure(figsize=(12, 4), layout="constrained")
-    if Path(path).suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+    if _kind(path) not in figure.canvas.get_supported_filetypes():
         raise WrongCall(f"--plot needs the name of a picture, such as .png or .svg, not {path}.")
     return figure
 
@@ -45,7 +47,11 @@ def plot(figure: Any, statistics: Statistics, title: str, path: str) -> None:
     figure.legend(loc="outside lower center", ncols=3, frameon=False, markerscale=2.5)
     sizes = f"{len(shown):,} episodes, {statistics.lengths.sum():,} steps"
     figure.suptitle(f"{title}: {sizes}", parse_math=False)
-    figure.savefig(path, dpi=120)
+    figure.savefig(resolve(path), format=_kind(path), dpi=120)
+
+
+def _kind(path: str) -> str:
+    return Path(path).suffix[1:].lower()
 
 
 def _bins(x: Any) -> Any:

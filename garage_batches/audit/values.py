@@ -1,0 +1,108 @@
+"""What is wrong with the values in some runs: NaN, values outside a space, stand-ins."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.audit.findings import Finding, Places, later, locate, origins_of
+from garage_batches.batches.runs import RunBatch
+from garage_batches.core.errors import BatchError, KeyPath, place
+from garage_batches.core.nest import in_order_of, leaves
+from garage_batches.core.run_index import MISSING_FINAL
+from garage_batches.core.schema import Field, schema
+from garage_batches.core.spaces import Leaf
+from garage_batches.core.values import check_leaf, is_text
+
+OUT_OF_BOUNDS = "out-of-bounds"
+
+# Readers derive these from the run index, so they need no check.
+_DERIVED = ("lengths", "step_types", "from_reset")
+
+
+class Chunk(NamedTuple):
+    """Whole runs of a data set, and where each begins in it.
+
+    The batch's shapes, dtypes and step types are right, but its values may be unchecked.
+    """
+
+    batch: RunBatch[Any, Any, Any]
+    origins: Places
+
+    @classmethod
+    def of(cls, batch: RunBatch[Any, Any, Any]) -> Self:
+        """A batch that is a data set of its own."""
+        return cls(batch, origins_of(batch._table.index.offsets))
+
+    def at_ends(self, runs: NDArray[Any]) -> Places:
+        """The places of these runs' last steps."""
+        return later(self.origins[runs], self.batch._table.index.lengths[runs] - 1)
+
+    def where(self, mask: NDArray[np.bool_], field: Field, like: Finding) -> Iterator[Finding]:
+        """A finding at the rows of `field` in which `mask` is set anywhere, if there are any."""
+        if mask.any():
+            rows = np.flatnonzero(mask.reshape(len(mask), -1).any(1))
+            if field.axis == "step":
+                places = locate(self.origins, self.batch._table.index.offsets, rows)
+            else:
+                places = self.at_ends(rows)
+            yield attrs.evolve(like, places=places, field=field.name, count=len(places))
+
+
+def recorded_leaves(
+    batch: RunBatch[Any, Any, Any],
+) -> Iterator[tuple[Field, KeyPath, Leaf, NDArray[Any]]]:
+    """Each recorded array but the infos, with its field, path and leaf spec."""
+    for field in schema(type(batch)):
+        specs, nest = field.specs(batch.env_spec), getattr(batch, field.name)
+        if specs is not None and nest is not None and field.name not in _DERIVED:
+            arrays = leaves(in_order_of(specs, nest))
+            for (path, leaf), (_, x) in zip(leaves(specs), arrays, strict=True):
+                yield field, path, leaf, x
+
+
+def invalid_values(chunk: Chunk) -> Iterator[Finding]:
+    """NaN, and values outside the spaces. The errors are what a constructor would refuse."""
+    strict = chunk.batch.env_spec.strict_bounds
+    for field, path, leaf, x in recorded_leaves(chunk.batch):
+        try:
+            if check_leaf(leaf, x, field.name, path) is None:
+                continue
+        except BatchError:
+            pass
+        where = place(field.name, path)
+        if leaf.kind == "Text":
+            outside = np.array([not is_text(leaf, text) for text in x.tolist()])
+        else:
+            found = Finding("error", "nan", f"{where} holds NaN.", path=path)
+            yield from chunk.where(x != x, field, found)
+            outside = (x < leaf.low[None]) | (x > leaf.high[None])
+        lenient = leaf.kind == "Box" and leaf.dtype.kind == "f" and not strict
+        message = f"{where} has values outside its space, {leaf}."
+        found = Finding("warning" if lenient else "error", OUT_OF_BOUNDS, message, path=path)
+        yield from chunk.where(outside, field, found)
+
+
+def extreme_values(chunk: Chunk) -> Iterator[Finding]:
+    """Infinity, and episodes that are longer than the time limit."""
+    for field, path, _, x in recorded_leaves(chunk.batch):
+        if x.dtype.kind == "f":
+            message = f"{place(field.name, path)} holds infinity."
+            found = Finding("warning", "infinite", message, path=path)
+            yield from chunk.where(np.isinf(x), field, found)
+    limit = chunk.batch.env_spec.max_episode_length
+    if limit and (long := chunk.batch.lengths > limit).any():
+        message = f"An episode is longer than max_episode_length, which is {limit:,}."
+        yield Finding("warning", "longer-than-limit", message, chunk.at_ends(long))
+
+
+def repeated_finals(places: Places) -> Iterator[Finding]:
+    """The finding for runs whose final observation is only their last one repeated."""
+    if len(places):
+        message = (
+            "The final observation of a terminated episode was not recorded. Its last one is "
+            f"repeated, and episode_infos[{MISSING_FINAL!r}] is set."
+        )
+        yield Finding("warning", "missing-final-observation", message, places, case="repeat")

@@ -1,0 +1,134 @@
+"""What a format is: a record whose `open` turns a location into a source of tables."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import attrs
+from gymnasium import Space
+
+from garage_batches.audit.findings import Finding, Remedy
+from garage_batches.batches.runs import TrajectoryBatch
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import StorageError
+from garage_batches.core.nest import EMPTY, Nest
+from garage_batches.formats import hdf5, npz
+from garage_batches.formats.parts import Part
+
+CHUNK_BYTES = 16 << 20
+"""Streaming reads about this much at a time, or one episode if that is larger."""
+
+Ends = Literal["terminals", "timeouts"]
+
+
+class Options(NamedTuple):
+    """The arguments of `read` that tell a reader where episodes end."""
+
+    ends: Ends | None
+    max_episode_length: int | None
+
+
+class Location:
+    """A file or a folder that is to be read.
+
+    Attributes:
+        path: Where it is.
+        stack: What closes the files that a reader opens, once the reading is over.
+        start: The first bytes of a file.
+    """
+
+    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+        if not (path.is_dir() or path.is_file()):
+            raise StorageError("It is neither a file nor a folder.")
+        self.path, self.stack, self.start = path, stack, b""
+        if path.is_file():
+            with path.open("rb") as file:
+                self.start = file.read(64)
+
+    def has(self, *names: str) -> bool:
+        """Whether this is an HDF5 or `.npz` file with any of these keys."""
+        is_archive = self.start.startswith((hdf5.SIGNATURE, npz.SIGNATURE))
+        return is_archive and any(name in self.keys for name in names)
+
+    @functools.cached_property
+    def keys(self) -> Mapping[str, Nest]:
+        """The columns and groups of what must be an HDF5 or `.npz` file."""
+        if self.start.startswith(hdf5.SIGNATURE):
+            return hdf5.Hdf5(self.path, self.stack)
+        if self.start.startswith(npz.SIGNATURE):
+            return npz.open_npz(self.path, self.stack)
+        if self.start.startswith(b"version https://git-lfs"):
+            raise StorageError("It is a Git LFS pointer. Fetch the data with git lfs pull.")
+        raise StorageError("It is not an HDF5, .npz or Parquet file. Pickles are never loaded.")
+
+
+class Source(NamedTuple):
+    """An open data set.
+
+    Attributes:
+        parts: Starts a pass over its episodes.
+        episodes: How many it stores.
+        env_spec: Its spec, if it has a whole one.
+        max_episode_length: Its time limit, if it states one apart from a spec.
+        spaces: Without a spec, the spaces that it does state, by the field's name.
+        findings: What the reader noticed about the data set as a whole.
+        remedies: By the kind of finding, an option that would mend it in this data set.
+    """
+
+    parts: Callable[[], Iterator[Part]]
+    episodes: int
+    env_spec: EnvSpec | None = None
+    max_episode_length: int | None = None
+    spaces: Mapping[str, Space[Any]] = EMPTY
+    findings: Sequence[Finding] = ()
+    remedies: Mapping[str, Remedy] = EMPTY
+
+    @classmethod
+    def of(cls, part: Part, env_spec: EnvSpec | None = None) -> "Source":
+        """A data set that is one table."""
+        return cls(lambda: iter([part]), len(part.origins), env_spec)
+
+
+class Export(NamedTuple):
+    """What is to be written.
+
+    Attributes:
+        batches: At least one batch of numpy arrays. They can be passed over once.
+        env_spec: Their spec.
+        path: Where to write. Nothing is there yet.
+        destination: Where the result will be moved.
+    """
+
+    batches: Iterable[TrajectoryBatch[Any, Any]]
+    env_spec: EnvSpec
+    path: Path
+    destination: Path
+
+
+@attrs.frozen
+class Format:
+    """One format. `registry.FORMATS` lists them all.
+
+    Attributes:
+        name: The value of `format` that selects it.
+        detect: Whether a location is in this format.
+        open: Reads what is needed to find the episodes, and leaves the rest in the columns.
+        write: None if the format is only read.
+        options: The options of `read` that only some formats take.
+        suffixes: Those of the destinations for which the command writes this format.
+        is_folder: Whether `write` makes a folder, rather than a file.
+        plain_dtypes: Whether `write` must be given only numbers and text, in native byte order.
+        one_layout: Whether every batch for `write` must have the same keys and dtypes.
+    """
+
+    name: str
+    detect: Callable[[Location], bool]
+    open: Callable[[Location, Options], Source]
+    write: Callable[[Export], None] | None = None
+    options: tuple[str, ...] = ()
+    suffixes: tuple[str, ...] = ()
+    is_folder: bool = False
+    plain_dtypes: bool = True
+    one_layout: bool = False

@@ -1,0 +1,135 @@
+"""Writing any format, from one batch or from a stream, so that it appears whole or not at all."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.batches.constructor import on_host
+from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch, split_runs
+from garage_batches.batches.segments import SegmentBatch
+from garage_batches.core.arguments import choose, type_of
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import KeyPath, StorageError, place
+from garage_batches.core.layout import RowType, conform, union
+from garage_batches.core.nest import Nest, map_leaves, map_with_paths
+from garage_batches.core.schema import Field, contents, schema, trusted
+from garage_batches.core.types import ActT, ArrayT, ObsT
+from garage_batches.formats import dataset
+from garage_batches.formats.errors import check_interrupt, interruptible
+from garage_batches.formats.registry import FORMATS, writable
+from garage_batches.formats.source import CHUNK_BYTES, Export
+from garage_batches.store.system import PathLike, resolve, staging
+
+_Batches = Iterable[TrajectoryBatch[Any, Any]]
+
+
+def write(
+    batch: TrajectoryBatch[ObsT, ActT, ArrayT]
+    | EpisodeBatch[ObsT, ActT, ArrayT]
+    | SegmentBatch[ObsT, ActT, ArrayT],
+    path: PathLike,
+    *,
+    format: str,
+) -> None:
+    """Write runs for another library to read. `read` gives them back equal, as a `TrajectoryBatch`.
+
+    Args:
+        batch: Runs, or a segment, whose valid steps are written as runs.
+        path: A file, which is replaced if it exists, or for Minari a new or empty folder.
+        format: "minari", "d4rl" (flat HDF5) or "parquet" (one row per step).
+
+    Raises:
+        StorageError: The format cannot hold an array or a space, or the system refused a write.
+            Nothing at `path` has changed then.
+    """
+    choose("format", format, *(name for name in writable() if name != dataset.FORMAT.name))
+    if not isinstance(batch, TrajectoryBatch | EpisodeBatch | SegmentBatch):
+        raise TypeError(
+            f"write(batch, path) takes runs or a segment first, not a {type_of(batch)}. "
+            "save() stores a batch of any type."
+        )
+    runs = on_host(batch if isinstance(batch, TrajectoryBatch) else batch.to_trajectories())
+    write_stream(lambda: split_runs(runs, CHUNK_BYTES), runs.env_spec, path, format)
+
+
+def write_stream(
+    batches: Callable[[], _Batches], env_spec: EnvSpec, path: PathLike, format: str
+) -> None:
+    """Write the batches of one pass. It starts again if a later batch needs another column."""
+    chosen, destination = FORMATS[format], resolve(path)
+    assert chosen.write is not None
+    layout: dict[str, Nest] = {}
+    while True:
+        # An interrupt that is raised at the end of `interruptible` still discards what is staged.
+        with (
+            contextlib.suppress(_WiderLayout),
+            staging(destination, folder=chosen.is_folder) as staged,
+            interruptible(),
+        ):
+            stream = _between_interrupts(batches())
+            if chosen.plain_dtypes:
+                stream = map(_plain, stream)
+            if chosen.one_layout:
+                stream = map(functools.partial(_conformed, layout), stream)
+            chosen.write(Export(stream, env_spec, staged, destination))
+            return
+
+
+def _between_interrupts(batches: _Batches) -> Iterator[TrajectoryBatch[Any, Any]]:
+    for batch in batches:
+        check_interrupt()
+        yield batch
+
+
+class _WiderLayout(Exception):
+    """A batch has an info, or needs a dtype, that the rows already written lack."""
+
+
+def _conformed(
+    layout: dict[str, Nest], batch: TrajectoryBatch[Any, Any]
+) -> TrajectoryBatch[Any, Any]:
+    """A batch in the layout of the file so far, by field. That is widened in place if need be."""
+    fields, before = contents(batch), dict(layout)
+    for field in schema(TrajectoryBatch):
+        if (nest := fields[field.name]) is None:
+            continue
+        parts = [before[field.name], nest] if before else [nest]
+        if field.name == "last_observations":  # they share a column with the next observations
+            parts.append(batch.observations)
+        wider = union(parts, field.argument, field.specs(batch.env_spec))
+        layout[field.name] = map_leaves(_of_any_width, wider)
+        size = batch.num_steps if field.axis == "step" else len(batch)
+        fields[field.name] = conform(nest, layout[field.name], (size,))
+    if before and layout != before:
+        raise _WiderLayout
+    return trusted(TrajectoryBatch, batch.env_spec, fields)
+
+
+def _of_any_width(row: RowType) -> RowType:
+    """Text in a file has no fixed width."""
+    return RowType(np.dtype(str), row.shape) if row.dtype.kind == "U" else row
+
+
+def _plain(batch: TrajectoryBatch[Any, Any]) -> TrajectoryBatch[Any, Any]:
+    """The batch in dtypes that every format has. Arrays with no such dtype are refused by name."""
+
+    def convert(field: Field, path: KeyPath, x: NDArray[Any]) -> NDArray[Any]:
+        where, kind = place(field.argument, path), x.dtype.kind
+        if kind in "UT" or (kind == "O" and field.holds != "infos"):
+            texts = x.ravel().tolist()
+            if all(isinstance(text, str) and "\0" not in text for text in texts):
+                return np.array(texts, str).reshape(x.shape)
+            raise StorageError(f"{where} has text that is missing or holds a NUL character.")
+        if kind not in "biuf" or x.itemsize > 8:
+            raise StorageError(f"{where} has dtype {x.dtype}. Only numbers and text are written.")
+        return x.astype(x.dtype.newbyteorder("="), copy=False)
+
+    fields = contents(batch)
+    for field in schema(TrajectoryBatch):
+        if (nest := fields[field.name]) is not None:
+            fields[field.name] = map_with_paths(functools.partial(convert, field), nest)
+    return trusted(TrajectoryBatch, batch.env_spec, fields)
