@@ -1,4 +1,4 @@
-"""Returns and advantages of a run batch or a segment, on numpy arrays or tensors.
+"""Returns and advantages of a run batch or a segment, on numpy arrays, tensors or JAX arrays.
 
 `values` are the values of `observations`, one per step (for a segment, of its first T columns).
 `last_values` are those of `last_observations`, and a segment's `timeout_values` those of
@@ -12,80 +12,84 @@ In the equations V' is the value of the next observation, or 0 after a terminati
 stops at the end of its run.
 """
 
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
-from garage_batches.core.arguments import fraction
+from garage_batches.core.types import ArrayLike, ArrayT
 from garage_batches.targets import estimators
 from garage_batches.targets.backends import Backend
 from garage_batches.targets.estimators import VTrace, discounted_sum
+from garage_batches.targets.inputs import Numbers, ResultT, ValuesT, factor
 from garage_batches.targets.problems import from_batch
 
-A = TypeVar("A")
-Ordered: TypeAlias = RunBatch[Any, Any, A] | SegmentBatch[Any, Any, A]
+Ordered: TypeAlias = RunBatch[Any, Any, ArrayT] | SegmentBatch[Any, Any, ArrayT]
 
 
-def returns_to_go(batch: Ordered[A], *, gamma: float, backend: Backend | None = None) -> A:
+def returns_to_go(
+    batch: Ordered[ArrayT], *, gamma: float, backend: Backend | None = None
+) -> ArrayT:
     """The discounted sum of each run's remaining rewards, with no bootstrap.
 
         G[t] = r[t] + gamma * G[t+1]
 
     Sutton and Barto, "Reinforcement Learning: An Introduction", 2018, chapter 3.
     """
-    result: A = discounted_sum(from_batch(batch), gamma, 1.0, backend)
+    result: ArrayT = discounted_sum(from_batch(batch), gamma, 1.0, backend)
     return result
 
 
 def bootstrapped_returns(
-    batch: Ordered[Any],
+    batch: Ordered[ResultT],
     *,
     gamma: float,
-    last_values: A | None,
-    timeout_values: Any = None,
+    last_values: ValuesT | Numbers | None,
+    timeout_values: ArrayLike | None = None,
     backend: Backend | None = None,
-) -> A:
+) -> ValuesT:
     """Returns that count the value of what follows a time-out or a cut.
 
         G[t] = r[t] + gamma * G[t+1], and r[t] + gamma * V'[t] at a run's last step
 
     Pardo et al., "Time Limits in Reinforcement Learning", 2018.
     """
-    posed = from_batch(batch, last_values=last_values, timeout_values=timeout_values)
-    result: A = discounted_sum(posed, gamma, 1.0, backend)
+    problem = from_batch(batch, last_values=last_values, timeout_values=timeout_values)
+    result: ValuesT = discounted_sum(problem, gamma, 1.0, backend)
     return result
 
 
 def td_errors(
-    batch: Ordered[Any],
-    values: A,
+    batch: Ordered[ResultT],
+    values: ValuesT | Numbers,
     *,
     gamma: float,
-    last_values: Any = None,
-    timeout_values: Any = None,
+    last_values: ArrayLike | None = None,
+    timeout_values: ArrayLike | None = None,
     backend: Backend | None = None,
-) -> A:
+) -> ValuesT:
     """One-step temporal-difference errors.
 
         delta[t] = r[t] + gamma * V'[t] - V[t]
 
     Sutton, "Learning to Predict by the Methods of Temporal Differences", 1988.
     """
-    posed = from_batch(batch, values=values, last_values=last_values, timeout_values=timeout_values)
-    result: A = discounted_sum(posed, gamma, 0.0, backend)
+    problem = from_batch(
+        batch, values=values, last_values=last_values, timeout_values=timeout_values
+    )
+    result: ValuesT = discounted_sum(problem, gamma, 0.0, backend)
     return result
 
 
 def gae(
-    batch: Ordered[Any],
-    values: A,
+    batch: Ordered[ResultT],
+    values: ValuesT | Numbers,
     *,
     gamma: float,
     gae_lambda: float,
-    last_values: Any = None,
-    timeout_values: Any = None,
+    last_values: ArrayLike | None = None,
+    timeout_values: ArrayLike | None = None,
     backend: Backend | None = None,
-) -> A:
+) -> ValuesT:
     """Generalised advantage estimates.
 
         A[t] = r[t] + gamma * V'[t] - V[t] + gamma * lambda * A[t+1]
@@ -93,21 +97,23 @@ def gae(
     Schulman et al., "High-Dimensional Continuous Control Using Generalized Advantage
     Estimation", 2016.
     """
-    posed = from_batch(batch, values=values, last_values=last_values, timeout_values=timeout_values)
-    result: A = discounted_sum(posed, gamma, fraction("gae_lambda", gae_lambda), backend)
+    problem = from_batch(
+        batch, values=values, last_values=last_values, timeout_values=timeout_values
+    )
+    result: ValuesT = discounted_sum(problem, gamma, factor("gae_lambda", gae_lambda), backend)
     return result
 
 
 def lambda_returns(
-    batch: Ordered[Any],
-    values: A,
+    batch: Ordered[ResultT],
+    values: ValuesT | Numbers,
     *,
     gamma: float,
     td_lambda: float,
-    last_values: Any = None,
-    timeout_values: Any = None,
+    last_values: ArrayLike | None = None,
+    timeout_values: ArrayLike | None = None,
     backend: Backend | None = None,
-) -> A:
+) -> ValuesT:
     """TD(lambda) targets for a value function, which are `gae` plus the values.
 
         G[t] = r[t] + gamma * ((1 - lambda) * V'[t] + lambda * G[t+1])
@@ -115,24 +121,25 @@ def lambda_returns(
     At a run's last step G[t+1] is V'[t]. Sutton and Barto, "Reinforcement Learning: An
     Introduction", 2018, chapter 12.
     """
-    posed = from_batch(batch, values=values, last_values=last_values, timeout_values=timeout_values)
-    decay = fraction("td_lambda", td_lambda)
-    result: A = discounted_sum(posed, gamma, decay, backend, add_values=True)
+    problem = from_batch(
+        batch, values=values, last_values=last_values, timeout_values=timeout_values
+    )
+    result: ValuesT = estimators.lambda_returns(problem, gamma, td_lambda, backend)
     return result
 
 
 def vtrace(
-    batch: Ordered[Any],
-    values: A,
-    log_rhos: Any,
+    batch: Ordered[ResultT],
+    values: ValuesT | Numbers,
+    log_rhos: ArrayLike,
     *,
     gamma: float,
-    last_values: Any = None,
-    timeout_values: Any = None,
+    last_values: ArrayLike | None = None,
+    timeout_values: ArrayLike | None = None,
     rho_clip: float = 1.0,
     c_clip: float = 1.0,
     backend: Backend | None = None,
-) -> VTrace[A]:
+) -> VTrace[ValuesT]:
     """Off-policy value targets and advantages. `log_rhos` is log(target / behaviour) per action.
 
         rho[t] = min(rho_clip, exp(log_rhos[t])), and c[t] likewise with c_clip
@@ -142,11 +149,11 @@ def vtrace(
     At a run's last step v[t+1] is V'[t]. Espeholt et al., "IMPALA: Scalable Distributed Deep-RL
     with Importance Weighted Actor-Learner Architectures", 2018.
     """
-    posed = from_batch(
+    problem = from_batch(
         batch,
         values=values,
         last_values=last_values,
         timeout_values=timeout_values,
         log_rhos=log_rhos,
     )
-    return estimators.vtrace(posed, log_rhos, gamma, rho_clip, c_clip, backend)
+    return estimators.vtrace(problem, log_rhos, gamma, rho_clip, c_clip, backend)

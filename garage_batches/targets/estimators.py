@@ -1,15 +1,16 @@
 """Each estimator as a choice of the recurrence's terms, whatever the data came from."""
 
+import contextlib
 import math
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from garage_batches.core.arguments import fraction
-from garage_batches.core.arrays import Array, is_tensor, library
+from garage_batches.core.arrays import Array
 from garage_batches.targets.backends import Backend, solve
-from garage_batches.targets.backends.arrays import zero_where
-from garage_batches.targets.problems import Posed
+from garage_batches.targets.inputs import factor
+from garage_batches.targets.problems import Problem
+from garage_batches.targets.recurrence import Recurrence
 
 A = TypeVar("A")
 
@@ -21,29 +22,32 @@ class VTrace(NamedTuple, Generic[A]):
     advantages: A
 
 
-def discounted_sum(
-    posed: Posed, gamma: float, decay: float, backend: Backend | None, *, add_values: bool = False
-) -> Array:
+def discounted_sum(problem: Problem, gamma: float, decay: float, backend: Backend | None) -> Array:
     """The TD errors, summed with the factor `gamma * decay`. With no values, that is a return."""
-    gamma = fraction("gamma", gamma)
-    y = solve(posed.problem._replace(gamma=gamma, trace=gamma * decay), backend)
-    return posed.result(_add_values(posed, y) if add_values else y)
+    recurrence = _discounted(problem.recurrence, gamma, decay)
+    return problem.placement.result(solve(recurrence, backend))
 
 
-def _add_values(posed: Posed, y: Array) -> Array:
-    with np.errstate(all="ignore"):
-        y += posed.problem.values
-    return _zero_invalid(posed, y)
+def lambda_returns(
+    problem: Problem, gamma: float, td_lambda: float, backend: Backend | None
+) -> Array:
+    """The values plus GAE, without subtracting each value only to add it back."""
+    decay = factor("td_lambda", td_lambda)
+    recurrence = _discounted(problem.recurrence, gamma, decay)._replace(add_values=True)
+    if recurrence.sparse and isinstance(decay, float) and decay == 1:  # the values cancel
+        recurrence = recurrence._replace(values=None, add_values=False)
+    return problem.placement.result(solve(recurrence, backend))
 
 
-def _zero_invalid(posed: Posed, y: Array) -> Array:
-    if posed.problem.valids is not None:
-        zero_where(y, ~posed.problem.valids)
-    return y
+def _discounted(recurrence: Recurrence, gamma: float, decay: float) -> Recurrence:
+    gamma = factor("gamma", gamma)
+    if isinstance(gamma, float) and gamma == 0:  # what follows has no weight, even if it is NaN
+        recurrence = recurrence._replace(next_values=None, sparse=False)
+    return recurrence._replace(gamma=gamma, trace=gamma * decay)
 
 
 def vtrace(
-    posed: Posed,
+    problem: Problem,
     log_rhos: Any,
     gamma: float,
     rho_clip: float,
@@ -51,26 +55,27 @@ def vtrace(
     backend: Backend | None,
 ) -> VTrace[Array]:
     """The V-trace targets, and the advantages that bootstrap from them."""
-    gamma = fraction("gamma", gamma)
-    rho_clip = fraction("rho_clip", rho_clip, math.inf)
-    c_clip = fraction("c_clip", c_clip, math.inf)
-    with np.errstate(all="ignore"):
-        log_rhos = posed.per_step("log_rhos", log_rhos)
-        ratios = library(log_rhos).exp(log_rhos)
-        problem = posed.problem._replace(
-            gamma=gamma, ratios=ratios, rho_clip=rho_clip, c_clip=c_clip
+    recurrence, placement = _discounted(problem.recurrence, gamma, 1.0), problem.placement
+    xp, rewards, gamma = placement.xp, recurrence.rewards, recurrence.gamma
+    log_rhos = placement.floats("log_rhos", log_rhos, tuple(rewards.shape))
+    with np.errstate(all="ignore") if xp is np else contextlib.nullcontext():
+        recurrence = recurrence._replace(
+            ratios=xp.exp(log_rhos),
+            rho_clip=factor("rho_clip", rho_clip, math.inf),
+            c_clip=factor("c_clip", c_clip, math.inf),
         )
-        scratch: Array = problem.next_values
-        if problem.sparse:  # the first solution may overwrite it
-            scratch = scratch.clone() if is_tensor(scratch) else scratch.copy()
-        advantages = solve(problem._replace(next_values=scratch), backend)
-        y = solve(problem._replace(trace=gamma), backend)
-        # Bootstrapping from the next target, not the next value, adds their difference: y[t+1].
-        carried = ratios[:, :-1].clip(max=rho_clip)
-        carried *= y[:, 1:]
-        carried *= gamma
-        zero_where(carried, (problem.terminated | problem.truncated)[:, :-1])
-        advantages[:, :-1] += carried
-        return VTrace(
-            posed.result(_add_values(posed, y)), posed.result(_zero_invalid(posed, advantages))
-        )
+        scratch: Array = recurrence.next_values
+        if recurrence.sparse:  # a copy, because the first solution may overwrite it
+            scratch = scratch * 1
+        y = solve(recurrence._replace(next_values=scratch), backend)
+        targets = y + recurrence.values
+        if recurrence.valids is not None:
+            targets = xp.where(recurrence.valids, targets, 0)
+
+        # Bootstrapping from the next target, not the next value, adds gamma * y[t+1] to the reward.
+        y = y.reshape(recurrence.shape)
+        later = xp.concatenate([y[:, 1:], xp.zeros_like(y[:, :1])], 1).reshape(rewards.shape)
+        stop = recurrence.terminated | recurrence.truncated | (gamma == 0)
+        rewards = rewards + gamma * xp.where(stop, 0, later)
+    advantages = solve(recurrence._replace(rewards=rewards, trace=0.0), backend)
+    return VTrace(placement.result(targets), placement.result(advantages))

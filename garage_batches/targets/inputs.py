@@ -1,62 +1,182 @@
-"""Checking an estimator's arguments, and bringing them to one library, device and dtype."""
+"""Checking an estimator's arguments, and bringing them to one library, device and dtype.
 
-from typing import Any
+Neither torch nor JAX is imported here: if the caller holds their arrays, they are loaded already.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import NDArray
 
-from garage_batches.core.arrays import Array, astype, is_tensor, to_device, to_host
-from garage_batches.core.errors import BatchError
+from garage_batches.core.arguments import fraction
+from garage_batches.core.arrays import Array, dtype_name, is_tensor, to_device, to_host
+from garage_batches.core.casts import real_array
+from garage_batches.core.errors import BatchError, DataWarning, warn
+
+
+class Shaped(Protocol):
+    """A numpy array, a tensor or a JAX array."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+
+    @property
+    def dtype(self) -> object:
+        """The type of its entries."""
+
+
+Numbers: TypeAlias = Sequence[object]
+"""A list or tuple of numbers, which may nest."""
+
+if TYPE_CHECKING:  # typing has no defaults for type variables before Python 3.13
+    from typing_extensions import TypeVar
+
+    ResultT = TypeVar("ResultT", bound=Shaped, default=NDArray[Any])
+    # A list leaves ValuesT unsolved, and so it is the type of the batch's own arrays.
+    ValuesT = TypeVar("ValuesT", bound=Shaped, default=ResultT)
+else:
+    from typing import TypeVar
+
+    ResultT, ValuesT = TypeVar("ResultT", bound=Shaped), TypeVar("ValuesT", bound=Shaped)
+
+PER_STEP = "that of rewards"
+
+
+def is_jax(x: object) -> bool:
+    """Whether `x` is a JAX array, or stands for one under `jit`, `vmap` or `grad`."""
+    jax = sys.modules.get("jax")
+    return jax is not None and type(x) is not np.ndarray and isinstance(x, jax.Array)
+
+
+def _is_jax_tracer(x: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(x, jax.core.Tracer)
+
+
+def is_traced(x: Array) -> bool:
+    """Whether `x` has no values to read, under a compiler or a transform such as `vmap`."""
+    if not is_tensor(x):
+        return _is_jax_tracer(x)
+    torch = sys.modules["torch"]
+    return bool(torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+
+
+def is_on_host(x: Array) -> bool:
+    """Whether the values of `x` can be read without waiting for a device."""
+    if is_traced(x):
+        return False
+    if is_jax(x):
+        return all(device.platform == "cpu" for device in x.devices())
+    return x.is_cpu if is_tensor(x) else True
+
+
+def namespace(x: Array) -> Any:
+    """The module whose functions take `x`: `torch`, `jax.numpy` or `numpy`."""
+    if is_tensor(x):
+        return sys.modules["torch"]
+    return sys.modules["jax"].numpy if is_jax(x) else np
+
+
+def factor(name: str, value: Any, most: float = 1.0) -> Any:
+    """A float from 0 to `most`. A scalar that JAX is tracing has no value to check."""
+    if type(value) is not float and _is_jax_tracer(value) and not value.ndim:
+        return sys.modules["jax"].lax.stop_gradient(value)
+    return fraction(name, value, most)
 
 
 class Placement:
-    """Where an estimator works, and in what dtype: like the first array that it is given."""
+    """The library, device and dtype in which an estimator works: those of its first array.
+
+    A result has that array's dtype, or float32 if it holds no floats. The work is done in float64
+    for a float64 result, and otherwise in float32.
+
+    Attributes:
+        xp: `numpy`, `torch` or `jax.numpy`.
+        device: The torch device, or None in the other libraries.
+    """
 
     def __init__(self, **arrays: Any) -> None:
-        devices = {name: x.device for name, x in arrays.items() if is_tensor(x)}
-        if len(devices) > 1 and len(set(devices.values())) > 1:
-            found = ", ".join(f"{name} on {device}" for name, device in devices.items())
-            raise ValueError(f"All tensors must be on one device, but found {found}.")
-        leader: Array = next((x for x in arrays.values() if hasattr(x, "dtype")), np.empty(0))
-        self.device = leader.device if is_tensor(leader) else None
-        floating = leader.is_floating_point() if self.device else leader.dtype.kind == "f"
-        self.result_dtype = leader.dtype if floating else None
-        self.dtype = np.dtype(np.float64 if floating and leader.dtype.itemsize > 4 else np.float32)
+        given = [x for x in arrays.values() if hasattr(x, "dtype")]
+        if len({x.device for x in given if is_tensor(x)}) > 1:
+            found = [f"{name} on {x.device}" for name, x in arrays.items() if is_tensor(x)]
+            raise ValueError(f"All tensors must be on one device, but found {', '.join(found)}.")
+        first = given[0] if given else np.empty(0)
+        if isinstance(first, np.ndarray) and any(map(_is_jax_tracer, given)):
+            first = next(filter(is_jax, given))  # a tracer cannot become a numpy array
+        self.xp = xp = namespace(first)
+        self.device = first.device if is_tensor(first) else None
+        self._traced = self.device is not None and is_traced(first)
+        floating = _is_floating(first)
+        self._dtype_name = "float64" if floating and first.dtype.itemsize > 4 else "float32"
+        self._dtype = getattr(xp, self._dtype_name)
+        self._result_dtype = first.dtype if floating else self._dtype
+        self._bool = xp.bool if self.device else np.bool_
 
-    def floats(self, name: str, x: Any, shape: tuple[int, ...], rule: str) -> Array:
+    def floats(self, name: str, x: Any, shape: tuple[int, ...], rule: str = PER_STEP) -> Array:
         """`x` in the working dtype. It must have `shape`, to which it may add a last axis of 1."""
-        return self._place(_shaped(name, x, shape, rule), self.dtype)
+        x = _shaped(name, x, shape, rule)
+        if x.dtype != self._dtype:
+            # What passes through the host is cast there, where an overflow can be seen.
+            stays = is_tensor(x) if self.device else is_jax(x) and self.xp is not np
+            x = _cast(name, x if stays else to_host(x), self._dtype_name)
+        return self.move(x)
 
-    def flags(self, name: str, x: Any, shape: tuple[int, ...]) -> Array:
+    def flags(self, name: str, x: Any, shape: tuple[int, ...], rule: str = PER_STEP) -> Array:
         """`x` as bools, true where it is not zero."""
-        return self._place(_shaped(name, x, shape, "that of rewards"), np.bool_)
+        x = _shaped(name, x, shape, rule)
+        if x.dtype != self._bool:
+            if _is_floating(x) and is_on_host(x):
+                require_flags(name, to_host(x))
+            x = x != 0
+        return self.move(x)
 
-    def _place(self, x: Array, dtype: DTypeLike) -> Array:
+    def move(self, x: Array) -> Array:
+        """`x` in this library and on this device: contiguous, and with no gradient."""
+        if self.xp is np:
+            return np.asarray(to_host(x), order="C")
         if self.device is None:
-            return np.asarray(to_host(x), dtype, order="C")
-        return to_device(astype(x, dtype), self.device).contiguous()
+            x = self.xp.asarray(x if is_jax(x) else to_host(x))
+            return sys.modules["jax"].lax.stop_gradient(x)
+        if not is_tensor(x):
+            return to_device(to_host(x), self.device).contiguous()
+        # Under vmap, `requires_grad` is false whatever the tensor inside needs.
+        x = x.detach() if x.requires_grad or self._traced else x
+        return x.contiguous()
 
-    def result(self, y: Array, shape: tuple[int, ...]) -> Array:
-        """A solution, as the caller gets it."""
-        y = y.reshape(shape)
-        if self.result_dtype is None:
-            return y
-        return y.to(self.result_dtype) if self.device else y.astype(self.result_dtype, copy=False)
+    def result(self, y: Array) -> Array:
+        """A solution, in the dtype that the caller gets."""
+        return y if y.dtype == self._result_dtype else _cast("The result", y, self._result_dtype)
+
+
+def require_flags(name: str, x: NDArray[Any]) -> None:
+    """Refuse numbers that are neither plainly true nor plainly false."""
+    unclear = ~((x <= 0) | (x >= 1))
+    if unclear.any():
+        index = [int(i) for i in np.unravel_index(unclear.argmax(), x.shape)]
+        raise BatchError(
+            f"{name} is {x[tuple(index)]!s} at index {index}, but a flag must be 0 or 1. If these "
+            "are probabilities or discounts, compare them with a threshold first.",
+            name,
+            row=index[0] if index else None,
+        )
 
 
 def as_array(name: str, x: Any) -> Array:
-    """An array or tensor of real numbers, from one or from nested lists."""
+    """An array of real numbers, in its own library, from one or from nested lists."""
+    if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        raise BatchError(f"{name} has masked entries. Give them values, with .filled().", name)
+    if is_jax(x) and (x.dtype.kind in "iub" or _is_floating(x)):
+        return x
+    return real_array(name, x)
+
+
+def _is_floating(x: Array) -> bool:
     if is_tensor(x):
-        real = not x.is_complex()
-    else:
-        try:
-            x = np.asarray(x)
-        except ValueError as error:
-            raise BatchError(f"{name} cannot become one array: {error}", name) from error
-        real = x.dtype.kind in "fiub"
-    if not real:
-        raise BatchError(f"{name} must hold real numbers, but has dtype {x.dtype}.", name)
-    return x
+        return bool(x.is_floating_point())
+    return x.dtype.kind == "f" or (is_jax(x) and x.dtype.name == "bfloat16")
 
 
 def _shaped(name: str, x: Any, shape: tuple[int, ...], rule: str) -> Array:
@@ -74,3 +194,21 @@ def _shaped(name: str, x: Any, shape: tuple[int, ...], rule: str) -> Array:
             name,
         )
     return x[..., 0]
+
+
+def _cast(name: str, x: Array, dtype: Any) -> Array:
+    """`x` in a float dtype, or in the one of that name. On the host, an overflow is a warning."""
+    if is_tensor(x):
+        cast = x.to(getattr(namespace(x), dtype) if isinstance(dtype, str) else dtype)
+    else:
+        with np.errstate(over="ignore"):
+            cast = x.astype(dtype, copy=False)
+    if cast.dtype.itemsize < x.dtype.itemsize and _is_floating(x) and is_on_host(x):
+        infinite = np.isinf(to_host(cast))
+        if infinite.any() and (lost := to_host(x)[infinite & np.isfinite(to_host(x))]).size:
+            warn(
+                f"{name} holds {lost[0]!s}, which becomes infinite in {dtype_name(cast)}. Pass "
+                "the values (or the rewards, if there are none) in a wider dtype.",
+                DataWarning,
+            )
+    return cast

@@ -1,6 +1,7 @@
-"""Posing the recurrence for a batch, or for bare arrays."""
+"""An estimator's problem: the recurrence's arrays, taken from a batch or given bare."""
 
 import math
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,51 +9,42 @@ import numpy as np
 from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arguments import type_of
-from garage_batches.core.arrays import Array, library, nonzero, put, take, to_device, zeros
+from garage_batches.core.arrays import Array, is_tensor, nonzero
 from garage_batches.core.errors import BatchError
-from garage_batches.targets.inputs import Placement, as_array
+from garage_batches.core.run_index import Ending
+from garage_batches.core.step_type import TERMINAL, TIMEOUT
+from garage_batches.targets.inputs import Placement, as_array, is_jax, is_traced
 from garage_batches.targets.recurrence import Recurrence
 
-_PER_STEP = "that of rewards"
 
+class Problem(NamedTuple):
+    """A recurrence that still lacks its factors, and where its solution belongs."""
 
-class Posed(NamedTuple):
-    """The data of a recurrence, and how to hand its solution back."""
-
-    problem: Recurrence
+    recurrence: Recurrence
     placement: Placement
-    shape: tuple[int, ...]
-
-    def per_step(self, name: str, x: Any) -> Array:
-        """Another argument with one float for each step, laid out as the problem's are."""
-        x = self.placement.floats(name, x, self.shape, _PER_STEP)
-        return x.reshape(self.problem.rewards.shape)
-
-    def result(self, y: Array) -> Array:
-        """A solution, shaped like the caller's rewards."""
-        return self.placement.result(y, self.shape)
 
 
-def from_arrays(rewards: Any, terminated: Any, truncated: Any, axis: int, **floats: Any) -> Posed:
-    """Pose arrays of one shape. `floats` are those of values, next_values and log_rhos in use."""
+def from_arrays(rewards: Any, terminated: Any, truncated: Any, axis: int, **floats: Any) -> Problem:
+    """From arrays of one shape. `floats` are those of values, next_values and log_rhos in use."""
     rewards = as_array("rewards", rewards)
     shape = tuple(rewards.shape)
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"axis is {axis}, but rewards has shape {shape}.")
     axis %= len(shape)
-    layout = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
-    flags = {"terminated": terminated, "truncated": truncated}
-    placement = Placement(**floats, rewards=rewards, **flags)
+    placement = Placement(**floats, rewards=rewards, terminated=terminated, truncated=truncated)
     floats.pop("log_rhos", None)
-    arrays = {name: placement.flags(name, x, shape) for name, x in flags.items()}
-    for name, x in {"rewards": rewards, **floats}.items():
-        arrays[name] = placement.floats(name, x, shape, _PER_STEP)
-    problem = Recurrence(**{name: x.reshape(layout) for name, x in arrays.items()})
-    return Posed(problem, placement, shape)
+    recurrence = Recurrence(
+        (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])),
+        placement.floats("rewards", rewards, shape),
+        placement.flags("terminated", terminated, shape),
+        placement.flags("truncated", truncated, shape),
+        **{name: placement.floats(name, x, shape) for name, x in floats.items()},
+    )
+    return Problem(recurrence, placement)
 
 
-def from_batch(batch: Any, **floats: Any) -> Posed:
-    """Pose a run batch or a segment.
+def from_batch(batch: Any, **floats: Any) -> Problem:
+    """From a run batch or a segment.
 
     `floats` are those of values, last_values, timeout_values and log_rhos that the estimator has.
     """
@@ -63,27 +55,25 @@ def from_batch(batch: Any, **floats: Any) -> Posed:
         )
     placement = Placement(**floats, rewards=batch.rewards)
     shape = tuple(batch.rewards.shape)
-    rewards = placement.floats("rewards", batch.rewards, shape, _PER_STEP)
-    # A batch's endings never change, so they are found once for each device.
-    known = batch.__dict__.setdefault("_endings", {})
-    if placement.device not in known:
-        known[placement.device] = _find_endings(batch, placement.device)
-    endings = known[placement.device]
-    rewards = rewards.reshape(endings.terminated.shape)
-    values = next_values = None
-    if "values" in floats:
-        values = placement.floats("values", floats["values"], shape, _PER_STEP)
-        values = values.reshape(rewards.shape)
+    rewards = placement.floats("rewards", batch.rewards, shape)
+    endings = _endings(batch, placement)
+    values = placement.floats("values", floats["values"], shape) if "values" in floats else None
+    next_values = None
     if "last_values" in floats:
         _require_bootstraps(batch, floats["last_values"], floats["timeout_values"])
-        next_values = library(rewards).empty_like(rewards)
+        next_values = placement.xp.empty_like(rewards).reshape(-1)
         # In this order, so that timeout_values win in a segment's last column.
         for name, steps in (("last", endings.lasts), ("timeout", endings.timeouts)):
             if (x := floats[f"{name}_values"]) is not None:
                 rule = f"one for each of {name}_observations"
                 x = placement.floats(f"{name}_values", x, (len(steps),), rule)
-                put(next_values.reshape(-1), steps, x)
-    problem = Recurrence(
+                if is_jax(x):
+                    next_values = next_values.at[steps].set(x)
+                else:
+                    next_values[steps] = x
+        next_values = next_values.reshape(shape)
+    recurrence = Recurrence(
+        (math.prod(shape[:-1]), shape[-1], 1),
         rewards,
         endings.terminated,
         endings.truncated,
@@ -92,36 +82,58 @@ def from_batch(batch: Any, **floats: Any) -> Posed:
         sparse=next_values is not None,
         valids=endings.valids,
     )
-    return Posed(problem, placement, shape)
+    return Problem(recurrence, placement)
 
 
 class _Endings(NamedTuple):
-    """Flags laid out for a recurrence, and the flat positions that bootstraps belong to."""
+    """Flags shaped like the rewards, and the flat positions that bootstraps belong to."""
 
     terminated: Array
     truncated: Array
-    valids: Array | None
     lasts: Array
-    timeouts: Array | None
+    timeouts: Array = None
+    valids: Array = None
 
 
-def _find_endings(batch: Any, device: Any) -> _Endings:
-    terminated, valids, timeouts = batch.terminals, None, None
-    if isinstance(batch, SegmentBatch):
-        envs, length = batch.shape
-        layout, lasts = (envs, length, 1), np.arange(length - 1, envs * length, length)
-        truncated = batch.timeouts
-        timeouts = to_device(nonzero(truncated), device)
-        valids = None if batch.valids.all() else batch.valids
-    else:
-        layout, lasts = (1, batch.num_steps, 1), batch._offsets[1:] - 1
-        truncated = zeros(terminated.shape, terminated)
-        truncated[lasts] = True
-    terminated, truncated, valids = (
-        x if x is None else to_device(x.reshape(-1).reshape(layout), device)
-        for x in (terminated, truncated, valids)
+_known_endings: dict[int, dict[object, _Endings]] = {}
+"""For each live batch, by its id since batches have no hash, its endings on each device."""
+
+
+def _endings(batch: Any, placement: Placement) -> _Endings:
+    if id(batch) not in _known_endings:
+        _known_endings[id(batch)] = {}
+        weakref.finalize(batch, _known_endings.pop, id(batch), None)
+    known, where = _known_endings[id(batch)], (placement.xp, placement.device)
+    if where in known:
+        return known[where]
+    found = _segment_endings(batch) if isinstance(batch, SegmentBatch) else _run_endings(batch)
+    endings = _Endings._make(x if x is None else placement.move(x) for x in found)
+    if not is_traced(endings.lasts):  # a tracer must not outlive its trace
+        known[where] = endings
+    return endings
+
+
+def _segment_endings(segment: Any) -> _Endings:
+    flags, (envs, length) = segment._flags, segment.shape
+    timed_out = flags.step_types == TIMEOUT if is_tensor(segment.rewards) else segment.timeouts
+    return _Endings(
+        segment.terminals,
+        segment.timeouts,
+        np.arange(length - 1, envs * length, length),
+        nonzero(timed_out),
+        None if flags.valids.all() else segment.valids,
     )
-    return _Endings(terminated, truncated, valids, to_device(lasts, device), timeouts)
+
+
+def _run_endings(batch: Any) -> _Endings:
+    terminated = batch.terminals
+    if is_tensor(terminated):  # the run index is on the host, which would have to wait for it
+        lasts = batch.lengths.long().cumsum(0) - 1
+        truncated = terminated.new_zeros(terminated.shape).index_fill_(0, lasts, True)
+    else:
+        lasts, truncated = batch._table.index.lasts, np.zeros_like(terminated)
+        truncated[lasts] = True
+    return _Endings(terminated, truncated, lasts)
 
 
 def _require_bootstraps(batch: Any, last_values: Any, timeout_values: Any) -> None:
@@ -129,22 +141,21 @@ def _require_bootstraps(batch: Any, last_values: Any, timeout_values: Any) -> No
         if timeout_values is not None:
             raise TypeError("timeout_values is for segments. last_values covers every run's end.")
         if last_values is None:
-            _refuse_any(
-                ~take(batch.terminals, batch._offsets[1:] - 1), "last", "run {} did not terminate"
-            )
+            open_runs = batch._table.index.endings != Ending.TERMINATED
+            _refuse_any(open_runs, "last", "run {} did not terminate")
         return
+    step_types, valids = batch._flags.step_types, batch._flags.valids
     if timeout_values is None:
-        timeouts = batch.timeouts if last_values is None else batch.timeouts[:, :-1]
-        if timeouts.any():
-            _refuse_any(timeouts.any(1), "timeout", "an episode timed out in row {}")
+        timeouts = (step_types if last_values is None else step_types[:, :-1]) == TIMEOUT
+        _refuse_any(timeouts, "timeout", "an episode timed out in row {}")
     if last_values is None:
-        open_rows = batch.valids[:, -1] & ~batch.dones[:, -1]
+        open_rows = valids[:, -1] & (step_types[:, -1] < TERMINAL)
         _refuse_any(open_rows, "last", "row {} stops in mid-episode")
 
 
 def _refuse_any(needed: Array, name: str, reason: str) -> None:
     if needed.any():
-        row = int(nonzero(needed)[0])
+        row = int(needed.nonzero()[0][0])
         raise BatchError(
             f"{name}_values is needed, because {reason.format(row)} and what follows has a value. "
             f"Pass the values of {name}_observations.",

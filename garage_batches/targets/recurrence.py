@@ -1,35 +1,42 @@
 """The one recurrence, as every back end computes it.
 
     y[t] = x[t] + c[t] * y[t+1]
-    x[t] = rho[t] * (rewards[t] + gamma * next_value[t] - values[t])
+    x[t] = rho[t] * (rewards[t] + gamma * next_value[t] - baseline[t])
     c[t] = trace * min(c_clip, ratios[t]), or 0 where the sum stops
 
 The sum stops where a step terminated or was truncated, and at the end of the time axis.
-`next_value` is 0 at a termination, and `rho` is `min(rho_clip, ratios)`.
+`next_value` is 0 at a termination, `rho` is `min(rho_clip, ratios)`, and `baseline` is `values`.
 
-A NaN or an infinity stays within its own episode: it is selected away, never multiplied by zero.
+Zero times anything is zero here: a NaN or an infinity is selected away, never multiplied.
 """
 
 from typing import NamedTuple
 
 from garage_batches.core.arrays import Array
 
+LONG_TRACE = 0.995
+"""Above this, a sum spans so many steps that float32's rounding of `trace` would add up."""
+
 
 class Recurrence(NamedTuple):
     """One instance of the recurrence.
 
-    The arrays are contiguous, shaped [outer, time, inner], and all in one library and on one
-    device. The floats share a dtype, float32 or float64, and the flags are bools.
+    The arrays are contiguous, of one shape, and all in one library and on one device. The floats
+    share a dtype, float32 or float64, and the flags are bools.
 
     Attributes:
+        shape: The arrays' entries as [outer, time, inner].
         values: None stands for zeros, and so for next values that are zero until the sum stops.
         next_values: None stands for zeros.
         sparse: `next_values` is scratch space, which a back end may overwrite, and is filled only
             where the sum stops. Elsewhere `values[t+1]` serves. `inner` is then 1.
         valids: The result is 0 where this is false.
+        add_values: Solve for y + values, by taking `c[t] * values[t+1]` as the baseline. Step t
+            then never reads `values[t]`. There are no ratios.
         ratios: None stands for ones, unclipped.
     """
 
+    shape: tuple[int, int, int]
     rewards: Array
     terminated: Array
     truncated: Array
@@ -39,6 +46,16 @@ class Recurrence(NamedTuple):
     valids: Array | None = None
     gamma: float = 1.0
     trace: float = 0.0
+    add_values: bool = False
     ratios: Array | None = None
     rho_clip: float = 1.0
     c_clip: float = 1.0
+
+    def arrays(self) -> dict[str, Array]:
+        """The arrays that are present, by name."""
+        names = ("rewards", "terminated", "truncated", "values", "next_values", "valids", "ratios")
+        return {name: x for name in names if (x := getattr(self, name)) is not None}
+
+    def reshaped(self) -> "Recurrence":
+        """The same, with each array viewed as [outer, time, inner]."""
+        return self._replace(**{name: x.reshape(self.shape) for name, x in self.arrays().items()})

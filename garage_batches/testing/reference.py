@@ -1,7 +1,8 @@
 """The estimators as the plainest float64 loops, to test faster ones against.
 
 Each has the arguments of its namesake in `garage_batches.functional`, less `backend`, shares no
-arithmetic with it, and returns numpy arrays.
+arithmetic with it, and returns numpy arrays. As there, a term whose factor is 0 is left out, even
+if it is NaN.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import to_host
+from garage_batches.core.types import ArrayLike
 from garage_batches.targets.estimators import VTrace
+from garage_batches.targets.inputs import require_flags
 
 __all__ = ["bootstrapped_returns", "gae", "lambda_returns", "returns_to_go", "td_errors", "vtrace"]
 
@@ -28,8 +31,14 @@ def _floats(*arrays: Any) -> list[Floats]:
     return [x.reshape(shape) for x in floats]
 
 
+def _times(factor: float, x: float) -> float:
+    return factor * x if factor else 0.0
+
+
 def _backwards(terminated: Any, truncated: Any, axis: int) -> Iterator[tuple[Index, Index | None]]:
     """Each step's index, later steps first, with the next step's, or None where the run stops."""
+    require_flags("terminated", terminated)
+    require_flags("truncated", truncated)
     for t in reversed(list(np.ndindex(terminated.shape))):
         following = list(t)
         following[axis] += 1
@@ -38,34 +47,40 @@ def _backwards(terminated: Any, truncated: Any, axis: int) -> Iterator[tuple[Ind
 
 
 def returns_to_go(
-    rewards: Any, terminated: Any, truncated: Any, *, gamma: float, axis: int = -1
+    rewards: ArrayLike, terminated: ArrayLike, truncated: ArrayLike, *, gamma: float, axis: int = -1
 ) -> Floats:
     """G[t] = r[t] + gamma * G[t+1], and r[t] at a run's last step."""
     r, terminated, truncated = _floats(rewards, terminated, truncated)
     returns = np.zeros(r.shape)
     for t, following in _backwards(terminated, truncated, axis):
-        returns[t] = r[t] if following is None else r[t] + gamma * returns[following]
+        returns[t] = r[t] if following is None else r[t] + _times(gamma, returns[following])
     return returns
 
 
 def bootstrapped_returns(
-    rewards: Any, next_values: Any, terminated: Any, truncated: Any, *, gamma: float, axis: int = -1
+    rewards: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    *,
+    gamma: float,
+    axis: int = -1,
 ) -> Floats:
     """G[t] = r[t] + gamma * G[t+1], and r[t] + gamma * V'[t] at a run's last step."""
     r, after, terminated, truncated = _floats(rewards, next_values, terminated, truncated)
     returns = np.zeros(r.shape)
     for t, following in _backwards(terminated, truncated, axis):
         future = 0.0 if terminated[t] else after[t] if following is None else returns[following]
-        returns[t] = r[t] + gamma * future
+        returns[t] = r[t] + _times(gamma, future)
     return returns
 
 
 def td_errors(
-    rewards: Any,
-    values: Any,
-    next_values: Any,
-    terminated: Any,
-    truncated: Any,
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
     *,
     gamma: float,
     axis: int = -1,
@@ -76,16 +91,16 @@ def td_errors(
     )
     errors = np.zeros(r.shape)
     for t, _ in _backwards(terminated, truncated, axis):
-        errors[t] = r[t] + gamma * (0.0 if terminated[t] else after[t]) - v[t]
+        errors[t] = r[t] + _times(gamma, 0.0 if terminated[t] else after[t]) - v[t]
     return errors
 
 
 def gae(
-    rewards: Any,
-    values: Any,
-    next_values: Any,
-    terminated: Any,
-    truncated: Any,
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
     *,
     gamma: float,
     gae_lambda: float,
@@ -97,11 +112,11 @@ def gae(
 
 
 def lambda_returns(
-    rewards: Any,
-    values: Any,
-    next_values: Any,
-    terminated: Any,
-    truncated: Any,
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
     *,
     gamma: float,
     td_lambda: float,
@@ -115,18 +130,18 @@ def lambda_returns(
     for t, following in _backwards(terminated, truncated, axis):
         future = 0.0 if terminated[t] else after[t]
         if following is not None:
-            future += td_lambda * (returns[following] - v[following])
-        returns[t] = r[t] + gamma * future
+            future += _times(td_lambda, returns[following] - v[following])
+        returns[t] = r[t] + _times(gamma, future)
     return returns
 
 
 def vtrace(
-    rewards: Any,
-    values: Any,
-    next_values: Any,
-    terminated: Any,
-    truncated: Any,
-    log_rhos: Any,
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    log_rhos: ArrayLike,
     *,
     gamma: float,
     rho_clip: float = 1.0,
@@ -145,6 +160,6 @@ def vtrace(
             ratio = np.exp(log_rhos[t])
         rho, c = min(ratio, rho_clip), min(ratio, c_clip)
         d = 0.0 if following is None else targets[following] - v[following]
-        targets[t] = v[t] + rho * delta[t] + gamma * c * d
-        advantages[t] = rho * (delta[t] + gamma * d)
+        targets[t] = v[t] + _times(rho, delta[t]) + _times(_times(gamma, c), d)
+        advantages[t] = _times(rho, delta[t] + _times(gamma, d))
     return VTrace(targets, advantages)

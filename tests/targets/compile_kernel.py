@@ -1,48 +1,97 @@
-"""Compile the Triton kernel for GPUs that are not here, and print a line about each build.
+"""Launch the Triton kernel for GPUs that are not here, and print what Triton would compile.
 
-This runs in a process of its own, because a kernel that is interpreted cannot be compiled.
+Each launch is caught, and Triton's own binder says how it specialises the arguments. This runs in
+a process of its own, because a kernel that is interpreted cannot be compiled.
 """
 
+import contextlib
 import json
+import sys
+from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from garage_batches.targets.backends.triton import kernel, plan
+import garage_batches as gb
+from garage_batches.targets import backends
+from garage_batches.targets.backends import triton as triton_backend
+from tests.builders import TIMEOUT, runs
 
-# The shape, the floats' type, the arguments that are None, and the switches that are on.
-VARIANTS = [
-    ((4096, 128, 1), "fp32", "pairs ratios valids", ""),
-    ((4096, 32, 1), "fp32", "pairs ratios", "SPARSE"),
-    ((1, 128, 4096), "fp64", "pairs valids", ""),
-    ((1, 10**6, 1), "fp32", "ratios valids", "SPARSE REDUCE"),
-    ((1, 2**31 + 5, 1), "fp32", "values next_values ratios valids", ""),
-]
+FACTORS = {"gamma": 0.99, "gae_lambda": 0.95, "backend": "triton"}
 
 
-def build(capability, shape, floats, absent, switches):
-    layout = plan(*shape)
-    constants = dict.fromkeys(absent.split()) | {"ROWS": layout.rows, "BLOCK": layout.block}
-    constants |= {name: name in switches for name in ("SPARSE", "REDUCE")}
-    constants |= {"TIME_LAST": shape[2] == 1}
-    sizes = (*shape, layout.chunks, layout.chunk_length)
-    sizes = dict(zip(("outer", "length", "inner", "chunks", "chunk_length"), sizes, strict=True))
-    # As at a launch, Triton makes a constant of each integer that is 1.
-    constants |= {name: 1 for name, size in sizes.items() if size == 1}
-    signature = dict.fromkeys(kernel.arg_names, f"*{floats}")
-    signature |= dict.fromkeys(("terminated", "truncated", "valids"), "*u8")
-    signature |= dict.fromkeys(("gamma", "trace", "rho_clip", "c_clip"), "fp64")
-    signature |= {name: "i32" if size < 2**31 else "i64" for name, size in sizes.items()}
-    signature |= dict.fromkeys(constants, "constexpr")
-    source = ASTSource(kernel, signature, constants)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm
+@contextlib.contextmanager
+def specialisations():
+    """A set that gets each distinct compilation that the block's launches ask for."""
+    found, backend = set(), make_backend(GPUTarget("cuda", 90, 32))
+
+    def launch(kernel, *args, grid, warmup, **kwargs):
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        found.add((kernel, tuple(bind(*args, **kwargs)[1])))
+
+    with (
+        mock.patch.object(JITFunction, "run", launch),
+        mock.patch.object(triton_backend, "triton"),  # so that CPU tensors are let through
+    ):
+        yield found
+
+
+def compilations_over_lengths():
+    """For 100 lengths, in each way of calling `gae`, with the default back end's own check."""
+    lengths = [*range(1, 41), *range(48, 60 * 130, 130)]
+    episodes = runs([[0] * (n + 1) for n in lengths], [TIMEOUT] * len(lengths)).to("cpu")
+    ones, flags = torch.ones(max(lengths), 8), torch.zeros(max(lengths), 8, dtype=torch.bool)
+
+    def bare(n, pick, axis):
+        arrays = [pick(x[:n]) for x in (ones, ones, ones, flags, flags)]
+        gb.functional.gae(*arrays, axis=axis, **FACTORS)
+
+    calls = {
+        "episodes": lambda i: gb.gae(
+            episodes[i], episodes[i].rewards.float(), last_values=[0], **FACTORS
+        ),
+        "rows": lambda i: bare(lengths[i], torch.t, -1),
+        "time-major": lambda i: bare(lengths[i], torch.clone, 0),
+    }
+    counts = {}
+    for name, call in calls.items():
+        with specialisations() as found, mock.patch.object(torch.testing, "assert_close"):
+            assert backends.triton_is_trusted.__wrapped__(ones.device, ones.dtype, False)
+            for i in range(len(lengths)):
+                call(i)
+        counts[name] = len(found)
+    return counts
+
+
+def builds():
+    """The machine code of launches that between them take every branch of the kernel."""
+    options = {"gamma": 1, "backend": "triton"}
+    with specialisations() as found:
+        x = torch.empty(128, 4096, device="meta")
+        gb.functional.gae(*[x] * 5, **FACTORS)
+        gb.functional.vtrace(*[x.double()] * 6, axis=0, **options)
+        gb.functional.lambda_returns(*[x] * 5, td_lambda=1, **options)
+        gb.functional.returns_to_go(*[x.new_empty(2**31 + 5)] * 3, **options)
+    for kernel, arguments in found:
+        named = dict(zip(kernel.arg_names, arguments, strict=True))
+        signature = {name: kind for name, (kind, _) in named.items()}
+        constants = {name: x for name, (kind, x) in named.items() if kind == "constexpr"}
+        for capability in (80, 90):
+            source, target = (
+                ASTSource(kernel, signature, constants),
+                GPUTarget("cuda", capability, 32),
+            )
+            asm = triton.compile(source, target=target).asm
+            yield {
+                "target": next(x for x in asm["ptx"].splitlines() if x.startswith(".target")),
+                "bytes": len(asm["cubin"]),
+                "steps": [line for line in asm["ttir"].splitlines() if "tt.addptr" in line],
+            }
 
 
 if __name__ == "__main__":
-    for capability in (80, 90):
-        for variant in VARIANTS:
-            asm = build(capability, *variant)
-            target = next(line for line in asm["ptx"].splitlines() if line.startswith(".target"))
-            steps = [line for line in asm["ttir"].splitlines() if "tt.addptr" in line]
-            print(json.dumps({"target": target, "bytes": len(asm["cubin"]), "steps": steps}))
+    report = {"compilations": compilations_over_lengths()}
+    print(json.dumps(report | {"builds": list(builds())} if "--build" in sys.argv else report))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from garage_batches.core.arrays import to_host
+from garage_batches.targets import backends
 
 
 class BackEnd:
@@ -25,8 +26,23 @@ class BackEnd:
         )
 
 
-@pytest.fixture(params=["numba", "numpy", "torch", "triton"])
-def on_backend(request):
-    pytest.importorskip(request.param)
-    uses_tensors = request.param in ("torch", "triton")
-    return BackEnd(request.param, request.getfixturevalue("device") if uses_tensors else None)
+@pytest.fixture(params=["numba", "numpy", "torch", "triton", "traced"])
+def on_backend(request, monkeypatch):
+    """Each back end. The traced one gets plain tensors here, and tracers in test_tracing.py."""
+    name = request.param
+    if name == "traced":
+        monkeypatch.setattr(backends, "is_traced", lambda _: True)
+        name = "torch"
+    pytest.importorskip(name)
+    if name == "triton":
+        request.getfixturevalue("triton_backend")
+    return BackEnd(name, request.getfixturevalue("device") if name in ("torch", "triton") else None)
+
+
+@pytest.fixture
+def triton_backend(device, monkeypatch):
+    """The Triton module, with small tiles for the interpreter, which scans one entry at a time."""
+    module = pytest.importorskip("garage_batches.targets.backends.triton", exc_type=ImportError)
+    if module.triton.knobs.runtime.interpret:
+        monkeypatch.setattr(module, "TILE", 64)
+    return module

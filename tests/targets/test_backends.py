@@ -50,34 +50,29 @@ def test_every_estimator_on_every_layout(on_backend, name, shape, axis):
     compare(on_backend, name, rollout(shape), axis)
 
 
-def block_size(on_backend, monkeypatch):
-    if on_backend.name == "numba":
-        return pytest.importorskip("garage_batches.targets.backends.numba").TILE
+def block_size(on_backend):
     if on_backend.name != "triton":
         return 64
-    module = pytest.importorskip("garage_batches.targets.backends.triton")
-    if on_backend.device.type == "cpu":  # the interpreter scans one element at a time
-        monkeypatch.setattr(module, "TILE", 64)
-    return module.TILE
+    return pytest.importorskip("garage_batches.targets.backends.triton").TILE
 
 
 @pytest.mark.parametrize(("blocks", "extra"), [(1, -1), (1, 0), (1, 1), (2, 2), (5, 3)])
 @pytest.mark.parametrize("name", ["gae", "vtrace"])
-def test_lengths_around_the_block_size(on_backend, monkeypatch, name, blocks, extra):
-    length = blocks * block_size(on_backend, monkeypatch) + extra
+def test_lengths_around_the_block_size(on_backend, name, blocks, extra):
+    length = blocks * block_size(on_backend) + extra
     compare(on_backend, name, rollout((length,), ends=2 / length))
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("side", [3, 37])
-def test_rows_that_straddle_blocks(on_backend, monkeypatch, axis, side):
-    long = 2 * block_size(on_backend, monkeypatch) // min(side, 12) + 5
+def test_rows_that_straddle_blocks(on_backend, axis, side):
+    long = 2 * block_size(on_backend) // min(side, 12) + 5
     for shape in ((side, long), (long, side)):
         compare(on_backend, "gae", rollout(shape, 0.01, np.float32), axis, tolerance=1e-3)
 
 
-def test_a_flat_batch_of_one_huge_episode_among_tiny_ones(on_backend, monkeypatch):
-    block = block_size(on_backend, monkeypatch)
+def test_a_flat_batch_of_one_huge_episode_among_tiny_ones(on_backend):
+    block = block_size(on_backend)
     lengths = np.array([1, 2, 4 * block, block - 1, 1])
     data, lasts = rollout((lengths.sum(),), ends=0), np.cumsum(lengths) - 1
     data["terminated"][lasts[::2]] = data["truncated"][lasts] = True
@@ -149,11 +144,3 @@ def test_torchrl_agrees(on_backend, torch, name):
     names, options = ESTIMATORS[name]
     result = on_backend(getattr(gb.functional, name), *map(data.get, names), gamma=0.9, **options)
     assert_allclose(result, expected[..., 0], atol=1e-5)
-
-
-def test_torch_compile_traces_the_array_form_whole(torch, device):
-    data = rollout((3, 6))
-    arrays = [data[key] for key in ESTIMATORS["gae"][0]]
-    compiled = torch.compile(gb.functional.gae, backend="eager", fullgraph=True)
-    result = compiled(*(torch.tensor(x, device=device) for x in arrays), gamma=0.9, gae_lambda=0.8)
-    assert_allclose(result.cpu(), reference.gae(*arrays, gamma=0.9, gae_lambda=0.8))

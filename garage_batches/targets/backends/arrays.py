@@ -3,15 +3,13 @@
 import numpy as np
 
 from garage_batches.core.arrays import Array, is_tensor, library
-from garage_batches.targets.recurrence import Recurrence
+from garage_batches.targets.recurrence import LONG_TRACE, Recurrence
 
 
 def solve(problem: Recurrence) -> Array:
     """Compute y in about 2 log2(time) rounds of array operations."""
-    if is_tensor(problem.rewards):
-        return _solve(problem)
     with np.errstate(all="ignore"):  # values that are selected away may be anything
-        return _solve(problem)
+        return _solve(problem.reshaped()).reshape(problem.rewards.shape)
 
 
 def _solve(problem: Recurrence) -> Array:
@@ -19,16 +17,18 @@ def _solve(problem: Recurrence) -> Array:
     stop[:, -1] = True
     x = _increments(problem, stop)
     if problem.trace:
+        # A long trace stays out of c, so that its powers are taken in Python's float64.
+        inside, apart = (1.0, problem.trace) if problem.trace > LONG_TRACE else (problem.trace, 1.0)
         if problem.ratios is None:
-            c = library(x).full_like(x, problem.trace)
+            c = library(x).full_like(x, inside)
         else:
             c = problem.ratios.clip(max=problem.c_clip)
-            c *= problem.trace
-        zero_where(c, stop)
+            c *= inside
+        _zero_where(c, stop)
         del stop
-        _scan(x, c, problem.ratios is None and _stays_finite(x))
+        _scan(x, c, apart, problem.ratios is None and _stays_finite(x))
     if problem.valids is not None:
-        zero_where(x, ~problem.valids)
+        _zero_where(x, ~problem.valids)
     return x
 
 
@@ -41,54 +41,61 @@ def _increments(problem: Recurrence, stop: Array) -> Array:
         x = xp.where(stop & ~problem.terminated, x, 0)
     elif problem.sparse:
         _copy_where(x[:, :-1], values[:, 1:], ~stop[:, :-1])
-        zero_where(x, problem.terminated)
+        _zero_where(x, problem.terminated)
     else:
         x = xp.where(problem.terminated, 0, x)
     x *= problem.gamma
     x += problem.rewards
-    if values is not None:
+    if values is not None and not problem.add_values:
         x -= values
+    elif values is not None and problem.trace:
+        baseline = problem.trace * values[:, 1:]
+        _zero_where(baseline, stop[:, :-1])
+        x[:, :-1] -= baseline
     if problem.ratios is not None:
-        x *= problem.ratios.clip(max=problem.rho_clip)
+        rho = problem.ratios.clip(max=problem.rho_clip)
+        x *= rho
+        _zero_where(x, rho == 0)
     return x
 
 
 def _stays_finite(x: Array) -> bool:
     """Whether no sum of x along time can overflow. Not asked of a GPU, which would have to wait."""
-    xp = library(x)
-    if is_tensor(x) and (not x.is_cpu or xp.compiler.is_compiling()):
+    if is_tensor(x) and not x.is_cpu:
         return False
-    limit = float(xp.finfo(x.dtype).max / (2 * x.shape[1]))
+    limit = float(library(x).finfo(x.dtype).max / (2 * x.shape[1]))
     return -limit < float(x.min()) and float(x.max()) < limit
 
 
-def _scan(x: Array, c: Array, finite: bool) -> None:
+def _scan(x: Array, c: Array, trace: float, finite: bool) -> None:
     """Turn x into y, in place: fold each odd step into the even one before it, and recurse.
 
-    Among `finite` numbers, multiplying by zero is the same as selecting it, and much faster.
+    The coefficients are `c * trace`. Among `finite` numbers, multiplying by zero is the same as
+    selecting it, and much faster.
     """
     length = x.shape[1]
     if length == 1:
         return
     even_c = c[:, : length - 1 : 2]
-    _add_product(x[:, : length - 1 : 2], even_c, x[:, 1::2], finite)
+    _add_product(x[:, : length - 1 : 2], even_c, x[:, 1::2], trace, finite)
     stops = None if finite else even_c == 0
     even_c *= c[:, 1::2]
     if stops is not None:
-        zero_where(even_c, stops)
-    _scan(x[:, ::2], c[:, ::2], finite)
-    _add_product(x[:, 1 : length - 1 : 2], c[:, 1 : length - 1 : 2], x[:, 2::2], finite)
+        _zero_where(even_c, stops)
+    _scan(x[:, ::2], c[:, ::2], trace * trace, finite)
+    _add_product(x[:, 1 : length - 1 : 2], c[:, 1 : length - 1 : 2], x[:, 2::2], trace, finite)
 
 
-def _add_product(x: Array, c: Array, later: Array, finite: bool) -> None:
+def _add_product(x: Array, c: Array, later: Array, trace: float, finite: bool) -> None:
     carried = c * later
+    if trace != 1:
+        carried *= trace
     if not finite:
-        zero_where(carried, c == 0)
+        _zero_where(carried, c == 0)
     x += carried
 
 
-def zero_where(x: Array, mask: Array) -> None:
-    """Set `x` to 0 where `mask` is true, in place."""
+def _zero_where(x: Array, mask: Array) -> None:
     if is_tensor(x):
         x.masked_fill_(mask, 0)
     else:

@@ -1,7 +1,8 @@
-"""The recurrence as one fused numba kernel.
+"""The recurrence in numba: one loop forms x, and a second turns it into y in place.
 
-The kernel walks the flat arrays backwards in tiles that stay in cache. Loops that the
-compiler can vectorise form x and c for a tile, and only then does the carried sum run.
+numba compiles a kernel for each mix of arguments that are None, and leaves out the branches that
+those rule out. So a first call compiles only what its estimator needs. Indices are unsigned, which
+spares the test for a negative one. The running sum is float64, whatever the arrays are.
 """
 
 from collections.abc import Callable
@@ -16,8 +17,6 @@ from garage_batches.targets.recurrence import Recurrence
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-TILE = 1 << 14
-
 
 def _compiled(fn: F) -> F:
     # Of fastmath, only fused multiply-add: the rest would assume that there is no NaN.
@@ -31,147 +30,135 @@ def _compiled(fn: F) -> F:
 
 
 def solve(problem: Recurrence) -> Array:
-    """Compute y in one pass over the arrays."""
-    rewards = problem.rewards
-    out: Array = problem.next_values if problem.sparse else np.empty_like(rewards)
-    flat_rewards = _read_only(rewards)
-    absent = flat_rewards[:0]
-    values, next_values, ratios = [
-        absent if x is None else _read_only(x)
-        for x in (problem.values, problem.next_values, problem.ratios)
-    ]
-    _solve(
-        out.reshape(-1),
-        flat_rewards,
-        _read_only(problem.terminated.view(np.uint8)),
-        _read_only(problem.truncated.view(np.uint8)),
+    """Compute y in two passes over the arrays."""
+    rewards, inner, size = problem.rewards, problem.shape[2], problem.rewards.size
+    result: Array = problem.next_values if problem.sparse else np.empty_like(rewards)
+    stop = (problem.terminated | problem.truncated).reshape(problem.shape)
+    stop[:, -1] = True
+    out, stop, real = result.ravel(), stop.ravel(), rewards.dtype.type
+    values, ratios = _read_only(problem.values), _read_only(problem.ratios)
+    terms = (
+        _read_only(rewards),
+        _read_only(problem.terminated),
+        stop,
         values,
-        next_values,
+        None if problem.sparse else _read_only(problem.next_values),
+        problem.sparse or None,
         ratios,
-        problem.sparse,
-        rewards.shape[1],
-        rewards.shape[2],
-        np.array([problem.gamma, problem.trace, problem.rho_clip, problem.c_clip], rewards.dtype),
+        real(problem.gamma),
+        real(problem.trace) if problem.add_values else None,
+        real(problem.rho_clip),
     )
+    if problem.sparse or problem.add_values:  # these read the next step, which the last ones lack
+        _form_increments(out, 0, size - inner, inner, *terms)
+        _form_increments(out, size - inner, size, 0, *terms)
+    else:
+        _form_increments(out, 0, size, 0, *terms)
+    if problem.trace and inner > 1:
+        _sum_across(out, stop, ratios, problem.trace, problem.c_clip, np.zeros(inner))
+    elif problem.trace and ratios is not None:
+        _sum_weighted(out, stop, ratios, problem.trace, problem.c_clip)
+    elif problem.trace:
+        words = stop[: size - size % LANES].view("<u8")
+        _sum_along(out, stop, words, problem.trace, problem.trace**LANES)
     if problem.valids is not None:
-        np.copyto(out, 0, where=~problem.valids)
-    return out
+        np.copyto(result, 0, where=~problem.valids)
+    return result
 
 
-def _read_only(x: Array) -> Array:
+def _read_only(x: Array | None) -> Array:
     """A flat view. numba compiles anew for each mix of writable and read-only arguments."""
+    if x is None:
+        return None
     flat = x.ravel()
     flat.setflags(write=False)
     return flat
 
 
 @_compiled
-def _solve(
+def _form_increments(
     out: Array,
+    first: int,
+    end: int,
+    ahead: int,
     rewards: Array,
     terminated: Array,
-    truncated: Array,
-    values: Array,
-    next_values: Array,
-    ratios: Array,
-    sparse: bool,
-    length: int,
-    inner: int,
-    constants: Array,
+    stop: Array,
+    values: Array | None,
+    next_values: Array | None,
+    sparse: bool | None,
+    ratios: Array | None,
+    gamma: Any,
+    trace: Any,
+    rho_clip: Any,
 ) -> None:
-    gamma, trace, rho_clip, c_clip = constants
-    zero = out.dtype.type(0)
-    size = min(TILE, len(out))
-    tile_x, tile_c = np.empty(size, out.dtype), np.empty(size, out.dtype)
-    tile_stop = np.empty(size, np.uint8)
-    for hi in range(len(out), 0, -TILE):
-        lo = max(0, hi - TILE)
-        x, c, stop = tile_x[: hi - lo], tile_c[: hi - lo], tile_stop[: hi - lo]
-        r, v, after, ended = rewards[lo:hi], values[lo:hi], next_values[lo:hi], terminated[lo:hi]
-        _mark_stops(stop, ended, truncated[lo:hi], lo, length * inner, inner)
-        if not len(after):
-            for i in range(len(x)):
-                x[i] = r[i]
-        elif not len(v):
-            for i in range(len(x)):
-                x[i] = r[i] + gamma * _select(ended[i], zero, _select(stop[i], after[i], zero))
-        elif sparse:
-            later = values[lo + 1 : hi + 1]  # one short in the last tile, whose last step stops
-            x[-1] = r[-1] + gamma * _select(ended[-1], zero, after[-1]) - v[-1]
-            for i in range(len(later)):
-                following = _select(stop[i], after[i], later[i])
-                x[i] = r[i] + gamma * _select(ended[i], zero, following) - v[i]
-        else:
-            for i in range(len(x)):
-                x[i] = r[i] + gamma * _select(ended[i], zero, after[i]) - v[i]
-        y, ratio = out[lo:hi], ratios[lo:hi]
-        for i in range(len(ratio)):
-            x[i] *= _select(ratio[i] > rho_clip, rho_clip, ratio[i])
-            c[i] = _select(stop[i], zero, trace * _select(ratio[i] > c_clip, c_clip, ratio[i]))
-        carry = out[hi] if hi < len(out) else zero
-        if trace == 0:
-            for i in range(len(x)):
-                y[i] = x[i]
-        elif inner > 1:
-            if not len(ratio):
-                for i in range(len(x)):
-                    c[i] = _select(stop[i], zero, trace)
-            _carry_across(out[lo:], x, c, inner)
-        elif len(ratio):
-            for i in range(len(x) - 1, -1, -1):
-                carry = y[i] = _step(x[i], c[i], carry)
-        else:
-            _carry_along(y, x, stop, trace, carry)
+    """Write x. The next step is `ahead` entries on, and `trace` is given only to add the values."""
+    zero = gamma - gamma
+    for i in range(np.uint64(first), np.uint64(end)):
+        following, baseline, later = zero, zero, zero
+        if values is not None:
+            baseline, later = values[i], values[i + np.uint64(ahead)]
+        if sparse is not None:
+            following = out[i] if stop[i] else later
+        if next_values is not None:
+            following = next_values[i]
+            if values is None:
+                following = following if stop[i] else zero
+        if trace is not None:
+            baseline = zero if stop[i] | (trace == 0) else trace * later
+        x = rewards[i] + gamma * (zero if terminated[i] else following) - baseline
+        if ratios is not None:
+            rho = rho_clip if ratios[i] > rho_clip else ratios[i]
+            x = zero if rho == 0 else rho * x
+        out[i] = x
 
 
 @_compiled
-def _select(condition: Any, yes: Any, no: Any) -> Any:
-    """Both operands are read before the choice, so the compiler can blend without a branch."""
-    return yes if condition else no
+def _sum_along(y: Array, stop: Array, words: Array, trace: float, block_trace: float) -> None:
+    """Time is the last axis, and there are no ratios. A word holds the flags of a block of steps.
 
-
-@_compiled
-def _step(x: Any, c: Any, later: Any) -> Any:
-    return _select(c == 0, x, x + c * later)
-
-
-@_compiled
-def _mark_stops(stop: Array, ended: Array, cut: Array, lo: int, block: int, inner: int) -> None:
-    for i in range(len(stop)):
-        stop[i] = ended[i] | cut[i]
-    # The last `inner` entries of each block of `length * inner` are the end of the time axis.
-    for end in range(block - lo % block, len(stop) + inner, block):
-        if inner == 1:
-            stop[end - 1] = 1
-        else:
-            stop[max(0, end - inner) : end] = 1
-
-
-@_compiled
-def _carry_along(y: Array, x: Array, stop: Array, c: Any, carry: Any) -> None:
-    """Time is the last axis and c is constant. Blocks with no stop inside take one vector step."""
-    whole = len(y) // LANES * LANES
-    for t in range(len(y) - 1, whole - 1, -1):
-        carry = y[t] = _select(stop[t], x[t], x[t] + c * carry)
-    stops = stop[:whole].view(np.uint64)  # little-endian, so a block's last step is the top byte
-    for block in range(len(stops) - 1, -1, -1):
-        flags, start = stops[np.uint64(block)], block * LANES
+    A block takes one vector step, unless it has a stop before its last step, which is the top byte.
+    """
+    carry = 0.0
+    for t in range(len(y) - 1, len(words) * LANES - 1, -1):
+        y[t] = carry = _step(y[t], stop[t], trace, carry)
+    for block in range(len(words) - 1, -1, -1):
+        flags, start = words[np.uint64(block)], block * LANES
         if not flags:
-            carry = scan_lanes(y, x, start, c, carry)
+            carry = scan_lanes(y, start, trace, carry) + block_trace * carry
         elif not flags << np.uint64(8):
-            carry = scan_lanes(y, x, start, c, c - c)
+            carry = scan_lanes(y, start, trace, 0.0)
         else:
-            for t in range(start + LANES - 1, start - 1, -1):
-                carry = y[t] = _select(stop[t], x[t], x[t] + c * carry)
+            for lane in range(LANES):
+                i = np.uint64(start + LANES - 1 - lane)
+                y[i] = carry = _step(y[i], stop[i], trace, carry)
 
 
 @_compiled
-def _carry_across(y: Array, x: Array, c: Array, inner: int) -> None:
-    """The next step lies `inner` entries on, so that many entries advance together."""
-    for hi in range(len(x), 0, -inner):
-        lo = max(0, hi - inner)
-        now, later, xs, cs = y[lo:hi], y[lo + inner : hi + inner], x[lo:hi], c[lo:hi]
-        for i in range(len(later)):
-            now[i] = _step(xs[i], cs[i], later[i])
-        for i in range(len(later), len(now)):
-            now[i] = xs[i]
+def _sum_weighted(y: Array, stop: Array, ratios: Array, trace: float, c_clip: float) -> None:
+    """Time is the last axis, and each step has a ratio."""
+    carry = 0.0
+    for t in range(len(y) - 1, -1, -1):
+        i = np.uint64(t)
+        c = trace * (c_clip if ratios[i] > c_clip else ratios[i])
+        y[i] = carry = _step(y[i], stop[i] | (c == 0), c, carry)
+
+
+@_compiled
+def _sum_across(
+    y: Array, stop: Array, ratios: Array | None, trace: float, c_clip: float, carries: Array
+) -> None:
+    """The next step lies `len(carries)` entries on, so that many entries advance together."""
+    for end in range(len(y), 0, -len(carries)):
+        start = max(0, end - len(carries))  # without `max`, LLVM leaves the loop below scalar
+        for j in range(np.uint64(len(carries))):
+            i, c = np.uint64(start) + j, trace
+            if ratios is not None:
+                c *= c_clip if ratios[i] > c_clip else ratios[i]
+            y[i] = carries[j] = _step(y[i], stop[i] | (c == 0), c, carries[j])
+
+
+@_compiled
+def _step(x: Any, stops: Any, c: Any, later: Any) -> Any:
+    total = x + c * later
+    return x if stops else total

@@ -9,11 +9,12 @@ wrong results on GPUs. Loops are `while`, which Triton's interpreter needs for r
 """
 
 import contextlib
+import math
 from typing import Any, NamedTuple
 
 from garage_batches.core.arrays import Array
 from garage_batches.core.errors import require
-from garage_batches.targets.recurrence import Recurrence
+from garage_batches.targets.recurrence import LONG_TRACE, Recurrence
 
 torch = require("torch", "torch")
 triton = require("triton", "triton")
@@ -36,15 +37,26 @@ class Plan(NamedTuple):
 
 
 def plan(outer: int, length: int, inner: int) -> Plan:
-    """Choose tiles whose longer side, or a whole warp's width, lies along contiguous memory."""
-    across = min(32, triton.next_power_of_2(inner))
-    block = max(2, min(TILE // across, triton.next_power_of_2(length)))
-    rows = max(1, min(TILE // block, triton.next_power_of_2(outer if inner == 1 else inner)))
-    row_tiles = triton.cdiv(outer, rows) if inner == 1 else outer * triton.cdiv(inner, rows)
-    blocks = triton.cdiv(length, block)
-    chunks = 1 if row_tiles >= ENOUGH_PROGRAMS or blocks <= 4 else min(block, blocks)
-    chunk_length = triton.cdiv(blocks, chunks) * block
-    return Plan(rows, block, row_tiles, triton.cdiv(length, chunk_length), chunk_length)
+    """Choose a tile with a whole warp's width, or all of itself, along contiguous memory.
+
+    Each shape of tile is compiled apart, so the length picks one of only two.
+    """
+    side = math.isqrt(TILE)
+    if inner == 1:
+        rows = side if 2 * length <= TILE else 1
+        row_tiles = _ceil_div(outer, rows)
+    else:
+        rows = min(side, 1 << (inner - 1).bit_length())
+        row_tiles = outer * _ceil_div(inner, rows)
+    block = TILE // rows
+    blocks = _ceil_div(length, block)
+    whole = row_tiles >= ENOUGH_PROGRAMS or blocks <= 4 or length * inner <= TILE
+    chunk_length = block * (blocks if whole else _ceil_div(blocks, block))
+    return Plan(rows, block, row_tiles, _ceil_div(length, chunk_length), chunk_length)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def solve(problem: Recurrence) -> Array:
@@ -54,13 +66,14 @@ def solve(problem: Recurrence) -> Array:
         raise ValueError(
             f"The triton back end needs CUDA tensors, but these are on {rewards.device}."
         )
-    layout = plan(*rewards.shape)
+    layout = plan(*problem.shape)
     out = torch.empty_like(rewards)
-    programs = layout.row_tiles * layout.chunks
-    pairs = rewards.new_empty(2 * programs * layout.rows) if layout.chunks > 1 else None
-    flags = (problem.terminated, problem.truncated, problem.valids)
+    programs, chunked = layout.row_tiles * layout.chunks, layout.chunks > 1
+    pairs = rewards.new_empty(2 * programs * layout.rows) if chunked else out  # else never read
+    time_last = problem.shape[2] == 1
+    kernel = time_last_kernel if time_last else time_major_kernel
     with torch.cuda.device(rewards.device) if rewards.is_cuda else contextlib.nullcontext():
-        for reduce in (False,) if pairs is None else (True, False):
+        for reduce in (1, 0) if chunked else (0,):
             kernel[(programs,)](
                 out,
                 pairs,
@@ -68,17 +81,21 @@ def solve(problem: Recurrence) -> Array:
                 problem.values,
                 problem.next_values,
                 problem.ratios,
-                *[x if x is None else x.view(torch.uint8) for x in flags],
-                *rewards.shape,
+                problem.terminated,
+                problem.truncated,
+                problem.valids,
+                *problem.shape,
                 layout.chunks,
                 layout.chunk_length,
+                int(problem.sparse),
+                reduce,
                 problem.gamma,
                 problem.trace,
                 problem.rho_clip,
                 problem.c_clip,
-                SPARSE=problem.sparse,
-                TIME_LAST=rewards.shape[2] == 1,
-                REDUCE=reduce,
+                ADD_VALUES=problem.add_values,
+                WIDE=problem.trace > LONG_TRACE,
+                TIME_LAST=time_last,
                 ROWS=layout.rows,
                 BLOCK=layout.block,
             )
@@ -102,8 +119,7 @@ def _scan(
     return tl.sum(tl.where(earliest, c, 0), 1), tl.sum(tl.where(earliest, y, 0), 1), y
 
 
-@triton.jit
-def kernel(
+def _kernel(
     out: tl.tensor,
     pairs: tl.tensor,
     rewards: tl.tensor,
@@ -118,18 +134,24 @@ def kernel(
     inner: tl.tensor,
     chunks: tl.tensor,
     chunk_length: tl.tensor,
+    sparse: tl.tensor,
+    reduce: tl.tensor,
     gamma: tl.float64,
     trace: tl.float64,
     rho_clip: tl.float64,
     c_clip: tl.float64,
-    SPARSE: tl.constexpr,
+    ADD_VALUES: tl.constexpr,
+    WIDE: tl.constexpr,
     TIME_LAST: tl.constexpr,
-    REDUCE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One chunk of one tile of rows. Every offset derives from `program`, so has 64 bits."""
-    dtype: tl.constexpr = out.dtype.element_ty
+    """One chunk of one tile of rows. Every offset derives from `program`, so has 64 bits.
+
+    `WIDE` sums in float64, which is slow on some cards, and needed only by a long trace.
+    """
+    real: tl.constexpr = out.dtype.element_ty
+    dtype: tl.constexpr = tl.float64 if WIDE else real
     program = tl.program_id(0).to(tl.int64)
     tile, chunk = program // chunks, program % chunks
     lane, column = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
@@ -141,13 +163,12 @@ def kernel(
         row = tile % tiles * ROWS + lane
         present, base = row < inner, tile // tiles * length * inner + row
     carry_c, carry_x = tl.full([ROWS], 1, dtype), tl.zeros([ROWS], dtype)
-    if pairs is not None:
-        own = pairs + 2 * (tile * ROWS + lane) * chunks
-        if not REDUCE:
-            other = chunks - 1 - column + 0 * lane[:, None]
-            later_c = tl.load(own[:, None] + 2 * other, other > chunk, 1)
-            later_x = tl.load(own[:, None] + 2 * other + 1, other > chunk, 0)
-            carry_c, carry_x, _ = _scan(carry_c, carry_x, later_c, later_x, BLOCK)
+    own = pairs + 2 * (tile * ROWS + lane) * chunks
+    if (chunks > 1) & (reduce == 0):
+        other = chunks - 1 - column + 0 * lane[:, None]
+        later_c = tl.load(own[:, None] + 2 * other, other > chunk, 1).to(dtype)
+        later_x = tl.load(own[:, None] + 2 * other + 1, other > chunk, 0).to(dtype)
+        carry_c, carry_x, _ = _scan(carry_c, carry_x, later_c, later_x, BLOCK)
 
     start = chunk * chunk_length
     end = tl.minimum(start + chunk_length, length)
@@ -159,29 +180,43 @@ def kernel(
         stop = ended | (tl.load(truncated + at, mask, 0) != 0) | (t == length - 1)
         x = tl.load(rewards + at, mask, 0)
         if next_values is not None:
-            if SPARSE or values is None:
+            if values is None:
                 following = tl.load(next_values + at, mask & stop, 0)
-                if values is not None:
-                    following = tl.where(stop, following, tl.load(values + at + 1, mask & ~stop, 0))
+            elif sparse != 0:
+                following = tl.load(next_values + at, mask & stop, 0)
+                following = tl.where(stop, following, tl.load(values + at + inner, mask & ~stop, 0))
             else:
                 following = tl.load(next_values + at, mask, 0)
-            x += tl.full([], gamma, dtype) * tl.where(ended, 0, following)
-        if values is not None:
-            x -= tl.load(values + at, mask, 0)
+            x += tl.full([], gamma, real) * tl.where(ended, 0, following)
         c = tl.full([ROWS, BLOCK], trace, dtype)
         stop = stop | (c == 0)
+        if ADD_VALUES:
+            x -= tl.full([], trace, real) * tl.load(values + at + inner, mask & ~stop, 0)
+        elif values is not None:
+            x -= tl.load(values + at, mask, 0)
         if ratios is not None:
             ratio = tl.load(ratios + at, mask, 0)
-            most_rho, most_c = tl.full([], rho_clip, dtype), tl.full([], c_clip, dtype)
-            x *= tl.where(ratio > most_rho, most_rho, ratio)
+            most_rho, most_c = tl.full([], rho_clip, real), tl.full([], c_clip, real)
+            rho = tl.where(ratio > most_rho, most_rho, ratio)
+            x = tl.where(rho == 0, 0, rho * x)
             c *= tl.where(ratio > most_c, most_c, ratio)
         c = tl.where(mask, tl.where(stop, 0, c), 1)  # (1, 0) passes the carry through
-        carry_c, carry_x, y = _scan(carry_c, carry_x, c, x, BLOCK)
-        if not REDUCE:
+        carry_c, carry_x, y = _scan(carry_c, carry_x, c, x.to(dtype), BLOCK)
+        if reduce == 0:
             if valids is not None:
                 y = tl.where(tl.load(valids + at, mask, 0) != 0, y, 0)
-            tl.store(out + at, y, mask)
+            tl.store(out + at, y.to(real), mask)
         end -= BLOCK
-    if REDUCE:
-        tl.store(own + 2 * chunk, carry_c)
-        tl.store(own + 2 * chunk + 1, carry_x)
+    if reduce != 0:
+        tl.store(own + 2 * chunk, carry_c.to(real))
+        tl.store(own + 2 * chunk + 1, carry_x.to(real))
+
+
+# Triton compiles anew when an integer becomes 1 or a multiple of 16, or a pointer loses its
+# alignment, as an episode's slice of a batch does. Only loads across `inner` gain from knowing.
+_SIZES = ["outer", "length", "chunks", "chunk_length", "sparse", "reduce"]
+_INPUTS = ["rewards", "values", "next_values", "ratios", "terminated", "truncated", "valids"]
+time_major_kernel = triton.jit(_kernel, do_not_specialize=_SIZES)
+time_last_kernel = triton.jit(
+    _kernel, do_not_specialize=_SIZES, do_not_specialize_on_alignment=_INPUTS
+)

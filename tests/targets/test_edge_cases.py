@@ -1,4 +1,4 @@
-"""The estimators against the reference at chosen places: defaults, tile edges and extremes."""
+"""The estimators against the reference at chosen places: defaults, block edges and extremes."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import garage_batches as gb
 from garage_batches.testing import reference
 from tests.builders import SCALAR_SPEC, two_episodes
-from tests.laws.estimating import (
+from tests.targets.estimating import (
     as_arrays,
     assert_close,
     critic,
@@ -27,20 +27,10 @@ def test_the_default_axis_and_clips_are_those_of_the_reference(backend):
     assert_close(results, estimate(reference, **arguments), np.float64)
 
 
-@pytest.fixture(params=[3, 10])
-def small_tiles(request, monkeypatch):
-    """The numba kernel's outer loop as plain Python, so that a few steps span many tiles."""
-    pytest.importorskip("numba")
-    from garage_batches.targets.backends import numba as numba_backend
-
-    kernel = numba_backend._solve
-    monkeypatch.setattr(numba_backend, "_solve", getattr(kernel, "py_func", kernel))
-    monkeypatch.setattr(numba_backend, "TILE", request.param)
-
-
 @pytest.mark.parametrize("end_rate", [0, 0.1])
 @pytest.mark.parametrize(("shape", "axis"), [((3, 23), 1), ((2, 7, 2), 1), ((5, 13), 0)])
-def test_sums_carry_across_tiles(small_tiles, shape, axis, end_rate):
+def test_numba_carries_sums_across_blocks(shape, axis, end_rate):
+    pytest.importorskip("numba")
     arguments = random_arrays(np.random.default_rng(1), shape, np.float64, end_rate)
     arguments |= FACTORS | CLIPS | {"axis": axis}
     results = estimate(gb.functional, backend="numba", **arguments)
@@ -60,7 +50,8 @@ def random_segment(rng, envs=4, length=17):
 
 
 @pytest.mark.parametrize("factors", [FACTORS, FACTORS | CLIPS])
-def test_a_batch_reads_its_next_values_across_tiles(small_tiles, factors):
+def test_numba_reads_the_next_values_of_a_batch_across_blocks(factors):
+    pytest.importorskip("numba")
     rng = np.random.default_rng(2)
     for batch in (segment := random_segment(rng), segment.to_trajectories()):
         arguments = critic(batch, rng)

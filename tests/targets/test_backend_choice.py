@@ -1,4 +1,4 @@
-"""Which back end runs, by name and by default. Devices and missing libraries are stand-ins."""
+"""Which back end runs, by name and by default. Devices and missing libraries are mocks."""
 
 import sys
 from types import SimpleNamespace
@@ -39,24 +39,21 @@ def test_the_named_back_end_runs_on_its_own_kind_of_array(
 @pytest.mark.parametrize(
     ("device", "true", "expected"),
     [
-        (None, "numba triton agrees tracing", "numba"),
-        (None, "triton agrees", "numpy"),
-        ("cpu", "numba triton agrees", "numba"),
-        ("cpu", "numba tracing", "torch"),
-        ("cuda", "numba triton agrees", "triton"),
-        ("cuda", "numba triton", "torch"),
-        ("cuda", "numba agrees", "torch"),
-        ("mps", "numba triton agrees", "torch"),
+        (None, "numba triton", "numba"),
+        (None, "triton", "numpy"),
+        ("cpu", "numba triton", "numba"),
+        ("cuda", "numba triton", "triton"),
+        ("cuda", "numba", "torch"),
+        ("mps", "numba triton", "torch"),
     ],
-    ids=range(8),
+    ids=range(6),
 )
 def test_the_default_is_the_fastest_that_can_be_trusted(monkeypatch, device, true, expected):
-    compiler = SimpleNamespace(is_compiling=lambda: "tracing" in true)
-    monkeypatch.setattr(backends, "library", lambda _: SimpleNamespace(compiler=compiler))
-    monkeypatch.setattr(backends, "device_of", lambda _: device and SimpleNamespace(type=device))
+    monkeypatch.setattr(backends, "is_tensor", lambda _: device is not None)
     monkeypatch.setattr(backends, "_available", lambda name: name in true)
-    monkeypatch.setattr(backends, "triton_agrees", lambda *_: "agrees" in true)
-    assert backends._fastest(np.ones(1)) == expected
+    monkeypatch.setattr(backends, "triton_is_trusted", lambda *_: "triton" in true)
+    rewards = SimpleNamespace(is_cpu=device == "cpu", is_cuda=device == "cuda", device=0, dtype=0)
+    assert backends._fastest(SimpleNamespace(rewards=rewards, trace=0.9)) == expected
 
 
 def test_a_back_end_is_available_if_it_imports(monkeypatch):
@@ -71,8 +68,6 @@ def test_a_missing_torch_names_its_extra(monkeypatch):
         gb.functional.returns_to_go([1], [0], [0], gamma=1, backend="torch")
 
 
-def test_values_are_taken_for_finite_only_where_they_can_be_read(torch, monkeypatch):
+def test_values_are_taken_for_finite_only_where_they_can_be_read(torch):
     assert array_backend._stays_finite(torch.zeros(1, 2, 1))
     assert not array_backend._stays_finite(torch.zeros(1, 2, 1, device="meta"))
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    assert not array_backend._stays_finite(torch.zeros(1, 2, 1))

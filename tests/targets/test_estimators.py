@@ -9,7 +9,8 @@ import garage_batches as gb
 from garage_batches import strategies as gbst
 from garage_batches.testing import reference
 from tests.builders import SCALAR_SPEC
-from tests.laws.estimating import (
+from tests.laws.model import half_as_many
+from tests.targets.estimating import (
     as_arrays,
     assert_close,
     critic,
@@ -17,7 +18,6 @@ from tests.laws.estimating import (
     estimate,
     random_arrays,
 )
-from tests.laws.model import half_as_many
 
 FRACTIONS = st.sampled_from([0.0, 0.5, 0.9, 1.0]) | st.floats(0, 1)
 CLIPS = st.sampled_from([1.0, 0.0, 0.7, 2.5, np.inf])
