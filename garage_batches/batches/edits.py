@@ -5,15 +5,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from garage_batches.batches.constructor import check_arguments, construct, copy_arguments
+from garage_batches.batches.constructor import construct, copy_arguments
 from garage_batches.core.arrays import Array, device_of, dtype_name, is_tensor, to_device, to_host
 from garage_batches.core.casts import copy_to_numpy
 from garage_batches.core.equality import equal_objects
-from garage_batches.core.errors import DataWarning, warn
+from garage_batches.core.errors import BatchError, DataWarning, warn
 from garage_batches.core.nest import leaves, map_leaves, map_with_paths
 from garage_batches.core.ownership import own
 from garage_batches.core.schema import contents, schema, trusted
-from garage_batches.core.step_type import FIRST, MID, TERMINAL
+from garage_batches.core.step_type import FIRST, MID, TERMINAL, types_of
 from garage_batches.core.validate import Entry, check_arrays, find_arrays
 
 B = TypeVar("B")
@@ -29,40 +29,54 @@ def evolve(batch: Any, changes: Mapping[str, Any]) -> Any:
     if "step_types" not in changes:
         arguments = arguments | {"step_types": _step_types(batch, arguments, changes)}
     evolved = object.__new__(cls)
-    construct(evolved, arguments, warned=() if "env_spec" in changes else given.keys() - changes)
+    warned = () if "env_spec" in changes else given.keys() - changes
+    try:
+        construct(evolved, arguments, warned=warned)
+    except BatchError as error:
+        if error.field != "step_types" or "terminals" not in changes or "step_types" in changes:
+            raise
+        message = str(error).replace("step_types", "terminals", 1)  # which they were made from
+        raise BatchError(message, "terminals", row=error.row) from None
+    if arguments["step_types"] is None and "step_types" not in changes and batch.timeouts.any():
+        warn(
+            "evolve() was given terminals for other steps or runs, and terminals cannot mark a "
+            "time-out, so the batch's time-outs are lost. Give step_types instead.",
+            DataWarning,
+        )
     _report_stale(batch, evolved, changes)
     return evolved if device is None else _moved_back(evolved, device, given)
 
 
 def _step_types(batch: Any, arguments: dict[str, Any], changes: Mapping[str, Any]) -> Any:
-    """The old step types, changed only where new `terminals` or `from_reset` contradict them."""
-    old = arguments["step_types"]
-    if "terminals" in changes:
-        fields, _ = check_arguments(type(batch), arguments | {"step_types": None})
-        implied = fields["step_types"]
-        lengths = fields.get("lengths")
-        if implied.shape != old.shape or not (
-            lengths is None or np.array_equal(lengths, to_host(batch.lengths))
-        ):
-            if batch.timeouts.any():
-                warn(
-                    "evolve() was given terminals for other steps or runs, and terminals cannot "
-                    "mark a time-out, so the batch's time-outs are lost. Give step_types instead.",
-                    DataWarning,
-                )
-            return implied
-        old = np.where((implied == TERMINAL) | (old == TERMINAL), implied.astype(old.dtype), old)
+    """The old step types, changed only where new `terminals` or `from_reset` contradict them.
+
+    None leaves the constructor to make them from `terminals` alone.
+    """
+    old, terminals = arguments["step_types"], arguments.get("terminals")
+    if terminals is None and "from_reset" not in changes:
+        return old
+    same_runs = "lengths" not in changes or equal_objects(
+        arguments["lengths"], to_host(batch.lengths)
+    )
+    if terminals is not None and not (same_runs and _is_flags(terminals, old.shape)):
+        return None
+    first = np.zeros(old.shape, bool)
     from_reset: Any = arguments.get("from_reset")
-    if (
-        "from_reset" in changes
-        and "lengths" not in changes
-        and np.shape(from_reset) == (len(batch),)
-    ):
+    if batch._ragged and same_runs:
         firsts = batch._offsets[:-1] if old.ndim == 1 else np.arange(len(old)) * old.shape[1]
-        resumed = firsts[np.logical_not(from_reset) & (old.take(firsts) == FIRST)]
-        old = old.copy()
-        old.put(resumed, MID)
-    return old
+        from_reset = from_reset if _is_flags(from_reset, firsts.shape) else True
+        first.put(firsts, from_reset)
+        if "from_reset" in changes:
+            old = old.copy()
+            old.put(firsts[~first.take(firsts) & (old.take(firsts) == FIRST)], MID)
+    if terminals is None:
+        return old
+    implied = types_of(terminals, terminals, first).astype(old.dtype)
+    return np.where(terminals | (old == TERMINAL), implied, old)
+
+
+def _is_flags(x: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype == bool and x.shape == shape
 
 
 def _report_stale(batch: Any, evolved: Any, changes: Mapping[str, Any]) -> None:

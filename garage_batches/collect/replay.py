@@ -8,11 +8,11 @@ import numpy as np
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import positive, type_of
-from garage_batches.core.arrays import Array, device_of, is_tensor, take_rows, uniform
+from garage_batches.core.arrays import Array, device_of, is_tensor, take_fields, take_rows, uniform
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError
-from garage_batches.core.layout import RowType, conform, layout_of, union
+from garage_batches.core.layout import RowType, conform, has_layout, layout_of, union
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.transfer import to_arrays
@@ -108,10 +108,7 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
             if not ring.size:
                 raise ValueError("The replay buffer is empty, so there are no steps to sample.")
             rows = uniform(self._rng, ring.size, positive("batch_size", batch_size))
-            if is_tensor(ring.fields["rewards"]):
-                fields = take_rows(ring.fields, rows)
-            else:
-                fields = {name: take_rows(nest, rows) for name, nest in ring.fields.items()}
+            fields = take_fields(ring.fields, rows, device_of(ring.fields["rewards"]))
         return trusted(TimeStepBatch, self._env_spec, fields)
 
     def _written(self) -> _Ring:
@@ -131,10 +128,10 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
         if device_of(steps.rewards) != device:
             steps = to_arrays(steps) if device is None else steps.to(device)
         new = contents(steps)
-        layout = layout_of(new)
         if not ring.size:
+            layout = layout_of(new)
             return _Ring(self._allocate(layout, device), layout, 0, 0), new
-        if layout == ring.layout:
+        if has_layout(new, ring.layout):
             return ring, new
         try:
             layout = self._union(ring.fields, new, fill_missing, device)
@@ -193,13 +190,16 @@ def _copy_in(ring: Fields, start: int, steps: Fields) -> None:
     fitting = min(count, len(ring["rewards"]) - start)
 
     def write(column: Array, x: Array) -> None:
-        if column is not None:
+        if isinstance(column, (dict, tuple)):
+            map_leaves(write, column, x)
+        elif column is not None:
             x = x.detach() if is_tensor(x) else x
             column[start : start + fitting] = x[:fitting]
             if fitting < count:
                 column[: count - fitting] = x[fitting:]
 
-    map_leaves(write, ring, steps)
+    for name, nest in ring.items():
+        write(nest, steps[name])
 
 
 def _conformed(fields: Fields, layout: Fields, device: Any) -> Fields:

@@ -4,7 +4,7 @@ torch is never imported here: if the caller holds a tensor, it is loaded already
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -100,8 +100,9 @@ def to_device(x: Array, device: Any) -> Array:
         pinned = torch.empty(x.shape, dtype=torch_dtype(x.dtype), device="cpu", pin_memory=True)
         pinned.numpy()[...] = x
         return pinned.to(device, non_blocking=True)
-    if not x.dtype.isnative or min(x.strides, default=0) < 0:
-        x = x.astype(x.dtype.newbyteorder("="), order="C")
+    # torch refuses numpy's second spelling of uint64, and what it cannot address directly.
+    if x.dtype.char == "Q" or not x.dtype.isnative or min(x.strides, default=0) < 0:
+        x = x.astype(x.dtype.name, order="C")
     return torch.tensor(x, device=device)
 
 
@@ -157,7 +158,7 @@ def take_rows(nest: Nest, rows: Array) -> Nest:
     """`take` for every array of a nest. An absent field stays None."""
     if type(nest) is np.ndarray:
         return take(nest, rows)
-    if nest is EMPTY:
+    if nest is EMPTY or nest is None:
         return nest
     moved = rows
 
@@ -170,6 +171,13 @@ def take_rows(nest: Nest, rows: Array) -> Nest:
         return take(x, moved)
 
     return map_leaves(take_leaf, nest)
+
+
+def take_fields(fields: Mapping[str, Nest], rows: Array, device: Any) -> dict[str, Nest]:
+    """`take_rows` for each field of a batch on `device`, with no walk of those that are arrays."""
+    if device is not None:
+        return dict(take_rows(dict(fields), rows))
+    return {name: take_rows(nest, rows) for name, nest in fields.items()}
 
 
 def put(x: Array, rows: Array, values: Array) -> None:

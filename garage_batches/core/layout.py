@@ -74,6 +74,19 @@ def layout_of(nest: Nest, leading: int = 1) -> Nest:
     return map_leaves(lambda x: None if x is None else RowType.of(x, leading), nest)
 
 
+def has_layout(nest: Nest, layout: Nest) -> bool:
+    """`layout_of(nest) == layout`, at a fraction of the cost."""
+    if type(layout) is RowType:
+        return hasattr(nest, "dtype") and (nest.dtype, nest.shape[1:]) == (
+            layout.dtype,
+            layout.shape,
+        )
+    if isinstance(layout, dict):
+        alike = isinstance(nest, dict) and nest.keys() == layout.keys()
+        return alike and all(map(has_layout, map(nest.get, layout), layout.values()))
+    return nest is None if layout is None else all(map(has_layout, nest, layout))
+
+
 def is_mark(key: str, keys: Collection[str]) -> bool:
     """Whether an info key is the mark of another key in its dict."""
     return key.startswith("_") and key[1:] in keys

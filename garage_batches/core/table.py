@@ -14,7 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arguments import type_of
-from garage_batches.core.arrays import Array, Rows, device_of, put, take, take_rows, to_host, zeros
+from garage_batches.core.arrays import (
+    Array,
+    Rows,
+    device_of,
+    put,
+    take,
+    take_fields,
+    take_rows,
+    to_host,
+    zeros,
+)
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.layout import RowType, layout_of, union
 from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves
@@ -84,10 +94,7 @@ class Table:
 
     def take(self, names: Iterable[str], rows: Rows) -> dict[str, Nest]:
         """These rows of step fields, in new arrays."""
-        steps = self.steps
-        if self.device is None:
-            return {name: take_rows(steps[name], rows) for name in names}
-        return dict(take_rows({name: steps[name] for name in names}, rows))
+        return take_fields({name: self.steps[name] for name in names}, rows, self.device)
 
     def episode_infos(self, runs: NDArray[Any], shape: tuple[int, ...]) -> Nest:
         """The infos of these runs, repeated to a leading shape."""
@@ -124,7 +131,7 @@ def overwrite(nest: Nest, window: Window, slots: Rows, values: Nest = None) -> N
     """Write `values`, or zeros, at these row-major slots of arrays gathered for a window."""
     if not len(slots):
         return
-    at = slots if window.rows.ndim == 1 else np.divmod(slots, window.rows.shape[1])
+    at = slots if window.rows.ndim == 1 else np.unravel_index(slots, window.rows.shape)
     if values is None:
         for _, x in leaves(nest):
             if x is not None:

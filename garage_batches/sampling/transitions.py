@@ -18,7 +18,7 @@ from garage_batches.core.arrays import (
     library,
     numpy_dtype,
     take,
-    take_rows,
+    take_fields,
     to_device,
     to_host,
 )
@@ -175,7 +175,7 @@ class _Transitions:
         """The transitions that start at these steps, which with `every_step` are all, in order."""
         source, spans = self._source, _ONE_STEP
         if isinstance(source, TimeStepBatch):
-            fields = dict(take_rows(contents(source), steps))
+            fields = take_fields(contents(source), steps, device_of(source.rewards))
         else:
             fields, spans = self._from_runs(source._table, steps, every_step)
         if self._gamma is not None:
@@ -199,7 +199,9 @@ class _Transitions:
         if self._stacks is None:
             fields["next_observations"] = table.next_observations(runs, lasts)
         else:  # as halves of one gather, which is faster than two
-            both = self._stacks.at(table, np.tile(runs, 2), np.concatenate((rows, lasts + 1)))
+            both = self._stacks.at(
+                table, np.concatenate((runs, runs)), np.concatenate((rows, lasts + 1))
+            )
             fields["observations"] = map_leaves(lambda x: _part(x, slice(len(rows))), both)
             fields["next_observations"] = map_leaves(
                 lambda x: _part(x, slice(len(rows), None)), both
@@ -255,7 +257,7 @@ def _part(x: Array, rows: slice) -> Array:
 
 def _report_fragments(index: RunIndex, n_steps: int) -> None:
     longest, cut = int(index.lengths.max(initial=0)), int((index.endings == Ending.CUT).sum())
-    if longest < n_steps and 0 < cut >= len(index) / 2:
+    if longest < n_steps and cut > len(index) / 2:
         warn(
             f"No transition spans n_steps={n_steps}: the longest run has {longest}, and {cut:,} of "
             f"the {len(index):,} runs are cut. A sum never goes on into another run, so pass "

@@ -171,3 +171,12 @@ def test_a_fresh_process_reads_a_pickle():
     code += "print(b.total_rewards, b.env_infos['stats']['score'], b.rewards.flags.writeable)"
     printed = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(small()))
     assert printed.strip() == b"[3.] [3 4] False"
+
+
+def test_a_whole_view_of_a_reshaped_buffer_is_shared_and_from_arrays_is_not():
+    """Such a view has the same base, and as many references to it, as a reshape of `flat`."""
+    buffer = np.ones(48).reshape(2, 4, 3, 2)
+    copied = gb.TimeStepBatch.from_arrays(**step_data() | {"observations": buffer[:2]})
+    shared = gb.TimeStepBatch(**step_data() | {"observations": buffer[:2]})
+    buffer += 5
+    assert (copied.observations.max(), shared.observations.max()) == (1, 6)

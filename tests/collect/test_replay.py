@@ -1,4 +1,7 @@
 import pickle
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from hypothesis import strategies as st
 import garage_batches as gb
 from garage_batches import strategies as gbst
 from tests.builders import SCALAR_SPEC, assert_frozen, two_episodes
+from tests.interrupts import at_every_line
 from tests.sampling.plain import chi_square, numbered, segment
 
 
@@ -126,3 +130,63 @@ def test_bad_requests():
         gb.ReplayBuffer(SCALAR_SPEC, 0)
     with pytest.raises(TypeError, match="must be an EnvSpec"):
         gb.ReplayBuffer(None, 1)
+
+
+@pytest.mark.parametrize("capacity", [4, 9], ids=["wrapping", "with room"])
+@pytest.mark.parametrize("infos", [{}, {"cost": np.arange(7)}], ids=["alike", "a new key"])
+def test_an_interrupted_add_takes_all_of_its_batch_or_none(capacity, infos):
+    first, second = numbered([3]), two_episodes(env_infos=infos)[1]
+    outcomes = [
+        held(filled(capacity, *parts, fill_missing=True)) for parts in ([first], [first, second])
+    ]
+    assert outcomes[1].rewards.tolist() == [1, 2, 3, 1, 1, 1][-capacity:]
+    seen = set()
+    for interrupt in at_every_line("collect/"):  # what it calls elsewhere changes nothing
+        ring = filled(capacity, first)
+        with interrupt:
+            ring.add(second, fill_missing=True)
+        seen.add(outcomes.index(held(ring)))
+    assert seen == {0, 1}
+
+
+def test_an_interrupted_first_add_leaves_a_buffer_that_works():
+    for interrupt in at_every_line("collect/"):
+        ring = gb.ReplayBuffer(SCALAR_SPEC, 7, seed=0)
+        with interrupt:
+            ring.add(numbered([3]))
+        assert len(ring) in (0, 3)
+        ring.add(two_episodes())
+        assert held(ring) == two_episodes().to_time_steps()
+
+
+def test_readers_in_threads_never_see_half_of_an_add():
+    steps = numbered([20_000]).to_time_steps()
+    ring, done = filled(500, steps[:500]), threading.Event()
+
+    def add():
+        try:
+            for start in range(0, 200_000, 250):
+                part = steps[start % 20_000 :][:250]
+                late = {f"key {start // 50_000}": part.rewards}
+                ring.add(part.with_agent_infos(**late), fill_missing=True)
+        finally:
+            done.set()
+
+    def read(source):
+        while True:
+            sample = source().sample_timesteps(256)
+            assert (sample.observations == sample.rewards).all()
+            assert (sample.next_observations == sample.rewards + 1).all()
+            if done.is_set():
+                return
+
+    sources = [lambda: ring, lambda: ring, lambda: pickle.loads(pickle.dumps(ring))]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            for job in [*(pool.submit(read, source) for source in sources), pool.submit(add)]:
+                job.result()
+    finally:
+        sys.setswitchinterval(interval)
+    assert held(ring).rewards.tolist() == list(range(19_501, 20_001))

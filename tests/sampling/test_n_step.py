@@ -96,3 +96,33 @@ def test_transitions_cannot_be_extended_or_discounted_twice():
         gb.n_step(two_episodes().to_time_steps(), 2, gamma=0.5)
     with pytest.raises(ValueError, match="discounts already"):
         gb.n_step(gb.n_step(two_episodes(), 3, gamma=0.5), 1, gamma=0.5)
+
+
+@pytest.mark.parametrize("n_steps", [33, 50, 64, 10**9])
+@pytest.mark.parametrize("gamma", [1, 0.9, 1e-9])
+def test_long_sums_equal_a_plain_loop(n_steps, gamma):
+    batch = numbered([130, 1, 50, 33, 100])
+    expected = [
+        sum(gamma**k * reward for k, reward in enumerate(run.rewards[t : t + n_steps].tolist()))
+        for run in batch
+        for t in range(run.num_steps)
+    ]
+    np.testing.assert_allclose(gb.n_step(batch, n_steps, gamma=gamma).rewards, expected, rtol=1e-12)
+
+
+def test_an_infinite_reward_reaches_only_the_long_sums_that_hold_it(device):
+    rewards = np.where(np.arange(100) == 60, np.inf, 1).astype(np.float32)
+    batch = numbered([100]).evolve(rewards=rewards)
+    for source in (batch, batch.to(device)):
+        sums = gb.n_step(source, 40, gamma=1).rewards
+        assert sums.dtype == source.rewards.dtype
+        assert sums.tolist() == [40] * 21 + [np.inf] * 40 + list(range(39, 0, -1))
+
+
+def test_fragments_that_are_all_shorter_than_n_are_reported():
+    fragments = runs([[0, 1], [1, 2, 3], [3, 4]], [MID, MID, TERMINAL])
+    with pytest.warns(gb.DataWarning, match="n_steps=3: the longest run has 2, and 2 of the 3"):
+        gb.n_step(fragments, 3, gamma=0.5)
+    with pytest.warns(gb.DataWarning, match="No transition spans"):
+        gb.TransitionSampler(fragments, n_steps=3, gamma=0.5)
+    assert gb.n_step(fragments, 2, gamma=0.5).rewards.tolist() == [1, 1.5, 1, 1]

@@ -1,0 +1,116 @@
+"""An edit keeps two statements of one fact in step, or says that it has not."""
+
+import inspect
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+import garage_batches as gb
+from garage_batches import strategies as gbst
+from tests.builders import FIRST, MID, SCALAR_SPEC, TERMINAL, TIMEOUT, runs, two_episodes
+from tests.sampling.plain import numbered, segment
+
+
+@given(gbst.time_step_batches() | gbst.trajectory_batches() | gbst.episode_batches())
+def test_the_same_terminals_change_nothing(batch):
+    assert batch.evolve(terminals=batch.terminals) == batch
+
+
+def test_new_terminals_change_only_the_steps_that_they_contradict(device):
+    batch, terminals = numbered([2, 2, 2, 1]), np.array([0, 0, 0, 0, 0, 1, 0], bool)
+    for source in (batch, batch.to(device)):
+        expected = [FIRST, MID, FIRST, TIMEOUT, FIRST, TERMINAL, FIRST]
+        assert source.evolve(terminals=terminals).step_types.tolist() == expected
+
+
+def test_terminals_for_other_runs_cannot_keep_the_time_outs():
+    runs, terminals = two_episodes().to_trajectories(), np.arange(7) == 1
+    with pytest.warns(gb.DataWarning, match="time-outs are lost"):
+        moved = runs.evolve(terminals=terminals, lengths=np.array([2, 5]))
+    assert moved.step_types.tolist() == [FIRST, TERMINAL, FIRST, MID, MID, MID, MID]
+    assert runs.evolve(terminals=runs.terminals, lengths=runs.lengths) == runs
+
+
+def test_a_run_that_no_longer_begins_at_a_reset_has_no_first_step():
+    resumed = numbered([2, 1, 2]).evolve(from_reset=np.array([False, False, True]))
+    assert resumed.step_types.tolist() == [MID, TERMINAL, TIMEOUT, FIRST, MID]
+    rows = segment().evolve(from_reset=np.array([True, False]))
+    assert rows.step_types[:, 0].tolist() == [FIRST, MID]
+
+
+@pytest.mark.parametrize(
+    ("batch", "other"),
+    [
+        (two_episodes(), "last_observations"),
+        (two_episodes().to_time_steps(), "next_observations"),
+        (segment(), "final_observations"),
+    ],
+)
+def test_new_observations_with_the_old_final_ones(batch, other):
+    with pytest.warns(gb.DataWarning, match=f"{other} are still the old ones") as caught:
+        batch.evolve(observations=batch.observations / 100)
+    assert [warning.filename for warning in caught] == [__file__]
+    # Any DataWarning from here on is an error.
+    batch.evolve(observations=batch.observations / 100, **{other: getattr(batch, other)})
+    assert batch.evolve(observations=batch.observations.astype(float)) == batch
+
+
+def test_a_segment_with_no_end_has_no_final_observations_to_go_stale():
+    row = segment()[1]
+    assert row.evolve(observations=row.observations * 2).last_observations.tolist() == [50]
+
+
+def test_new_endings_with_the_old_discounts():
+    steps = gb.n_step(two_episodes(), 1, gamma=0.5)
+    with pytest.warns(gb.DataWarning, match="row 3 terminates, but discounts"):
+        steps.evolve(terminals=np.zeros(7, bool))
+    assert steps.evolve(terminals=np.zeros(7, bool), discounts=np.full(7, 0.5)).discounts[3] == 0.5
+
+
+def test_bfloat16_stays_bfloat16(torch, device):
+    batch = two_episodes(agent_infos={"value": np.ones(7)}).to(device, dtype=torch.bfloat16)
+    evolved = batch.evolve(rewards=batch.rewards.float())
+    leaves = evolved.observations, evolved.agent_infos["value"], evolved.rewards
+    assert [x.dtype for x in leaves] == [torch.bfloat16, torch.bfloat16, torch.float32]
+    assert batch.evolve(rewards=batch.rewards * 2).rewards.dtype == torch.bfloat16
+
+
+def test_concatenating_several_onto_an_instance_warns():
+    a, b, c = numbered([1, 2, 3])
+    with pytest.warns(gb.DataWarning, match="leaves out a"):
+        assert len(a.concatenate(b, c)) == 2
+
+
+def test_no_whole_episode_among_the_runs():
+    cut = runs([[0, 1]] * 100, [MID] * 99 + [TERMINAL], from_reset=[True] * 98 + [False] * 2)
+    with pytest.warns(gb.DataWarning, match="None of the 100 runs.*99 are cut, and 2 begin"):
+        assert len(cut.to_episodes()) == 0
+    assert len(cut[:0].to_episodes()) == 0
+
+
+def test_dones_are_refused_by_their_own_name():
+    path = {"observations": [0, 1], "actions": [0], "rewards": [0], "dones": [1]}
+    with pytest.raises(gb.BatchError, match=r"dones has dtype int64.*bool") as caught:
+        gb.TrajectoryBatch.from_list(SCALAR_SPEC, [path])
+    assert caught.value.field == "dones"
+
+
+def test_a_constructor_has_the_signature_that_its_fields_imply():
+    parameters = inspect.signature(gb.TrajectoryBatch).parameters.values()
+    required = {"env_spec", "observations", "last_observations", "actions", "rewards", "lengths"}
+    optional = {
+        "step_types",
+        "terminals",
+        "from_reset",
+        "env_infos",
+        "agent_infos",
+        "episode_infos",
+    }
+    assert {p.name for p in parameters if p.default is p.empty} == required
+    assert {p.name for p in parameters if p.default is None} == optional
+    arguments = two_episodes()._arguments()
+    with pytest.raises(TypeError, match=r"EpisodeBatch\(\).*from_reset"):
+        gb.EpisodeBatch(**arguments, from_reset=np.ones(2, bool))
+    with pytest.raises(TypeError, match=r"missing.*final_observations"):
+        gb.SegmentBatch(**{k: x for k, x in segment()._arguments().items() if k[0] != "f"})
