@@ -10,11 +10,13 @@ gymnasium's. The round with the median ratio is shown.
 """
 
 import compileall
+import functools
 import subprocess
 import sys
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from tensordict import TensorDict
 
 import garage_batches as gb
@@ -54,7 +56,16 @@ def constructing(arguments):
     def construct():
         return gb.EpisodeBatch(**arguments)
 
-    yield race("construct, checking every value", construct, "a copy", copier(arguments), 1.5)
+    yield race(
+        "construct, with unbounded observations", construct, "a copy", copier(arguments), 1.5
+    )
+    # Bounds that differ by entry, as joints have, which one minimum and maximum cannot settle.
+    reach = np.abs(np.concatenate([arguments["observations"], arguments["last_observations"]])).max(
+        0
+    )
+    spec = gb.EnvSpec(spaces.Box(-reach, reach), arguments["env_spec"].action_space)
+    bounded = functools.partial(gb.EpisodeBatch, **arguments | {"env_spec": spec})
+    yield race("construct, with a bound for each entry", bounded, "a copy", copier(arguments), 1.5)
     size = sum(x.nbytes for x in arrays_of(arguments).values())
     yield Row("construct: extra memory", peak_bytes(construct), "the arrays", size, 0.1, "B")
     small = episode_arguments([64] * 4)

@@ -1,6 +1,6 @@
 """Sampling from 1,000,000 steps with 17 observation and 6 action floats, in 1,000 episodes.
 
-Every timed call draws its own indices, and returns new arrays or tensors on the CPU.
+Every timed call draws its own indices. Ours returns what the peer does: new arrays, or CPU tensors.
 
 - Transitions: 256 from a `TransitionSampler` over the episodes and from a full `ReplayBuffer`.
   The peers' rings hold the same steps: cpprb's, Stable-Baselines3's (which returns tensors), and
@@ -14,6 +14,7 @@ Every timed call draws its own indices, and returns new arrays or tensors on the
   but the larger misses it more often, so a bare gather's own growth is given too.
 """
 
+import functools
 import logging
 
 import numpy as np
@@ -85,19 +86,34 @@ def vectors():
     ring = gb.ReplayBuffer(episodes.env_spec, len(steps), seed=0)
     ring.add(episodes)
     torchrl_steps, torchrl_slices = torchrl_samples(episodes)
-    ours = {"episodes": lambda: sampler.sample(256), "the ring": lambda: ring.sample_timesteps(256)}
-    peers = {
-        "cpprb": (cpprb_sample(steps), 1),
-        "Stable-Baselines3": (sb3_sample(steps), 0.5),
-        "TorchRL": (torchrl_steps, 0.5),
-    }
-    for source, sample in ours.items():
-        for name, (peer, target) in peers.items():
-            yield race(f"256 transitions from {source}", sample, name, peer, target, rounds=21)
+    tensors = gb.TransitionSampler(episodes, seed=0, device="cpu")
+    cpprb, sb3 = ("cpprb", cpprb_sample(steps)), ("Stable-Baselines3", sb3_sample(steps))
     windows = gb.WindowSampler(episodes, 20, seed=0)
-    bare = bare_gather([getattr(steps, name) for name in FIELDS], np.arange(20))
-    for name, peer, target in (("TorchRL", torchrl_slices, 0.4), ("bare gather", bare, 2)):
-        yield race("256 windows of 20", lambda: windows.sample(256), name, peer, target, rounds=21)
+    tensor_windows = gb.WindowSampler(episodes, 20, seed=0, device="cpu")
+    bare = "bare gather", bare_gather([getattr(steps, name) for name in FIELDS], np.arange(20))
+
+    def ring_tensors(count):
+        return ring.sample_timesteps(count).to("cpu")
+
+    for work, sample, peer, target in (
+        ("transitions from episodes, as arrays", sampler.sample, cpprb, 1),
+        ("transitions from episodes, as tensors", tensors.sample, sb3, 0.7),
+        ("transitions from episodes, as tensors", tensors.sample, ("TorchRL", torchrl_steps), 0.5),
+        ("transitions from the ring, as arrays", ring.sample_timesteps, cpprb, 1),
+        ("transitions from the ring, then `to()`", ring_tensors, sb3, None),
+        ("windows of 20, as tensors", tensor_windows.sample, ("TorchRL", torchrl_slices), 0.4),
+        ("windows of 20, as arrays", windows.sample, bare, 2),
+    ):
+        yield race(f"256 {work}", functools.partial(sample, 256), *peer, target, rounds=21)
+
+
+def long_sums():
+    def summing(steps):
+        episode = gb.EpisodeBatch(**episode_arguments([steps]))
+        return lambda: gb.n_step(episode, steps, gamma=1)
+
+    work = "`n_step` over a whole run of 200,000 steps"
+    yield race(work, summing(200_000), "of 20,000", summing(20_000), 15)
 
 
 def stacks():
@@ -152,6 +168,7 @@ def growth():
 
 def run():
     yield from vectors()
+    yield from long_sums()
     yield from stacks()
     yield from growth()
 
