@@ -1,0 +1,43 @@
+"""The types that public signatures name, for your own annotations. None needs an extra."""
+
+from garage_batches.audit.findings import Finding
+from garage_batches.batches.base import BatchBase
+from garage_batches.batches.fields import StepFields
+from garage_batches.core.errors import KeyPath
+from garage_batches.core.table import RunSource
+from garage_batches.core.types import (
+    ArrayLike,
+    Device,
+    FloatDtype,
+    Index,
+    Infos,
+    NestLike,
+    Seed,
+    Tensor,
+)
+from garage_batches.sampling.sampler import Sampler
+from garage_batches.store.system import PathLike
+from garage_batches.targets.backends import Backend
+from garage_batches.targets.estimators import VTrace
+from garage_batches.transforms.relabel import GoalFn
+
+__all__ = [
+    "ArrayLike",
+    "Backend",
+    "BatchBase",
+    "Device",
+    "Finding",
+    "FloatDtype",
+    "GoalFn",
+    "Index",
+    "Infos",
+    "KeyPath",
+    "NestLike",
+    "PathLike",
+    "RunSource",
+    "Sampler",
+    "Seed",
+    "StepFields",
+    "Tensor",
+    "VTrace",
+]

@@ -1,0 +1,59 @@
+"""Observation and action types flow from a source through every sampler and transform."""
+
+from typing import Any, assert_type
+
+import torch
+from numpy.typing import NDArray
+
+import garage_batches as gb
+from garage_batches.typing import Sampler
+from typing_tests.usage import Choices, Seen
+
+Steps = gb.TimeStepBatch[Seen, Choices]
+Episodes = gb.EpisodeBatch[Seen, Choices]
+Runs = gb.TrajectoryBatch[Seen, Choices]
+
+
+def transitions(episodes: Episodes, segment: gb.SegmentBatch[Seen, Choices], steps: Steps) -> None:
+    assert_type(gb.n_step(episodes, 3, gamma=0.9), Steps)
+    assert_type(gb.n_step(segment, 3, gamma=0.9).rewards, NDArray[Any])
+    assert_type(gb.TransitionSampler(episodes, weights=[1, 2]).sample(8), Steps)
+    assert_type(gb.TransitionSampler(steps, frames=gb.FrameStack(2))[:3], Steps)
+    assert_type(gb.TransitionSampler(segment, device="cuda").sample(8).rewards, torch.Tensor)
+    assert_type(gb.TransitionSampler(episodes.to("cuda")).sample(8).rewards, torch.Tensor)
+    assert_type(next(gb.minibatches(segment, 8)), Steps)
+    assert_type(next(gb.sequence_minibatches(episodes, 8)), Episodes)
+    gb.TransitionSampler([episodes])  # type: ignore[call-overload]
+
+
+def windows(episodes: Episodes, steps: Steps) -> None:
+    sampler = gb.WindowSampler(episodes, 3)
+    assert_type(sampler.sample(8), gb.WindowBatch[Seen, Choices])
+    assert_type(sampler.sample(8).rewards, NDArray[Any])
+    assert_type(sampler.sample(8).to("cuda").valids["actions"], torch.Tensor)
+    chunks = gb.WindowSampler(episodes, offsets={"actions": range(4)}, device="cuda")
+    assert_type(chunks[0].rewards, torch.Tensor)
+    gb.WindowSampler(steps, 3)  # type: ignore[call-overload]
+
+
+def any_sampler(sampler: Sampler[Steps], episodes: Episodes) -> None:
+    assert_type(sampler.sample(1).observations, Seen)
+    any_sampler(gb.TransitionSampler(episodes), episodes)
+
+
+def transforms(episodes: Episodes, segment: gb.SegmentBatch[Seen, Choices]) -> None:
+    assert_type(gb.train_val_split(episodes, 0.1, seed=0), tuple[Episodes, Episodes])
+    assert_type(gb.train_val_split(segment, 0.1, seed=0), tuple[Runs, Runs])
+    assert_type(gb.FrameStack(4).apply(episodes), Episodes)
+    assert_type(gb.relabel_goals(episodes, lambda a, b, infos: a == b, strategy="final"), Steps)
+    assert_type(episodes.evolve(rewards=episodes.rewards * 2).with_agent_infos(x=[1]), Episodes)
+    assert_type(episodes.to("cuda"), gb.EpisodeBatch[Any, Any, torch.Tensor])
+    assert_type(segment.to("cuda", dtype=torch.float32).masks, torch.Tensor)
+
+
+def replay(episodes: Episodes) -> None:
+    buffer = gb.ReplayBuffer(episodes.env_spec, 100)
+    buffer.add(episodes)
+    assert_type(buffer.sample_timesteps(8), Steps)
+    on_device: gb.ReplayBuffer[Any, Any, torch.Tensor] = gb.ReplayBuffer(episodes.env_spec, 100)
+    assert_type(on_device.sample_timesteps(8).rewards, torch.Tensor)
