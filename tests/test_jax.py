@@ -77,12 +77,16 @@ def test_a_jax_batch_is_saved(tmp_path):
     assert gb.load(tmp_path / "episodes") == two_episodes()
 
 
+def test_batches_pass_between_jax_and_torch(torch):
+    assert to_numpy(to_jax(dict_steps().to("cpu")).to("cpu", dtype=torch.float64)) == dict_steps()
+
+
 def test_bfloat16_comes_back_as_float32():
     halved = jax.tree.map(
         lambda x: x.astype("bfloat16") if x.dtype == "float32" else x, to_jax(dict_steps())
     )
     assert to_numpy(halved) == dict_steps()
-    assert to_numpy(halved).rewards.dtype == np.float32
+    assert to_numpy(jax.device_get(halved)).rewards.dtype == np.float32
 
 
 @pytest.mark.parametrize("seed", [np.int64(2**31), np.int64(-(2**31) - 1), np.uint64(2**32)])

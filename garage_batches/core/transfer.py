@@ -22,8 +22,10 @@ from garage_batches.core.arrays import (
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, place, require
 from garage_batches.core.narrowing import check_narrowing
-from garage_batches.core.nest import Nest, leaves, map_leaves, with_leaves
-from garage_batches.core.schema import contents, rebuild, trusted
+from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves, with_leaves
+from garage_batches.core.ownership import freeze
+from garage_batches.core.schema import add_defaults, assemble, contents, rebuild, schema, trusted
+from garage_batches.core.trees import register_with_torch
 from garage_batches.core.types import Device
 
 if TYPE_CHECKING:  # typing has no defaults for type variables before Python 3.13
@@ -85,7 +87,8 @@ def hand_over(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest], devic
     `device` comes from `resolve_device`.
     """
     if device.type != "cpu":
-        return trusted(cls, env_spec, _send(fields, device, non_blocking=True))
+        return trusted(cls, env_spec, _send(dict(fields), device, non_blocking=True))
+    register_with_torch()
     from_numpy = sys.modules["torch"].from_numpy
 
     def share(nest: Nest) -> Nest:
@@ -94,11 +97,17 @@ def hand_over(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest], devic
                 return from_numpy(nest)
             except (TypeError, ValueError):  # text, or a foreign byte order
                 pass
+        elif nest is EMPTY or nest is None:
+            return nest
         elif isinstance(nest, (dict, tuple)):
             return map_leaves(share, nest)
-        return None if nest is None else to_device(nest, device)
+        return freeze(to_device(nest, device))
 
-    return trusted(cls, env_spec, {name: share(nest) for name, nest in fields.items()})
+    # Not `trusted`, whose second walk would cost a small sample as much as this one.
+    batch = assemble(cls, env_spec, zip(fields, map(share, fields.values()), strict=True))
+    if len(fields) < len(schema(cls)):
+        add_defaults(batch)
+    return batch
 
 
 def to_arrays(batch: B) -> B:
@@ -107,9 +116,9 @@ def to_arrays(batch: B) -> B:
     def move(_: object, x: Array) -> Array:
         if is_tensor(x):
             return to_host(x).copy() if x.is_cpu else to_host(x)
-        if _is_frozen(x):
-            return x
-        return np.array(x, np.float32 if dtype_name(np.asarray(x)) == "bfloat16" else None)
+        x = x if _is_frozen(x) else np.array(x)
+        from_jax = x.dtype.kind == "V" and dtype_name(x) == "bfloat16"
+        return x.astype(np.float32) if from_jax else x
 
     return rebuild(batch, move)
 
@@ -138,32 +147,31 @@ def _cast(path: KeyPath, x: Array, device: Any, dtype: Any) -> Array:
     else:
         before, native = x, np.ascontiguousarray(x, x.dtype.newbyteorder("="))
         after = sys.modules["torch"].tensor(native, dtype=dtype, device="cpu")
-    check_narrowing(
-        path, before, after, "Ask for a wider dtype, or cast only the network's inputs."
-    )
+    check_narrowing(path, before, after, "Ask for a wider dtype, or cast only the observations.")
     # As a numpy array, it can travel with the others of its dtype.
     packs = not is_tensor(x) and device.type != "cpu" and hasattr(np, dtype_name(after))
     return after.numpy() if packs else after
 
 
-def _send(fields: Mapping[str, Nest], device: Any, non_blocking: bool) -> Nest:
+def _send(fields: dict[str, Nest], device: Any, non_blocking: bool) -> Nest:
     """The fields with each numeric leaf on `device`. numpy arrays are always copied."""
     # A copy towards the host always blocks, since reading it early would give stale values.
     non_blocking = non_blocking and device.type == "cuda"
-    # A list, not a dict by identity: an array that stands in two fields gets two tensors.
-    arrays = [x for _, x in leaves(fields)]
-    if widest_float(device) is np.float32:
-        _refuse_float64(fields, device)
-    packed = {} if device.type == "cpu" else _send_packed(arrays, device, non_blocking)
 
     def send(x: Array) -> Array:
         if is_tensor(x):
             return x.to(device, non_blocking=non_blocking)
-        return None if x is None else to_device(x, device)
+        return None if x is None else to_device(to_host(x), device)
 
-    return with_leaves(
-        fields, (packed[i] if i in packed else send(x) for i, x in enumerate(arrays))
-    )
+    if device.type == "cpu":
+        return map_leaves(send, fields)
+    if widest_float(device) is np.float32:
+        _refuse_float64(fields, device)
+    # A list, not a dict by identity: an array that stands in two fields gets two tensors.
+    arrays = [x for _, x in leaves(fields)]
+    packed = _send_packed(arrays, device, non_blocking)
+    sent = (packed[i] if i in packed else send(x) for i, x in enumerate(arrays))
+    return with_leaves(fields, sent)
 
 
 def _refuse_float64(fields: Mapping[str, Nest], device: Any) -> None:

@@ -10,9 +10,9 @@ from garage_batches.core.arrays import (
     Array,
     astype,
     device_of,
-    dtype_name,
     is_tensor,
     library,
+    numpy_dtype,
     to_device,
     to_host,
     torch_dtype,
@@ -85,7 +85,7 @@ def flatten(space: object, nest: Nest) -> Array:
                 path,
             )
         rows = x.reshape(math.prod(leading), *leaf.shape)
-        if leaf.dtype.kind != "f" and (leaf.kind != "Box" or dtype_name(x) != leaf.dtype.name):
+        if leaf.dtype.kind != "f" and (leaf.kind != "Box" or numpy_dtype(x.dtype) != leaf.dtype):
             check_leaf(leaf, to_host(rows), "nest", path)
         flat = rows.reshape(len(rows), math.prod(leaf.shape))
         if leaf.kind == "Text":
@@ -103,10 +103,10 @@ def flatten(space: object, nest: Nest) -> Array:
 
 
 def _as_floats(x: Array, dtype: np.dtype[Any], path: KeyPath) -> Array:
-    if dtype_name(x) == dtype.name:
+    wanted = torch_dtype(dtype) if is_tensor(x) else dtype
+    if x.dtype == wanted:
         return x
     require_real(x, "nest", path)
-    wanted = torch_dtype(dtype) if is_tensor(x) else dtype
     return narrow(("nest", *path), x, wanted, "Give its space a wider dtype.")
 
 

@@ -5,7 +5,7 @@ import json
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, Generic, Literal, Self, TypeVar, overload
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar, overload
 
 import attrs
 import numpy as np
@@ -95,14 +95,15 @@ class Normalizer(Parametrized, Generic[ObsT]):
         specs = getattr(source.env_spec, f"_{field[:-1]}_leaves")
         size = max(1, _CHUNK // (1 + sum(leaf.low.size for _, leaf in leaves(specs))))
 
-        def measure(start: int) -> Any:
+        def measure(start: int) -> _Moments:
             stop = min(start + size, source.num_steps)
             nest = _read(source, field, start, stop)
             found = map_with_paths(functools.partial(_measure, field, start), specs, nest)
-            mean, variance, epsilon = (map_leaves(operator.itemgetter(i), found) for i in range(3))
-            return cls(field, stop - start, mean, variance, epsilon=epsilon)
+            nests = (map_leaves(operator.itemgetter(i), found) for i in range(3))
+            return _Moments(stop - start, *nests)
 
-        return functools.reduce(cls.merge, map(measure, range(0, source.num_steps, size)))
+        whole = functools.reduce(_pool, map(measure, range(0, source.num_steps, size)))
+        return cls(field, whole.steps, whole.mean, whole.variance, epsilon=whole.epsilon)
 
     @property
     def std(self) -> ObsT:
@@ -120,16 +121,8 @@ class Normalizer(Parametrized, Generic[ObsT]):
         )
         if ours != theirs:
             raise ValueError(f"Normalizers of different shapes cannot merge: {ours} and {theirs}.")
-        count = self.count + other.count
-        p, q = self.count / count, other.count / count
-        gaps = _map_boxes(lambda a, b: b - a, self.mean, other.mean)
-        mean = _map_boxes(lambda a, gap: a + q * gap, self.mean, gaps)
-        variance = _map_boxes(
-            lambda a, b, gap: p * a + q * b + p * q * gap**2, self.variance, other.variance, gaps
-        )
-        known = [n._epsilon for n in (self, other) if n._epsilon is not None]
-        epsilon = _map_boxes(min, known[0], known[-1]) if known else None
-        return type(self)(self.field, count, mean, variance, epsilon=epsilon)
+        both = _pool(*(_Moments(n.count, n.mean, n.variance, n._epsilon) for n in (self, other)))
+        return type(self)(self.field, both.steps, both.mean, both.variance, epsilon=both.epsilon)
 
     @overload
     def normalize(self, nest: list[Any] | float) -> NDArray[Any]: ...
@@ -241,6 +234,26 @@ def _map_boxes(fn: Callable[..., Any], *nests: Nest) -> Nest:
     return map_leaves(lambda *xs: None if xs[0] is None else np.asarray(fn(*xs)), *nests)
 
 
+class _Moments(NamedTuple):
+    steps: int
+    mean: Nest
+    variance: Nest
+    epsilon: Nest
+
+
+def _pool(first: _Moments, second: _Moments) -> _Moments:
+    """The moments of two sets of steps together."""
+    steps = first.steps + second.steps
+    p, q = first.steps / steps, second.steps / steps
+    gaps = _map_boxes(lambda a, b: b - a, first.mean, second.mean)
+    mean = _map_boxes(lambda a, gap: a + q * gap, first.mean, gaps)
+    variance = _map_boxes(
+        lambda a, b, gap: p * a + q * b + p * q * gap**2, first.variance, second.variance, gaps
+    )
+    known = [part.epsilon for part in (first, second) if part.epsilon is not None]
+    return _Moments(steps, mean, variance, _map_boxes(min, known[0], known[-1]) if known else None)
+
+
 def _read(source: Any, field: str, start: int, stop: int) -> Nest:
     """The field at these step numbers."""
     if isinstance(source, TimeStepBatch):
@@ -262,7 +275,7 @@ def _measure(field: str, start: int, path: KeyPath, leaf: Leaf, x: Array) -> lis
     if not holds(values.dtype, given):
         warn(f"{place(field, path)} has {given.dtype} values that float64 rounds.", DataWarning)
     epsilon = library(x).finfo(x.dtype).eps if given.dtype.kind == "f" else 0
-    if epsilon and leaf.dtype.kind == "f" and holds(leaf.dtype, given):
+    if epsilon and leaf.dtype.kind == "f" and leaf.dtype < given.dtype and holds(leaf.dtype, given):
         epsilon = max(epsilon, np.finfo(leaf.dtype).eps)  # they may have been widened since
     # Measured from the first row, an entry that never varies has a variance of exactly 0.
     origin = values[0].copy()

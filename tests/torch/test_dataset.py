@@ -150,6 +150,21 @@ def test_a_source_on_a_device_stays_there(device):
     assert next(iter(loader(BatchDataset(sampler, 2)))).rewards.device == device
 
 
+def test_batches_arrive_on_the_samplers_device(device):
+    sampler = gb.TransitionSampler(runs([range(6)], [TIMEOUT]), device=device)
+    assert next(iter(loader(BatchDataset(sampler, 2)))).rewards.device == device
+
+
+@pytest.mark.parametrize("as_steps", [False, True])
+def test_writing_to_a_batch_leaves_the_source_alone(as_steps):
+    source = runs([range(6)], [TIMEOUT])
+    sampler = gb.TransitionSampler(source.to_time_steps() if as_steps else source)
+    (batch,) = BatchDataset(sampler, 5, shuffle=False)
+    batch.observations.zero_()
+    assert batch.next_observations.tolist() == [1, 2, 3, 4, 5]
+    assert sampler[:].observations.tolist() == [0, 1, 2, 3, 4]
+
+
 @pytest.mark.parametrize(
     ("options", "text"),
     [
