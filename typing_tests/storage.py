@@ -12,7 +12,8 @@ from garage_batches import ray as gbr
 from garage_batches.batches.runs import RunBatch
 from garage_batches.core.table import RunSource
 
-Pixels, Torques = NDArray[np.uint8], NDArray[np.float32]
+Pixels = NDArray[np.uint8]
+Torques = NDArray[np.float32]
 
 
 def loading() -> None:

@@ -149,7 +149,8 @@ def iter_batches(
 
     def batches() -> Iterator[Any]:
         rest: list[Any] = []
-        for table in filter(len, ds.iter_batches(batch_size=held, batch_format="pyarrow")):
+        tables = ds.iter_batches(batch_size=held, batch_format="pyarrow")  # type: ignore[arg-type]
+        for table in (table for table in tables if len(table)):
             items = to_batch(table).to_time_steps() if unit == "step" else to_batch(table)
             items = join([*rest, items[rng.permutation(len(items))] if held else items])
             full = len(items) - len(items) % size

@@ -85,7 +85,7 @@ class _Source(ray.data.Datasource):
     """Read tasks that do not depend on the size of the cluster."""
 
     def __init__(self, name: str, make: Any, tasks: Sequence[Any], keep: object) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._task_name, self._make, self._tasks, self._keep = name, make, tasks, keep
 
     def get_name(self) -> str:

@@ -83,12 +83,14 @@ class MappedColumn:
 
     def _take_slice(self, start: int, stop: int) -> NDArray[Any]:
         x, starts = self._row_type.zeros((stop - start,)), self._axis.starts
-        first, last = starts.searchsorted([start, stop - 1], "right") - 1
-        shards = np.arange(first, last + 1 if stop > start else first)
-        self._map(shards)
-        for shard in shards.tolist():
-            low, high = max(start, starts[shard]), min(stop, starts[shard + 1])
-            within = slice(low - starts[shard], high - starts[shard])
+        first, last = starts.searchsorted([start, stop - 1], "right").tolist()
+        shards = range(first - 1, last) if stop > start else range(0)
+        if not self._all_mapped:
+            self._map(np.array(shards, np.int64))
+        for shard in shards:
+            begin, end = starts[shard : shard + 2].tolist()
+            low, high = max(start, begin), min(stop, end)
+            within = slice(low - begin, high - begin)
             self._copy(shard, within, x, slice(low - start, high - start))
         return x  # type: ignore[no-any-return]
 

@@ -112,24 +112,19 @@ class FileSet:
     @functools.cached_property
     def row_bytes(self) -> dict[str, int]:
         """The size of one row on each axis, over all the files."""
-        return row_bytes(self.fields, self.stored_layout)
+        sizes: dict[str, int] = {field.axis: 0 for field in self.fields}
+        for field, file in self:
+            sizes[field.axis] += file.stored.row_bytes
+        return sizes
 
 
 def _row_type(file: ArrayFile) -> RowType:
     return file.row_type
 
 
-def row_bytes(fields: Sequence[Field], layout: Fields) -> dict[str, int]:
-    """The size of one row on each axis, over all the leaves of a layout."""
-    sizes: dict[str, int] = {field.axis: 0 for field in fields}
-    for field in fields:
-        sizes[field.axis] += sum(x.row_bytes for _, x in leaves(layout[field.name]) if x)
-    return sizes
-
-
 def union_of(parts: Sequence[Fields], env_spec: EnvSpec, *, fill_missing: bool = True) -> Fields:
     """The layout that holds these parts of one data set of runs, as `concatenate` joins them."""
-    layout = {}
+    layout: dict[str, Nest] = {}
     for field in schema(TrajectoryBatch):
         nests = [part[field.name] for part in parts]
         if all(nest is None for nest in nests):

@@ -18,10 +18,10 @@ from garage_batches.batches.constructor import adopt, check_arguments, report_ou
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.layout import RowType, conform
-from garage_batches.core.nest import map_leaves
+from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.store import system
-from garage_batches.store.files import ArrayFile, Fields, FileSet, row_bytes
+from garage_batches.store.files import ArrayFile, Fields, FileSet
 from garage_batches.store.parts import Part, files_of, size_of_rows, split
 from garage_batches.store.system import failing_as
 
@@ -58,7 +58,7 @@ def write_shard(folder: Path, parts: Sequence[Part]) -> Shard:
             for (field, file), arrays in zip(files, columns, strict=True):
                 counts = [part.rows[field.axis] for part in parts]
                 data = map(functools.partial(_pieces, file.stored), arrays, counts)
-                pieces = itertools.chain([file.header(rows[field.axis])], *data)
+                pieces = itertools.chain([memoryview(file.header(rows[field.axis]))], *data)
                 shard.crc32[file.name] = system.write_file(target / file.name, pieces)
             system.sync(target)
             system.sync(folder)
@@ -165,7 +165,9 @@ def read_widened(
     """
     batch, fields = read_shards(folder, cls, env_spec, [shard]), schema(cls)
     limit = max(size_of_rows(shard.files.row_bytes, shard.rows), _WIDENED_BYTES)
-    widened = row_bytes(fields, layout)
+    widened = dict.fromkeys(shard.rows, 0)  # the bytes in a row
+    for field in fields:
+        widened[field.axis] += sum(x.row_bytes for _, x in leaves(layout[field.name]) if x)
     too_large = size_of_rows(widened, shard.rows) > 2 * limit
     for runs in split(batch, widened, limit) if too_large else [batch]:
         values, rows = contents(runs), {"step": runs.num_steps, "run": len(runs)}

@@ -126,6 +126,8 @@ class DatasetWriter:
         if not len(batch):
             return
         part = Part.of(on_host(batch))
+        # Equal sets of files are kept once, as each takes more memory than a small batch.
+        part = part._replace(files=self._accepted.draft.admitted.get(part.files, part.files))
         size = part.size
         full = self._accepted.waiting_bytes + size > self._shard_bytes
         if full or self._accepted.waiting >= _MAX_WAITING:
@@ -137,7 +139,7 @@ class DatasetWriter:
         if size > self._shard_bytes:
             draft = draft.add(_write(draft.folder, [part], self._shard_bytes))
         else:
-            parts[waiting:] = [part._replace(files=draft.admitted[part.files])]
+            parts[waiting:] = [part]
             waiting, waiting_bytes = waiting + 1, waiting_bytes + size
         self._accepted = _Accepted(draft, runs, steps, parts, waiting, waiting_bytes)
 
