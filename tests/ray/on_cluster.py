@@ -151,12 +151,13 @@ def test_two_workers_that_are_asked_for_work_at_once(source, tmp_path):
     assert gbr.statistics(ds)["steps"] == 60
 
 
-def test_a_map_can_ask_for_a_gpu(source, tmp_path):
+def test_a_map_can_ask_for_a_gpu(tmp_path):
     def count_gpus(batch):
         return batch.evolve(rewards=np.full(batch.num_steps, len(ray.get_gpu_ids())) * 5)
 
+    gb.save(NUMBERED, tmp_path)  # in one shard, as Ray starts a new worker for each task on a GPU
     for options in ({}, {"batch_size": 4}):
-        ds = gbr.map_episodes(gbr.read_dataset(source), count_gpus, num_gpus=1, **options)
+        ds = gbr.map_episodes(gbr.read_dataset(tmp_path), count_gpus, num_gpus=1, **options)
         gbr.write_dataset(ds, tmp_path / "out")
         assert gb.load(tmp_path / "out") == NUMBERED.evolve(rewards=np.full(60, 5))
 
@@ -165,8 +166,8 @@ def test_collecting_can_ask_for_a_gpu(tmp_path):
     def policy_fn():
         return lambda _: gb.PolicyStep(0, {"gpus": len(ray.get_gpu_ids())})
 
-    gbr.write_dataset(gbr.collect(cartpole, policy_fn, 2, seed=0, num_gpus=1), tmp_path)
-    assert gb.load(tmp_path).padded_agent_infos["gpus"][:, 0].tolist() == [1, 1]
+    gbr.write_dataset(gbr.collect(cartpole, policy_fn, 1, seed=0, num_gpus=1), tmp_path)
+    assert gb.load(tmp_path).padded_agent_infos["gpus"][:, 0].tolist() == [1]
 
 
 def test_a_policy_is_not_copied_for_each_task_and_starts_afresh_in_each():
