@@ -1,50 +1,70 @@
 """What one call of `step` means in each autoreset mode. Nothing else in the package decides it."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.wrappers import TimeLimit
+from numpy.typing import NDArray
 
-from garage_batches.core.arrays import Array, library, nonzero, to_device
-from garage_batches.core.errors import BatchError
-from garage_batches.core.nest import Nest
+from garage_batches.collect import final_infos
+from garage_batches.collect.final_infos import Finals
+from garage_batches.core.arrays import Array, Rows, to_host
+from garage_batches.core.env_spec import layers_of
+from garage_batches.core.errors import BatchError, DataWarning, warn
 
-_FINAL_KEYS = frozenset({"final_obs", "_final_obs", "final_info", "_final_info"})
-_ADVICE = "Its autoreset mode is probably SAME_STEP, and must be declared so."
-_OLDER_KEYS = frozenset({"terminal_observation", "TimeLimit.truncated"})
+Mask = NDArray[np.bool_]
+"""A bool for each environment, on the host."""
+
+_NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
+_DISABLED = AutoresetMode.DISABLED
+_WRONG_MODE = "Its autoreset_mode is probably SAME_STEP, and must be declared so."
+_NO_MODE = (
+    "Declare autoreset_mode, to SegmentBuilder or in the environment's metadata: NEXT_STEP if the "
+    "call after an end only resets, or SAME_STEP if the ending call does, with the final "
+    "observations in infos['final_obs']."
+)
 
 
 class Call(NamedTuple):
     """The meaning of one call, for N environments.
 
     Attributes:
-        skipped: True where the call only reset the environment, and so was no step.
         terminated: True where an episode terminated.
         ended: True where an episode terminated or was truncated.
         ends: The indices where `ended` is true.
-        fresh: True where the returned observation and `infos` are those of a reset.
+        skipped: True where the call only reset the environment, and so was no step.
+        pending: True where an episode ended, and its reset is still to come.
+        fresh: True where the returned observation is that of a reset.
         any_fresh: Whether that is anywhere.
-        finals: The final observations, where they are not the returned ones. Each is an index
-            and that environment's observation, or indices and the observations of all N.
-        infos: A dict of arrays, or a dict per environment.
-        final_infos: Likewise, the step's infos where `infos` are a reset's.
+        infos: The step's infos, except where `fresh`. A dict of arrays, or a dict per environment.
+        reset_infos: Likewise, the reset's infos where `fresh`.
+        ending_infos: Each of these has more of the step's infos, where `ended`.
+        finals: The final observations, unless they are the returned ones.
+        final_key: The info key that they came from.
     """
 
-    skipped: Array
-    terminated: Array
-    ended: Array
-    ends: Array
-    fresh: Array
+    terminated: Mask
+    ended: Mask
+    ends: Rows
+    skipped: Mask
+    pending: Mask
+    fresh: Mask
     any_fresh: bool
-    finals: Sequence[tuple[Any, Nest]]
     infos: Any
-    final_infos: Any
+    reset_infos: Any
+    ending_infos: Sequence[Any] = ()
+    finals: Finals = ()
+    final_key: str | None = None
 
 
 class Autoreset:
     """Follows N environments through their steps and resets.
+
+    A mode that was not declared is only assumed, and changes when the calls show another.
 
     Attributes:
         single: Whether the values are those of a single environment, which has no batch axis.
@@ -53,43 +73,49 @@ class Autoreset:
         calls: The number of calls of `step` since all were reset.
     """
 
-    def __init__(self, num_envs: int, mode: AutoresetMode | str, device: Any = None) -> None:
+    def __init__(self, num_envs: int, mode: AutoresetMode | str | None) -> None:
         self.num_envs = num_envs
-        self.mode = AutoresetMode(mode)
-        self.device = device
+        self.mode = _NEXT_STEP if mode is None else AutoresetMode(mode)
         self.single = False
         self.calls = 0
         # `pending` is this very array whenever it is all false, which saves looking through it.
-        self._nobody = to_device(np.zeros(num_envs, bool), device)
-        self.pending = self.fresh = self._nobody
-        self._count = library(self._nobody).count_nonzero
+        nobody = self._nobody = np.zeros(num_envs, bool)
+        self.pending = self.fresh = nobody
+        self._plain = Call(nobody, nobody, np.arange(0), nobody, nobody, nobody, False, None, None)
+        self._declared = mode is not None
         self._obeys_masks = self._reset_clears_pending = True
+        self._assumed_a_reset = self._lacks_finals = self._warned = False
+        self._resetting_again = nobody
 
     @classmethod
     def of(cls, env: Any) -> Self:
-        """For a gymnasium environment. A single one is a vector of one that never resets itself."""
-        if isinstance(env, gymnasium.Env):
-            self = cls(1, AutoresetMode.DISABLED)
-            self.single = True
-            return self
-        if not isinstance(env, VectorEnv):
+        """For a gymnasium environment. A single one is a vector of one."""
+        if isinstance(env, VectorEnv):  # first, because envpool's are of both kinds
+            return cls._of_vector(env)
+        if not isinstance(env, gymnasium.Env):
             raise TypeError(
                 f"env must be a gymnasium Env or VectorEnv, but is of type {type(env).__name__}. "
                 "SegmentBuilder takes the steps of other vector environments."
             )
-        # Older gymnasium shares the metadata between vector environments of one class.
-        own = getattr(env.unwrapped, "autoreset_mode", None)
-        self = cls(env.num_envs, own or env.metadata.get("autoreset_mode", "NextStep"))
-        self._obeys_masks = own is not None or self.mode is AutoresetMode.DISABLED
-        # Without shared memory, a worker that was reset after an end resets again on its next call.
-        self._reset_clears_pending = (
-            getattr(env.unwrapped, "shared_memory", True)
-            or self.mode is not AutoresetMode.NEXT_STEP
-            or tuple(map(int, gymnasium.__version__.split(".")[:2])) > (1, 4)
-        )
+        # An Autoreset wrapper does not see the ends that a time limit outside it makes.
+        outer = itertools.takewhile(lambda x: not isinstance(x, TimeLimit), layers_of(env))
+        resets_itself = any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in outer)
+        self = cls(1, _NEXT_STEP if resets_itself else _DISABLED)
+        self.single, self._declared = True, resets_itself
         return self
 
-    def mask_in(self, options: Mapping[str, Any] | None) -> Array | None:
+    @classmethod
+    def _of_vector(cls, env: Any) -> Self:
+        # Older gymnasium shares the metadata between vector environments of one class.
+        own = getattr(env.unwrapped, "autoreset_mode", None)
+        self = cls(env.num_envs, own or env.metadata.get("autoreset_mode"))
+        self._obeys_masks = own is not None or self.mode is _DISABLED
+        # Without shared memory, a worker that was reset after an end resets again on its next call.
+        shares_memory = getattr(env.unwrapped, "shared_memory", True)
+        self._reset_clears_pending = shares_memory or self.mode is not _NEXT_STEP
+        return self
+
+    def mask_in(self, options: dict[str, Any] | None) -> Any:
         """The environments that `reset(options=options)` is about to reset, or None for all."""
         mask = options.get("reset_mask") if options and not self.single else None
         if mask is not None and not self._obeys_masks:
@@ -99,91 +125,145 @@ class Autoreset:
             )
         return mask
 
-    def reset(self, mask: Array | None) -> Array:
+    def reset(self, mask: Mask | None) -> Mask:
         """Note a reset of the environments in `mask`, or of all, and return where it took."""
         if mask is None:
             mask, self.calls = ~self._nobody, 0
         if self._reset_clears_pending:
             waiting = self.pending & ~mask
-            self.pending = waiting if self._count(waiting) else self._nobody
+            self.pending = waiting if np.count_nonzero(waiting) else self._nobody
+        else:
+            self._resetting_again = self.pending & mask
         self.fresh = (self.fresh | mask) & ~self.pending
-        return mask & ~self.pending
+        taken: Mask = mask & ~self.pending
+        return taken
 
-    def awaits_reset(self) -> bool:
-        """Whether an environment has ended that does not reset itself."""
-        return self.pending is not self._nobody and self.mode is AutoresetMode.DISABLED
+    def running(self) -> Mask:
+        """True where an episode has taken a step and has not ended."""
+        running: Mask = ~(self.pending | self.fresh)
+        return running
 
     def check_ready(self) -> None:
         """Refuse to step an environment that has ended and does not reset itself."""
-        if self.awaits_reset():
-            raise self._fault(self.pending, "has ended, and must be reset before its next step.")
+        if self.pending is not self._nobody and self.mode is _DISABLED:
+            raise self._error(self.pending, "has ended, and must be reset before its next step.")
 
-    def read(self, terminated: Array, truncated: Array | None, infos: Any) -> Call:
-        """Interpret a call, changing nothing. Without `truncated`, it is in the older style."""
+    def read(
+        self,
+        rewards: Array,
+        terminated: Mask,
+        truncated: Mask | None,
+        infos: Any,
+        differ: Callable[[Finals], bool],
+    ) -> Call:
+        """Interpret a call, without moving past it. With no `truncated`, it is in the older style.
+
+        `differ` says whether reported final observations are other than the returned ones.
+        """
         if truncated is None:
             return self._read_older(terminated, infos)
         skipped, ended = self.pending, terminated | truncated
-        ends = ended.nonzero()[0] if self.device is None else nonzero(ended)
+        ends = ended.nonzero()[0]
         resets = skipped is not self._nobody
-        if len(ends):
-            if self.mode is AutoresetMode.SAME_STEP:
-                return self._read_same_step(terminated, ended, ends, infos)
-            if resets and self._count(ended & skipped):
-                raise self._fault(ended & skipped, f"ends in a call that only resets it. {_ADVICE}")
-            if infos and isinstance(infos, Mapping) and "final_obs" in infos:
-                raise self._fault(ended, f"reports 'final_obs'. {_ADVICE}")
-        return Call(skipped, terminated, ended, ends, skipped, resets, (), infos, None)
-
-    def _read_same_step(self, terminated: Array, ended: Array, ends: Array, infos: Any) -> Call:
-        finals, final_infos = (
-            infos.get(key) if isinstance(infos, Mapping) else _column(infos, key)
-            for key in ("final_obs", "final_info")
-        )
-        finals = self._finals(finals, ends, "final_obs")
-        infos = _without(infos, _FINAL_KEYS)
-        return Call(self._nobody, terminated, ended, ends, ended, True, finals, infos, final_infos)
-
-    def _read_older(self, dones: Array, infos: Any) -> Call:
-        if not isinstance(infos, (list, tuple)) or len(infos) != self.num_envs:
-            message = f"With truncated=None, infos must be a list of {self.num_envs} dicts."
-            raise BatchError(message, "infos")
-        limited = to_device(np.array(_column(infos, "TimeLimit.truncated"), bool), self.device)
-        ended, ends = dones | False, nonzero(dones)  # a copy, since it outlives the call
-        finals = self._finals(_column(infos, "terminal_observation"), ends, "terminal_observation")
-        infos = _without(infos, _OLDER_KEYS)
-        flags = self._nobody, ended & ~limited, ended, ends
-        return Call(*flags, ended, len(ends) > 0, finals, infos, infos)
-
-    def _finals(self, reported: Any, envs: Array, key: str) -> list[tuple[Any, Nest]]:
-        boxed = isinstance(reported, list) or str(getattr(reported, "dtype", "")) == "object"
-        if reported is not None and not boxed:
-            return [(envs, reported)]
-        for env in envs.tolist():
-            if reported is None or env >= len(reported) or reported[env] is None:
-                raise BatchError(
-                    f"At step {self.calls}, environment {env} ended and was reset, but infos has "
-                    f"no {key!r} for it, so its final observation is lost.",
-                    "final_observations",
-                    row=env,
-                )
-        return [(env, reported[env]) for env in envs.tolist()]
+        if not (len(ends) or resets or infos):
+            return self._plain
+        if self.mode is not _SAME_STEP and infos and len(ends):
+            self._check_finals(ended, ends, infos, differ)
+        if self.mode is not _SAME_STEP and resets:
+            self._check_resets(rewards, ended, ends)
+        if self.mode is _SAME_STEP:
+            return self._read_same_step(terminated, ended, ends, infos)
+        pending = ended if len(ends) else self._nobody
+        return Call(terminated, ended, ends, skipped, pending, skipped, resets, infos, infos)
 
     def advance(self, call: Call) -> None:
         """Move on past a call that `read` interpreted."""
-        self.pending = call.ended if len(call.ends) and not call.finals else self._nobody
-        self.fresh = call.fresh
-        self.calls += 1
+        self.pending, self.fresh, self.calls = call.pending, call.fresh, self.calls + 1
 
-    def _fault(self, mask: Array, text: str) -> BatchError:
-        env = int(nonzero(mask)[0])
+    def _check_finals(
+        self, ended: Mask, ends: Rows, infos: Any, differ: Callable[[Finals], bool]
+    ) -> None:
+        """A final observation that is not the returned one shows a reset within the call."""
+        key = final_infos.final_key(infos)
+        if key is None:
+            return
+        try:
+            if not differ(final_infos.finals_in(infos, key, ends)[0]):
+                return
+        except BatchError as error:
+            error.add_note(f"The value is that of infos[{key!r}], taken for a final observation.")
+            raise
+        if self._declared:
+            found = f"reports {key!r}, which is not the observation that the call returned."
+            raise self._error(ended, f"{found} {_WRONG_MODE}")
+        self.mode = _SAME_STEP
+        if self._assumed_a_reset:
+            found = "was reset within the ending call, so earlier steps were mistaken for resets."
+            self._warn(ended, f"{found} {_NO_MODE}")
+
+    def _check_resets(self, rewards: Array, ended: Mask, ends: Rows) -> None:
+        """A call that only resets an environment cannot end its episode, and seldom pays."""
+        if len(ends) and np.count_nonzero(ending := ended & self.pending):
+            if self._declared:
+                raise self._error(ending, f"ends in a call that only resets it. {_WRONG_MODE}")
+            self.mode, self._lacks_finals = _SAME_STEP, True
+            self._warn(
+                ending,
+                "ends in the call after an end, which is therefore no reset. From here on every "
+                "call is a step, and what an ending call returns stands in for the final "
+                f"observation. {_NO_MODE}",
+            )
+        elif not self._declared:
+            self._assumed_a_reset = True
+            self._warn_if_paid(rewards, self.pending, _NO_MODE)
+        elif self._resetting_again is not self._nobody:
+            again, self._resetting_again = self._resetting_again & self.pending, self._nobody
+            self._warn_if_paid(rewards, again, "If it was a step, use shared_memory=True.")
+
+    def _warn_if_paid(self, rewards: Array, resetting: Mask, advice: str) -> None:
+        if not self._warned and np.count_nonzero(to_host(rewards)[resetting]):
+            self._warned = True
+            found = "pays a reward in a call that is taken for a reset, and so is left out."
+            self._warn(resetting & (to_host(rewards) != 0), f"{found} {advice}")
+
+    def _read_same_step(self, terminated: Mask, ended: Mask, ends: Rows, infos: Any) -> Call:
+        masks = terminated, ended, ends, self._nobody, self._nobody, ended
+        step_infos = final_infos.without_finals(infos)
+        if not len(ends):
+            return Call(*masks, False, step_infos, None)
+        key = final_infos.final_key(infos)
+        if key is None and self._lacks_finals:
+            return Call(*masks, True, step_infos, None, [step_infos])
+        finals = self._finals(infos, key or "final_obs", ends)
+        reset_infos, ending_infos = final_infos.split_at_reset(infos)
+        return Call(*masks, True, step_infos, reset_infos, ending_infos, finals, key)
+
+    def _read_older(self, dones: Mask, infos: Any) -> Call:
+        if not isinstance(infos, (list, tuple)) or len(infos) != self.num_envs:
+            message = f"With truncated=None, infos must be a list of {self.num_envs} dicts."
+            raise BatchError(message, "infos")
+        limited = np.array(final_infos.values_of(infos, "TimeLimit.truncated"), bool)
+        ended, ends = dones.copy(), dones.nonzero()[0]  # a copy, since it outlives the call
+        key = final_infos.final_key(infos) or "terminal_observation"
+        finals = self._finals(infos, key, ends)
+        infos = final_infos.without_finals(infos, "TimeLimit.truncated")
+        masks = ended & ~limited, ended, ends, self._nobody, self._nobody, ended
+        return Call(*masks, len(ends) > 0, infos, None, [infos], finals, key)
+
+    def _finals(self, infos: Any, key: str, ends: Rows) -> Finals:
+        finals, lacking = final_infos.finals_in(infos, key, ends)
+        if lacking:
+            raise BatchError(
+                f"At step {self.calls}, environment {lacking[0]} ended and was reset, but infos "
+                f"has no {key!r} for it, so its final observation is lost.",
+                "final_observations",
+                row=lacking[0],
+            )
+        return finals
+
+    def _error(self, mask: Mask, text: str) -> BatchError:
+        env = int(mask.argmax())
         return BatchError(f"At step {self.calls}, environment {env} {text}", row=env)
 
-
-def _column(infos: Sequence[Mapping[str, Any]] | None, key: str) -> list[Any]:
-    return [info.get(key) for info in infos or ()]
-
-
-def _without(infos: Any, keys: frozenset[str]) -> Any:
-    if isinstance(infos, Mapping):
-        return {key: value for key, value in infos.items() if key not in keys}
-    return [_without(info, keys) for info in infos]
+    def _warn(self, mask: Mask, text: str) -> None:
+        warn(str(self._error(mask, text)), DataWarning)

@@ -3,25 +3,43 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
-from numpy.typing import DTypeLike
+from gymnasium.vector import AutoresetMode
+from numpy.typing import DTypeLike, NDArray
 
-from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
+from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch, whole_episodes
 from garage_batches.batches.segments import SegmentBatch
-from garage_batches.collect.autoreset import Autoreset
-from garage_batches.collect.policy import split_step
-from garage_batches.collect.run_log import RunLog
-from garage_batches.collect.step_buffer import Tape
+from garage_batches.collect.autoreset import Autoreset, Mask
+from garage_batches.collect.policy import Policy, reset_of, split_step
+from garage_batches.collect.run_buffer import RunBuffer
+from garage_batches.collect.step_buffer import StepBuffer
 from garage_batches.core.arguments import positive
 from garage_batches.core.arrays import is_tensor
-from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import require
+from garage_batches.core.env_spec import (
+    BareActT,
+    BareObsT,
+    Environment,
+    EnvSpec,
+    NestedActT,
+    NestedObsT,
+    SpecActT,
+    SpecObsT,
+)
+from garage_batches.core.errors import BatchError, DataWarning, require, warn
 from garage_batches.core.nest import leaves
+from garage_batches.core.types import ActT, ObsT, Parametrized, Seed
+
+B = TypeVar("B")
+
+# A spec admits episodes beyond its time limit, so those of up to this many steps get no warning.
+_LEAST_STEPS = 100
+# An episode is given up once it has run for this many time limits, and this many steps.
+_MOST_LIMITS, _MOST_STEPS = 100, 10_000
 
 
-class Collector:
+class Collector(Parametrized, Generic[ObsT, ActT]):
     """Runs a policy in a gymnasium environment, single or vector, in any autoreset mode.
 
     Args:
@@ -29,7 +47,8 @@ class Collector:
         policy: Takes what `env` returns as its observation, and gives an action or a `PolicyStep`.
             If it has a method `reset(mask)`, that is called with a bool per environment, true
             where the coming observation is the first of an episode.
-        seed: For the first reset. Member i of gymnasium's vector environments gets `seed + i`.
+        seed: For the first reset. Member i of gymnasium's vector environments gets `seed + i`, so
+            nearby integers share episodes. From a `SeedSequence` or `Generator`, one is drawn.
         env_spec: To use in place of `EnvSpec.from_env(env)`, such as one with strict bounds.
         reward_dtype: The float dtype of the stored rewards.
         progress: Show a progress bar for each batch. Needs the `progress` extra.
@@ -38,96 +57,166 @@ class Collector:
         env_spec: The spec of the batches.
     """
 
+    @overload
+    def __init__(
+        self: "Collector[NestedObsT, NestedActT]",
+        env: Environment[NestedObsT, NestedActT],
+        policy: Policy,
+        seed: Seed = None,
+        *,
+        env_spec: None = None,
+        reward_dtype: DTypeLike = ...,
+        progress: bool = False,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Collector[NestedObsT, NDArray[Any]]",
+        env: Environment[NestedObsT, BareActT],
+        policy: Policy,
+        seed: Seed = None,
+        *,
+        env_spec: None = None,
+        reward_dtype: DTypeLike = ...,
+        progress: bool = False,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Collector[NDArray[Any], NestedActT]",
+        env: Environment[BareObsT, NestedActT],
+        policy: Policy,
+        seed: Seed = None,
+        *,
+        env_spec: None = None,
+        reward_dtype: DTypeLike = ...,
+        progress: bool = False,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Collector[NDArray[Any], NDArray[Any]]",
+        env: Environment[BareObsT, BareActT],
+        policy: Policy,
+        seed: Seed = None,
+        *,
+        env_spec: None = None,
+        reward_dtype: DTypeLike = ...,
+        progress: bool = False,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Collector[SpecObsT, SpecActT]",
+        env: Environment[Any, Any],
+        policy: Policy,
+        seed: Seed = None,
+        *,
+        env_spec: EnvSpec[SpecObsT, SpecActT] | None,
+        reward_dtype: DTypeLike = ...,
+        progress: bool = False,
+    ) -> None: ...
     def __init__(
         self,
-        env: Any,
-        policy: Callable[[Any], Any],
-        seed: int | None = None,
+        env: Environment[Any, Any],
+        policy: Policy,
+        seed: Seed = None,
         *,
-        env_spec: EnvSpec | None = None,
+        env_spec: EnvSpec[Any, Any] | None = None,
         reward_dtype: DTypeLike = np.float32,
         progress: bool = False,
     ) -> None:
-        self._clock = Autoreset.of(env)
+        autoreset = self._autoreset = Autoreset.of(env)
         if not callable(policy):
             raise TypeError(f"policy must be callable, but is of type {type(policy).__name__}.")
-        self.env_spec = env_spec or EnvSpec.from_env(env)
+        self.env_spec: EnvSpec[ObsT, ActT] = env_spec or EnvSpec.from_env(env)
         self._env, self._policy = env, policy
-        self._reset_policy = getattr(policy, "reset", None)
-        self._seed = int(seed) if isinstance(seed, np.integer) else seed
-        self._tape = Tape(self.env_spec, self._clock, reward_dtype)
+        self._reset_policy = reset_of(policy, autoreset.num_envs)
+        self._seed = _integer_seed(seed, autoreset.num_envs)
+        self._steps = StepBuffer(self.env_spec, autoreset, reward_dtype)
         self._tqdm = require("tqdm.auto", "progress").tqdm if progress else None
         self._in_segments = False
         self._interrupted: Callable[[], TrajectoryBatch] | None = None
 
-    def episodes(self, n: int) -> EpisodeBatch:
+    def episodes(self, n: int) -> EpisodeBatch[ObsT, ActT]:
         """Reset, and collect exactly `n` whole episodes, ordered by environment.
 
         Each environment's share is fixed beforehand, with any remainder going to the first ones,
         so short episodes are not favoured. Reset infos become `episode_infos`.
         """
         n = positive("n", n)
-        self._in_segments = False
-        log = RunLog(self._tape, n)
-        with self._collecting(log.runs, n, "episode") as bar:
-            log.reset(*self._reset_all())
-            while log.num_ended < n:
-                if self._clock.awaits_reset():
-                    log.reset(*self._reset_ended())
-                log.observe(*self._step())
-                if bar is not None and log.num_ended > bar.n:
-                    bar.update(log.num_ended - bar.n)
-            return log.runs().to_episodes()
+        self._interrupted, self._in_segments = None, False
+        runs = RunBuffer(self._steps, n)
+        return self._collect(lambda bar: self._episodes(runs, n, bar), runs.runs, n, "episode")
 
-    def stream(self, n: int) -> Iterator[EpisodeBatch]:
+    def stream(self, n: int) -> Iterator[EpisodeBatch[ObsT, ActT]]:
         """`episodes(n)`, again and again without end."""
         return map(self.episodes, itertools.repeat(positive("n", n)))
 
-    def segment(self, length: int, reset: bool = False) -> SegmentBatch:
+    def segment(self, length: int, reset: bool = False) -> SegmentBatch[ObsT, ActT]:
         """Step every environment `length` times, going on from the last segment.
 
         It resets first if `reset` is true, and after `episodes` or an exception.
         """
-        tape = self._tape
-        tape.rewind(positive("length", length))
-        going_on, self._in_segments = self._in_segments and not reset, False
-        with self._collecting(lambda: tape.snapshot().to_trajectories(), length, "step") as bar:
-            if not going_on:
-                tape.reset(self._reset_all()[0])
-            for _ in range(length):
-                tape.observe(*self._step())
-                if self._clock.awaits_reset():
-                    observations, _, mask = self._reset_ended()
-                    tape.reset(observations, mask)
-                if bar is not None:
-                    bar.update()
-            segment = tape.snapshot()
-        self._in_segments = True
-        return segment
+        length, reset = positive("length", length), reset or not self._in_segments
+        self._interrupted, self._in_segments = None, False
+        storage = self._steps.storage = self._steps.next_storage(length)
 
-    def salvage(self) -> EpisodeBatch:
+        def runs() -> TrajectoryBatch:
+            return storage.to_segment().to_trajectories()
+
+        return self._collect(lambda bar: self._segment(length, reset, bar), runs, length, "step")
+
+    def salvage(self) -> EpisodeBatch[ObsT, ActT]:
         """The whole episodes that the last call had finished when an exception or Ctrl-C ended it.
 
         Short episodes are over-represented among them.
         """
         if self._interrupted is None:
             raise RuntimeError("There is nothing to salvage: the last call was not interrupted.")
-        return self._interrupted().to_episodes()
+        return whole_episodes(self._interrupted())
 
-    @contextlib.contextmanager
-    def _collecting(self, runs: Callable[[], Any], total: int, unit: str) -> Iterator[Any]:
-        self._interrupted = runs
+    def _collect(
+        self, work: Callable[[Any], B], runs: Callable[[], TrajectoryBatch], total: int, unit: str
+    ) -> B:
+        """Do `work` with a progress bar or None. If it fails, `salvage` will read `runs()`."""
         try:
-            with (
-                self._tqdm(total=total, unit=unit)
-                if self._tqdm
-                else contextlib.nullcontext() as bar
-            ):
-                yield bar
+            bar = self._tqdm(total=total, unit=unit) if self._tqdm else None
+            with contextlib.nullcontext() if bar is None else bar:
+                batch = work(bar)
+            return batch
         except BaseException as error:
+            self._interrupted, self._in_segments = runs, False
             error.add_note("Collector.salvage() returns the episodes that had finished.")
             raise
-        self._interrupted = None
+
+    def _episodes(self, runs: RunBuffer, n: int, bar: Any) -> EpisodeBatch[ObsT, ActT]:
+        runs.reset(*self._reset_all())
+        overruns = _Overruns(self.env_spec.max_episode_length, runs, n)
+        while True:
+            call = runs.observe(*self._step())
+            if len(call.ends):
+                if bar is not None:
+                    bar.update(runs.num_ended - bar.n)
+                if runs.num_ended >= n:
+                    return whole_episodes(runs.runs())
+                if self._resets_by_hand():
+                    runs.reset(*self._reset(call.ended))
+            if self._autoreset.calls == overruns.next_check:
+                overruns.check()
+
+    def _segment(self, length: int, reset: bool, bar: Any) -> SegmentBatch[ObsT, ActT]:
+        steps = self._steps
+        if reset:
+            steps.reset(self._reset_all()[0])
+        for _ in range(length):
+            call = steps.observe(*self._step())
+            if len(call.ends) and self._resets_by_hand():
+                observations, _, mask = self._reset(call.ended)
+                steps.reset(observations, mask)
+            if bar is not None:
+                bar.update()
+        self._in_segments = True
+        return steps.storage.to_segment()
+
+    def _resets_by_hand(self) -> bool:
+        return self._autoreset.single or self._autoreset.mode is AutoresetMode.DISABLED
 
     def _reset_all(self) -> tuple[Any, Any]:
         self._observations, infos = self._env.reset(seed=self._seed)
@@ -135,24 +224,55 @@ class Collector:
         self._wants_tensors = any(is_tensor(x) for _, x in leaves(self._observations))
         return self._observations, infos
 
-    def _reset_ended(self) -> tuple[Any, Any, Any]:
-        """Reset the environments that have ended and do not reset themselves."""
-        if self._clock.single:
+    def _reset(self, ended: Mask) -> tuple[Any, Any, Any]:
+        if self._autoreset.single:
             self._observations, infos = self._env.reset()
             return self._observations, infos, True
-        mask = self._clock.pending
-        self._observations, infos = self._env.reset(options={"reset_mask": mask.copy()})
-        return self._observations, infos, mask
+        self._observations, infos = self._env.reset(options={"reset_mask": ended.copy()})
+        return self._observations, infos, ended
 
     def _step(self) -> tuple[tuple[Any, ...], Any]:
         """Ask the policy and step the environments. Returns their outcome and the policy's info."""
-        if self._reset_policy and np.count_nonzero(self._clock.fresh):
-            self._reset_policy(self._clock.fresh.copy())
+        if self._reset_policy and np.count_nonzero(self._autoreset.fresh):
+            self._reset_policy(self._autoreset.fresh.copy())
         action, agent_infos = split_step(self._policy(self._observations))
-        stored = self._tape.act(action)
+        stored = self._steps.act(action)
         if not self._wants_tensors:
             # The environment gets the very values that are stored, in arrays that it may change.
-            action = self._tape.actions.hand_out(stored)
+            action = self._steps.actions.hand_out(stored)
         outcome = self._env.step(action)
         self._observations = outcome[0]
         return outcome, agent_infos
+
+
+class _Overruns:
+    """Notices a wanted episode that runs past the time limit, by a look every so many calls."""
+
+    def __init__(self, limit: int | None, runs: RunBuffer, n: int) -> None:
+        self.next_check = 0 if limit is None else max(limit + 1, _LEAST_STEPS)
+        self._interval, self._limit, self._runs, self._n = self.next_check, limit or 0, runs, n
+        self._ids, self._steps = runs.ids.copy(), np.zeros_like(runs.ids)
+        self._warned = False
+
+    def check(self) -> None:
+        ids, limit = self._runs.ids, self._limit
+        self._steps = (self._steps + self._interval) * ((ids == self._ids) & (ids < self._n))
+        self._ids, self.next_check = ids.copy(), self.next_check + self._interval
+        env, steps = int(self._steps.argmax()), int(self._steps.max())
+        found = (
+            f"An episode of environment {env} has run past max_episode_length={limit}. A spec ends "
+            f"no episode: wrap the environment in gymnasium.wrappers.TimeLimit(env, {limit})."
+        )
+        if steps >= max(_MOST_LIMITS * limit, _MOST_STEPS):
+            message = f"{found} It is given up after {steps:,} steps."
+            raise BatchError(message, "max_episode_length", row=env)
+        if steps and not self._warned:
+            self._warned = True
+            warn(found, DataWarning)
+
+
+def _integer_seed(seed: Seed, num_envs: int) -> int | None:
+    if isinstance(seed, (np.random.SeedSequence, np.random.Generator)):
+        # Many environments take only 32 bits, and each member adds its index.
+        return int(np.random.default_rng(seed).integers(2**32 - num_envs))
+    return int(seed) if isinstance(seed, np.integer) else seed

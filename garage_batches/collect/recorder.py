@@ -1,24 +1,60 @@
 """Recording the runs of a loop of one's own."""
 
-from typing import TYPE_CHECKING, Any
+import functools
+from typing import TYPE_CHECKING, Any, Generic, overload
 
 import gymnasium
 import numpy as np
+from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv, VectorWrapper
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.collect.autoreset import Autoreset
-from garage_batches.collect.policy import split_step
-from garage_batches.collect.run_log import RunLog
-from garage_batches.collect.step_buffer import Tape
-from garage_batches.core.env_spec import EnvSpec
+from garage_batches.collect.policy import PolicyStep, split_step
+from garage_batches.collect.run_buffer import RunBuffer
+from garage_batches.collect.step_buffer import StepBuffer
+from garage_batches.core.env_spec import (
+    BareActT,
+    BareObsT,
+    Environment,
+    EnvSpec,
+    NestedActT,
+    NestedObsT,
+    SpecActT,
+    SpecObsT,
+)
+from garage_batches.core.types import ActT, Infos, ObsT, Parametrized
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    EnvObsT = TypeVar("EnvObsT", default=Any)
+    EnvActT = TypeVar("EnvActT", default=Any)
+
+    # Which of the two it is depends on a value, so a type checker is told that it is both.
+    class _Wrapper(gymnasium.Env[EnvObsT, EnvActT], VectorEnv[EnvObsT, EnvActT, Any]):
+        env: Any
+        unwrapped: Any
+
+        def render(self) -> Any: ...
+        def close(self, **kwargs: Any) -> None: ...
+else:
+    from typing import TypeVar
+
+    EnvObsT, EnvActT = TypeVar("EnvObsT"), TypeVar("EnvActT")
+
+    class _Wrapper(Parametrized):
+        pass
 
 
-class Recorder:
+class Recorder(
+    _Wrapper[EnvObsT, EnvActT], RecordConstructorArgs, Generic[ObsT, ActT, EnvObsT, EnvActT]
+):
     """A gymnasium wrapper that records every step, and passes everything through unchanged.
 
-    It is a `Wrapper` around a single environment, and a `VectorWrapper` around a vector one.
+    It is a `Wrapper` around a single environment, and a `VectorWrapper` around a vector one. So is
+    a subclass. Its type parameters are those of its batches, and then those of the environment.
 
     Args:
         env: The environment.
@@ -26,66 +62,121 @@ class Recorder:
         reward_dtype: The float dtype of the stored rewards.
     """
 
-    env: Any
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
-
-    def __new__(cls, env: Any = None, **_: Any) -> "Recorder":
-        """Choose the kind of wrapper that `env` needs."""
-        if cls is Recorder:
-            cls = _VectorRecorder if isinstance(env, VectorEnv) else _SingleRecorder
-        return object.__new__(cls)
-
+    @overload
     def __init__(
-        self, env: Any, *, env_spec: EnvSpec | None = None, reward_dtype: DTypeLike = np.float32
+        self: "Recorder[NestedObsT, NestedActT, NestedObsT, NestedActT]",
+        env: Environment[NestedObsT, NestedActT],
+        *,
+        env_spec: None = None,
+        reward_dtype: DTypeLike = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Recorder[NestedObsT, NDArray[Any], NestedObsT, BareActT]",
+        env: Environment[NestedObsT, BareActT],
+        *,
+        env_spec: None = None,
+        reward_dtype: DTypeLike = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Recorder[NDArray[Any], NestedActT, BareObsT, NestedActT]",
+        env: Environment[BareObsT, NestedActT],
+        *,
+        env_spec: None = None,
+        reward_dtype: DTypeLike = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Recorder[NDArray[Any], NDArray[Any], BareObsT, BareActT]",
+        env: Environment[BareObsT, BareActT],
+        *,
+        env_spec: None = None,
+        reward_dtype: DTypeLike = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Recorder[SpecObsT, SpecActT, Any, Any]",
+        env: Environment[Any, Any],
+        *,
+        env_spec: EnvSpec[SpecObsT, SpecActT] | None,
+        reward_dtype: DTypeLike = ...,
+    ) -> None: ...
+    def __init__(
+        self,
+        env: Environment[Any, Any],
+        *,
+        env_spec: EnvSpec[Any, Any] | None = None,
+        reward_dtype: DTypeLike = np.float32,
     ) -> None:
-        clock = Autoreset.of(env)
-        super().__init__(env)  # type: ignore[call-arg]
-        self._tape = Tape(env_spec or EnvSpec.from_env(env), clock, reward_dtype)
-        self._log = RunLog(self._tape)
+        autoreset = Autoreset.of(env)
+        self._steps = StepBuffer(env_spec or EnvSpec.from_env(env), autoreset, reward_dtype)
+        self._runs = RunBuffer(self._steps)
         self._missed_a_call = False
+        wrapper: Any = gymnasium.Wrapper if autoreset.single else VectorWrapper
+        written: Any = type(self)
+        self.__class__ = _as_wrapper(written, wrapper)
+        wrapper.__init__(self, env)
+        # These let `gymnasium.make(env.spec)` make it again.
+        RecordConstructorArgs.__init__(
+            self,
+            env_spec=env_spec,
+            reward_dtype=np.dtype(reward_dtype).name,
+            _disable_deepcopy=True,
+        )
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
+        # pickle finds a class by its name, which is that of the class as it was written.
+        cls = type(self)
+        return _blank, vars(cls).get("_made_from", (cls, object)), vars(self)
+
+    def reset(
+        self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[EnvObsT, Infos]:
         """Reset the environment. A run that had not ended is kept, as a cut one."""
-        mask = self._tape.clock.mask_in(options)
+        mask = self._steps.autoreset.mask_in(options)
         if mask is not None:
-            self._check_in_step()
+            self._check_no_call_missed()
         self._missed_a_call = True
         observations, infos = self.env.reset(seed=seed, options=options)
-        self._log.reset(observations, infos, mask)
+        self._runs.reset(observations, infos, mask)
         self._missed_a_call = False
         return observations, infos
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: EnvActT | PolicyStep) -> tuple[EnvObsT, Any, Any, Any, Infos]:
         """Step the environment. Give a `PolicyStep` to have its info recorded too."""
-        self._check_in_step()
+        self._check_no_call_missed()
         action, agent_infos = split_step(action)
-        self._tape.act(action)
+        self._steps.act(action)
         self._missed_a_call = True
-        outcome = self.env.step(action)
-        self._log.observe(outcome, agent_infos)
+        outcome: tuple[EnvObsT, Any, Any, Any, Infos] = self.env.step(action)
+        self._runs.observe(outcome, agent_infos)
         self._missed_a_call = False
         return outcome
 
-    def _check_in_step(self) -> None:
+    def _check_no_call_missed(self) -> None:
         if self._missed_a_call:
             raise RuntimeError(
                 "The last call failed and was not recorded, so the runs cannot go on. "
                 "Call reset(), with no mask. What was recorded before is kept."
             )
 
-    def drain(self, cut: bool = False) -> TrajectoryBatch:
+    def drain(self, cut: bool = False) -> TrajectoryBatch[ObsT, ActT]:
         """Remove and return the runs that are over, by environment and then in time order.
 
         With `cut`, the open runs come too. Their later steps make runs with `from_reset` false.
         """
-        return self._log.drain(cut)
+        return self._runs.drain(cut)
 
 
-class _SingleRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
-    pass
+@functools.cache
+def _as_wrapper(cls: Any, wrapper: Any) -> Any:
+    """`cls` with `wrapper` as a further base, under its own name, which `env.spec` records."""
+    if issubclass(cls, wrapper):
+        return cls
+    names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(cls.__name__, (cls, wrapper), {**names, "_made_from": (cls, wrapper)})
 
 
-class _VectorRecorder(Recorder, VectorWrapper):
-    pass
+def _blank(cls: Any, wrapper: Any) -> Any:
+    return object.__new__(_as_wrapper(cls, wrapper))

@@ -1,69 +1,98 @@
 """Frame stacks while acting, for single and vector environments."""
 
-from typing import Any
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Generic
 
+import attrs
 import gymnasium
 import numpy as np
+from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from garage_batches.collect.autoreset import Autoreset, Call
-from garage_batches.collect.inlet import Inlet
+from garage_batches.collect.final_infos import final_key
+from garage_batches.collect.step_field import StepField
 from garage_batches.core.arrays import Array, to_host
 from garage_batches.core.nest import Nest
 from garage_batches.core.spaces import leaf_specs
-from garage_batches.transforms.frame_stack import Frames
+from garage_batches.core.types import ActT, Infos, ObsT
+from garage_batches.transforms.frame_stack import FrameStack
 
 
-class _Stacking:
-    """Keeps each environment's latest frames, in arrays of [N, size, ...]."""
+class _Stacking(RecordConstructorArgs):
+    """Keeps each environment's latest frames, in arrays of [N, size, ...].
+
+    `frames` may be a dict of a `FrameStack`'s arguments, as `env.spec` records it, for JSON.
+    """
 
     env: Any
 
-    def __init__(self, env: Any, frames: Frames) -> None:
-        clock = self._clock = Autoreset.of(env)
-        super().__init__(env)  # type: ignore[call-arg]
-        space = env.observation_space if clock.single else env.single_observation_space
+    def __init__(self, env: Any, frames: FrameStack | Mapping[str, Any]) -> None:
+        frames = self._frames = FrameStack(**frames) if isinstance(frames, Mapping) else frames
+        axis = None if frames.axis is None else int(frames.axis)
+        RecordConstructorArgs.__init__(self, frames=attrs.asdict(frames) | {"axis": axis})
+        autoreset = self._autoreset = Autoreset.of(env)
+        wrapper: Any = gymnasium.Wrapper if autoreset.single else VectorWrapper
+        wrapper.__init__(self, env)
+        space = env.observation_space if autoreset.single else env.single_observation_space
         self.observation_space = frames.space(space)
-        if not clock.single:
+        if not autoreset.single:
             self.single_observation_space = self.observation_space
-            self.observation_space = batch_space(self.observation_space, clock.num_envs)
-        self._frames = frames
-        self._inlet = Inlet("observations", leaf_specs(space), clock, "keep")
-        self._history = self._inlet.allocate(clock.num_envs, frames.size)
+            self.observation_space = batch_space(self.observation_space, autoreset.num_envs)
+        self._field = StepField("observations", leaf_specs(space), autoreset, "keep")
+        self._history = self._field.allocate(autoreset.num_envs, frames.size)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        mask = self._clock.mask_in(options)
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, Infos]:
+        autoreset = self._autoreset
+        mask = autoreset.mask_in(options)
         observations, infos = self.env.reset(seed=seed, options=options)
-        self._clock.reset(mask)
-        envs = np.arange(self._clock.num_envs) if mask is None else np.flatnonzero(mask)
-        self._restart(envs, self._inlet.receive(observations, envs, reset=True))
-        return self._stacks(self._history, alone=self._clock.single), infos
+        autoreset.reset(mask)
+        envs = np.arange(autoreset.num_envs) if mask is None else np.flatnonzero(mask)
+        self._restart(envs, self._field.receive(observations, envs, reset=True))
+        return self._stacks(self._history, alone=autoreset.single), infos
 
-    def step(self, action: Any) -> Any:
-        clock = self._clock
-        clock.check_ready()
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Infos]:
+        autoreset, single = self._autoreset, self._autoreset.single
+        autoreset.check_ready()
         observations, rewards, terminated, truncated, infos = self.env.step(action)
-        flags = (to_host(x).astype(bool).reshape(-1) for x in (terminated, truncated))
-        call = clock.read(next(flags), next(flags), None if clock.single else infos)
-        if call.finals:
-            infos = {**infos, "final_obs": self._final_stacks(call)}
-        received = self._inlet.receive(observations)
-        self._history = _pushed(self._history, received)
+        returned = self._field.receive(observations)
+        call = autoreset.read(
+            rewards,
+            to_host(terminated).astype(bool).reshape(-1),
+            to_host(truncated).astype(bool).reshape(-1),
+            infos and [infos] if single else infos,
+            functools.partial(self._field.differ, returned),
+        )
+        history = _pushed(self._history, returned)
+        if len(call.ends) and (key := final_key(infos)):
+            infos = self._with_final_stacks(infos, key, call, history)
+        self._history = history
         if call.any_fresh:
-            self._restart(call.fresh, [x[call.fresh] for x in received])
-        clock.advance(call)
-        stacks = self._stacks(self._history, alone=clock.single)
-        return stacks, rewards, terminated, truncated, infos
+            self._restart(call.fresh, [x[call.fresh] for x in returned])
+        autoreset.advance(call)
+        return self._stacks(history, alone=single), rewards, terminated, truncated, infos
 
-    def _final_stacks(self, call: Call) -> Array:
-        boxed = np.full(self._clock.num_envs, None)
-        for envs, final in call.finals:
+    def _with_final_stacks(self, infos: Any, key: str, call: Call, history: list[Array]) -> Any:
+        """`infos` with stacks under `key`. Where nothing was reset, they are the returned ones."""
+        stacks = np.full(self._autoreset.num_envs, None)
+        for envs, final in call.finals or [(call.ends, None)]:
             rows = np.atleast_1d(envs)
-            pushed = _pushed([x[rows] for x in self._history], self._inlet.receive(final, envs))
+            if final is None:
+                frames = [x[rows] for x in history]
+            else:
+                frames = _pushed([x[rows] for x in self._history], self._field.receive(final, envs))
             for i, env in enumerate(rows):
-                boxed[env] = self._stacks([x[i : i + 1] for x in pushed], alone=True)
-        return boxed
+                stacks[env] = self._stacks([x[i : i + 1] for x in frames], alone=True)
+        if self._autoreset.single:
+            return {**infos, key: stacks[0]}
+        if isinstance(infos, Mapping):
+            return {**infos, key: stacks, f"_{key}": call.ended.copy()}
+        pairs = zip(infos, stacks, strict=True)
+        return [info if stack is None else {**info, key: stack} for info, stack in pairs]
 
     def _restart(self, envs: Array, firsts: list[Array]) -> None:
         for history, x in zip(self._history, firsts, strict=True):
@@ -74,7 +103,7 @@ class _Stacking:
     def _stacks(self, history: list[Array], *, alone: bool) -> Nest:
         """New arrays, which the caller may change."""
         joined = map(self._frames._join, history)
-        return self._inlet.nest([(x[0] if alone else x).copy() for x in joined])
+        return self._field.nest([(x[0] if alone else x).copy() for x in joined])
 
 
 def _pushed(history: list[Array], newest: list[Array]) -> list[Array]:
@@ -84,9 +113,17 @@ def _pushed(history: list[Array], newest: list[Array]) -> list[Array]:
     ]
 
 
-class StackedEnv(_Stacking, gymnasium.Wrapper[Any, Any, Any, Any]):
+class StackedEnv(_Stacking, gymnasium.Wrapper[ObsT, ActT, Any, ActT]):
     """A single environment whose observations are frame stacks."""
 
 
-class StackedVectorEnv(_Stacking, VectorWrapper):
+if TYPE_CHECKING:
+    _VectorWrapper = VectorWrapper[ObsT, ActT, Any, ActT, Any]
+else:  # gymnasium 1.1's takes no type parameters
+
+    class _VectorWrapper(VectorWrapper, Generic[ObsT, ActT]):
+        pass
+
+
+class StackedVectorEnv(_Stacking, _VectorWrapper[ObsT, ActT]):
     """A vector environment whose observations, the final ones included, are frame stacks."""

@@ -3,9 +3,8 @@
 import contextlib
 import math
 import numbers
-import types
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeAlias, TypeVar, overload
 
 import attrs
 import numpy as np
@@ -16,9 +15,14 @@ from numpy.typing import NDArray
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.spaces import leaf_specs, with_text_spaces
-from garage_batches.core.types import ActT, ObsT, Tensor
+from garage_batches.core.types import ActT, ObsT, Parametrized, Tensor
 
 _T = TypeVar("_T")
+SpecObsT = TypeVar("SpecObsT")
+SpecActT = TypeVar("SpecActT")
+
+Environment: TypeAlias = Env[ObsT, ActT] | VectorEnv[ObsT, ActT, Any]
+"""A single or a vector environment, by the types of its observations and actions."""
 
 # A batch holds arrays, dicts and tuples as the environment's own types, and the rest as arrays.
 # The two groups do not overlap, so that a type checker finds only one overload for each.
@@ -41,7 +45,7 @@ def episode_limit(limit: float | None) -> int | None:
 
 
 @attrs.frozen(unsafe_hash=False)
-class EnvSpec(Generic[ObsT, ActT]):
+class EnvSpec(Parametrized, Generic[ObsT, ActT]):
     """The spaces that a batch must fit. Frozen, hashable, and compared by what it admits.
 
     The spaces are read once, here, so changing one afterwards does not change the spec. To a
@@ -62,9 +66,6 @@ class EnvSpec(Generic[ObsT, ActT]):
     strict_bounds: bool = attrs.field(default=False, kw_only=True, converter=bool)
     _observation_leaves: Nest = attrs.field(init=False, repr=False)
     _action_leaves: Nest = attrs.field(init=False, repr=False)
-
-    if not TYPE_CHECKING:  # lets `EnvSpec[Obs]` leave out the second parameter
-        __class_getitem__ = classmethod(types.GenericAlias)
 
     def __attrs_post_init__(self) -> None:
         for role in ("observation", "action"):

@@ -1,4 +1,7 @@
-"""Checking one array's shape, dtype and every value against its leaf spec."""
+"""Checking one array's shape, dtype and every value against its leaf spec.
+
+`check_leaf` decides, and names the fault. `QuickCheck` spares it the few rows of each step.
+"""
 
 import math
 from typing import Any
@@ -6,17 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.arrays import (
-    Array,
-    dtype_name,
-    to_device,
-    torch_dtype,
-)
+from garage_batches.core.arrays import Array, library, numpy_dtype, to_device, to_host
+from garage_batches.core.casts import holds
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.spaces import Leaf
 
 # Values are compared in chunks of this many, which stay in cache and bound the extra memory.
 _CHUNK = 1 << 15
+# Bounds of rows up to this size are repeated for each environment, as numpy broadcasts them slowly.
+_SMALL_ROW = 256
 
 
 def check_leaf(
@@ -32,7 +33,7 @@ def check_leaf(
         raise BatchError(_dtype_fault(leaf, x, place(field, path)), field, path)
     if not x.size or leaf.kind == "flag":
         return None
-    index = _first_misfit(leaf, x.reshape(-1, *leaf.shape) if leading != 1 else x)
+    index = _first_bad_value(leaf, x.reshape(-1, *leaf.shape) if leading != 1 else x)
     if index is None:
         return None
     index = tuple(map(int, np.unravel_index(index[0], x.shape[:leading]))) + index[1:]
@@ -48,7 +49,7 @@ def check_leaf(
     raise error
 
 
-def _first_misfit(leaf: Leaf, x: NDArray[Any]) -> tuple[int, ...] | None:
+def _first_bad_value(leaf: Leaf, x: NDArray[Any]) -> tuple[int, ...] | None:
     """The index of the first NaN if there is one, else of the first value out of range."""
     if leaf.kind == "Text":
         return next(((i,) for i, text in enumerate(x.tolist()) if not is_text(leaf, text)), None)
@@ -140,73 +141,128 @@ def _value_fault(leaf: Leaf, value: Any, index: tuple[int, ...], leading: int) -
     return f"{value} {at}, but its {leaf.kind} values run from {low} to {high}."
 
 
-# Bounds of rows up to this size are repeated for each environment, as numpy broadcasts them slowly.
-_SMALL_ROW = 256
-# torch can compare these, and no wider unsigned integers.
-_TENSOR_KINDS = {"bool": "b", "uint8": "u"} | {f"int{bits}": "i" for bits in (8, 16, 32, 64)}
+def check_cast(leaf: Leaf, x: NDArray[Any], field: str, path: KeyPath) -> BatchError | None:
+    """Refuse checked rows that overflow the leaf's dtype. An integer that it rounds is returned."""
+    if leaf.dtype.kind != "f":
+        return None
+
+    def fault(changed: NDArray[np.bool_], reason: str) -> BatchError:
+        index = np.argwhere(changed)[0].tolist()
+        return BatchError(f"{place(field, path)} has {x[*index]}, {reason}.", field, path, index[0])
+
+    largest = np.finfo(leaf.dtype).max[None]
+    if (overflowing := np.isfinite(x) & ((x > largest) | (x < -largest))).any():
+        raise fault(overflowing, f"too large for {leaf.dtype}")
+    if x.dtype.kind == "f" or holds(leaf.dtype, x):
+        return None
+    rounded = x.astype(leaf.dtype).astype(object) != x.astype(object)
+    return fault(rounded, f"which {leaf.dtype} cannot hold")
 
 
-class Sieve:
-    """A quick test of one leaf, on the host or a device. What it passes certainly fits."""
+def where_checked(x: Array, device: Any) -> Array:
+    """A tensor on `device`, or as a numpy array if it is on the host and the device is not."""
+    if device is None or (x.is_cpu and device.type != "cpu"):
+        return to_host(x)
+    return to_device(x, device)
 
-    def __init__(self, leaf: Leaf, num_envs: int, device: Any) -> None:
-        self.leaf, self._num_envs, self._device = leaf, num_envs, device
-        self._kinds = "" if leaf.kind == "Text" else leaf.dtype_kinds
-        self._shape = leaf.shape
-        self._filled: Any = ()  # the dtype of which every value fits, if there is one
-        if self._kinds:
-            self.set_bounds(leaf.low, leaf.high)
 
-    def set_bounds(self, low: Any, high: Any) -> None:
-        """Pass the values within these bounds that the leaf's dtype can hold."""
-        leaf, dtype = self.leaf, self.leaf.dtype
-        least: Any
-        most: Any
-        if dtype.kind == "f":
-            # Finite, so that a value which would overflow the dtype is looked at.
-            least, most = np.finfo(dtype).min, np.finfo(dtype).max
-            low, high = (np.clip(bound, least, most).astype(dtype) for bound in (low, high))
-        else:
-            least, most = (
-                (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            )
-            if (leaf.floor, leaf.ceiling) == (least, most):
-                self._filled = (dtype if self._device is None else torch_dtype(dtype),)
-            if dtype.kind == "u" and dtype.itemsize > 1:
-                limit = np.uint64(2**63 - 1)
-                low, high = (np.minimum(b, limit).astype(np.int64) for b in (low, high))
-        self._uniform = self._device is None and 0 < low.size == np.sum(
-            (low == low.flat[:1]) & (high == high.flat[:1])
-        )
-        if self._uniform:
-            self._low, self._high = low.item(0), high.item(0)
-        else:
-            rows = self._num_envs if low.size <= _SMALL_ROW else 1
-            repeated = (np.broadcast_to(b, (rows, *leaf.shape)).copy() for b in (low, high))
-            self._low, self._high = (to_device(b, self._device) for b in repeated)
+class QuickCheck:
+    """A test of a few rows of one leaf. What it passes, `check_leaf` and `check_cast` would.
 
-    def passes(self, x: Array) -> Any:
-        """True if every row of `x` fits. Otherwise `check_leaf` has to decide."""
-        shape, dtype = x.shape, x.dtype
+    Attributes:
+        allows_rounding: Whether it passes integers that the leaf's float dtype would round.
+    """
+
+    def __init__(self, leaf: Leaf, num_envs: int) -> None:
+        self._leaf, self._shape, self._num_envs = leaf, leaf.shape, num_envs
+        self.allows_rounding = self._allows_out_of_bounds = False
+        # By the dtype of the rows: two bounds, or a verdict that needs no look at the values.
+        self._bounds: dict[Any, Any] = {}
+
+    def allow(self, *, out_of_bounds: bool = False, rounding: bool = False) -> None:
+        """From now on, pass such values too."""
+        self._allows_out_of_bounds |= out_of_bounds
+        self.allows_rounding |= rounding
+        self._bounds = {}
+
+    def passes(self, x: NDArray[Any]) -> bool:
+        """True if every row of a numpy array fits. Otherwise the full checks have to decide."""
+        shape = x.shape
         if shape[1:] != self._shape or not shape[0]:
             return False
-        if dtype in self._filled:
-            return True
-        if type(x) is np.ndarray:
-            if dtype.kind not in self._kinds or self._device is not None:
-                return False
-            if self._uniform:  # argmin finds a NaN too, and costs a fraction of min
-                return x.item(x.argmin()) >= self._low and x.item(x.argmax()) <= self._high
-        elif _tensor_kind(x) not in self._kinds:
-            return False
-        low, high = self._low, self._high
+        if (bounds := self._bounds.get(x.dtype)) is None:
+            bounds = self._bounds[x.dtype] = self._bounds_on_host(x.dtype)
+        if type(bounds) is bool:
+            return bounds
+        low, high = bounds
+        if type(low) is not np.ndarray:  # argmin finds a NaN too, and costs a fraction of min
+            fits: bool = x.item(x.argmin()) >= low
+            return fits and (high == math.inf or x.item(x.argmax()) <= high)
         if shape[0] < self._num_envs:
             low, high = low[:1], high[:1]
-        if self._device is not None:
-            return ((x >= low) & (x <= high)).all()
         # Searching the bytes is several times quicker than all() on a few values.
         return 0 not in (x >= low).tobytes() and 0 not in (x <= high).tobytes()
 
+    def passing_rows(self, x: Array) -> Array:
+        """A bool for each row of a tensor, on its device if values had to be read. No wait."""
+        if (bounds := self._bounds.get(x.dtype)) is None:
+            bounds = self._bounds[x.dtype] = self._bounds_on(x.device, numpy_dtype(x.dtype))
+        if x.shape[1:] != self._shape or type(bounds) is bool:
+            return np.full(len(x), x.shape[1:] == self._shape and bounds)
+        if not x.dtype.is_signed and x.dtype.itemsize > 1:  # which torch cannot compare
+            x = x.view(library(x).int64) if x.dtype.itemsize == 8 else x.long()
+        return ((x >= bounds[0]) & (x <= bounds[1])).reshape(len(x), self._leaf.low.size).all(1)
 
-def _tensor_kind(x: Array) -> str:
-    return "f" if x.is_floating_point() else _TENSOR_KINDS.get(dtype_name(x), "?")
+    def _bounds_on_host(self, dtype: np.dtype[Any]) -> Any:
+        bounds = self._bounds_for(dtype)
+        if isinstance(bounds, bool):
+            return bounds
+        if _uniform(*bounds):
+            return tuple(bound.item(0) for bound in bounds)
+        rows = self._num_envs if bounds[0].size <= _SMALL_ROW else 1
+        return tuple(np.repeat(bound[None], rows, 0) for bound in bounds)
+
+    def _bounds_on(self, device: Any, dtype: np.dtype[Any]) -> Any:
+        bounds = self._bounds_for(dtype)
+        if isinstance(bounds, bool):
+            return bounds
+        low, high = (
+            bound.reshape(-1)[:1] if _uniform(*bounds) else bound[None] for bound in bounds
+        )
+        if dtype.kind != "f":
+            most = np.iinfo(np.int64).max
+            if low.max().item() > most:
+                return False
+            # A uint64 beyond int64 is seen as negative, and must not pass as that.
+            low = np.maximum(low.astype(np.int64), 0 if dtype.kind == "u" else -most - 1)
+            high = np.minimum(high.astype(object), most).astype(np.int64)
+        return to_device(low, device), to_device(high, device)
+
+    def _bounds_for(self, dtype: np.dtype[Any]) -> bool | tuple[NDArray[Any], NDArray[Any]]:
+        """The range of values of `dtype` that fit the leaf, and that its own dtype holds."""
+        leaf = self._leaf
+        if leaf.kind == "Text" or dtype.kind not in leaf.dtype_kinds:
+            return False
+        if not leaf.low.size:
+            return True
+        low, high = leaf.low, leaf.high
+        if leaf.dtype.kind != "f":
+            limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            return (leaf.floor <= limits[0] and limits[1] <= leaf.ceiling) or (low, high)
+        if self._allows_out_of_bounds:
+            low, high = np.full_like(low, -np.inf), np.full_like(high, np.inf)
+        floats = np.finfo(leaf.dtype)
+        if dtype.kind == "f":
+            most = np.inf if np.can_cast(dtype, leaf.dtype) else floats.max
+            low, high = np.maximum(low, -most), np.minimum(high, most)
+            return np.asarray(low, leaf.dtype), np.asarray(high, leaf.dtype)
+        most = min(
+            float(floats.max) if self.allows_rounding else 2.0 ** (floats.nmant + 1), 2.0**61
+        )
+        low = np.ceil(np.clip(low.astype(np.float64), -most, 2 * most))
+        high = np.floor(np.clip(high.astype(np.float64), -2 * most, most))
+        return np.asarray(low, np.int64), np.asarray(high, np.int64)
+
+
+def _uniform(low: NDArray[Any], high: NDArray[Any]) -> bool:
+    return bool(((low == low.flat[0]) & (high == high.flat[0])).all())

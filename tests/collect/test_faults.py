@@ -98,12 +98,12 @@ def test_an_environment_that_fails_at_once_leaves_an_empty_batch():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_ctrl_c_at_any_line_leaves_only_true_episodes(mode, monkeypatch):
-    monkeypatch.setattr("garage_batches.collect.run_log._TAPE_CALLS", (3, 3))
+    monkeypatch.setattr("garage_batches.collect.run_buffer._SEGMENT_CALLS", (3, 3))
     whole = [[0, 1, 2], [10, 11, 12], [20, 21, 22], [100, 101, 102, 103], [110, 111, 112, 113]]
     tracing, most = sys.gettrace(), 0
 
     def interrupt(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("tape.py", "run_log.py", "autoreset.py")):
+        if not frame.f_code.co_filename.endswith(("run_buffer.py",)):
             return None
         if event == "line" and policy.called and not next(countdown):
             raise KeyboardInterrupt

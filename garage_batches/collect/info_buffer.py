@@ -1,0 +1,261 @@
+"""Infos whose keys come, go and nest, gathered a few rows at a time.
+
+The result is what `core.layout` would make by joining those rows. Where it would refuse them, the
+key is left out with a warning, so that an odd info never stops an environment.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.core import arrays
+from garage_batches.core.arrays import Array, Rows, is_tensor, library, put, take, to_host
+from garage_batches.core.casts import always_holds, common_dtype, exact_array, holds
+from garage_batches.core.errors import DataWarning, KeyPath, place, warn
+from garage_batches.core.layout import RowType, is_mark
+from garage_batches.core.nest import MAX_DEPTH
+from garage_batches.core.values import where_checked
+
+
+class Omissions:
+    """What has been left out of one infos field. Its buffers share this, to warn only once."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.keys: set[KeyPath] = set()
+        self._reported: set[KeyPath] = set()
+
+    def add(self, path: KeyPath, reason: str, *, whole: bool) -> None:
+        """Report one value, or with `whole` the key at every step, as left out."""
+        if whole:
+            self.keys.add(path)
+        if path not in self._reported:
+            self._reported.add(path)
+            extent = "altogether" if whole else "at such steps"
+            warn(f"{place(self.name, path)} {reason}, so it is left out {extent}.", DataWarning)
+
+
+class InfoBuffer:
+    """`size` rows of infos. An array appears with its key, and widens its dtype as needed.
+
+    The arrays of numbers are on `device`. Which rows have each key is known on the host.
+    """
+
+    def __init__(self, size: int, omissions: Omissions, device: Any = None) -> None:
+        self._size, self._omissions, self._device = size, omissions, device
+        self._present: dict[KeyPath, NDArray[np.bool_]] = {}
+        self._values: dict[KeyPath, Array] = {}
+        self._first_types: dict[KeyPath, RowType] = {}
+        self._joined: set[tuple[KeyPath, Any]] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._present)
+
+    def reserve(self, size: int) -> None:
+        """Make room for at least `size` rows."""
+        if size > self._size:
+            size = max(size, 2 * self._size)
+            present = {path: arrays.grown(x, size) for path, x in self._present.items()}
+            values = {path: self._zeros(path, size, x) for path, x in self._values.items()}
+            for path, x in self._values.items():
+                values[path][: len(x)] = x
+            self._present, self._values, self._size = present, values, size
+
+    def erase(self, rows: Rows) -> None:
+        """Make these rows lack every key."""
+        for present in self._present.values():
+            present[rows] = False
+        for path, values in self._values.items():
+            put(values, rows, self._zeros(path, 1, values))
+
+    def write(self, rows: Rows, infos: Any, mask: NDArray[np.bool_] | None = None) -> None:
+        """Copy entry i of `infos` to `rows[i]`, where `mask` is true.
+
+        `infos` is a dict per entry, or one dict of arrays in which `_key` marks where `key` is.
+        """
+        if isinstance(infos, Mapping):
+            self._write_dict((), infos, rows, mask, alone=False)
+        elif len(infos) != len(rows):
+            self._omissions.add((), f"is not a dict, nor {len(rows)} of them", whole=False)
+        else:
+            self._write_each((), infos, rows, mask)
+
+    def _write_each(self, path: KeyPath, values: Any, rows: Rows, mask: Any) -> None:
+        for i in range(len(rows)) if mask is None else mask.nonzero()[0].tolist():
+            if path:
+                self._write(path, values[i], rows[i : i + 1], None, alone=True)
+            elif values[i]:
+                self._write_dict((), values[i], rows[i : i + 1], None, alone=True)
+
+    def _write_dict(
+        self, path: KeyPath, infos: Mapping[Any, Any], rows: Rows, mask: Any, alone: bool
+    ) -> None:
+        shape = () if alone else (len(rows),)
+        marks = {key: x for key, x in marks_in(infos).items() if np.shape(x) == shape}
+        companions = {f"_{key}" for key in marks}
+        for key, value in infos.items():
+            if key in companions:
+                continue
+            here = mask
+            if key in marks:
+                mark = to_host(marks[key]).reshape(-1)
+                here = mark if mask is None else mask & mark
+            self._write((*path, str(key)), value, rows, here, alone)
+
+    def _write(self, path: KeyPath, value: Any, rows: Rows, mask: Any, alone: bool) -> None:
+        omit = self._omissions.add
+        if path in self._omissions.keys or path[:1] in self._omissions.keys:
+            return
+        chosen = slice(None) if mask is None else mask.nonzero()[0]
+        if not len(targets := rows[chosen]):
+            return
+        if isinstance(value, tuple) and any(map(_is_array_or_tuple, value)):
+            value = _from_parts(value, None if alone else len(rows))
+        if isinstance(value, Mapping):
+            if path in self._values:
+                return omit(path, "is a dict at only some steps", whole=True)
+            if len(path) >= MAX_DEPTH:
+                return omit(path[:1], f"nests deeper than {MAX_DEPTH} levels", whole=True)
+            self._mark(path, targets)
+            return self._write_dict(path, value, rows, mask, alone)
+        x = value if type(value) is np.ndarray else self._as_array(path, value)
+        boxed = x is None or x.dtype == object
+        if boxed and not alone and _has_length(value, len(rows)):
+            return self._write_each(path, value, rows, mask)
+        if x is None or (boxed and not _is_text(x)):
+            kind = type(value).__name__
+            return omit(path, f"holds a {kind} that cannot become an array", whole=False)
+        if not alone and x.shape[:1] != (len(rows),):
+            reason = f"has shape {tuple(x.shape)}, not a row for each of {len(rows)} environments"
+            return omit(path, reason, whole=False)
+        self._store(path, targets, x[None] if alone else take(x, chosen))
+
+    def _as_array(self, path: KeyPath, value: Any) -> Array | None:
+        if is_tensor(value):
+            return where_checked(value, self._device)
+        try:
+            if type(value) in (float, int, bool):
+                return np.array(value)
+            return exact_array(value, place(self._omissions.name, path))
+        except (ValueError, TypeError, RuntimeError):
+            return None
+
+    def _store(self, path: KeyPath, rows: Rows, x: Array) -> None:
+        device, omit = self._device, self._omissions.add
+        if device is not None and x.dtype == np.float64:
+            x = x.astype(arrays.widest_float(device), copy=False)
+        if path not in self._values:
+            if path in self._present:
+                return omit(path, "is a dict at only some steps", whole=True)
+            self._first_types[path] = _row_type(x)
+            self._values[path] = self._zeros(path, self._size, arrays.to_device(x[:0], device))
+        values = self._values[path]
+        if values.dtype != x.dtype or values.shape[1:] != x.shape[1:] or x.dtype == object:
+            was, now = self._first_types[path], _row_type(x)
+            if not was.joins(now):
+                return omit(path, f"holds {was} at one step and {now} at another", whole=True)
+            values = self._values[path] = self._widened(path, values, x)
+        put(values, rows, x if device is None else arrays.to_device(x, device))
+        self._mark(path, rows)
+
+    def _widened(self, path: KeyPath, values: Array, x: Array) -> Array:
+        held, coming = arrays.numpy_dtype(values.dtype), arrays.numpy_dtype(x.dtype)
+        # Once the two dtypes have met, only the new rows need reading, if any do.
+        if always_holds(held, coming) or ((path, coming) in self._joined and holds(held, x)):
+            return arrays.astype(values, held)
+        self._joined.add((path, coming))
+        where = place(self._omissions.name, path)
+        dtype = common_dtype([values, x], where)
+        if dtype == np.float64 and dtype != arrays.widest_float(self._device):
+            dtype = np.dtype(np.float32)
+            if not (holds(dtype, values) and holds(dtype, x)):
+                warn(f"{where} is rounded, as {self._device} has no float64.", DataWarning)
+        return arrays.astype(values, dtype)
+
+    def _zeros(self, path: KeyPath, size: int, like: Array) -> Array:
+        if like.dtype == object:  # empty text, and not the number 0
+            return self._first_types[path].zeros((size,)).astype(object)
+        return RowType.of(like).zeros((size,), self._device)
+
+    def _mark(self, path: KeyPath, rows: Rows) -> None:
+        if path not in self._present:
+            self._present[path] = np.zeros(self._size, bool)
+        self._present[path][rows] = True
+
+    def read(self, arrange: Callable[[Array], Array], valids: Any = None) -> dict[str, Any]:
+        """The infos, with `arrange` applied to each array. `_key` marks a key that some rows lack.
+
+        Rows where `valids` is false may lack any key. The marks are on the host.
+        """
+        dicts: dict[KeyPath, dict[str, Any]] = {(): {}}
+        for path, marks in self._present.items():
+            parent, key = dicts.get(path[:-1]), str(path[-1])
+            if parent is None or path in self._omissions.keys:
+                continue
+            if key[:1] == "_" and is_mark(key, self._keys_beside(path)):
+                self._omissions.add(path, f"has the name of the marks of {key[1:]!r}", whole=True)
+            elif (present := arrange(marks)).any():
+                values = self._values.get(path)
+                parent[key] = dicts.setdefault(path, {}) if values is None else arrange(values)
+                if not (present if valids is None else present | ~valids).all():
+                    parent[f"_{key}"] = present
+        return dicts[()]
+
+    def _keys_beside(self, path: KeyPath) -> list[str]:
+        return [str(other[-1]) for other in self._present if other[:-1] == path[:-1]]
+
+
+def marks_in(infos: Mapping[Any, Any]) -> dict[Any, Array]:
+    """The bools under `_key`, for each key of a dict that has them."""
+    return {key: x for key in infos if (x := infos.get(f"_{key}")) is not None and _is_bool(x)}
+
+
+def _is_bool(x: Any) -> bool:
+    dtype = getattr(x, "dtype", type(x))
+    return bool(dtype == library(x).bool if is_tensor(x) else dtype == np.bool_ or dtype is bool)
+
+
+def _is_array_or_tuple(x: Any) -> bool:
+    return isinstance(x, tuple) or getattr(x, "ndim", 0) > 0
+
+
+def _from_parts(parts: tuple[Any, ...], num_envs: int | None, depth: int = 0) -> Any:
+    """A tuple of batched arrays, such as an LSTM's `(h, c)`, with each environment's parts.
+
+    Parts of one shape and dtype are stacked, and others go in a dict by position. Any other tuple
+    is taken to have a row per environment. `num_envs` is None for a value with no batch axis.
+    """
+    members = [
+        _from_parts(x, num_envs, depth + 1) if isinstance(x, tuple) and depth < MAX_DEPTH else x
+        for x in parts
+    ]
+    if not members or not all(isinstance(x, dict) or getattr(x, "ndim", 0) for x in members):
+        return parts
+    by_position = {str(i): x for i, x in enumerate(members)}
+    if any(isinstance(x, dict) for x in members):
+        return by_position
+    if num_envs is not None and any(len(x) != num_envs for x in members):
+        # torch's recurrent layers keep the environments on the second of three axes.
+        layers_first = all(x.ndim == 3 and x.shape[1] == num_envs > 1 for x in members)
+        return by_position if layers_first else parts
+    if len({(x.dtype, tuple(x.shape)) for x in members}) == 1:
+        return library(members[0]).stack(members, 0 if num_envs is None else 1)
+    return parts if num_envs is None and len({x.shape for x in members}) == 1 else by_position
+
+
+def _has_length(x: Any, length: int) -> bool:
+    return (isinstance(x, (list, tuple)) or np.ndim(x) > 0) and len(x) == length
+
+
+def _is_text(x: NDArray[np.object_]) -> bool:
+    """Whether objects are all strings or all bytes, as those that end in NUL must be kept."""
+    return any(x.size and all(isinstance(item, kind) for item in x.flat) for kind in (str, bytes))
+
+
+def _row_type(x: Array) -> RowType:
+    """In numpy's terms, wherever `x` is, and with text that is held as objects as text."""
+    if x.dtype == object:
+        return RowType(np.array(x.flat[0]).dtype, x.shape[1:])
+    return RowType(arrays.numpy_dtype(x.dtype), tuple(x.shape[1:]))

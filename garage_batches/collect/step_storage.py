@@ -1,0 +1,179 @@
+"""The arrays that hold T calls of N environments until they become a segment."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from garage_batches.batches.segments import SegmentBatch
+from garage_batches.collect.autoreset import Call, Mask
+from garage_batches.collect.info_buffer import InfoBuffer, Omissions
+from garage_batches.collect.step_field import StepField
+from garage_batches.core import arrays
+from garage_batches.core.arrays import Array, Rows, is_tensor, library, nonzero, put, take
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.schema import trusted
+from garage_batches.core.step_type import types_of
+from garage_batches.core.transfer import hand_over
+
+
+class Fields(NamedTuple):
+    """What stays the same from one segment to the next."""
+
+    env_spec: EnvSpec
+    num_envs: int
+    device: Any
+    observations: StepField
+    actions: StepField
+    rewards: StepField
+    omissions: dict[str, Omissions]
+
+
+class StepStorage:
+    """Time-major arrays for `length` calls. The flags are on the host, wherever the rest is.
+
+    It goes on from the latest observations of the storage `after`, and takes over its arrays if
+    they are of the right length. That one stays whole until a call is written to this one.
+
+    Attributes:
+        position: How many storages came before this one.
+        filled: The number of calls held. Later rows may hold anything but flags and infos.
+        from_reset: True where the first observation is that of a reset.
+    """
+
+    observations: list[Array]
+    actions: list[Array]
+    rewards: Array
+    _finals: list[Array]
+
+    def __init__(
+        self, fields: Fields, length: int, from_reset: Mask, after: "StepStorage | None" = None
+    ) -> None:
+        envs, device = fields.num_envs, fields.device
+        self._fields, self.length, self.from_reset = fields, length, from_reset
+        self.position: int = after.position + 1 if after else 0
+        self.filled = self.num_finals = 0
+        self._first = fields.observations.allocate(envs)
+        for first, x in zip(self._first, after.latest() if after else (), strict=False):
+            first[...] = x
+        if after and after.length == length:
+            self.observations, self.actions = after.observations, after.actions
+            self.rewards, self._finals = after.rewards, after._finals
+        else:
+            self.observations = fields.observations.allocate(length + 1, envs)
+            self.actions = fields.actions.allocate(length, envs)
+            (self.rewards,) = fields.rewards.allocate(length, envs)
+            self._finals = fields.observations.allocate(0)
+        self._skipped, self._terminated, self._ended = np.zeros((3, length, envs), bool)
+        self._env_infos = InfoBuffer(length * envs, fields.omissions["env_infos"], device)
+        self._agent_infos = InfoBuffer(length * envs, fields.omissions["agent_infos"], device)
+
+    def latest(self) -> list[Array]:
+        """Views of the observations that the next call starts from."""
+        return [x[self.filled] for x in self.observations] if self.filled else self._first
+
+    def count_ends(self) -> Rows:
+        """How many episodes of each environment have ended here."""
+        counts: Rows = self._ended[: self.filled].sum(0, np.int64)
+        return counts
+
+    def write_finals(self, finals: list[Array], count: int) -> None:
+        """Add `count` final observations of the next call."""
+        start, stop = self.num_finals, self.num_finals + count
+        for i, x in enumerate(finals):
+            if stop > len(self._finals[i]):
+                self._finals[i] = arrays.grown(self._finals[i], stop + stop // 2)
+            self._finals[i][start:stop] = x
+        self.num_finals = stop
+
+    def write_flags_and_infos(self, call: Call, agent_infos: Any) -> None:
+        """Write those of the next call."""
+        t = self.filled
+        if len(call.ends):
+            self._terminated[t] = call.terminated
+            self._ended[t] = call.ended
+        if call.any_fresh:
+            self._skipped[t] = call.skipped
+        if call.infos or call.ending_infos or agent_infos:
+            rows = self._rows_of(t)
+            if call.infos:
+                self._env_infos.write(rows, call.infos, ~call.fresh if call.any_fresh else None)
+            for infos in call.ending_infos:
+                self._env_infos.write(rows, infos, call.ended)
+            if agent_infos:
+                self._agent_infos.write(rows, agent_infos)
+
+    def erase_unfinished(self) -> None:
+        """Undo what was written for a call that does not count."""
+        t = self.filled
+        if t < self.length:
+            self._skipped[t] = self._terminated[t] = self._ended[t] = False
+            self._env_infos.erase(self._rows_of(t))
+            self._agent_infos.erase(self._rows_of(t))
+            self.num_finals = int(np.count_nonzero(self._ended))
+
+    def _rows_of(self, t: int) -> Rows:
+        envs = self._fields.num_envs
+        return np.arange(t * envs, (t + 1) * envs)
+
+    def to_segment(self) -> SegmentBatch[Any, Any, Any]:
+        """A copy of the calls that are held. On a device, the host does not wait for it."""
+        t, (env_spec, envs, device, seen, taken, *_) = self.filled, self._fields
+        valids, step_types = self._valids_and_types()
+        # The finals came in time order, and a segment has them by environment.
+        order = np.argsort(nonzero(self._ended[:t]) % envs, kind="stable")
+        rewards = _by_environment(self.rewards[:t])
+        put(rewards.reshape(-1), nonzero(~valids), arrays.zeros((1,), rewards))
+        for x, first in zip(self.observations, self._first, strict=True):
+            x[0] = first
+
+        def arrange(x: Array) -> Array:
+            return _by_environment(x[: t * envs].reshape(t, envs, *x.shape[1:]))
+
+        observations = [_by_environment(x[: t + 1]) for x in self.observations]
+        fields = {
+            "observations": seen.nest(list(map(_as_text, observations))),
+            "final_observations": seen.nest([_as_text(take(x, order)) for x in self._finals]),
+            "actions": taken.nest([_as_text(_by_environment(x[:t])) for x in self.actions]),
+            "rewards": rewards,
+            "step_types": step_types,
+            "valids": valids,
+            "from_reset": self.from_reset.copy(),
+            "env_infos": self._env_infos.read(arrange, valids),
+            "agent_infos": self._agent_infos.read(arrange, valids),
+        }
+        if device is None:
+            return trusted(SegmentBatch, env_spec, fields)
+        return hand_over(SegmentBatch, env_spec, fields, device)
+
+    def _valids_and_types(self) -> tuple[Array, Array]:
+        skipped, terminated, ended = (
+            x[: self.filled] for x in (self._skipped, self._terminated, self._ended)
+        )
+        first = np.concatenate([self.from_reset[None], ended | skipped])[:-1]
+        types = types_of(terminated, ended, first & ~skipped)
+        return _by_environment(~skipped), _by_environment(types)
+
+
+def _by_environment(x: Array) -> Array:
+    """A new [N, T, ...] array from a [T, N, ...] one."""
+    if is_tensor(x):
+        return x.swapaxes(0, 1).clone(memory_format=library(x).contiguous_format)
+    swapped = np.empty((x.shape[1], x.shape[0], *x.shape[2:]), x.dtype)
+    opaque_rows(swapped, 2)[...] = opaque_rows(x, 2).swapaxes(0, 1)
+    return swapped
+
+
+def opaque_rows(x: Array, leading: int) -> Array:
+    """A view of a C-ordered array with each row as one item, which numpy moves much faster."""
+    size = math.prod(x.shape[leading:])
+    if size < 2 or x.dtype.hasobject:
+        return x
+    return x.reshape(*x.shape[:leading], size).view((np.void, size * x.itemsize))[..., 0]
+
+
+def _as_text(x: Array) -> Array:
+    """Objects as numpy's strings, unless one ends in NUL, which those would drop."""
+    if x.dtype != object or any(text.endswith("\0") for text in x.flat):
+        return x
+    return x.astype(str)
