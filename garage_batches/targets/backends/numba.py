@@ -17,6 +17,9 @@ from garage_batches.targets.recurrence import Recurrence
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+TILE = 1 << 16
+"""About how many entries are formed at once, so that they are still in cache for the sum."""
+
 
 def _compiled(fn: F) -> F:
     # Of fastmath, only fused multiply-add: the rest would assume that there is no NaN.
@@ -30,7 +33,7 @@ def _compiled(fn: F) -> F:
 
 
 def solve(problem: Recurrence) -> Array:
-    """Compute y in two passes over the arrays."""
+    """Compute y in one pass over the arrays."""
     rewards, inner, size = problem.rewards, problem.shape[2], problem.rewards.size
     result: Array = problem.next_values if problem.sparse else np.empty_like(rewards)
     stop = (problem.terminated | problem.truncated).reshape(problem.shape)
@@ -49,21 +52,30 @@ def solve(problem: Recurrence) -> Array:
         real(problem.trace) if problem.add_values else None,
         real(problem.rho_clip),
     )
-    if problem.sparse or problem.add_values:  # these read the next step, which the last ones lack
-        _form_increments(out, 0, size - inner, inner, *terms)
-        _form_increments(out, size - inner, size, 0, *terms)
-    else:
-        _form_increments(out, 0, size, 0, *terms)
-    if problem.trace and inner > 1:
-        _sum_across(out, stop, ratios, problem.trace, problem.c_clip, np.zeros(inner))
-    elif problem.trace and ratios is not None:
-        _sum_weighted(out, stop, ratios, problem.trace, problem.c_clip)
-    elif problem.trace:
-        words = stop[: size - size % LANES].view("<u8")
-        _sum_along(out, stop, words, problem.trace, problem.trace**LANES)
+    # The last steps have no next one to read. The rest go backwards, in tiles of whole blocks.
+    _form_increments(out, size - inner, size, 0, *terms)
+    tile, carries = LANES * inner * max(1, TILE // (LANES * inner)), np.zeros(inner)
+    for first in reversed(range(0, size, tile)):
+        _form_increments(out, first, min(first + tile, size - inner), inner, *terms)
+        if problem.trace:
+            here = slice(first, first + tile)
+            _sum(
+                problem, out[here], stop[here], ratios if ratios is None else ratios[here], carries
+            )
     if problem.valids is not None:
         np.copyto(result, 0, where=~problem.valids)
     return result
+
+
+def _sum(problem: Recurrence, y: Array, stop: Array, ratios: Array | None, carries: Array) -> None:
+    """Turn a tile's x into y. `carries` is the y that follows the tile, and becomes its first."""
+    if len(carries) > 1:
+        _sum_across(y, stop, ratios, problem.trace, problem.c_clip, carries)
+    elif ratios is not None:
+        _sum_weighted(y, stop, ratios, problem.trace, problem.c_clip, carries)
+    else:
+        words = stop[: len(stop) - len(stop) % LANES].view("<u8")
+        _sum_along(y, stop, words, problem.trace, problem.trace**LANES, carries)
 
 
 def _read_only(x: Array | None) -> Array:
@@ -95,18 +107,16 @@ def _form_increments(
     """Write x. The next step is `ahead` entries on, and `trace` is given only to add the values."""
     zero = gamma - gamma
     for i in range(np.uint64(first), np.uint64(end)):
-        following, baseline, later = zero, zero, zero
+        following, baseline, later, stops = zero, zero, zero, stop[i]
         if values is not None:
             baseline, later = values[i], values[i + np.uint64(ahead)]
         if sparse is not None:
-            following = out[i] if stop[i] else later
+            following = _select(stops, out[i], later)
         if next_values is not None:
-            following = next_values[i]
-            if values is None:
-                following = following if stop[i] else zero
+            following = _select(stops | (values is not None), next_values[i], zero)
         if trace is not None:
-            baseline = zero if stop[i] | (trace == 0) else trace * later
-        x = rewards[i] + gamma * (zero if terminated[i] else following) - baseline
+            baseline = _select(stops | (trace == 0), zero, trace * later)
+        x = rewards[i] + gamma * _select(terminated[i], zero, following) - baseline
         if ratios is not None:
             rho = rho_clip if ratios[i] > rho_clip else ratios[i]
             x = zero if rho == 0 else rho * x
@@ -114,12 +124,14 @@ def _form_increments(
 
 
 @_compiled
-def _sum_along(y: Array, stop: Array, words: Array, trace: float, block_trace: float) -> None:
+def _sum_along(
+    y: Array, stop: Array, words: Array, trace: float, block_trace: float, carries: Array
+) -> None:
     """Time is the last axis, and there are no ratios. A word holds the flags of a block of steps.
 
     A block takes one vector step, unless it has a stop before its last step, which is the top byte.
     """
-    carry = 0.0
+    carry = carries[0]
     for t in range(len(y) - 1, len(words) * LANES - 1, -1):
         y[t] = carry = _step(y[t], stop[t], trace, carry)
     for block in range(len(words) - 1, -1, -1):
@@ -132,16 +144,20 @@ def _sum_along(y: Array, stop: Array, words: Array, trace: float, block_trace: f
             for lane in range(LANES):
                 i = np.uint64(start + LANES - 1 - lane)
                 y[i] = carry = _step(y[i], stop[i], trace, carry)
+    carries[0] = carry
 
 
 @_compiled
-def _sum_weighted(y: Array, stop: Array, ratios: Array, trace: float, c_clip: float) -> None:
+def _sum_weighted(
+    y: Array, stop: Array, ratios: Array, trace: float, c_clip: float, carries: Array
+) -> None:
     """Time is the last axis, and each step has a ratio."""
-    carry = 0.0
+    carry = carries[0]
     for t in range(len(y) - 1, -1, -1):
         i = np.uint64(t)
         c = trace * (c_clip if ratios[i] > c_clip else ratios[i])
         y[i] = carry = _step(y[i], stop[i] | (c == 0), c, carry)
+    carries[0] = carry
 
 
 @_compiled
@@ -162,3 +178,9 @@ def _sum_across(
 def _step(x: Any, stops: Any, c: Any, later: Any) -> Any:
     total = x + c * later
     return x if stops else total
+
+
+@_compiled
+def _select(condition: Any, yes: Any, no: Any) -> Any:
+    """Both operands are read before the choice, so the compiler can blend without a branch."""
+    return yes if condition else no

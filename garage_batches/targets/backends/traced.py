@@ -48,7 +48,7 @@ def solve(problem: Recurrence) -> Array:
             inside, apart = (1.0, trace) if trace > LONG_TRACE else (trace, 1.0)
         else:
             inside, apart = (xp.where(trace > LONG_TRACE, *x) for x in ((1, trace), (trace, 1)))
-        y = _scan(y, xp.where(stop, 0, _times(inside, c)), apart, 1)
+        y = _scan(y, xp.where(stop, 0, _times(inside, c)), apart, 1.0)
     if problem.valids is not None:
         y = xp.where(problem.valids, y, 0)
     return y.reshape(shape)
@@ -76,10 +76,11 @@ def _increments(problem: Recurrence, stop: Array) -> Array:
     return x if problem.ratios is None else _times(problem.ratios.clip(max=problem.rho_clip), x)
 
 
-def _scan(x: Array, c: Array, trace: Any, span: int) -> Array:
+def _scan(x: Array, c: Array, trace: Any, span: float) -> Array:
     """Fold each odd step into the even one before it, recurse, and fill in the odd ones.
 
-    Each entry stands for `span` steps, and has the coefficient `c * trace**span`.
+    Each entry stands for `span` steps, and has the coefficient `c * trace**span`. `span` is a
+    float because JAX takes an integer power by squaring, which rounds at every turn.
     """
     xp, (outer, length, inner) = namespace(x), x.shape
     if length == 1:
