@@ -1,34 +1,44 @@
 """GAE on a CUDA device, in float32, with 0.5% of steps ending an episode.
 
-Times are per call, over 100 calls between two synchronisations, so they include Python's share.
-The device copy moves as many bytes as the kernel reads and writes. Launches are counted by torch's
-profiler, for `functional.gae` and for a second call of `gb.gae` on one segment.
+Times are per call, over up to 100 calls between two synchronisations, so they include Python's
+share. TorchRL is the faster of its two versions, less the loop at 1 x 1,000,000. The device copy
+moves as many bytes as the kernel reads and writes. Launches are counted by torch's profiler, for
+`functional.gae` and for a second call of `gb.gae` on one segment.
 """
 
 import functools
 import sys
+import time
 
 import torch
 
 import garage_batches as gb
+from benchmarks import launches, peers
 from benchmarks.harness import Row, best_times, report
 from benchmarks.rollouts import CONSTANTS, as_segment, rollout
-from garage_batches.torch import to_torch
 
-SHAPES = [(64, 2048), (4096, 32), (1000, 1000), (1, 1_000_000), (4096, 128), (8192, 4096)]
+AGAINST_COMPILED, AGAINST_COPY = (4096, 128), (8192, 4096)
+SHAPES = [(64, 2048), (4096, 32), (1000, 1000), (1, 1_000_000), AGAINST_COMPILED, AGAINST_COPY]
 CALLS = 100
 
 
 def device_times(*functions):
-    def repeated(function):
-        for _ in range(CALLS):
+    def repeated(function, calls):
+        start = time.perf_counter()
+        for _ in range(calls):
             function()
         torch.cuda.synchronize()
+        return time.perf_counter() - start
 
-    return [t / CALLS for t in best_times(*[functools.partial(repeated, f) for f in functions])]
+    runs, counts = [], []
+    for function in functions:
+        repeated(function, 1)  # compiles
+        counts.append(max(1, min(CALLS, int(0.1 / repeated(function, 1)))))
+        runs.append(functools.partial(repeated, function, counts[-1]))
+    return [t / calls for t, calls in zip(best_times(*runs), counts, strict=True)]
 
 
-def launches(function):
+def count_launches(function):
     function()
     with torch.profiler.profile() as profile:
         function()
@@ -43,31 +53,38 @@ def device_peak_bytes(function):
     return torch.cuda.max_memory_allocated() - before
 
 
-def measure(shape):
+def measure(shape, device):
     arrays = rollout(*shape)
-    tensors = [torch.tensor(x, device="cuda") for x in arrays]
+    tensors = [torch.tensor(x, device=device) for x in arrays]
     segment, values = as_segment(*arrays)
-    values = {name: torch.tensor(x, device="cuda") for name, x in values.items()}
-    on_segment = functools.partial(gb.gae, to_torch(segment, "cuda"), **values, **CONSTANTS)
+    values = {name: torch.tensor(x, device=device) for name, x in values.items()}
+    on_segment = functools.partial(gb.gae, segment.to(device), **values, **CONSTANTS)
     kernel, plain = (
         functools.partial(gb.functional.gae, *tensors, **CONSTANTS, backend=backend)
         for backend in ("triton", "torch")
     )
+    looped, vectorised = peers.torchrl_gae(*arrays, **CONSTANTS, device=device)
+    torchrl = {"TorchRL, vectorised": vectorised}
+    if shape[1] < 100_000:
+        torchrl["TorchRL, loop"] = looped
     torch.testing.assert_close(kernel(), plain(), rtol=1e-3, atol=1e-3)
+
     work, size = f"CUDA GAE {shape[0]:,} x {shape[1]:,}", tensors[0].nbytes
-    mine, theirs = device_times(kernel, plain)
-    yield Row(work, mine, "torch operations", theirs, None)
+    mine, by_torch, *by_torchrl = device_times(kernel, plain, *torchrl.values())
+    fastest, name = min(zip(by_torchrl, torchrl, strict=True))
+    yield Row(work, mine, name, fastest, 1)
+    yield Row(work, mine, "torch operations", by_torch, None)
     for name, function in (("arrays", kernel), ("segment", on_segment)):
-        yield Row(f"{work}, {name}: launches", launches(function), "one", 1, 2, "")
+        yield Row(f"{work}, {name}: launches", count_launches(function), "one", 1, 2, "")
         yield Row(
             f"{work}, {name}: memory", device_peak_bytes(function), "the result", size, 4, "B"
         )
-    if shape == (8192, 4096):
+    if shape == AGAINST_COPY:
         moved = size + sum(x.nbytes for x in tensors)
-        source, target = torch.empty((2, moved // 2), dtype=torch.uint8, device="cuda")
+        source, target = torch.empty((2, moved // 2), dtype=torch.uint8, device=device)
         mine, theirs = device_times(kernel, lambda: target.copy_(source))
         yield Row(work, mine, "a device copy", theirs, 1.5)
-    if shape == (4096, 128):
+    if shape == AGAINST_COMPILED:
         compiled = torch.compile(gb.functional.gae)
         mine, theirs = device_times(
             kernel, lambda: compiled(*tensors, **CONSTANTS, backend="torch")
@@ -75,9 +92,10 @@ def measure(shape):
         yield Row(work, mine, "torch operations, compiled", theirs, 0.5)
 
 
-def run():
+def run(device="cuda"):
+    yield from launches.host_rows(device)
     for shape in SHAPES:
-        yield from measure(shape)
+        yield from measure(shape, device)
 
 
 if __name__ == "__main__":

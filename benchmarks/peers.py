@@ -1,16 +1,17 @@
 """Other libraries' GAE, each ready to call on data in the layout that suits it best."""
 
 import numpy as np
-import rlox
 import torch
 from torchrl.objectives.value import functional
 
 
-def torchrl_gae(rewards, values, next_values, terminated, truncated, gamma, gae_lambda):
+def torchrl_gae(
+    rewards, values, next_values, terminated, truncated, gamma, gae_lambda, device=None
+):
     """TorchRL's loop and its vectorised form, from [N, T] arrays."""
     arrays = (values, next_values, rewards, terminated | truncated, terminated)
-    tensors = [torch.tensor(x)[..., None] for x in arrays]
-    constants = torch.tensor(gamma), torch.tensor(gae_lambda)
+    tensors = [torch.tensor(x, device=device)[..., None] for x in arrays]
+    constants = torch.tensor(gamma, device=device), torch.tensor(gae_lambda, device=device)
     return [
         lambda estimate=estimate: estimate(*constants, *tensors)[0]
         for estimate in (
@@ -22,6 +23,8 @@ def torchrl_gae(rewards, values, next_values, terminated, truncated, gamma, gae_
 
 def rlox_gae(rewards, values, next_values, terminated, truncated, gamma, gae_lambda):
     """rlox has one done flag, and no bootstrap at a time-out."""
+    import rlox  # only here, since the GPU benchmark runs without it
+
     flat = [x.ravel() for x in (rewards, values, (terminated | truncated).astype(np.float32))]
     last, length = next_values[:, -1].copy(), rewards.shape[1]
     return lambda: rlox.compute_gae_batched_f32(*flat, last, length, gamma, gae_lambda)[0]

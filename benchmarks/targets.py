@@ -4,21 +4,56 @@
 `functional.gae` on [N, T] arrays. The fastest peer is the best of rlox, TorchRL's two versions and
 a loop in the manner of Stable-Baselines3. The two loops over time are left out at 1 x 1,000,000,
 where they take seconds. Memory is the peak during a call, result included, at the worst shape.
+The first call is timed in a new process with an empty cache, after numba has been imported.
 """
 
 import functools
 import itertools
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 
 import numpy as np
 import torch
 
 import garage_batches as gb
-from benchmarks import peers
-from benchmarks.harness import Row, best_times, peak_bytes, report
+from benchmarks import launches, peers
+from benchmarks.harness import Row, best_times, median_round, peak_bytes, report
 from benchmarks.rollouts import CONSTANTS, as_segment, rollout
 
 SHAPES = [(64, 2048), (4096, 32), (1000, 1000), (1, 1_000_000)]
+FIRST_CALL = """
+import time
+import numba
+import numpy as np
+import garage_batches as gb
+from benchmarks.rollouts import CONSTANTS, rollout
+
+@numba.njit
+def loop(rewards, values, next_values, terminated, truncated, gamma, gae_lambda):
+    advantages = np.empty_like(rewards)
+    for row in range(rewards.shape[0]):
+        carry = 0.0
+        for t in range(rewards.shape[1] - 1, -1, -1):
+            following = 0.0 if terminated[row, t] else next_values[row, t]
+            if terminated[row, t] or truncated[row, t]:
+                carry = 0.0
+            delta = rewards[row, t] + gamma * following - values[row, t]
+            advantages[row, t] = carry = delta + gamma * gae_lambda * carry
+    return advantages
+
+arrays, start = rollout(4, 32), time.perf_counter()
+{}(*arrays, **CONSTANTS)
+print(time.perf_counter() - start)
+"""
+
+
+def first_call(function):
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-c", FIRST_CALL.format(function)]
+        return float(subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": cache}))
 
 
 def torch_peak_bytes(function):
@@ -80,6 +115,9 @@ def run():
         yield Row(f"GAE, {name}: geometric mean", mean, "the fastest peers", 1, 0.5, "")
     for name in peaks[0]:
         yield Row(f"GAE, {name}: memory", max(p[name] for p in peaks), "the result", 1, 4, "")
+    rounds = [(first_call("gb.functional.gae"), first_call("loop")) for _ in range(3)]
+    yield median_round("GAE, numba: first call, cold cache", rounds, "a ten-line loop", 5)
+    yield from launches.host_rows("cpu")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,10 @@
 No file is changed: each mutant replaces one function's code in a forked process (POSIX only), and
 meets the tests that reach its lines, recent killers first. Property tests and slow tests are left
 out, so the whole suite kills at least as many. numba kernels run as plain Python.
+
+    python tools/mutate.py                              # everything
+    python tools/mutate.py targets functional.py > log  # some files or folders of the package
+    python tools/mutate.py targets --only log --skip triton --slowest 5  # survivors, more tests
 """
 
 import argparse
@@ -24,21 +28,21 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTS = [
-    "tests/core",
-    "tests/batches",
-    "tests/targets",
-    "tests/laws",
-    "tests/torch/test_convert.py",
+PACKAGE = ROOT / "garage_batches"
+CHECK_TESTS = "tests/core tests/batches tests/laws tests/torch/test_convert.py"
+SOURCES = [  # files, the functions in them to mutate, and the tests to run
+    ("core/values.py core/validate.py core/casts.py core/layout.py", ".*", CHECK_TESTS),
+    ("core/run_index.py core/table.py", ".*", f"{CHECK_TESTS} tests/sampling"),
+    ("batches/constructor.py", ".*", CHECK_TESTS),
+    (
+        "batches/runs.py batches/time_steps.py batches/segments.py",
+        "_sizes|_complete|_check_endings|_misplaced|_shift|_refuse",
+        CHECK_TESTS,
+    ),
+    ("functional.py targets/*.py targets/backends/*.py", ".*", "tests/targets"),
 ]
-TARGETS = {  # files, and the functions in them
-    "core/values.py core/checks.py batches/construction.py functional.py targets/*.py": ".*",
-    "batches/runs.py batches/episodes.py batches/trajectories.py batches/time_steps.py "
-    "batches/segments.py": "_sizes|_complete|_check_endings|_misplaced|_shift|_refuse",
-}
 SPARED = "triton|_compiled|_in_registers"  # what needs a GPU or a compiler, or has run on import
-SLOWEST = 0.1
-HEAVY = "triton|torchrl|compile|machine"  # tests that would pay for large imports in every fork
+HEAVY = "triton|torchrl|compile|machine|jax|long_float32"  # large imports, or long as plain Python
 PAIRS = (
     "Lt:LtE Gt:GtE Eq:NotEq Is:IsNot In:NotIn And:Or Add:Sub Mult:Div FloorDiv:Mod BitAnd:BitOr "
     "min:max any:all argmin:argmax low:high floor:ceiling terminated:truncated rho_clip:c_clip"
@@ -96,16 +100,24 @@ def nodes(node: Any) -> Iterator[Any]:
                 yield from nodes(child)
 
 
-def functions() -> Iterator[tuple[Path, ast.Module, ast.FunctionDef]]:
+def sources(chosen: list[str]) -> Iterator[tuple[Path, str, str]]:
+    """Each file of `SOURCES` that is among these files and folders, with its names and tests."""
+    for globs, names, tests in SOURCES:
+        for path in sorted(path for glob in globs.split() for path in PACKAGE.glob(glob)):
+            if any(path.is_relative_to(PACKAGE / place) for place in chosen):
+                yield path, names, tests
+
+
+def functions(chosen: list[str]) -> Iterator[tuple[Path, ast.Module, ast.FunctionDef]]:
     """The functions and methods to mutate, each with its file and that file's tree."""
-    for globs, names in TARGETS.items():
-        for path in sorted(p for g in globs.split() for p in (ROOT / "garage_batches").glob(g)):
-            tree = ast.parse(path.read_text())
-            for top in tree.body:
-                for node in top.body if isinstance(top, ast.ClassDef) else [top]:
-                    wanted = isinstance(node, ast.FunctionDef) and re.fullmatch(names, node.name)
-                    if wanted and not re.search(SPARED, path.name + node.name):  # type: ignore[attr-defined]
-                        yield path, tree, node  # type: ignore[misc]
+    for path, names, _ in sources(chosen):
+        tree = ast.parse(path.read_text())
+        for top in tree.body:
+            for node in top.body if isinstance(top, ast.ClassDef) else [top]:
+                if not isinstance(node, ast.FunctionDef) or not re.fullmatch(names, node.name):
+                    continue
+                if not re.search(SPARED, path.name + node.name):
+                    yield path, tree, node
 
 
 def change(before: str, after: str) -> str:
@@ -155,7 +167,7 @@ def passes(test: Any) -> bool:
     return not any(report.failed for report in runtestprotocol(test, log=False))
 
 
-def survey(tests: list[Any], files: set[str]) -> tuple[dict[int, Any], list[str]]:
+def survey(tests: list[Any], files: set[str], slowest: float) -> tuple[dict[int, Any], list[str]]:
     """Each quick test's CPU time and the lines of `files` that it reaches, and what they import."""
 
     def trace(frame: Any, *_: Any) -> Any:
@@ -168,7 +180,7 @@ def survey(tests: list[Any], files: set[str]) -> tuple[dict[int, Any], list[str]
         start, lines, loaded = time.process_time(), set[Any](), len(sys.modules)
         if not passes(test):
             print(f"{test.nodeid} fails with no mutation, and is left out.", file=sys.stderr)
-        elif (cost := max(0.002, time.process_time() - start)) < SLOWEST:
+        elif (cost := max(0.002, time.process_time() - start)) < slowest:
             sys.settrace(trace)
             passes(test)
             sys.settrace(None)
@@ -180,17 +192,18 @@ def survey(tests: list[Any], files: set[str]) -> tuple[dict[int, Any], list[str]
 class Mutator:
     """A pytest plugin that runs the collected tests against each mutant."""
 
-    def __init__(self, only: Path | None, seconds: float) -> None:
-        self.only, self.seconds = only and set(only.read_text().splitlines()), seconds
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.seconds = options, options.seconds
+        self.only = options.only and set(options.only.read_text().splitlines())
         self.kills: dict[int | None, float] = {}  # when each test last killed a mutant
 
     def pytest_runtestloop(self, session: Any) -> bool:
         """Print the survivors, then the counts."""
         tests = [t for t in session.items if not getattr(t.obj, "is_hypothesis_test", False)]
-        self.tests = [t for t in tests if not re.search(HEAVY, t.nodeid)]
-        self.targets = list(functions())
+        self.tests = [t for t in tests if not re.search(self.options.skip, t.nodeid)]
+        self.targets = list(functions(self.options.files))
         files = {str(path) for path, _, _ in self.targets}
-        self.reach, imported = forked(survey, self.tests, files, seconds=900)
+        self.reach, imported = forked(survey, self.tests, files, self.options.slowest, seconds=900)
         for module in imported:  # once, and not in every fork
             with contextlib.suppress(ImportError):
                 importlib.import_module(module)
@@ -233,9 +246,7 @@ class Mutator:
                 setattr(node, name, new)
                 after = ast.unparse(statement)
                 label = f"{path.name} {definition.name}: {change(before, after)}"
-                if before != after and (
-                    not self.only or self.only & {path.name, f"survived {label}"}
-                ):
+                if before != after and (not self.only or f"survived {label}" in self.only):
                     limit = 3 + int(3 * self.seconds)
                     killer = forked(self.attempt, self.choose(lines), *mutant, seconds=limit)
                     self.kills[killer] = time.monotonic()
@@ -252,14 +263,20 @@ def work(index: int) -> collections.Counter[str]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tests", nargs="*", default=TESTS)
-    parser.add_argument("--seconds", type=float, default=10, help="of tests for each mutant")
-    parser.add_argument(
-        "--only", type=Path, help="an earlier run's output, or source files' names, one to a line"
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("files", nargs="*", default=["."], help="within garage_batches/")
+    parser.add_argument("--tests", nargs="+", help="in place of those that suit the files")
+    parser.add_argument("--skip", default=HEAVY, help="a pattern of tests to leave out")
+    parser.add_argument("--slowest", type=float, default=0.1, help="seconds that a test may take")
+    parser.add_argument("--seconds", type=float, default=10, help="of tests for each mutant")
+    parser.add_argument("--only", type=Path, help="an earlier run's output: try its survivors")
     options = parser.parse_args()
-    mutator = Mutator(options.only, options.seconds)
+    suited = {test for _, _, tests in sources(options.files) for test in tests.split()}
+    if not suited:
+        parser.error("none of these files is in SOURCES")
+    mutator = Mutator(options)
     os.chdir(ROOT)
     sys.path.insert(0, str(ROOT))
     os.environ |= {"NUMBA_DISABLE_JIT": "1", "OMP_NUM_THREADS": "1"}
@@ -274,7 +291,7 @@ if __name__ == "__main__":
 
     sys.exit(
         pytest.main(
-            [*options.tests, "-qq", "--tb=no", "-s", "-p", "no:cacheprovider"],
+            [*(options.tests or sorted(suited)), "-qq", "--tb=no", "-s", "-p", "no:cacheprovider"],
             [mutator],
         )
     )

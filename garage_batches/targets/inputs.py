@@ -100,23 +100,35 @@ class Placement:
 
     def __init__(self, **arrays: Any) -> None:
         given = [x for x in arrays.values() if hasattr(x, "dtype")]
-        if len({x.device for x in given if is_tensor(x)}) > 1:
+        tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
+        if len({x.device for x in given if isinstance(x, tensor_type)}) > 1:
             found = [f"{name} on {x.device}" for name, x in arrays.items() if is_tensor(x)]
             raise ValueError(f"All tensors must be on one device, but found {', '.join(found)}.")
         first = given[0] if given else np.empty(0)
         if isinstance(first, np.ndarray) and any(map(_is_jax_tracer, given)):
             first = next(filter(is_jax, given))  # a tracer cannot become a numpy array
         self.xp = xp = namespace(first)
-        self.device = first.device if is_tensor(first) else None
+        self.device = first.device if isinstance(first, tensor_type) else None
         self._traced = self.device is not None and is_traced(first)
         floating = _is_floating(first)
         self._dtype_name = "float64" if floating and first.dtype.itemsize > 4 else "float32"
         self._dtype = getattr(xp, self._dtype_name)
         self._result_dtype = first.dtype if floating else self._dtype
         self._bool = xp.bool if self.device else np.bool_
+        self._type = type(first) if self.device else np.ndarray if xp is np else None
+
+    def _is_ready(self, x: Any, dtype: Any, shape: tuple[int, ...]) -> bool:
+        """Whether `x` needs nothing done. It is the usual case, and a GPU waits on this code."""
+        if type(x) is not self._type or self._traced or x.dtype != dtype or x.shape != shape:
+            return False
+        return bool(
+            x.is_contiguous() and not x.requires_grad if self.device else x.flags.c_contiguous
+        )
 
     def floats(self, name: str, x: Any, shape: tuple[int, ...], rule: str = PER_STEP) -> Array:
         """`x` in the working dtype. It must have `shape`, to which it may add a last axis of 1."""
+        if self._is_ready(x, self._dtype, shape):
+            return x
         x = _shaped(name, x, shape, rule)
         if x.dtype != self._dtype:
             # What passes through the host is cast there, where an overflow can be seen.
@@ -126,6 +138,8 @@ class Placement:
 
     def flags(self, name: str, x: Any, shape: tuple[int, ...], rule: str = PER_STEP) -> Array:
         """`x` as bools, true where it is not zero."""
+        if self._is_ready(x, self._bool, shape):
+            return x
         x = _shaped(name, x, shape, rule)
         if x.dtype != self._bool:
             if _is_floating(x) and is_on_host(x):
@@ -180,8 +194,6 @@ def _is_floating(x: Array) -> bool:
 
 
 def _shaped(name: str, x: Any, shape: tuple[int, ...], rule: str) -> Array:
-    if type(x) is np.ndarray and x.shape == shape and x.dtype.kind in "fiub":
-        return x
     if x is None:
         raise BatchError(f"{name} is None, but must be an array of shape {shape}.", name)
     x = as_array(name, x)

@@ -51,9 +51,9 @@ def test_every_estimator_on_every_layout(on_backend, name, shape, axis):
 
 
 def block_size(on_backend):
-    if on_backend.name != "triton":
+    if on_backend.name not in ("numba", "triton"):
         return 64
-    return pytest.importorskip("garage_batches.targets.backends.triton").TILE
+    return pytest.importorskip(f"garage_batches.targets.backends.{on_backend.name}").TILE
 
 
 @pytest.mark.parametrize(("blocks", "extra"), [(1, -1), (1, 0), (1, 1), (2, 2), (5, 3)])

@@ -1,4 +1,4 @@
-"""The estimators against the reference at chosen places: defaults, block edges and extremes."""
+"""The estimators against the reference at chosen places: defaults, tile edges and extremes."""
 
 import numpy as np
 import pytest
@@ -27,10 +27,16 @@ def test_the_default_axis_and_clips_are_those_of_the_reference(backend):
     assert_close(results, estimate(reference, **arguments), np.float64)
 
 
+@pytest.fixture(params=[3, 10, 1000])
+def small_tiles(request, monkeypatch):
+    """Tiles of numba's so small that a few steps span many."""
+    module = pytest.importorskip("garage_batches.targets.backends.numba", exc_type=ImportError)
+    monkeypatch.setattr(module, "TILE", request.param)
+
+
 @pytest.mark.parametrize("end_rate", [0, 0.1])
 @pytest.mark.parametrize(("shape", "axis"), [((3, 23), 1), ((2, 7, 2), 1), ((5, 13), 0)])
-def test_numba_carries_sums_across_blocks(shape, axis, end_rate):
-    pytest.importorskip("numba")
+def test_sums_carry_across_tiles(small_tiles, shape, axis, end_rate):
     arguments = random_arrays(np.random.default_rng(1), shape, np.float64, end_rate)
     arguments |= FACTORS | CLIPS | {"axis": axis}
     results = estimate(gb.functional, backend="numba", **arguments)
@@ -50,8 +56,7 @@ def random_segment(rng, envs=4, length=17):
 
 
 @pytest.mark.parametrize("factors", [FACTORS, FACTORS | CLIPS])
-def test_numba_reads_the_next_values_of_a_batch_across_blocks(factors):
-    pytest.importorskip("numba")
+def test_a_batch_reads_its_next_values_across_tiles(small_tiles, factors):
     rng = np.random.default_rng(2)
     for batch in (segment := random_segment(rng), segment.to_trajectories()):
         arguments = critic(batch, rng)

@@ -63,6 +63,16 @@ def test_long_float32_sums_stay_accurate(on_backend, name, gamma, axis):
     assert_allclose(result.take(0, axis - 2), total, rtol=4e-7 if length == 200 else 3e-6)
 
 
+@pytest.mark.parametrize("backend", ["numpy", "traced"])
+def test_a_discount_near_1_is_not_rounded_to_float32(torch, backend):
+    def returns(rewards, backend=None):
+        return gb.functional.returns_to_go(rewards, flags, flags, gamma=0.9999, backend=backend)
+
+    rewards, flags = torch.ones(1, 20_000), torch.zeros(20_000, dtype=torch.bool)
+    first = torch.vmap(returns)(rewards)[0] if backend == "traced" else returns(rewards[0], backend)
+    assert_allclose(first[0], (1 - 0.9999**20_000) / 0.0001, rtol=2e-6)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
 def test_a_lambda_return_does_not_read_its_own_value(on_backend, axis, bad):

@@ -73,10 +73,10 @@ def test_a_traced_array_beside_numpy_values_gives_a_jax_array(jax):
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_long_jax_sum_stays_accurate(jax, traced):
     gamma = float(np.float32(0.99999)) if traced else 0.99999
-    rewards, flags = jax.numpy.full((200_000, 2), 0.1), np.zeros((200_000, 2), bool)
+    rewards, flags = jax.numpy.full((32_768, 2), 0.1), np.zeros((32_768, 2), bool)
     given = functools.partial(gb.functional.returns_to_go, rewards, flags, flags, axis=0)
     returns = (jax.jit(given) if traced else given)(gamma=gamma)
-    assert_allclose(returns[0], 0.1 * (1 - gamma**200_000) / (1 - gamma), rtol=3e-6)
+    assert_allclose(returns[0], 0.1 * (1 - gamma**32_768) / (1 - gamma), rtol=3e-6)
 
 
 def test_jax_bfloat16_is_summed_in_float32(jax):

@@ -13,19 +13,16 @@ import pytest
 import garage_batches as gb
 from garage_batches.targets import backends
 
-pytest.importorskip("garage_batches.targets.backends.triton", exc_type=ImportError)
+launches = pytest.importorskip("benchmarks.launches", exc_type=ImportError)
 
 
-@pytest.fixture(scope="module")
-def compiled():
+def test_the_kernel_compiles_for_sm_80_and_sm_90_with_64_bit_offsets():
     environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.targets.compile_kernel", "--build"]
-    root = Path(__file__).parents[2]
-    return json.loads(subprocess.check_output(command, env=environment, cwd=root))
-
-
-def test_the_kernel_compiles_for_sm_80_and_sm_90_with_64_bit_offsets(compiled):
-    builds = compiled["builds"]
+    command, root = (
+        [sys.executable, "-m", "tests.targets.compile_kernel"],
+        Path(__file__).parents[2],
+    )
+    builds = json.loads(subprocess.check_output(command, env=environment, cwd=root))
     assert [build["target"] for build in builds] == [".target sm_80", ".target sm_90a"] * 5
     for build in builds:
         assert build["bytes"] > 1000
@@ -35,25 +32,50 @@ def test_the_kernel_compiles_for_sm_80_and_sm_90_with_64_bit_offsets(compiled):
         assert all("xi64>" in step for step in flag_steps)
 
 
-@pytest.mark.parametrize("way", ["episodes", "rows", "time-major"])
-def test_100_lengths_take_at_most_4_compilations(compiled, way):
-    assert 1 <= compiled["compilations"][way] <= 4
+def test_episodes_of_100_lengths_take_at_most_4_compilations():
+    assert len(set(launches.LENGTHS)) == 100
+    assert 1 <= launches.compilations(launches.episode_calls()) <= 4
 
 
-def test_gae_dispatches_one_operation_beside_its_launch(torch, device, triton_backend, monkeypatch):
-    from torch.utils._python_dispatch import TorchDispatchMode
+@pytest.mark.parametrize("axis", [0, 1])
+def test_arrays_of_100_lengths_take_at_most_4_compilations(torch, axis):
+    def call(length):
+        floats = torch.ones((8, length) if axis else (length, 8))
+        gb.functional.gae(*[floats] * 5, axis=axis, **launches.OPTIONS)
 
-    class Log(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            dispatched.append(op.overloadpacket.__name__)
-            return op(*args, **kwargs or {})
+    assert 1 <= launches.compilations(functools.partial(call, n) for n in launches.LENGTHS) <= 4
 
-    dispatched, kernel = [], mock.MagicMock()
-    monkeypatch.setattr(triton_backend, "time_last_kernel", kernel)
-    floats, flags = torch.ones(4, 6, device=device), torch.ones(4, 6, device=device) > 1
-    with Log():
-        gb.functional.gae(*[floats] * 3, flags, flags, gamma=1, gae_lambda=1, backend="triton")
-    assert (dispatched, kernel.__getitem__.call_count) == (["empty_like"], 1)
+
+def test_gae_dispatches_one_operation_beside_its_launch(torch, device):
+    launch, floats = mock.Mock(), torch.ones(4, 6, device=device)
+    arrays = [floats] * 3 + [floats > 1] * 2
+    with launches.catching(launch):
+        names = launches.dispatched(lambda: gb.functional.gae(*arrays, **launches.OPTIONS))
+    assert (names, launch.call_count) == (["empty_like"], 1)
+
+
+def test_the_gpu_benchmark_gives_its_table(torch, device, triton_backend, monkeypatch):
+    gpu = pytest.importorskip("benchmarks.gpu", exc_type=ImportError)
+    tiny = {"SHAPES": [(2, 5), (1, 9)], "AGAINST_COMPILED": (2, 5), "AGAINST_COPY": (1, 9)}
+    for name, value in (
+        tiny | {"CALLS": 1, "best_times": lambda *runs: [f() for f in runs]}
+    ).items():
+        monkeypatch.setattr(gpu, name, value)
+    monkeypatch.setattr(launches, "race", functools.partial(launches.race, rounds=1))
+    monkeypatch.setattr(torch, "compile", lambda function: function)
+    if not torch.cuda.is_available():
+        for name in (
+            "synchronize",
+            "reset_peak_memory_stats",
+            "memory_allocated",
+            "max_memory_allocated",
+        ):
+            monkeypatch.setattr(torch.cuda, name, lambda: 0)
+    rows = list(gpu.run(device))
+    assert all(row.markdown().startswith(f"| {row.work} |") for row in rows)
+    targets = [(row.peer_name.partition(",")[0], row.target) for row in rows]
+    assert targets[:3] == [("a small torch operation", 25), ("one", 25), ("one", 4)]
+    assert (targets.count(("TorchRL", 1)), targets.count(("a device copy", 1.5))) == (2, 1)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +84,7 @@ def test_gae_dispatches_one_operation_beside_its_launch(torch, device, triton_ba
 )
 def test_a_plan_covers_every_step_in_a_grid_that_cuda_allows(shape):
     outer, length, inner = shape
-    plan = sys.modules["garage_batches.targets.backends.triton"].plan(*shape)
+    plan = launches.triton_backend.plan(*shape)
     assert (plan.chunks - 1) * plan.chunk_length < length <= plan.chunks * plan.chunk_length
     assert plan.row_tiles * plan.rows >= outer * inner
     assert plan.chunks <= plan.block

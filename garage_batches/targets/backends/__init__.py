@@ -27,14 +27,15 @@ def solve(problem: Recurrence, backend: Backend | None) -> Array:
     choose("backend", backend, *_CHOICES)
     rewards = problem.rewards
     solver: Callable[[Recurrence], Array]
-    if backend is None and is_jax(rewards):
+    tensor = is_tensor(rewards)
+    if backend is None and not tensor and is_jax(rewards):
         solver, native = traced.solve_in_jax, True
-    elif backend in (None, "torch") and is_tensor(rewards) and is_traced(rewards):
+    elif backend in (None, "torch") and tensor and is_traced(rewards):
         solver, native = traced.solve, True
     else:
         backend = backend or _fastest(problem)
         solver = _load(backend) if backend in ("numba", "triton") else arrays.solve
-        native = is_tensor(rewards) if backend in _ON_TENSORS else type(rewards) is np.ndarray
+        native = tensor if backend in _ON_TENSORS else type(rewards) is np.ndarray
     if 0 in problem.shape:
         return namespace(rewards).empty_like(rewards)
     if native:
@@ -46,7 +47,7 @@ def solve(problem: Recurrence, backend: Backend | None) -> Array:
     elif problem.sparse and is_jax(rewards):  # its view on the host is read-only
         converted["next_values"] = converted["next_values"].copy()
     y = namespace(rewards).asarray(to_host(solver(problem._replace(**converted))))
-    return y.to(rewards.device) if is_tensor(y) else y
+    return y.to(rewards.device) if tensor else y
 
 
 def _fastest(problem: Recurrence) -> Backend:

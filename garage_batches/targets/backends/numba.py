@@ -1,8 +1,11 @@
-"""The recurrence in numba: one loop forms x, and a second turns it into y in place.
+"""The recurrence as one fused numba kernel.
 
-numba compiles a kernel for each mix of arguments that are None, and leaves out the branches that
-those rule out. So a first call compiles only what its estimator needs. Indices are unsigned, which
-spares the test for a negative one. The running sum is float64, whatever the arrays are.
+The kernel walks the flat arrays backwards, in tiles that stay in cache. A loop that the compiler
+can vectorise forms x for a tile, and only then does the carried sum run, always in float64.
+
+numba compiles it for each mix of arguments that are None, without the branches that those rule
+out, so a first call compiles only what its estimator needs. Indices are unsigned, which spares the
+test for a negative one.
 """
 
 from collections.abc import Callable
@@ -17,8 +20,7 @@ from garage_batches.targets.recurrence import Recurrence
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-TILE = 1 << 16
-"""About how many entries are formed at once, so that they are still in cache for the sum."""
+TILE = 1 << 14
 
 
 def _compiled(fn: F) -> F:
@@ -34,48 +36,36 @@ def _compiled(fn: F) -> F:
 
 def solve(problem: Recurrence) -> Array:
     """Compute y in one pass over the arrays."""
-    rewards, inner, size = problem.rewards, problem.shape[2], problem.rewards.size
-    result: Array = problem.next_values if problem.sparse else np.empty_like(rewards)
-    stop = (problem.terminated | problem.truncated).reshape(problem.shape)
-    stop[:, -1] = True
-    out, stop, real = result.ravel(), stop.ravel(), rewards.dtype.type
-    values, ratios = _read_only(problem.values), _read_only(problem.ratios)
-    terms = (
+    rewards, (_, length, inner) = problem.rewards, problem.shape
+    out: Array = problem.next_values if problem.sparse else np.empty_like(rewards)
+    real = rewards.dtype.type
+    unit = LANES if inner == 1 else inner
+    tile = unit * (1 + min(TILE, rewards.size) // unit)
+    stop = np.empty(tile, np.uint8)
+    _solve(
+        out.ravel(),
         _read_only(rewards),
         _read_only(problem.terminated),
-        stop,
-        values,
-        None if problem.sparse else _read_only(problem.next_values),
+        _read_only(problem.truncated),
+        _read_only(problem.values),
+        _read_only(problem.next_values),
+        _read_only(problem.ratios),
         problem.sparse or None,
-        ratios,
+        length,
+        inner,
         real(problem.gamma),
+        problem.trace,
         real(problem.trace) if problem.add_values else None,
         real(problem.rho_clip),
+        problem.c_clip,
+        np.empty(tile, real),
+        stop,
+        stop.view("<u8") if inner == 1 and problem.ratios is None else None,
+        np.zeros(inner) if inner > 1 else None,
     )
-    # The last steps have no next one to read. The rest go backwards, in tiles of whole blocks.
-    _form_increments(out, size - inner, size, 0, *terms)
-    tile, carries = LANES * inner * max(1, TILE // (LANES * inner)), np.zeros(inner)
-    for first in reversed(range(0, size, tile)):
-        _form_increments(out, first, min(first + tile, size - inner), inner, *terms)
-        if problem.trace:
-            here = slice(first, first + tile)
-            _sum(
-                problem, out[here], stop[here], ratios if ratios is None else ratios[here], carries
-            )
     if problem.valids is not None:
-        np.copyto(result, 0, where=~problem.valids)
-    return result
-
-
-def _sum(problem: Recurrence, y: Array, stop: Array, ratios: Array | None, carries: Array) -> None:
-    """Turn a tile's x into y. `carries` is the y that follows the tile, and becomes its first."""
-    if len(carries) > 1:
-        _sum_across(y, stop, ratios, problem.trace, problem.c_clip, carries)
-    elif ratios is not None:
-        _sum_weighted(y, stop, ratios, problem.trace, problem.c_clip, carries)
-    else:
-        words = stop[: len(stop) - len(stop) % LANES].view("<u8")
-        _sum_along(y, stop, words, problem.trace, problem.trace**LANES, carries)
+        np.copyto(out, 0, where=~problem.valids)
+    return out
 
 
 def _read_only(x: Array | None) -> Array:
@@ -88,96 +78,117 @@ def _read_only(x: Array | None) -> Array:
 
 
 @_compiled
-def _form_increments(
+def _solve(
     out: Array,
-    first: int,
-    end: int,
-    ahead: int,
     rewards: Array,
     terminated: Array,
-    stop: Array,
+    truncated: Array,
     values: Array | None,
     next_values: Array | None,
-    sparse: bool | None,
     ratios: Array | None,
+    sparse: bool | None,
+    length: int,
+    inner: int,
     gamma: Any,
-    trace: Any,
+    trace: float,
+    baseline_trace: Any,
     rho_clip: Any,
+    c_clip: float,
+    x: Array,
+    stop: Array,
+    words: Array | None,
+    carries: Array | None,
 ) -> None:
-    """Write x. The next step is `ahead` entries on, and `trace` is given only to add the values."""
-    zero = gamma - gamma
-    for i in range(np.uint64(first), np.uint64(end)):
-        following, baseline, later, stops = zero, zero, zero, stop[i]
-        if values is not None:
-            baseline, later = values[i], values[i + np.uint64(ahead)]
-        if sparse is not None:
-            following = _select(stops, out[i], later)
-        if next_values is not None:
-            following = _select(stops | (values is not None), next_values[i], zero)
-        if trace is not None:
-            baseline = _select(stops | (trace == 0), zero, trace * later)
-        x = rewards[i] + gamma * _select(terminated[i], zero, following) - baseline
-        if ratios is not None:
-            rho = rho_clip if ratios[i] > rho_clip else ratios[i]
-            x = zero if rho == 0 else rho * x
-        out[i] = x
+    """`x` and `stop` hold a tile. `words` views `stop` as one integer for each block of lanes."""
+    zero, carry, period = gamma - gamma, 0.0, length * inner
+    # The very last step is a tile of its own, because it has no next one to read.
+    first, end, ahead = len(out) - inner, len(out), 0
+    while end:
+        start, count = np.uint64(first), np.uint64(end - first)
+        for k in range(count):
+            stop[k] = terminated[start + k] | truncated[start + k]
+        for row_end in range(period - first % period, end - first + 1, period):
+            for j in range(1 if carries is None else inner):
+                stop[np.uint64(row_end - 1 - j)] = 1
+        for k in range(count):
+            i = start + k
+            following, baseline, later = zero, zero, zero
+            if values is not None:
+                baseline, later = values[i], values[i + np.uint64(ahead)]
+            if next_values is not None:
+                following = next_values[i]
+            if sparse is not None or values is None:
+                following = _select(stop[k], following, later)
+            if baseline_trace is not None:
+                baseline = _select(stop[k] | (trace == 0), zero, baseline_trace * later)
+            x[k] = rewards[i] + gamma * _select(terminated[i], zero, following) - baseline
+            if ratios is not None:
+                rho = rho_clip if ratios[i] > rho_clip else ratios[i]
+                x[k] = _select(rho == 0, zero, rho * x[k])
+        if trace == 0:
+            for k in range(count):
+                out[start + k] = x[k]
+        elif carries is not None:
+            _sum_across(out, first, end - first, x, stop, ratios, trace, c_clip, carries)
+        elif words is not None:
+            carry = _sum_in_blocks(out, first, end - first, x, stop, words, trace, carry)
+        elif ratios is not None:
+            for t in range(end - first - 1, -1, -1):
+                i, k = np.uint64(first + t), np.uint64(t)
+                c = trace * (c_clip if ratios[i] > c_clip else ratios[i])
+                out[i] = carry = _select(stop[k] | (c == 0), x[k], x[k] + c * carry)
+        first, end, ahead = (first - 1) // len(x) * len(x), first, inner
 
 
 @_compiled
-def _sum_along(
-    y: Array, stop: Array, words: Array, trace: float, block_trace: float, carries: Array
-) -> None:
-    """Time is the last axis, and there are no ratios. A word holds the flags of a block of steps.
-
-    A block takes one vector step, unless it has a stop before its last step, which is the top byte.
-    """
-    carry = carries[0]
-    for t in range(len(y) - 1, len(words) * LANES - 1, -1):
-        y[t] = carry = _step(y[t], stop[t], trace, carry)
-    for block in range(len(words) - 1, -1, -1):
+def _sum_in_blocks(
+    out: Array,
+    first: int,
+    count: int,
+    x: Array,
+    stop: Array,
+    words: Array,
+    trace: float,
+    carry: float,
+) -> Any:
+    """Time is the last axis and c is constant. Blocks with no stop inside take one vector step."""
+    blocks, squared = count // LANES, trace * trace
+    block_trace = (squared * squared) * (squared * squared)
+    for t in range(count - 1, blocks * LANES - 1, -1):
+        out[first + t] = carry = _select(stop[t], x[t], x[t] + trace * carry)
+    for block in range(blocks - 1, -1, -1):
         flags, start = words[np.uint64(block)], block * LANES
         if not flags:
-            carry = scan_lanes(y, start, trace, carry) + block_trace * carry
-        elif not flags << np.uint64(8):
-            carry = scan_lanes(y, start, trace, 0.0)
+            carry = scan_lanes(out, first + start, x, start, trace, carry) + block_trace * carry
+        elif not flags << np.uint64(8):  # a block's last step is the top byte
+            carry = scan_lanes(out, first + start, x, start, trace, 0.0)
         else:
             for lane in range(LANES):
-                i = np.uint64(start + LANES - 1 - lane)
-                y[i] = carry = _step(y[i], stop[i], trace, carry)
-    carries[0] = carry
-
-
-@_compiled
-def _sum_weighted(
-    y: Array, stop: Array, ratios: Array, trace: float, c_clip: float, carries: Array
-) -> None:
-    """Time is the last axis, and each step has a ratio."""
-    carry = carries[0]
-    for t in range(len(y) - 1, -1, -1):
-        i = np.uint64(t)
-        c = trace * (c_clip if ratios[i] > c_clip else ratios[i])
-        y[i] = carry = _step(y[i], stop[i] | (c == 0), c, carry)
-    carries[0] = carry
+                k = np.uint64(start + LANES - 1 - lane)
+                out[np.uint64(first) + k] = carry = _select(stop[k], x[k], x[k] + trace * carry)
+    return carry
 
 
 @_compiled
 def _sum_across(
-    y: Array, stop: Array, ratios: Array | None, trace: float, c_clip: float, carries: Array
+    out: Array,
+    first: int,
+    count: int,
+    x: Array,
+    stop: Array,
+    ratios: Array | None,
+    trace: float,
+    c_clip: float,
+    carries: Array,
 ) -> None:
     """The next step lies `len(carries)` entries on, so that many entries advance together."""
-    for end in range(len(y), 0, -len(carries)):
+    for end in range(count, 0, -len(carries)):
         start = max(0, end - len(carries))  # without `max`, LLVM leaves the loop below scalar
         for j in range(np.uint64(len(carries))):
-            i, c = np.uint64(start) + j, trace
+            i, k, c = np.uint64(first + start) + j, np.uint64(start) + j, trace
             if ratios is not None:
                 c *= c_clip if ratios[i] > c_clip else ratios[i]
-            y[i] = carries[j] = _step(y[i], stop[i] | (c == 0), c, carries[j])
-
-
-@_compiled
-def _step(x: Any, stops: Any, c: Any, later: Any) -> Any:
-    total = x + c * later
-    return x if stops else total
+            out[i] = carries[j] = _select(stop[k] | (c == 0), x[k], x[k] + c * carries[j])
 
 
 @_compiled

@@ -16,25 +16,28 @@ numba = require("numba", "fast")
 LANES = 8
 
 
-def _in_python(y: Array, start: Any, c: Any, carry: Any) -> Any:
-    """Do `y[t] += c * y[t+1]` for the eight steps from `start`, with `carry` as the y after them.
+def _in_python(y: Array, y_start: Any, x: Array, x_start: Any, c: Any, carry: Any) -> Any:
+    """Set y[t] = x[t] + c * y[t+1] for eight steps, with `carry` as the y that follows them.
 
     Returns what the earliest would be with no carry.
     """
     own = 0.0
-    for t in reversed(range(start, start + LANES)):
-        own = y[t] + c * own
-        carry = y[t] = y[t] + c * carry
+    for t in reversed(range(LANES)):
+        own = x[x_start + t] + c * own
+        carry = y[y_start + t] = x[x_start + t] + c * carry
     return own
 
 
-def _in_registers(_: Any, y: Any, start: Any, c: Any, carry: Any) -> Any:
+def _in_registers(_: Any, y: Any, y_start: Any, x: Any, x_start: Any, c: Any, carry: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, start, c, carry = arguments
+        c, carry = arguments[4:]
         vector = ir.VectorType(c.type, LANES)
         zeros, align = ir.Constant(vector, None), y.dtype.bitwidth // 8
-        data = context.make_array(y)(context, builder, array).data
-        address = builder.bitcast(builder.gep(data, [start]), vector.as_pointer())
+
+        def address(which: int) -> Any:
+            array, start = arguments[which : which + 2]
+            data = context.make_array(signature.args[which])(context, builder, array).data
+            return builder.bitcast(builder.gep(data, [start]), vector.as_pointer())
 
         def pack(values: list[Any]) -> Any:
             packed = zeros
@@ -48,16 +51,16 @@ def _in_registers(_: Any, y: Any, start: Any, c: Any, carry: Any) -> Any:
         powers = [c]
         while len(powers) < LANES:
             powers.append(builder.fmul(powers[-1], c))
-        sums = builder.load(address, align=align)
+        sums = builder.load(address(2), align=align)
         for shift in (1, 2, 4):
             lanes = ir.VectorType(ir.IntType(32), LANES)([*range(shift, shift + LANES)])
             later = builder.shuffle_vector(sums, zeros, lanes)
             sums = add_product(sums, pack([powers[shift - 1]] * LANES), later)
         result = add_product(sums, pack(powers[::-1]), pack([carry] * LANES))
-        builder.store(result, address, align=align)
+        builder.store(result, address(0), align=align)
         return builder.extract_element(sums, ir.IntType(32)(0))
 
-    return y.dtype(y, start, y.dtype, y.dtype), generate
+    return y.dtype(y, y_start, x, x_start, y.dtype, y.dtype), generate
 
 
 scan_lanes = _in_python if numba.config.DISABLE_JIT else extending.intrinsic(_in_registers)
