@@ -47,12 +47,13 @@ def catching(launch):
 
 @contextlib.contextmanager
 def specialisations():
-    """A set that gets each distinct compilation that the block's launches ask for."""
-    found, backend = set(), make_backend(GPUTarget("cuda", 90, 32))
+    """A dict whose values are each distinct kernel and specialisation that the block launches."""
+    found, backend = {}, make_backend(GPUTarget("cuda", 90, 32))
 
     def launch(kernel, *args, **kwargs):
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-        found.add((kernel, tuple(bind(*args, **kwargs)[1])))
+        arguments = tuple(bind(*args, **kwargs)[1])
+        found[id(kernel), arguments] = kernel, arguments
 
     with catching(launch):
         yield found

@@ -23,7 +23,7 @@ def builds():
         gb.functional.vtrace(*[x.double()] * 6, axis=0, **options)
         gb.functional.lambda_returns(*[x] * 5, td_lambda=1, **options)
         gb.functional.returns_to_go(*[x.new_empty(2**31 + 5)] * 3, **options)
-    for kernel, arguments in found:
+    for kernel, arguments in found.values():
         named = dict(zip(kernel.arg_names, arguments, strict=True))
         signature = {name: kind for name, (kind, _) in named.items()}
         constants = {name: x for name, (kind, x) in named.items() if kind == "constexpr"}

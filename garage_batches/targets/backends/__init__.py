@@ -99,6 +99,7 @@ def triton_is_trusted(device: Any, dtype: Any, long_trace: bool) -> bool:
     tile = importlib.import_module("garage_batches.targets.backends.triton").TILE
     generator = torch.Generator().manual_seed(0)  # leaves the caller's random stream alone
     trace = 0.998 if long_trace else 0.99
+    got, wanted = [], []
     try:
         # Short rows, one row long enough to be cut into chunks, and a time-major array.
         for shape in ((5, 19, 1), (1, 5 * tile + 3, 1), (1, 37, 3)):
@@ -106,8 +107,9 @@ def triton_is_trusted(device: Any, dtype: Any, long_trace: bool) -> bool:
             problem = Recurrence(shape, draws[0], *(draws[3:] < 2 / shape[1]), *draws[1:3])
             problem = problem._replace(gamma=0.999, trace=trace)
             moved = {name: to_device(x.numpy(), device) for name, x in problem.arrays().items()}
-            got = _load("triton")(problem._replace(**moved))
-            torch.testing.assert_close(got.cpu(), arrays.solve(problem), rtol=1e-3, atol=1e-3)
+            got.append(_load("triton")(problem._replace(**moved)).ravel())
+            wanted.append(arrays.solve(problem).ravel())
+        torch.testing.assert_close(torch.cat(got).cpu(), torch.cat(wanted), rtol=1e-3, atol=1e-3)
     except Exception as error:  # a missing compiler or driver fails in many ways
         warn(
             f"Triton failed its check on {device}, so torch serves instead: {error}", RuntimeWarning
