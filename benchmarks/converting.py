@@ -5,10 +5,14 @@ an episode) is converted to each format in turn, each from the one before, and e
 Every command is a process of its own. Its figure is its peak resident memory as the system reports
 it, with the interpreter and any mapped pages included.
 
-The file has 0.3 GB. `--gigabytes 10` is the full size, and needs 25 GB in the temporary folder.
+Then a file of three very long episodes is converted in the same way. Those figures are what the
+peak exceeds that for a tiny file by, against the size of one episode.
+
+The first file has 0.3 GB. `--gigabytes 10` is the full size, and needs 25 GB of temporary space.
 """
 
 import argparse
+import concurrent.futures
 import os
 import shutil
 import subprocess
@@ -23,6 +27,7 @@ from benchmarks.harness import Row, report
 
 _ROW_BYTES = 4 * (17 + 17 + 6 + 1) + 2
 _BLOCK = 100_000
+_CHAIN = ("parquet", "parquet", "minari", "parquet", "dataset", "parquet", "d4rl")
 
 
 def write_source(path, gigabytes):
@@ -57,6 +62,40 @@ def peak(rows, *arguments):
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def write_long_episodes(path, steps):
+    """Three episodes of 64 x 64 colour images. Gives the bytes of one."""
+    rng = np.random.default_rng(0)
+    seen = rng.integers(0, 256, (3, steps + 1, 64, 64, 3), np.uint8)
+    with h5py.File(path, "w") as file:
+        file["observations"] = seen[:, :-1].reshape(-1, 64, 64, 3)
+        file["next_observations"] = seen[:, 1:].reshape(-1, 64, 64, 3)
+        file["actions"] = file["rewards"] = np.zeros(3 * steps, np.float32)
+        file["terminals"] = np.arange(3 * steps) % steps == steps - 1
+    return seen[0].nbytes
+
+
+def long_episode_peaks(steps):
+    """The peak of each conversion in a chain, and the bytes of an episode."""
+    peaks = {}
+    with tempfile.TemporaryDirectory() as folder:
+        source, name = Path(folder, "source"), "d4rl"
+        # In a process of its own, since a child's peak counts from its parent's size.
+        with concurrent.futures.ProcessPoolExecutor(1) as pool:
+            size = pool.submit(write_long_episodes, source, steps).result()
+        for index, format in enumerate(_CHAIN):
+            out = Path(folder, str(index))
+            peaks[f"{name} to {format}"] = peak(3 * steps, "convert", source, out, "--to", format)
+            shutil.rmtree(source) if source.is_dir() else source.unlink()
+            source, name = out, format
+    return peaks, size
+
+
+def long_episodes():
+    (tiny, _), (peaks, size) = long_episode_peaks(2), long_episode_peaks(10_000)
+    for work, most in peaks.items():
+        yield Row(f"Memory, long episodes: {work}", most - tiny[work], "an episode", size, 4, "B")
+
+
 def run(gigabytes=0.3):
     with tempfile.TemporaryDirectory() as folder:
         source, name = Path(folder, "source"), "d4rl"
@@ -71,6 +110,7 @@ def run(gigabytes=0.3):
                 yield Row(f"Peak memory: {work}", peak(rows, *arguments), "the limit", 1e9, 1, "B")
             shutil.rmtree(source) if source.is_dir() else source.unlink()
             source, name = out, format
+    yield from long_episodes()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Arrow arrays as numpy arrays and back, and Parquet files as nests of columns."""
 
+import bisect
 import contextlib
 import functools
 import itertools
@@ -79,37 +80,59 @@ def to_arrow(name: str, x: NDArray[Any]) -> tuple[Any, Any]:
     return pa.field(name, array.type, metadata={"shape": shape} if shape else None), array
 
 
-def open_parquet(path: Path, stack: contextlib.ExitStack) -> Any:
-    """A local file, read a little at a time and checked against the checksums that it has."""
-    file = stack.enter_context(require("pyarrow", "parquet").OSFile(str(path)))
-    options = {"buffer_size": 1 << 16, "pre_buffer": False, "page_checksum_verification": True}
-    return require("pyarrow.parquet", "parquet").ParquetFile(file, **options)
+class Parquet:
+    """A local Parquet file, read a little at a time and checked against the checksums it has.
 
+    Attributes:
+        schema: Its arrow schema.
+        offsets: The first row of each row group, then the number of rows.
+    """
 
-def parquet_columns(file: Any) -> dict[str, Nest]:
-    """The columns of an open Parquet file by name. A struct is a dict of them."""
-    metadata = file.metadata
-    sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-    offsets = [0, *itertools.accumulate(sizes)]
-    if offsets[-1] != metadata.num_rows:
-        raise StorageError(f"It claims {metadata.num_rows:,} rows, but holds {offsets[-1]:,}.")
-    pa, columns = require("pyarrow", "parquet"), {}
-    for field in file.schema_arrow:
-        sample = next(file.iter_batches(1, columns=[field.name], use_threads=False), None)
-        first = from_arrow(sample[field.name] if sample else pa.nulls(0, field.type), field)
-        column = functools.partial(_Column, file, offsets, field)
-        columns[field.name] = map_with_paths(column, first)
-    return columns
+    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+        self._pa = require("pyarrow", "parquet")
+        self._open = functools.partial(
+            require("pyarrow.parquet", "parquet").ParquetFile,
+            stack.enter_context(self._pa.OSFile(str(path))),
+            buffer_size=1 << 16,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        self._file = self._open()
+        self.schema, footer = self._file.schema_arrow, self._file.metadata
+        sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+        self.offsets = [0, *itertools.accumulate(sizes)]
+        if sum(sizes) != footer.num_rows:
+            raise StorageError(f"It claims {footer.num_rows:,} rows, but holds {sum(sizes):,}.")
+
+    def read(self) -> Any:
+        """The whole arrow table."""
+        return self._file.read()
+
+    def columns(self) -> dict[str, Nest]:
+        """Its columns by name. A struct is a dict of them."""
+        columns = {}
+        for field in self.schema:
+            sample = next(self._file.iter_batches(1, None, [field.name], use_threads=False), None)
+            first = sample[field.name] if sample else self._pa.nulls(0, field.type)
+            column = functools.partial(_Column, self, field)
+            columns[field.name] = map_with_paths(column, from_arrow(first, field))
+        return columns
+
+    def blocks(self, field: Any, group: int, rows: int) -> Iterator[Nest]:
+        """One column from the start of a row group on, so many rows at a time."""
+        # A file object has one batch size for all its iterators, so each needs its own.
+        file = self._open(metadata=self._file.metadata)
+        groups = range(group, len(self.offsets) - 1)
+        for batch in file.iter_batches(rows, groups, [field.name], use_threads=False):
+            yield from_arrow(batch[field.name], field)
 
 
 class _Column(FileColumn):
     """Reads on from where it stopped, or else from the start of a row group."""
 
-    def __init__(
-        self, file: Any, offsets: list[int], field: Any, path: KeyPath, first: NDArray[Any]
-    ) -> None:
-        self._file, self._offsets, self._field, self._path = file, offsets, field, path
-        self.shape = (offsets[-1], *first.shape[1:])
+    def __init__(self, file: Parquet, field: Any, path: KeyPath, first: NDArray[Any]) -> None:
+        self._file, self._field, self._path = file, field, path
+        self.shape = (file.offsets[-1], *first.shape[1:])
         self.dtype = np.dtype(str) if first.dtype.kind == "U" else first.dtype
         self._blocks: Iterator[NDArray[Any]] = iter(())
         self._start, self._block = -1, first[:0]
@@ -132,10 +155,11 @@ class _Column(FileColumn):
         return x
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[slice, NDArray[Any]]]:
-        group = int(np.searchsorted(self._offsets, start, "right")) - 1
-        if not self._offsets[group] <= self._start + len(self._block) or self._start > start:
+        group = bisect.bisect(self._file.offsets, start) - 1
+        first = self._file.offsets[group]
+        if start < self._start or self._start + len(self._block) < first:
             self._blocks = self._blocks_from(group)
-            self._start, self._block = self._offsets[group], self._block[:0]
+            self._start, self._block = first, self._block[:0]
         row = start
         while row < stop:
             piece = self._block[row - self._start : stop - self._start]
@@ -149,9 +173,7 @@ class _Column(FileColumn):
             self._start, self._block = self._start + len(self._block), block
 
     def _blocks_from(self, group: int) -> Iterator[NDArray[Any]]:
-        name, groups = self._field.name, range(group, len(self._offsets) - 1)
-        for batch in self._file.iter_batches(block_rows(self), groups, [name], use_threads=False):
-            nest = from_arrow(batch[name], self._field)
+        for nest in self._file.blocks(self._field, group, block_rows(self)):
             yield functools.reduce(operator.getitem, self._path, nest)
 
     def _is_regular(self, block: NDArray[Any]) -> bool:

@@ -164,7 +164,7 @@ def _arrow_episode(folder: Path, storage: str) -> dict[str, Nest]:
         while (path := folder / f"part-{len(files)}.{storage}").is_file():
             with as_storage_error(path):
                 files.append(
-                    arrow.open_parquet(path, stack).read()
+                    arrow.Parquet(path, stack).read()
                     if storage == "parquet"
                     else pa.ipc.open_file(stack.enter_context(pa.OSFile(str(path)))).read_all()
                 )

@@ -45,10 +45,10 @@ _TAG = b"garage_batches footer crc32"
 
 def _open(location: Location, _: Options) -> Source:
     """A file that we wrote, or that another program has filtered and saved again."""
-    file = arrow.open_parquet(location.path, location.stack)
+    file = arrow.Parquet(location.path, location.stack)
     _check_footer(location.path)
-    own = json.loads((file.schema_arrow.metadata or {}).get(OWN.encode(), "{}"))
-    named = arrow.parquet_columns(file)
+    own = json.loads((file.schema.metadata or {}).get(OWN.encode(), "{}"))
+    named = file.columns()
     for empty in own.get("empty", ()):
         if not any(f"{name}/".startswith(f"{empty}/") for name in named):
             named[empty] = {}

@@ -48,8 +48,11 @@ def infer_spec(source: Source) -> EnvSpec:
                 return spaces.Discrete(last - start + 1, start=start)
         return _widest_box(nest, place(name, path))
 
-    known, names = source.spaces, ("observations", "actions")
-    return EnvSpec(*(known[n] if n in known else space(first.stored[n], n) for n in names))
+    seen, acted = (
+        source.spaces[name] if name in source.spaces else space(first.stored[name], name)
+        for name in ("observations", "actions")
+    )
+    return EnvSpec(seen, acted)
 
 
 def _widest_box(column: Column, where: str) -> Any:

@@ -17,7 +17,6 @@ from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.layout import RowType, conform, union
 from garage_batches.core.nest import Nest, map_leaves, map_with_paths
 from garage_batches.core.schema import Field, contents, schema, trusted
-from garage_batches.core.types import ActT, ArrayT, ObsT
 from garage_batches.formats import dataset
 from garage_batches.formats.errors import check_interrupt, interruptible
 from garage_batches.formats.registry import FORMATS, writable
@@ -28,9 +27,9 @@ _Batches = Iterable[TrajectoryBatch[Any, Any]]
 
 
 def write(
-    batch: TrajectoryBatch[ObsT, ActT, ArrayT]
-    | EpisodeBatch[ObsT, ActT, ArrayT]
-    | SegmentBatch[ObsT, ActT, ArrayT],
+    batch: TrajectoryBatch[Any, Any, Any]
+    | EpisodeBatch[Any, Any, Any]
+    | SegmentBatch[Any, Any, Any],
     path: PathLike,
     *,
     format: str,

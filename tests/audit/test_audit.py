@@ -95,3 +95,13 @@ def test_places_beyond_the_limit_are_only_counted():
     finding = Finding("error", "nan", "NaN.", np.zeros((MAX_PLACES - 1, 3), np.int64))
     (merged,) = Findings([finding] * 3)
     assert (merged.count, len(merged.places)) == (3 * MAX_PLACES - 3, MAX_PLACES)
+
+
+def test_findings_are_one_by_their_kind_field_and_path_whatever_their_words():
+    at = np.zeros((1, 3), np.int64)
+    findings = Findings(
+        Finding("error", "lengths", message, at, "observations", path)
+        for message, path in [("3 found.", ("a",)), ("3 found.", ("b",)), ("4 found.", ("a",))]
+    )
+    merged = [(f.path, f.message, f.count) for f in findings]
+    assert merged == [(("a",), "3 found.", 2), (("b",), "3 found.", 1)]

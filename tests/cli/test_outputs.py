@@ -134,3 +134,39 @@ def test_a_format_that_cannot_hold_the_spaces_fails_at_once(run, tmp_path):
     status, _, err = run("collect Blackjack-v1 --episodes 999999999 --out a.hdf5")
     assert (status, list(tmp_path.iterdir())) == (1, [])
     assert "not a Tuple" in err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "convert a.npz s3://bucket/run",
+        "convert s3://bucket/run out",
+        "collect CartPole-v1 --episodes 1 --out s3://bucket/run",
+        "info a.npz --plot s3://bucket/a.png",
+    ],
+)
+def test_a_url_is_refused(run, tmp_path, line):
+    d4rl(tmp_path / "a.npz", [0], [1], [0])
+    status, _, err = run(line)
+    assert (status, "is a URL" in err) == (1, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
+
+
+KILLED = """
+import os, sys
+from garage_batches import cli, DatasetWriter
+DatasetWriter.append = lambda *_: os._exit(9)
+cli.main(sys.argv[1:])
+"""
+
+
+def test_an_empty_folder_is_filled_in_place_even_after_a_killed_run(run, tmp_path):
+    d4rl(tmp_path / "a.npz", [0], [1], [0])
+    (out := tmp_path / "out").mkdir(0o700)
+    before = out.stat()
+    assert subprocess.run([sys.executable, "-c", KILLED, "convert", "a.npz", "out"]).returncode == 9
+    assert list(tmp_path.rglob(".garage_batches-*"))
+    assert run("convert a.npz out")[0] == 0
+    assert not list(tmp_path.rglob(".garage_batches-*"))
+    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert seen(gb.load(out)) == [[0, 1]]

@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
+from garage_batches.core.run_index import Ending
+from garage_batches.formats.parts import make_part
+from garage_batches.formats.registry import FORMATS
+from garage_batches.formats.source import Format, Source
 from tests.builders import two_episodes
-from tests.formats.files import d4rl, minari_set
+from tests.formats.files import d4rl, minari_set, seen
 
 
 @pytest.fixture
@@ -134,3 +138,48 @@ def test_progress_needs_a_terminal_and_tqdm(run, saved, monkeypatch):
     assert "0/2" in run("check two")[2]
     monkeypatch.setitem(sys.modules, "tqdm", None)
     assert run("check two")[::2] == (0, "")
+
+
+def test_a_remedy_is_named_only_where_it_works(run, tmp_path):
+    d4rl(tmp_path / "a.npz", range(6), range(1, 7), [2, 3], [5])
+    assert "read the file with --ends timeouts." in run("check a.npz")[1]
+    assert "with ends='timeouts'." in run("check a.npz --json")[1]
+    assert "--ends" not in run("check a.npz --ends timeouts")[1]
+    d4rl(tmp_path / "b.npz", range(6), terminals=[2, 3])
+    keys = {"timeouts": None, "episode_terminals": [0, 0, 0, 1, 0, 1], "version": "1.0"}
+    d4rl(tmp_path / "c.npz", range(6), terminals=[2, 3], **keys)
+    for name in ("b.npz", "c.npz"):
+        out = run(f"check {name}")[1]
+        assert ("[terminal-run]" in out, "--ends" in out) == (True, False)
+
+
+@pytest.mark.parametrize("terminals", [[], [7]])
+def test_wrong_time_outs_can_be_passed_over_only_if_there_are_terminals(run, tmp_path, terminals):
+    d4rl(tmp_path / "a.npz", range(8), range(1, 9), terminals, [3])
+    out = run("check a.npz")[1]
+    assert ("[timeout-carries-on]" in out, "--ends terminals" in out) == (True, bool(terminals))
+
+
+def test_a_name_that_looks_like_an_argument_is_shown_as_it_is(run, tmp_path):
+    d4rl(tmp_path / "ends='x'.npz", [0], [1], [0])
+    assert run("check ends='x'.npz")[1].startswith("ends='x'.npz: ")
+
+
+def test_a_new_format_needs_only_its_record(run, tmp_path, monkeypatch):
+    def open_numbers(location, _):
+        x = np.loadtxt(location.path)
+        columns = {"observations": x, "actions": x[1:], "rewards": x[1:]}
+        lengths, endings = np.array([len(x) - 1]), np.array([Ending.TIMED_OUT])
+        return Source.of(make_part(lengths, endings, columns, extra_rows={"observations": "last"}))
+
+    def write_numbers(export):
+        np.savetxt(export.path, seen(next(iter(export.batches)))[0], header="numbers")
+
+    def detect(location):
+        return location.start.startswith(b"# numbers")
+
+    format = Format("numbers", detect, open_numbers, write_numbers, suffixes=(".txt",))
+    monkeypatch.setitem(FORMATS, "numbers", format)
+    gb.write(two_episodes()[0], "a", format="numbers")
+    assert run("convert a b.txt --format numbers")[1].endswith("4 steps as numbers\n")
+    assert seen(gb.read("b.txt")) == [[1, 2, 3, 4, 5]]

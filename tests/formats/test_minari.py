@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -191,3 +192,44 @@ def test_early_sets_keep_their_metadata_in_the_hdf5_file(tmp_path, h5py):
 def test_bad_metadata_is_named(tmp_path, change):
     with pytest.raises(gb.StorageError, match=r"metadata\.json"):
         gb.read(minari_set(tmp_path, {}, **change))
+
+
+@pytest.mark.parametrize("infos", [False, True])
+def test_torchrl_loads_what_is_written(minari, tmp_path, monkeypatch, infos):
+    datasets = pytest.importorskip("torchrl.data.datasets")
+    # TorchRL 0.15 ends by storing zeros of the right shapes, even for Minari's own data sets.
+    tensordict = pytest.importorskip("tensordict").TensorDict
+    monkeypatch.setattr(tensordict, "memmap_like", tensordict.memmap)
+    env = gymnasium.make("CartPole-v1")
+    batch = gb.Collector(env, lambda _: 0, seed=0).episodes(3)
+    if infos:
+        numbers = np.arange(batch.num_steps)
+        batch = batch.evolve(
+            env_infos={"x": numbers}, agent_infos={"y": numbers}, episode_infos={"z": np.arange(3)}
+        )
+    gb.write(batch, tmp_path / "lab/pole-v0", format="minari")
+    steps = datasets.MinariExperienceReplay(
+        "lab/pole-v0", 4, root=tmp_path / "torchrl", download=False, load_from_local_minari=True
+    )[:]
+    assert np.array_equal(steps["observation"], batch.observations)
+    assert np.array_equal(steps["next", "observation"], batch.next_observations)
+    assert np.array_equal(steps["next", "terminated"][:, 0], batch.terminals)
+    if infos:
+        assert np.array_equal(steps["next", "info", "x"], numbers)
+    assert gb.read("lab/pole-v0") == batch.to_trajectories()
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3), (44,), (49,), (50, 44, 51)])
+def test_info_shapes_that_early_minari_wrote_as_bytes(minari, tmp_path, shape):
+    pa = pytest.importorskip("pyarrow")
+    x = np.arange(3 * np.prod(shape, dtype=int)).reshape(3, *shape)
+    record(minari, tmp_path, "arrow", spaces.Discrete(2), np.zeros(3, int), 2, {"x": x})
+    for part in tmp_path.glob("*/part-0.arrow"):
+        table = pa.ipc.open_file(part.read_bytes()).read_all()
+        values = table["infos"].combine_chunks().field("x")
+        field = pa.field("x", values.type, metadata={"shape": bytes(shape)})
+        infos = pa.StructArray.from_arrays([values], fields=[field])
+        table = table.drop_columns(["infos"]).append_column("infos", infos)
+        with pa.ipc.new_file(part, table.schema) as writer:
+            writer.write_table(table)
+    assert np.array_equal(gb.read(tmp_path)[0].env_infos["x"], x[1:])

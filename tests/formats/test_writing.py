@@ -174,3 +174,48 @@ def test_what_a_format_cannot_hold_is_refused(tmp_path):
     with pytest.raises(ValueError, match="'minari', 'd4rl', 'parquet'"):
         gb.write(batch, tmp_path / "a", format="csv")
     assert_round_trip(batch.to_trajectories(), tmp_path / "a", "parquet")
+
+
+def test_an_episode_info_that_minaris_row_would_round_is_not_put_there(tmp_path, h5py):
+    batch = two_episodes(env_infos={"x": np.ones(7)}, episode_infos={"x": [2**62 + 1, 3]})
+    assert_round_trip(batch.to_trajectories(), tmp_path, "minari")
+    with h5py.File(tmp_path / "data/main_data.hdf5") as file:
+        assert [file[f"episode_{i}/infos/x"][0] for i in range(2)] == [0, 3]
+
+
+@formats
+def test_final_observations_of_a_wider_dtype_stay_exact(tmp_path, format):
+    spec = gb.EnvSpec(spaces.Box(-np.inf, np.inf, (), np.float64), spaces.Discrete(2))
+    batch = two_episodes().evolve(
+        env_spec=spec,
+        observations=np.arange(7, dtype=np.float32),
+        last_observations=np.array([0.1, 1e300]),
+    )
+    gb.write(batch, tmp_path / "out", format=format)
+    assert seen(gb.read(tmp_path / "out")) == [[0, 1, 2, 3, 0.1], [4, 5, 6, 1e300]]
+
+
+@pytest.mark.parametrize("format", ["d4rl", "parquet"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_stream_whose_values_fit_no_one_dtype_says_so(tmp_path, format, order):
+    parts = [runs([[0, 1]], [TIMEOUT], env_infos={"x": [x]}) for x in (2**62 + 1, 0.5)][::order]
+    with pytest.warns(gb.DataWarning, match=r"env_infos\['x'\]"):
+        write_stream(lambda: parts, SCALAR_SPEC, tmp_path / "out", format)
+
+
+@formats
+def test_a_url_is_refused(tmp_path, monkeypatch, format):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(gb.StorageError, match="is a URL"):
+        gb.write(two_episodes(), "s3://bucket/run", format=format)
+    with pytest.raises(gb.StorageError, match="is a URL"):
+        gb.read("s3://bucket/run", format=format)
+    assert not list(tmp_path.iterdir())
+
+
+@formats
+def test_what_was_at_the_path_keeps_its_mode(tmp_path, format):
+    path, mode = tmp_path / "out", 0o700 if format == "minari" else 0o600
+    path.mkdir(mode) if format == "minari" else path.touch(mode)
+    assert_round_trip(two_episodes().to_trajectories(), path, format)
+    assert path.stat().st_mode & 0o777 == mode
