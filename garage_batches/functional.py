@@ -14,8 +14,9 @@ from garage_batches.core.types import ArrayLike
 from garage_batches.targets import estimators
 from garage_batches.targets.backends import Backend
 from garage_batches.targets.estimators import VTrace, discounted_sum
-from garage_batches.targets.inputs import Numbers, ResultT, factor
+from garage_batches.targets.inputs import factor
 from garage_batches.targets.problems import from_arrays
+from garage_batches.targets.types import Numbers, ResultT
 
 __all__ = ["bootstrapped_returns", "gae", "lambda_returns", "returns_to_go", "td_errors", "vtrace"]
 

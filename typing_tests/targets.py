@@ -31,6 +31,10 @@ def on_batches(
     gb.gae(runs, values, gamma=1)  # type: ignore[call-arg]
 
 
+def jax_values_beside_a_batch(runs: gb.EpisodeBatch, values: jax.Array) -> None:
+    assert_type(gb.gae(runs, values, gamma=1, gae_lambda=1, last_values=values), NDArray[Any])
+
+
 def lists_beside_a_tensor_batch(runs: gb.EpisodeBatch) -> None:
     assert_type(gb.gae(runs.to("cuda"), [1.0], gamma=1, gae_lambda=1), torch.Tensor)
     assert_type(gb.bootstrapped_returns(runs.to("cuda"), gamma=1, last_values=None), torch.Tensor)

@@ -1,4 +1,4 @@
-"""Returns and advantages of a run batch or a segment, on numpy arrays, tensors or JAX arrays.
+"""Returns and advantages of a run batch or a segment, on numpy arrays or tensors.
 
 `values` are the values of `observations`, one per step (for a segment, of its first T columns).
 `last_values` are those of `last_observations`, and a segment's `timeout_values` those of
@@ -6,7 +6,8 @@
 an error; one that is not needed is ignored, even if NaN.
 
 A result is shaped like `rewards` and has no gradient. It has the library, device and float dtype
-of `values`, else of `last_values`, else of the rewards (float32 for integers).
+of `values`, else of `last_values`, else of the rewards (float32 for integers). A JAX array counts
+as a numpy array here.
 
 In the equations V' is the value of the next observation, or 0 after a termination, and every sum
 stops at the end of its run.
@@ -20,8 +21,9 @@ from garage_batches.core.types import ArrayLike, ArrayT
 from garage_batches.targets import estimators
 from garage_batches.targets.backends import Backend
 from garage_batches.targets.estimators import VTrace, discounted_sum
-from garage_batches.targets.inputs import Numbers, ResultT, ValuesT, factor
+from garage_batches.targets.inputs import factor
 from garage_batches.targets.problems import from_batch
+from garage_batches.targets.types import BatchArrayT, JaxArray, Numbers, ValuesT
 
 Ordered: TypeAlias = RunBatch[Any, Any, ArrayT] | SegmentBatch[Any, Any, ArrayT]
 
@@ -40,10 +42,10 @@ def returns_to_go(
 
 
 def bootstrapped_returns(
-    batch: Ordered[ResultT],
+    batch: Ordered[BatchArrayT],
     *,
     gamma: float,
-    last_values: ValuesT | Numbers | None,
+    last_values: ValuesT | Numbers | JaxArray | None,
     timeout_values: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> ValuesT:
@@ -59,8 +61,8 @@ def bootstrapped_returns(
 
 
 def td_errors(
-    batch: Ordered[ResultT],
-    values: ValuesT | Numbers,
+    batch: Ordered[BatchArrayT],
+    values: ValuesT | Numbers | JaxArray,
     *,
     gamma: float,
     last_values: ArrayLike | None = None,
@@ -81,8 +83,8 @@ def td_errors(
 
 
 def gae(
-    batch: Ordered[ResultT],
-    values: ValuesT | Numbers,
+    batch: Ordered[BatchArrayT],
+    values: ValuesT | Numbers | JaxArray,
     *,
     gamma: float,
     gae_lambda: float,
@@ -105,8 +107,8 @@ def gae(
 
 
 def lambda_returns(
-    batch: Ordered[ResultT],
-    values: ValuesT | Numbers,
+    batch: Ordered[BatchArrayT],
+    values: ValuesT | Numbers | JaxArray,
     *,
     gamma: float,
     td_lambda: float,
@@ -129,8 +131,8 @@ def lambda_returns(
 
 
 def vtrace(
-    batch: Ordered[ResultT],
-    values: ValuesT | Numbers,
+    batch: Ordered[BatchArrayT],
+    values: ValuesT | Numbers | JaxArray,
     log_rhos: ArrayLike,
     *,
     gamma: float,

@@ -46,6 +46,12 @@ def _discounted(recurrence: Recurrence, gamma: float, decay: float) -> Recurrenc
     return recurrence._replace(gamma=gamma, trace=gamma * decay)
 
 
+def _clip(name: str, value: float) -> Any:
+    """A limit on the ratios. One that float32 cannot hold is none."""
+    limit = factor(name, value, math.inf)
+    return math.inf if isinstance(limit, float) and limit > 3.4e38 else limit
+
+
 def vtrace(
     problem: Problem,
     log_rhos: Any,
@@ -61,8 +67,8 @@ def vtrace(
     with np.errstate(all="ignore") if xp is np else contextlib.nullcontext():
         recurrence = recurrence._replace(
             ratios=xp.exp(log_rhos),
-            rho_clip=factor("rho_clip", rho_clip, math.inf),
-            c_clip=factor("c_clip", c_clip, math.inf),
+            rho_clip=_clip("rho_clip", rho_clip),
+            c_clip=_clip("c_clip", c_clip),
         )
         scratch: Array = recurrence.next_values
         if recurrence.sparse:  # a copy, because the first solution may overwrite it

@@ -4,8 +4,7 @@ Neither torch nor JAX is imported here: if the caller holds their arrays, they a
 """
 
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,33 +13,6 @@ from garage_batches.core.arguments import fraction
 from garage_batches.core.arrays import Array, dtype_name, is_tensor, to_device, to_host
 from garage_batches.core.casts import real_array
 from garage_batches.core.errors import BatchError, DataWarning, warn
-
-
-class Shaped(Protocol):
-    """A numpy array, a tensor or a JAX array."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The length of each axis."""
-
-    @property
-    def dtype(self) -> object:
-        """The type of its entries."""
-
-
-Numbers: TypeAlias = Sequence[object]
-"""A list or tuple of numbers, which may nest."""
-
-if TYPE_CHECKING:  # typing has no defaults for type variables before Python 3.13
-    from typing_extensions import TypeVar
-
-    ResultT = TypeVar("ResultT", bound=Shaped, default=NDArray[Any])
-    # A list leaves ValuesT unsolved, and so it is the type of the batch's own arrays.
-    ValuesT = TypeVar("ValuesT", bound=Shaped, default=ResultT)
-else:
-    from typing import TypeVar
-
-    ResultT, ValuesT = TypeVar("ResultT", bound=Shaped), TypeVar("ValuesT", bound=Shaped)
 
 PER_STEP = "that of rewards"
 
@@ -115,7 +87,7 @@ class Placement:
         self._dtype = getattr(xp, self._dtype_name)
         self._result_dtype = first.dtype if floating else self._dtype
         self._bool = xp.bool if self.device else np.bool_
-        self._type = type(first) if self.device else np.ndarray if xp is np else None
+        self._type: object = type(first) if self.device else np.ndarray if xp is np else None
 
     def _is_ready(self, x: Any, dtype: Any, shape: tuple[int, ...]) -> bool:
         """Whether `x` needs nothing done. It is the usual case, and a GPU waits on this code."""

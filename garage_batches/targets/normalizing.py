@@ -2,7 +2,8 @@
 
 from garage_batches.core.arrays import Array
 from garage_batches.core.types import ArrayLike
-from garage_batches.targets.inputs import Numbers, Placement, ResultT, as_array, is_traced
+from garage_batches.targets.inputs import Placement, as_array, is_traced
+from garage_batches.targets.types import Numbers, ResultT
 
 
 def normalize_advantages(x: ResultT | Numbers, *, valids: ArrayLike | None = None) -> ResultT:

@@ -9,7 +9,7 @@ import numpy as np
 from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arguments import type_of
-from garage_batches.core.arrays import Array, is_tensor, nonzero
+from garage_batches.core.arrays import Array, is_tensor, nonzero, to_host
 from garage_batches.core.errors import BatchError
 from garage_batches.core.run_index import Ending
 from garage_batches.core.step_type import TERMINAL, TIMEOUT
@@ -53,10 +53,12 @@ def from_batch(batch: Any, **floats: Any) -> Problem:
             "Targets need steps in order, so an EpisodeBatch, TrajectoryBatch or SegmentBatch, "
             f"not a {type_of(batch)}. garage_batches.functional takes bare arrays."
         )
+    # A batch holds no JAX arrays, so it could not take such a result as an info.
+    floats = {name: to_host(x) if is_jax(x) else x for name, x in floats.items()}
     placement = Placement(**floats, rewards=batch.rewards)
     shape = tuple(batch.rewards.shape)
     rewards = placement.floats("rewards", batch.rewards, shape)
-    endings = _endings(batch, placement)
+    endings = (_find_endings if is_traced(rewards) else _cached_endings)(batch, placement)
     values = placement.floats("values", floats["values"], shape) if "values" in floats else None
     next_values = None
     if "last_values" in floats:
@@ -66,11 +68,7 @@ def from_batch(batch: Any, **floats: Any) -> Problem:
         for name, steps in (("last", endings.lasts), ("timeout", endings.timeouts)):
             if (x := floats[f"{name}_values"]) is not None:
                 rule = f"one for each of {name}_observations"
-                x = placement.floats(f"{name}_values", x, (len(steps),), rule)
-                if is_jax(x):
-                    next_values = next_values.at[steps].set(x)
-                else:
-                    next_values[steps] = x
+                next_values[steps] = placement.floats(f"{name}_values", x, (len(steps),), rule)
         next_values = next_values.reshape(shape)
     recurrence = Recurrence(
         (math.prod(shape[:-1]), shape[-1], 1),
@@ -99,18 +97,19 @@ _known_endings: dict[int, dict[object, _Endings]] = {}
 """For each live batch, by its id since batches have no hash, its endings on each device."""
 
 
-def _endings(batch: Any, placement: Placement) -> _Endings:
+def _cached_endings(batch: Any, placement: Placement) -> _Endings:
     if id(batch) not in _known_endings:
         _known_endings[id(batch)] = {}
         weakref.finalize(batch, _known_endings.pop, id(batch), None)
-    known, where = _known_endings[id(batch)], (placement.xp, placement.device)
-    if where in known:
-        return known[where]
+    known = _known_endings[id(batch)]
+    if placement.device not in known:
+        known[placement.device] = _find_endings(batch, placement)
+    return known[placement.device]
+
+
+def _find_endings(batch: Any, placement: Placement) -> _Endings:
     found = _segment_endings(batch) if isinstance(batch, SegmentBatch) else _run_endings(batch)
-    endings = _Endings._make(x if x is None else placement.move(x) for x in found)
-    if not is_traced(endings.lasts):  # a tracer must not outlive its trace
-        known[where] = endings
-    return endings
+    return _Endings(*[x if x is None else placement.move(x) for x in found])
 
 
 def _segment_endings(segment: Any) -> _Endings:

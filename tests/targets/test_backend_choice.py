@@ -18,8 +18,9 @@ from garage_batches.targets.backends import arrays as array_backend
         ("torch", "arrays", "torch"),
         ("numba", "numba", "numpy"),
         ("triton", "triton", "torch"),
+        (None, "numba", "numpy"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_the_named_back_end_runs_on_its_own_kind_of_array(
     torch, monkeypatch, backend, solver, library
@@ -30,6 +31,7 @@ def test_the_named_back_end_runs_on_its_own_kind_of_array(
         return lambda p: calls.append((name, type(p.rewards).__module__)) or p.rewards
 
     monkeypatch.setattr(backends, "_load", spy)
+    monkeypatch.setattr(backends, "_available", lambda _: True)
     monkeypatch.setattr(array_backend, "solve", spy("arrays"))
     for rewards in (np.ones(2), torch.ones(2)):
         gb.functional.returns_to_go(rewards, [0, 0], [0, 0], gamma=1, backend=backend)

@@ -151,6 +151,23 @@ def test_an_input_too_large_for_float32_is_a_warning(library):
     assert errors.tolist() == [1, np.inf]
 
 
+def test_large_ratios_that_the_discount_cancels_do_not_overflow(on_backend):
+    arguments = constant(300, rewards=1, log_rhos=np.log(2), gamma=0.5, c_clip=2)
+    targets, _ = on_backend(gb.functional.vtrace, **taken_by(reference.vtrace, **arguments))
+    assert_allclose(targets, np.arange(300, 0, -1), rtol=1e-4)
+
+
+def test_a_batch_with_a_gamma_of_0_reads_no_later_value(on_backend):
+    batch, values = runs([[0] * 3], [MID], [1, 5]), np.array([2, np.nan])
+    errors = on_backend(gb.td_errors, batch, values, gamma=0, last_values=[np.nan])
+    assert_allclose(errors, [-1, np.nan])
+
+
+def test_a_clip_beyond_float32_clips_nothing(on_backend):
+    arguments = constant(1, rewards=1, log_rhos=np.log(4), rho_clip=1e300, c_clip=1e300)
+    assert_allclose(on_backend(gb.functional.vtrace, **taken_by(reference.vtrace, **arguments)), 4)
+
+
 def test_masked_entries_are_refused():
     def returns(mask):
         return gb.functional.returns_to_go(np.ma.array([1, 2], mask=mask), [0, 0], [0, 0], gamma=1)

@@ -48,6 +48,18 @@ def test_jax_jit_may_trace_the_factors_too(jax):
     assert_like_the_reference(compiled(arrays, FACTORS | {"gamma": 0.0}), arrays, gamma=0)
 
 
+def test_a_traced_jax_factor_must_be_a_scalar(jax):
+    with pytest.raises(ValueError, match="gamma must be a number"):
+        jax.jit(gb.functional.returns_to_go)(*np.ones((3, 2)), gamma=np.ones(2))
+
+
+def test_large_jax_ratios_that_the_discount_cancels_do_not_overflow(jax):
+    ones, zeros = jax.numpy.ones(256), np.zeros(256)
+    arrays = ones, 0 * ones, zeros, zeros, zeros, zeros + np.log(2)
+    targets, _ = gb.functional.vtrace(*arrays, gamma=0.5, c_clip=2)
+    assert_allclose(targets, np.arange(256, 0, -1), rtol=1e-4)
+
+
 def test_jax_vmap_over_rows_with_numpy_constants(jax):
     rows = {name: x for name, x in ARRAYS.items() if name != "rewards"}
     mapped = jax.vmap(lambda row: everything(row | {"rewards": ARRAYS["rewards"][0]}))
@@ -85,17 +97,10 @@ def test_jax_bfloat16_is_summed_in_float32(jax):
     assert (returns.dtype, returns[0]) == (ones.dtype, 512)
 
 
-def test_a_batch_takes_jax_values_in_and_out_of_jit(jax):
-    batch = two_episodes()
-
-    def advantages(values, backend=None):
-        options = {"gamma": 1, "gae_lambda": 1, "backend": backend}
-        return gb.gae(batch, values, last_values=values[:2], **options)
-
-    ones = jax.numpy.ones(7)
-    for result in (jax.jit(advantages)(ones), advantages(ones), advantages(ones, "numpy")):
-        assert isinstance(result, jax.Array)
-        assert result.tolist() == [3, 2, 1, 0, 3, 2, 1]
+def test_a_batch_gives_numpy_for_jax_values_so_that_it_can_hold_the_result(jax):
+    batch, ones = two_episodes(), jax.numpy.ones(7)
+    advantages = gb.gae(batch, ones, last_values=ones[:2], gamma=1, gae_lambda=1)
+    assert batch.with_agent_infos(a=advantages).agent_infos["a"].tolist() == [3, 2, 1, 0, 3, 2, 1]
 
 
 def test_jax_advantages_are_normalised(jax):
@@ -112,11 +117,15 @@ def test_jax_is_not_imported_for_other_arrays():
 
 
 @pytest.mark.real_device
-def test_torch_vmap_over_rows(torch, device):
+@pytest.mark.parametrize("backend", [None, "torch"])
+def test_torch_vmap_over_rows(torch, device, backend):
     rows = {name: torch.tensor(x, device=device) for name, x in ARRAYS.items()}
     rewards = rows.pop("rewards")[0]
     rows["values"].requires_grad_()
-    results = torch.vmap(lambda row: everything(row | {"rewards": rewards}))(rows)
+    rows["terminated"] = rows["terminated"].float()
+    results = torch.vmap(lambda row: everything(row | {"rewards": rewards, "backend": backend}))(
+        rows
+    )
     assert not any(x.requires_grad for x in results.values())
     assert_like_the_reference({name: x.cpu() for name, x in results.items()}, ONE_ROW_OF_REWARDS)
 
@@ -136,3 +145,14 @@ def test_torch_compile_traces_an_estimator_whole(torch, device, name):
         result = compiled(**arguments | tensors)
         result = torch.stack(result) if name == "vtrace" else result
         assert_allclose(result.cpu(), getattr(reference, name)(**arguments), atol=1e-5)
+
+
+@pytest.mark.real_device
+def test_torch_compile_takes_a_batch_form(torch, device):
+    batch = two_episodes().to(device)
+
+    def advantages(values):
+        return gb.gae(batch, values, last_values=values[:2], gamma=1, gae_lambda=1)
+
+    for function in (torch.compile(advantages, backend="eager"), advantages):
+        assert function(torch.ones(7, device=device)).tolist() == [3, 2, 1, 0, 3, 2, 1]

@@ -44,8 +44,6 @@ def solve(problem: Recurrence, backend: Backend | None) -> Array:
     converted: dict[str, Array] = {name: to_host(x) for name, x in problem.arrays().items()}
     if backend in _ON_TENSORS:
         converted = {name: require("torch", "torch").tensor(x) for name, x in converted.items()}
-    elif problem.sparse and is_jax(rewards):  # its view on the host is read-only
-        converted["next_values"] = converted["next_values"].copy()
     y = namespace(rewards).asarray(to_host(solver(problem._replace(**converted))))
     return y.to(rewards.device) if tensor else y
 

@@ -134,9 +134,9 @@ def _solve(
             carry = _sum_in_blocks(out, first, end - first, x, stop, words, trace, carry)
         elif ratios is not None:
             for t in range(end - first - 1, -1, -1):
-                i, k = np.uint64(first + t), np.uint64(t)
+                i, at = np.uint64(first + t), np.uint64(t)
                 c = trace * (c_clip if ratios[i] > c_clip else ratios[i])
-                out[i] = carry = _select(stop[k] | (c == 0), x[k], x[k] + c * carry)
+                out[i] = carry = _select(stop[at] | (c == 0), x[at], x[at] + c * carry)
         first, end, ahead = (first - 1) // len(x) * len(x), first, inner
 
 
