@@ -18,6 +18,7 @@ from garage_batches.core.step_type import StepType
 from garage_batches.formats.reader import read
 from garage_batches.formats.writer import write
 from garage_batches.sampling.minibatches import minibatches, sequence_minibatches, train_val_split
+from garage_batches.sampling.mixture import Mixture
 from garage_batches.sampling.transitions import TransitionSampler, n_step
 from garage_batches.sampling.windows import WindowSampler
 from garage_batches.store.dataset import Dataset, load
@@ -31,6 +32,7 @@ from garage_batches.targets.batch_forms import (
     vtrace,
 )
 from garage_batches.targets.normalizing import normalize_advantages
+from garage_batches.transforms.crop import crop, step_numbers
 from garage_batches.transforms.flatten import flatten
 from garage_batches.transforms.frame_stack import FrameStack
 from garage_batches.transforms.normalizer import Normalizer
@@ -52,6 +54,7 @@ __all__ = [
     "EnvStep",
     "EpisodeBatch",
     "FrameStack",
+    "Mixture",
     "Normalizer",
     "PolicyStep",
     "Recorder",
@@ -68,6 +71,7 @@ __all__ = [
     "WindowBatch",
     "WindowSampler",
     "bootstrapped_returns",
+    "crop",
     "flatten",
     "functional",
     "gae",
@@ -81,6 +85,7 @@ __all__ = [
     "returns_to_go",
     "save",
     "sequence_minibatches",
+    "step_numbers",
     "td_errors",
     "train_val_split",
     "vtrace",

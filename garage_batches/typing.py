@@ -15,7 +15,8 @@ from garage_batches.core.types import (
     Seed,
     Tensor,
 )
-from garage_batches.sampling.sampler import Sampler
+from garage_batches.sampling.sampler import Draw, Sampler
+from garage_batches.sampling.windows import Offsets
 from garage_batches.store.system import PathLike
 from garage_batches.targets.backends import Backend
 from garage_batches.targets.estimators import VTrace
@@ -26,6 +27,7 @@ __all__ = [
     "Backend",
     "BatchBase",
     "Device",
+    "Draw",
     "Finding",
     "FloatDtype",
     "GoalFn",
@@ -33,6 +35,7 @@ __all__ = [
     "Infos",
     "KeyPath",
     "NestLike",
+    "Offsets",
     "PathLike",
     "RunSource",
     "Sampler",

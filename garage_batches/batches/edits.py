@@ -125,11 +125,12 @@ def with_infos(batch: B, name: str, arrays: dict[str, Any]) -> B:
     device = device_of(rewards)
     entries: list[Entry] = []
     find_arrays(field, None, arrays, entries, tensors=True)
-    check_arrays(entries, {field.axis: tuple(rewards.shape)}, None)
+    size = tuple((rewards if field.axis == "step" else fields["lengths"]).shape)
+    check_arrays(entries, {field.axis: size}, None)
 
     def attach(x: Array) -> Array:
         if device is None:
-            return own(copy_to_numpy(None, x, name) if is_tensor(x) else x)
+            return own(copy_to_numpy(None, x, field.argument) if is_tensor(x) else x)
         return x.detach().to(device, copy=True) if is_tensor(x) else to_device(x, device)
 
     stale = {f"_{key}" for key in arrays}

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from garage_batches.batches import indexing, lists
 from garage_batches.batches.base import Batch
+from garage_batches.batches.edits import with_infos
 from garage_batches.batches.fields import batch_type, derived
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core import arrays
@@ -18,7 +19,7 @@ from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, 
 from garage_batches.core.layout import join_arrays
 from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths
 from garage_batches.core.ownership import freeze
-from garage_batches.core.run_index import Ending, RunIndex, endings_of
+from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex, endings_of
 from garage_batches.core.schema import (
     FLAG,
     LENGTH,
@@ -32,7 +33,16 @@ from garage_batches.core.schema import (
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, StepType
 from garage_batches.core.table import RunSource, Table, missing_finals
-from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Infos, ObsT, Tensor
+from garage_batches.core.types import (
+    ActT,
+    ArrayT,
+    Device,
+    FloatDtype,
+    Infos,
+    NestLike,
+    ObsT,
+    Tensor,
+)
 from garage_batches.core.validate import Sizes
 from garage_batches.core.values import check_leaf
 
@@ -238,11 +248,21 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
         """`agent_infos` as [R, T, ...], zero where `valids` is false."""
         return self._padded(self.agent_infos)
 
+    def with_episode_infos(self, **arrays: NestLike) -> Self:
+        """A new batch with these per-run arrays in its episode infos, as `with_agent_infos`."""
+        return with_infos(self, "episode_infos_by_episode", arrays)
+
     def to_time_steps(self) -> TimeStepBatch[ObsT, ActT, ArrayT]:
-        """The steps as independent transitions, in order. Only what is new takes memory."""
+        """The steps as independent transitions, in order. Only what is new takes memory.
+
+        A last step is left out if it did not terminate and its final observation is missing.
+        """
         # Through a view, so that this batch does not go on holding what the result needed.
         runs = self if "next_observations" in stored(self) else self[:]
         fields = {field.name: getattr(runs, field.name, None) for field in schema(TimeStepBatch)}
+        if MISSING_FINAL in self.episode_infos_by_episode:
+            index = self._table.index
+            fields = arrays.take_rows(fields, index.trimmed(0, index.unknown_futures).rows())
         return trusted(TimeStepBatch, self.env_spec, fields)
 
     @classmethod

@@ -1,7 +1,8 @@
 """N environments by T steps, as on-policy code collects them."""
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+import operator
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +29,7 @@ from garage_batches.core.nest import Nest, map_leaves, map_with_paths
 from garage_batches.core.schema import FLAG, STEP_TYPE, contents, declare, schema, trusted
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
-from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Infos, ObsT, Tensor
+from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Index, Infos, ObsT, Tensor
 from garage_batches.core.validate import Sizes
 from garage_batches.core.values import check_leaf
 
@@ -145,6 +146,33 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
     def num_steps(self) -> int:
         """The number of valid steps."""
         return int(np.count_nonzero(self._flags.valids))
+
+    def __getitem__(self, key: Index | tuple[Index, slice]) -> Self:
+        """Select environments as in any batch. `segment[:, a:b]` also selects calls, as views."""
+        if not (isinstance(key, tuple) and len(key) == 2 and isinstance(key[1], slice)):
+            return super().__getitem__(cast(Index, key))
+        start, stop, step = key[1].indices(self.shape[1])
+        if step != 1 or start >= stop:
+            raise IndexError(
+                f"A segment needs one or more consecutive calls, but {key[1]} of its "
+                f"{self.shape[1]} does not give that."
+            )
+        return super().__getitem__(key[0])._calls(start, stop)
+
+    def _calls(self, start: int, stop: int) -> Self:
+        flags, fields = self._flags, contents(self)
+        calls = nonzero(flags.dones) % self.shape[1]
+        chosen = {"step": slice(start, stop), "slot": slice(start, stop + 1)}
+        for field in schema(SegmentBatch):
+            if field.axis in chosen and fields[field.name] is not None:
+                columns = operator.itemgetter((slice(None), chosen[field.axis]))
+                fields[field.name] = map_leaves(columns, fields[field.name])
+        ended = nonzero((calls >= start) & (calls < stop))
+        fields["final_observations"] = take_rows(self.final_observations, ended)
+        if start:
+            starts = _starts(flags.valids, flags.dones, flags.from_reset)[:, start].copy()
+            fields["from_reset"] = arrays.to_device(starts, arrays.device_of(self.rewards))
+        return trusted(type(self), self.env_spec, fields)
 
     @derived
     def dones(self) -> ArrayT:

@@ -1,11 +1,18 @@
 """Windows of consecutive steps, as sequence models take them."""
 
+import functools
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from garage_batches.batches.concatenate import check_alike
 from garage_batches.batches.fields import StepFields, batch_type
 from garage_batches.batches.indexing import resolve
-from garage_batches.core.arrays import Array, is_tensor, take_rows
-from garage_batches.core.schema import contents, declare, trusted
+from garage_batches.core.arrays import Array, device_of, is_tensor, take_rows
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import BatchError, KeyPath, place
+from garage_batches.core.layout import join, join_arrays
+from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths, member
+from garage_batches.core.schema import Field, contents, declare, schema, trusted
 from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Index, Infos, ObsT, Tensor
 
 
@@ -26,7 +33,8 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
         env_infos: A dict of [B, K, ...] arrays.
         agent_infos: Likewise, with whatever `with_agent_infos` attached.
         episode_infos: Likewise: the run's own row, at each step.
-        valids: For each gathered field by name, [B, K] bools that are false at padding.
+        valids: For each gathered field by name, [B, K] bools that are false at padding, and at a
+            final observation that is missing. A field with offsets by key has a dict of them.
     """
 
     next_observations: ObsT = declare("step", "observation")
@@ -39,7 +47,21 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
     @property
     def _mask(self) -> Array:
         """An array that every window batch has, whichever fields were gathered."""
-        return next(iter(self.valids.values()))
+        return next(leaves(self.valids))[1]
+
+    @classmethod
+    def concatenate(cls, *batches: Self, fill_missing: bool = False) -> Self:
+        """Join windows of one spec and the same fields and widths, as other batches are joined."""
+        check_alike(cls, batches, lambda batch: batch._mask)
+        first = batches[0]
+        for index, batch in enumerate(batches):
+            if _widths(batch) != _widths(first):
+                raise BatchError(
+                    f"Batch 0 has windows of {_widths(first)}, but batch {index} of "
+                    f"{_widths(batch)}."
+                )
+        parts = [contents(batch) for batch in batches if len(batch)] or [contents(first)]
+        return trusted(cls, first.env_spec, join_windows(parts, first.env_spec, fill_missing))
 
     def __len__(self) -> int:
         return len(self._mask)
@@ -55,8 +77,7 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
         return super().__eq__(other)
 
     def __repr__(self) -> str:
-        masks: dict[str, Array] = self.valids
-        widths = ", ".join(f"{name} {mask.shape[1]}" for name, mask in masks.items())
+        widths = ", ".join(f"{name} {width}" for name, width in _widths(self).items())
         return f"WindowBatch({len(self)} windows; steps: {widths})"
 
     if TYPE_CHECKING:
@@ -66,3 +87,32 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
         ) -> "WindowBatch[Any, Any, Tensor]":
             """The batch with tensor leaves on `device`."""
             ...
+
+
+def _widths(batch: WindowBatch[Any, Any, Any]) -> dict[str, int]:
+    return {place(str(name), tuple(path)): x.shape[1] for (name, *path), x in leaves(batch.valids)}
+
+
+def join_windows(
+    parts: Sequence[Mapping[str, Nest]], env_spec: EnvSpec, fill_missing: bool
+) -> dict[str, Nest]:
+    """The fields of windows that were gathered at the same widths, one after another."""
+    masks = [part["valids"] for part in parts]
+
+    def join_member(field: Field, path: KeyPath, mask: Array) -> Nest:
+        name, specs, where = field.name, field.specs(env_spec), (field.name, *path)
+        members = [member(part, where) for part in parts]
+        if specs is not None:
+            return join(members, (), place(name, path), member(specs, path))
+        if not isinstance(members[0], dict):  # one info, named by its key
+            return join_arrays(members, None, place(name, path))
+        sizes, device = [tuple(member(x, where).shape) for x in masks], device_of(mask)
+        return join(members, sizes, place(name, path), fill_missing=fill_missing, device=device)
+
+    fields = {
+        field.name: map_with_paths(functools.partial(join_member, field), masks[0][field.name])
+        if field.name in masks[0] and parts[0][field.name] is not None
+        else None
+        for field in schema(WindowBatch)
+    }
+    return fields | {"valids": map_leaves(lambda *xs: join_arrays(xs, None, "valids"), *masks)}

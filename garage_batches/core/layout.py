@@ -239,6 +239,8 @@ def join(
     device: Any = None,
 ) -> Nest:
     """Concatenate the parts of a field in their `union`. Infos need their leading `sizes`."""
+    if type(specs) is Leaf:
+        return join_arrays(parts, specs, name)
     if specs is not None:
         return map_with_paths(
             lambda path, leaf, *xs: join_arrays(xs, leaf, place(name, path)), specs, *parts

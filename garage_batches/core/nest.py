@@ -69,6 +69,13 @@ def leaves(nest: Nest, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
         yield path, nest
 
 
+def member(nest: Nest, path: KeyPath) -> Nest:
+    """What stands at a key path."""
+    for key in path:
+        nest = nest[key]
+    return nest
+
+
 def same_leaves(nest: Nest, other: Nest) -> bool:
     """Whether two nests hold the very same objects under the same keys."""
     if isinstance(nest, dict) and isinstance(other, dict):

@@ -107,6 +107,19 @@ class RunIndex:
         """Some of the runs, by slice, indices or mask, over the same columns."""
         return type(self)(*(x[runs] for x in attrs.astuple(self, recurse=False)))
 
+    def trimmed(self, heads: Any, tails: Any) -> Self:
+        """The same runs less so many first and last steps, which may leave some with none."""
+        if not (np.any(heads) or np.any(tails)):
+            return self
+        lengths = np.maximum(self.lengths - heads - tails, 0)
+        return attrs.evolve(self, firsts=self.firsts + heads, lengths=lengths)
+
+    @functools.cached_property
+    def unknown_futures(self) -> NDArray[np.bool_]:
+        """Where a run's last step is no transition: it needs a bootstrap, and has a stand-in."""
+        unknown: NDArray[np.bool_] = self.missing_finals & (self.endings != Ending.TERMINATED)
+        return unknown
+
     @functools.cached_property
     def lasts(self) -> Rows:
         """The row of each run's last step."""
@@ -117,7 +130,7 @@ class RunIndex:
         """The number of each run's first step, then the number of steps."""
         return offsets_of(self.lengths)
 
-    @property
+    @functools.cached_property
     def num_steps(self) -> int:
         """The number of steps."""
         return int(self.offsets[-1])

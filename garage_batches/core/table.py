@@ -6,7 +6,7 @@ runs on the host, by the index, and only the rows are taken where the data is.
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, Protocol, Self
 
 import attrs
@@ -26,10 +26,13 @@ from garage_batches.core.arrays import (
     zeros,
 )
 from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import KeyPath
 from garage_batches.core.layout import RowType, layout_of, union
-from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves
+from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves, map_with_paths, member
 from garage_batches.core.run_index import MISSING_FINAL, RunIndex, Window
 from garage_batches.core.types import ActT, ArrayT, ObsT, Parametrized
+
+_OF_COLUMNS = ("device", "layout", "has_frames", "_widened")
 
 
 class Column(Protocol):
@@ -48,6 +51,26 @@ class Column(Protocol):
 
         Indices give a new, writable array. A slice may give a read-only view.
         """
+
+
+def is_encoded(column: Column) -> bool:
+    """Whether a column's rows are frames that cost far more to read than to copy.
+
+    Such a column says so with a true attribute `encoded`, and decodes a row once for each `take`.
+    """
+    return getattr(column, "encoded", False) is True
+
+
+class _Decoded:
+    """Some rows of a column, read beforehand."""
+
+    def __init__(self, column: Column, rows: Rows) -> None:
+        self.shape, self.dtype = column.shape, column.dtype
+        self._rows, self._values = rows, column.take(rows)
+
+    def take(self, rows: Any, /) -> NDArray[Any]:
+        values: NDArray[Any] = take(self._values, self._rows.searchsorted(rows))
+        return values
 
 
 @attrs.frozen(slots=False, eq=False)
@@ -80,7 +103,14 @@ class Table:
 
     def select(self, runs: slice | NDArray[Any]) -> Self:
         """Some of the runs, by slice, indices or mask. Nothing is read."""
-        return attrs.evolve(self, index=self.index.select(runs))
+        return self.over(self.index.select(runs))
+
+    def over(self, index: RunIndex) -> Self:
+        """Another index over the same columns."""
+        table = type(self)(self.env_spec, index, self.steps, self.runs)
+        known = vars(self)  # what the columns alone decide need not be worked out again
+        vars(table).update({name: known[name] for name in _OF_COLUMNS if name in known})
+        return table
 
     def read(self) -> dict[str, Nest]:
         """Every field of all the runs."""
@@ -96,28 +126,57 @@ class Table:
         """These rows of step fields, in new arrays."""
         return take_fields({name: self.steps[name] for name in names}, rows, self.device)
 
-    def episode_infos(self, runs: NDArray[Any], shape: tuple[int, ...]) -> Nest:
-        """The infos of these runs, repeated to a leading shape."""
+    def episode_infos(self, runs: NDArray[Any], shape: tuple[int, ...], path: KeyPath = ()) -> Nest:
+        """The infos of these runs, or their member at `path`, repeated to a leading shape."""
         if not (infos := self.runs.get("episode_infos_by_episode")):
             return EMPTY
-        return take_rows(infos, self.index.run_rows.take(np.broadcast_to(runs, shape)))
+        return take_rows(
+            member(infos, path), self.index.run_rows.take(np.broadcast_to(runs, shape))
+        )
 
-    def observations(self, window: Window) -> Nest:
-        """The observations in a window. What lies past a run's last step is its final one."""
-        seen = take_rows(self.steps["observations"], window.rows)
+    def observations(self, window: Window, path: KeyPath = ()) -> Nest:
+        """The observations in a window, or their member at `path`.
+
+        What lies past a run's last step is its final observation.
+        """
+        seen = take_rows(member(self.steps["observations"], path), window.rows)
         if self._widened is not None:
-            seen = map_leaves(RowType.cast, self._widened, seen)
+            seen = map_leaves(RowType.cast, member(self._widened, path), seen)
         past = (window.overhang > 0).ravel().nonzero()[0]
         if len(past):
             rows = self.index.run_rows.take(window.runs_at(past))
-            overwrite(seen, window, past, take_rows(self.runs["last_observations"], rows))
+            finals = take_rows(member(self.runs["last_observations"], path), rows)
+            overwrite(seen, window, past, finals)
         return seen
 
-    def next_observations(self, runs: NDArray[Any], rows: Rows) -> Nest:
+    def next_observations(self, runs: NDArray[Any], rows: Rows, path: KeyPath = ()) -> Nest:
         """What the steps at these rows of these runs led to."""
+        return self.observations(self.following(runs, rows), path)
+
+    def following(self, runs: NDArray[Any], rows: Rows) -> Window:
+        """The window one step after these rows."""
         positions = rows + 1
         past = positions > self.index.lasts.take(runs)
-        return self.observations(Window(runs, positions - past, past))
+        return Window(runs, positions - past, past)
+
+    @functools.cached_property
+    def has_frames(self) -> bool:
+        """Whether any column of observations `is_encoded`."""
+        return any(is_encoded(x) for _, x in leaves(self.steps["observations"]))
+
+    def decoded(self, reads: Sequence[tuple[KeyPath, Rows]]) -> Self:
+        """The table for reading these rows of members of the observations, each decoded once."""
+
+        def decode(path: KeyPath, column: Column) -> Column:
+            wanted = [rows.ravel() for start, rows in reads if path[: len(start)] == start]
+            if len(wanted) < 2 or not is_encoded(column):
+                return column
+            return _Decoded(column, np.unique(np.concatenate(wanted)))
+
+        observations = map_with_paths(decode, self.steps["observations"])
+        table = attrs.evolve(self, steps={**self.steps, "observations": observations})
+        vars(table)["_widened"] = self._widened
+        return table
 
     @functools.cached_property
     def _widened(self) -> Nest:
@@ -163,28 +222,8 @@ def runs_of(source: Any, purpose: str) -> Any:
         return source
     if hasattr(source, "to_trajectories"):
         return source.to_trajectories()
-    if hasattr(source, "_read_rows"):  # TRANSITIONAL
-        return _Transitional(source)
     why = ", whose steps have no order" if hasattr(source, "discounts") else ""
     raise TypeError(
         f"{purpose} needs runs of steps (a run batch, a segment or a Dataset), but got a "
         f"{type_of(source)}{why}."
     )
-
-
-class _Transitional(RunSource):
-    """TRANSITIONAL: a `Dataset` that is not yet a table, read whole."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset, self.env_spec, self.num_steps = dataset, dataset.env_spec, dataset.num_steps
-        self._read_rows = dataset._read_rows
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.dataset[key]
-
-    @functools.cached_property
-    def _table(self) -> Table:
-        return self.dataset[:]._table  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """Dividing a batch: into minibatches for one pass, or into a training and a validation set."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
@@ -12,8 +12,11 @@ from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import fraction, positive, type_of
 from garage_batches.core.arrays import Array, device_of, take, to_device
 from garage_batches.core.schema import rebuild
-from garage_batches.core.table import RunSource, runs_of
+from garage_batches.core.table import runs_of
 from garage_batches.core.types import ActT, ArrayT, ObsT, Seed
+
+if TYPE_CHECKING:
+    from garage_batches.store.dataset import Dataset
 
 Sequences = TypeVar("Sequences", bound=SegmentBatch[Any, Any, Any] | RunBatch[Any, Any, Any])
 
@@ -82,8 +85,8 @@ def train_val_split(
 ) -> tuple[TrajectoryBatch[ObsT, ActT, ArrayT], TrajectoryBatch[ObsT, ActT, ArrayT]]: ...
 @overload
 def train_val_split(
-    batch: RunSource[ObsT, ActT, ArrayT], val_fraction: float, *, seed: Seed
-) -> tuple[RunBatch[ObsT, ActT, ArrayT], RunBatch[ObsT, ActT, ArrayT]]: ...
+    batch: "Dataset[ObsT, ActT]", val_fraction: float, *, seed: Seed
+) -> tuple[RunBatch[ObsT, ActT], RunBatch[ObsT, ActT]]: ...
 def train_val_split(batch: Any, val_fraction: float, *, seed: Seed) -> tuple[Any, Any]:
     """Deal whole runs at random into a training and a validation batch, each in the old order.
 

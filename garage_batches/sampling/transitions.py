@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from garage_batches import functional
 from garage_batches.batches.base import BatchBase
-from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import fraction, positive
 from garage_batches.core.arrays import (
@@ -22,15 +21,14 @@ from garage_batches.core.arrays import (
     to_device,
     to_host,
 )
-from garage_batches.core.casts import real_array
 from garage_batches.core.errors import DataWarning, warn
-from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.nest import map_leaves
 from garage_batches.core.run_index import Ending, RunIndex
-from garage_batches.core.schema import contents
+from garage_batches.core.schema import contents, trusted
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import RunSource, Table, runs_of
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
-from garage_batches.sampling.sampler import Sampler, cumulative_chances, gathered
+from garage_batches.sampling.sampler import Fields, Places, StepSampler, shapes_of
 from garage_batches.transforms.frame_stack import FrameStack, Stacks
 
 # Rewards are summed in blocks of this many, so that memory does not grow with n_steps.
@@ -57,14 +55,16 @@ def n_step(
     A transition has its first step's observation, action and infos, and its last step's type and
     next observation. Sutton and Barto (2018), "Reinforcement Learning: An Introduction", chapter 7.
     """
-    transitions = _Transitions(batch, n_steps, fraction("gamma", gamma), None)
-    return transitions.at(np.arange(transitions.count), every_step=True)
+    sampler: TransitionSampler[ObsT, ActT, ArrayT] = object.__new__(TransitionSampler)
+    sampler._prepare(batch, n_steps, fraction("gamma", gamma), None)  # which allows an empty batch
+    return trusted(TimeStepBatch, sampler._env_spec, sampler._every_item())
 
 
-class TransitionSampler(Sampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
+class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     """Draws transitions, one for each step of the source, as `TimeStepBatch`es.
 
-    Every step is equally likely, whatever the length of its run. n-step sums and frame stacks are
+    Every step is equally likely, whatever the length of its run, but for a last one that did not
+    terminate and whose final observation is missing. n-step sums and frame stacks are
     made when they are drawn, so the source is never copied.
 
     Args:
@@ -78,6 +78,8 @@ class TransitionSampler(Sampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
             A segment also takes them as [N, T].
         device: Where samples arrive, as tensors. By default they are on the source's device.
     """
+
+    _batch_type = TimeStepBatch
 
     @overload
     def __init__(
@@ -115,53 +117,41 @@ class TransitionSampler(Sampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         device: Device | None = None,
     ) -> None:
         super().__init__(seed, device)
-        self._transitions = _Transitions(source, n_steps, gamma, frames)
-        self._count = self._transitions.count
-        if not self._count:
+        self._prepare(source, n_steps, gamma, frames)
+        if not len(self):
             raise ValueError("The source is empty, so there are no transitions to sample.")
-        if weights is not None:
-            per_step = to_host(real_array("weights", weights))
-            if isinstance(source, SegmentBatch) and per_step.shape == source.shape:
-                per_step = per_step[source._flags.valids]
-            self._cumulative = cumulative_chances(per_step, self._count)
+        self._weigh(weights, source)
 
-    def _gather(self, items: Rows, device: Any = None) -> TimeStepBatch[ObsT, ActT, ArrayT]:
-        return self._transitions.at(items, device or self._device)
-
-
-class _Transitions:
-    """The transition that starts at any step of a source."""
-
-    def __init__(
+    def _prepare(
         self, source: Any, n_steps: int, gamma: float | None, frames: FrameStack | None
     ) -> None:
         n_steps = positive("n_steps", n_steps)
         if gamma is None and n_steps > 1:
             raise ValueError(f"n_steps={n_steps} needs gamma, to discount the rewards it sums.")
         self._stacks = None
-        if isinstance(source, TimeStepBatch) and n_steps == 1 and frames is None:
+        self._unordered = isinstance(source, TimeStepBatch) and n_steps == 1 and frames is None
+        if self._unordered:
             if gamma is not None and source.discounts is not None:
                 raise ValueError(
                     "The batch has discounts already, and its transitions may span several steps, "
                     "so gamma cannot be applied to it."
                 )
-            self.count, rewards = len(source), source.rewards
+            self._source, rewards = source, source.rewards
         else:
             purpose = (
                 "Stacking frames" if frames else "An n-step sum" if n_steps > 1 else "Sampling"
             )
-            source = runs_of(source, purpose)
-            table = source._table
+            self._source = runs_of(source, purpose)
+            self._find_anchors()
+            table = self._source._table
             self._stacks = None if frames is None else Stacks(table, frames)
-            self.count, rewards = len(table.index.run_of_step), table.steps["rewards"]
+            rewards = table.steps["rewards"]
             self._copied = [name for name in table.steps if name not in _computed(n_steps, frames)]
             _report_fragments(table.index, n_steps)
             n_steps = min(n_steps, int(table.index.lengths.max(initial=2)))
-        self._source, self._n_steps = source, n_steps
+        self._env_spec, self._n_steps = (self._stacks or source).env_spec, n_steps
         dtype = numpy_dtype(rewards.dtype)
-        self._dtype = np.dtype(
-            np.float64 if dtype.kind == "f" and dtype.itemsize > 4 else np.float32
-        )
+        self._dtype = np.dtype("f8" if dtype.kind == "f" and dtype.itemsize > 4 else "f4")
         self._gamma = None if gamma is None else fraction("gamma", gamma)
         if self._gamma is not None:
             powers = (self._gamma ** np.arange(n_steps + 1)).astype(self._dtype)
@@ -169,57 +159,80 @@ class _Transitions:
             # Rewards that count for nothing are left out, because 0 * inf is NaN.
             self._offsets = np.flatnonzero(powers[:-1])
 
-    def at(
-        self, steps: Rows, device: Any = None, *, every_step: bool = False
-    ) -> TimeStepBatch[Any, Any, Any]:
-        """The transitions that start at these steps, which with `every_step` are all, in order."""
-        source, spans = self._source, _ONE_STEP
-        if isinstance(source, TimeStepBatch):
-            fields = take_fields(contents(source), steps, device_of(source.rewards))
-        else:
-            fields, spans = self._from_runs(source._table, steps, every_step)
-        if self._gamma is not None:
-            fields["discounts"] = take(self._powers, spans) * (fields["step_types"] != TERMINAL)
-        return gathered(TimeStepBatch, (self._stacks or source).env_spec, fields, device)
+    def _margins(self, index: RunIndex) -> tuple[Any, Any]:
+        return 0, index.unknown_futures
 
-    def _from_runs(
-        self, table: Table, steps: Rows, every_step: bool
-    ) -> tuple[dict[str, Nest], Any]:
-        """Every field but the discounts, and the number of steps that each transition spans."""
-        runs, rows = table.index.locate(steps)
-        fields, lasts, spans = table.take(self._copied, rows), rows, _ONE_STEP
+    def __len__(self) -> int:
+        return len(self._source) if self._unordered else super().__len__()
+
+    def _fields(self, items: Rows) -> Fields:
+        if not self._unordered:
+            return super()._fields(items)
+        fields = take_fields(contents(self._source), items, device_of(self._source.rewards))
+        return self._discounted(fields, _ONE_STEP)
+
+    def _placed_fields(self, items: Rows) -> tuple[Fields, Places]:
+        if not self._unordered:
+            return super()._placed_fields(items)
+        return self._fields(items), Places(items, np.zeros_like(items), items.copy())
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        given = self._unordered and self._source.discounts is not None
+        return {
+            **shapes_of("observations", self._env_spec._observation_leaves),
+            **shapes_of("actions", self._env_spec._action_leaves),
+            **({"discounts": ()} if given or self._gamma is not None else {}),
+        }
+
+    def _at(self, table: Table, runs: NDArray[Any], rows: Rows, sums: Array = None) -> Fields:
+        """`sums` are the n-step rewards, if they are known."""
+        index, lasts, spans = table.index, rows, _ONE_STEP
         if self._n_steps > 1:
-            lasts = np.minimum(rows + (self._n_steps - 1), table.index.lasts.take(runs))
+            lasts = index.lasts.take(runs) - index.unknown_futures.take(runs)
+            np.minimum(rows + (self._n_steps - 1), lasts, out=lasts)
             spans = lasts - rows + 1
+        if self._stacks is not None:  # as halves of one gather, which is faster than two
+            both = np.concatenate((runs, runs)), np.concatenate((rows, lasts + 1))
+            stacks, half = self._stacks.at(table, *both), len(rows)
+            fields = table.take(self._copied, rows)
+            fields["observations"] = map_leaves(lambda x: _part(x, slice(half)), stacks)
+            fields["next_observations"] = map_leaves(lambda x: _part(x, slice(half, None)), stacks)
+        else:
+            following = table.following(runs, lasts)
+            if table.has_frames:
+                table = table.decoded([((), rows), ((), following.rows)])
+            fields = table.take(self._copied, rows)
+            fields["next_observations"] = table.observations(following)
+        if self._n_steps > 1:
             fields["step_types"] = take(table.steps["step_types"], lasts)
-            if every_step and len(self._offsets) > _LONG_SUM:
-                fields["rewards"] = self._all_sums(table)
-            else:
-                fields["rewards"] = self._window_sums(table, runs, rows)
-        if self._stacks is None:
-            fields["next_observations"] = table.next_observations(runs, lasts)
-        else:  # as halves of one gather, which is faster than two
-            both = self._stacks.at(
-                table, np.concatenate((runs, runs)), np.concatenate((rows, lasts + 1))
-            )
-            fields["observations"] = map_leaves(lambda x: _part(x, slice(len(rows))), both)
-            fields["next_observations"] = map_leaves(
-                lambda x: _part(x, slice(len(rows), None)), both
-            )
+            fields["rewards"] = self._window_sums(table, rows, lasts) if sums is None else sums
         fields["episode_infos"] = table.episode_infos(runs, rows.shape)
         fields["discounts"] = None
-        return fields, spans
+        return self._discounted(fields, spans)
 
-    def _window_sums(self, table: Table, runs: NDArray[Any], rows: Rows) -> Array:
+    def _discounted(self, fields: Fields, spans: Any) -> Fields:
+        if self._gamma is not None:
+            fields["discounts"] = take(self._powers, spans) * (fields["step_types"] != TERMINAL)
+        return fields
+
+    def _window_sums(self, table: Table, rows: Rows, lasts: Rows) -> Array:
         powers, sums = self._powers[: len(self._offsets)], []
         size = max(1, _BLOCK // len(powers))
         for start in range(0, len(rows) or 1, size):
             block = slice(start, start + size), None
-            window = table.index.clip(runs[block], rows[block] + self._offsets)
-            rewards = astype(take(table.steps["rewards"], window.rows), self._dtype)
-            inside = to_device(window.overhang == 0, table.device)
-            sums.append((library(rewards).where(inside, rewards, 0) * powers).sum(1))
+            positions = rows[block] + self._offsets
+            rewards = take(table.steps["rewards"], np.minimum(positions, lasts[block]))
+            rewards, inside = astype(rewards, self._dtype), positions <= lasts[block]
+            rewards = library(rewards).where(to_device(inside, table.device), rewards, 0)
+            sums.append((rewards * powers).sum(1))
         return sums[0] if len(sums) == 1 else library(sums[0]).concatenate(sums)
+
+    def _every_item(self) -> Fields:
+        items = np.arange(len(self))
+        if len(self._offsets) <= _LONG_SUM:
+            return self._fields(items)
+        table = self._source._table
+        return self._at(table, *self._anchors.locate(items), self._all_sums(table))
 
     def _all_sums(self, table: Table) -> Array:
         """Every step's sum, in a time that does not depend on n.
@@ -227,7 +240,7 @@ class _Transitions:
         Runs are cut into blocks of n steps. A sum is then the rest of its own block, plus the start
         of the next. Nothing is subtracted, so no precision is lost.
         """
-        index, n = table.index, len(self._offsets)
+        index, n = self._anchors, len(self._offsets)
         assert self._gamma is not None
         rewards = to_host(take(table.steps["rewards"], index.rows())).astype(np.float64)
         steps, runs = np.arange(len(rewards)), index.run_of_step

@@ -2,30 +2,33 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeAlias, Union, overload
 
-import attrs
 import numpy as np
+from numpy.typing import NDArray
 
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.windows import WindowBatch
 from garage_batches.core.arguments import choose, is_integer, positive
-from garage_batches.core.arrays import Rows, is_tensor, to_device, to_host
-from garage_batches.core.errors import DataWarning, warn
-from garage_batches.core.nest import Nest
-from garage_batches.core.run_index import Window
+from garage_batches.core.arrays import Array, Rows, is_tensor, take_fields, to_device, to_host
+from garage_batches.core.errors import DataWarning, KeyPath, place, warn
+from garage_batches.core.nest import Nest, leaves, map_with_paths, member
+from garage_batches.core.run_index import RunIndex, Window
 from garage_batches.core.schema import schema
-from garage_batches.core.table import RunSource, overwrite, runs_of
+from garage_batches.core.table import RunSource, Table, overwrite, runs_of
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
-from garage_batches.sampling.sampler import Sampler, gathered
+from garage_batches.sampling.sampler import Fields, StepSampler, shapes_of
 
 MAX_OFFSET = 1_000_000
 """The most steps in a window, and the furthest that one may lie from the anchor."""
 
-_FIELDS = [field.name for field in schema(WindowBatch) if field.name != "valids"]
+_FIELDS = {field.name: field for field in schema(WindowBatch) if field.name != "valids"}
+
+Offsets: TypeAlias = Union[Sequence[int], ArrayLike, Mapping[Any, "Offsets"]]  # noqa: UP007
+"""Steps counted from a window's anchor, or a dict of them by key."""
 
 
-class WindowSampler(Sampler[WindowBatch[ObsT, ActT, ArrayT]]):
+class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     """Draws windows of steps that never leave their run, as `WindowBatch`es.
 
     A window is placed by its anchor, the step at offset 0. Every window is equally likely,
@@ -35,13 +38,19 @@ class WindowSampler(Sampler[WindowBatch[ObsT, ActT, ArrayT]]):
         source: A run batch, a `Dataset`, or a segment (its valid steps, which are copied once).
         length: Gather every field at the anchor and the `length - 1` steps after it.
         offsets: In place of `length`, the steps to gather for each field by name, counted from
-            the anchor: `{"observations": [-1, 0], "actions": range(16)}`.
+            the anchor: `{"observations": [-1, 0], "actions": range(16)}`. For a Dict or infos,
+            a dict gives each key its own, and keys that it does not name are not read.
         padding: None draws only windows that lie inside a run, with a `DataWarning` if a run is
             too short for any. "zero" and "repeat" anchor one at every step, and fill what lies
             outside the run with zeros or with the run's nearest step.
+        max_padding: The most padded steps that a window may have before its run, and after it.
+        weights: A finite, non-negative number for each step, in proportion to which the window
+            anchored there is drawn. A segment also takes them as [N, T].
         seed: An integer, or a `np.random.Generator` to draw from.
         device: Where samples arrive, as tensors. By default they are on the source's device.
     """
+
+    _batch_type = WindowBatch
 
     @overload
     def __init__(
@@ -49,8 +58,10 @@ class WindowSampler(Sampler[WindowBatch[ObsT, ActT, ArrayT]]):
         source: RunSource[ObsT, ActT, ArrayT] | SegmentBatch[ObsT, ActT, ArrayT],
         length: int | None = None,
         *,
-        offsets: Mapping[str, Sequence[int] | ArrayLike] | None = None,
+        offsets: Mapping[str, Offsets] | None = None,
         padding: Literal["zero", "repeat"] | None = None,
+        max_padding: tuple[int, int] | None = None,
+        weights: ArrayLike | None = None,
         seed: Seed = None,
         device: None = None,
     ) -> None: ...
@@ -60,8 +71,10 @@ class WindowSampler(Sampler[WindowBatch[ObsT, ActT, ArrayT]]):
         source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any],
         length: int | None = None,
         *,
-        offsets: Mapping[str, Sequence[int] | ArrayLike] | None = None,
+        offsets: Mapping[str, Offsets] | None = None,
         padding: Literal["zero", "repeat"] | None = None,
+        max_padding: tuple[int, int] | None = None,
+        weights: ArrayLike | None = None,
         seed: Seed = None,
         device: Device,
     ) -> None: ...
@@ -70,87 +83,173 @@ class WindowSampler(Sampler[WindowBatch[ObsT, ActT, ArrayT]]):
         source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any],
         length: int | None = None,
         *,
-        offsets: Mapping[str, Sequence[int] | ArrayLike] | None = None,
+        offsets: Mapping[str, Offsets] | None = None,
         padding: Literal["zero", "repeat"] | None = None,
+        max_padding: tuple[int, int] | None = None,
+        weights: ArrayLike | None = None,
         seed: Seed = None,
         device: Device | None = None,
     ) -> None:
         super().__init__(seed, device)
         choose("padding", padding, None, "zero", "repeat")
-        self._groups, self._padding = _groups(length, offsets), padding
         self._source = runs_of(source, "WindowSampler")
-        index = self._source._table.index
-        if not index.num_steps:
+        table = self._source._table
+        self._env_spec, self._padding = table.env_spec, padding
+        self._offsets = _offsets(length, offsets, table)
+        groups: dict[bytes, tuple[Rows, list[KeyPath]]] = {}
+        for path, steps in leaves(self._offsets):
+            groups.setdefault(steps.tobytes(), (steps, []))[1].append(path)
+        self._groups = list(groups.values())
+        if not table.index.num_steps:
             raise ValueError("The source is empty, so there are no windows to sample.")
         reach = np.concatenate([[0], *(steps for steps, _ in self._groups)])
-        back, ahead = (0, 0) if padding else (-int(reach.min()), int(reach.max()))
-        _report_short_runs(index.lengths, back + ahead + 1)
-        # The steps that can anchor a window are runs too, each inside its own.
-        counts = np.maximum(index.lengths - back - ahead, 0)
-        inner = attrs.evolve(index, firsts=index.firsts + back, lengths=counts)
-        self._anchors = index if padding else inner
-        self._count = len(self._anchors.run_of_step)
+        before, after = _most_padding(padding, max_padding)
+        self._back, self._ahead = (
+            max(-int(reach.min()) - before, 0),
+            max(int(reach.max()) - after, 0),
+        )
+        _report_short_runs(table.index.lengths, self._back + self._ahead + 1, padding)
+        self._find_anchors()
+        self._weigh(weights, source)
 
-    def _gather(self, items: Rows, device: Any = None) -> WindowBatch[ObsT, ActT, ArrayT]:
-        table, device = self._source._table, device or self._device
-        runs, anchors = (x[:, None] for x in self._anchors.locate(items))
-        fields: dict[str, Nest] = dict.fromkeys(_FIELDS) | {"valids": {}}
-        for offsets, names in self._groups:
+    def _margins(self, index: RunIndex) -> tuple[Any, Any]:
+        return self._back, self._ahead
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = {}
+        for (name, *keys), steps in leaves(self._offsets):
+            where, specs = place(str(name), tuple(keys)), _FIELDS[str(name)].specs(self._env_spec)
+            shapes[f"the window of {where}"] = steps.shape
+            shapes |= shapes_of(where, specs and member(specs, tuple(keys)), steps.shape)
+        return shapes
+
+    def _at(self, table: Table, runs: NDArray[Any], rows: Rows) -> Fields:
+        runs, anchors = runs[:, None], rows[:, None]
+        windows = []
+        for offsets, paths in self._groups:
             positions = anchors + offsets
             if self._padding:
-                window = table.index.clip(runs, positions)
+                windows.append((table.index.clip(runs, positions), paths))
             else:
-                window = Window(runs, positions, np.zeros(positions.shape, bool))
-            group = table.take([name for name in names if name in table.steps], window.rows)
-            if "next_observations" in names:
-                group["next_observations"] = table.next_observations(runs, window.rows)
-            if "episode_infos" in names:
-                group["episode_infos"] = table.episode_infos(runs, positions.shape)
-            valid = np.logical_not(window.overhang)
-            if self._padding == "zero":
-                overwrite(group, window, np.flatnonzero(~valid))
-            fields |= group
-            # Tensors can be written to, so each field then has a mask of its own.
-            shared = device is None and table.device is None
-            for name in names:
-                fields["valids"][name] = valid if shared else to_device(valid.copy(), table.device)
-        return gathered(WindowBatch, table.env_spec, fields, device)
+                windows.append((Window(runs, positions, np.zeros(positions.shape, bool)), paths))
+        if table.has_frames:
+            table = table.decoded(_observation_reads(table, windows))
+        values: dict[KeyPath, Nest] = {}
+        masks: dict[KeyPath, Array] = {}
+        for window, paths in windows:
+            self._gather_window(table, window, paths, values, masks)
+        named = map_with_paths(lambda path, _: values[path], self._offsets)
+        valids = map_with_paths(lambda path, _: masks[path], self._offsets)
+        return {**dict.fromkeys(_FIELDS), **named, "valids": valids}
+
+    def _gather_window(
+        self,
+        table: Table,
+        window: Window,
+        paths: list[KeyPath],
+        values: dict[KeyPath, Nest],
+        masks: dict[KeyPath, Array],
+    ) -> None:
+        """Add what stands at these paths to `values`, and where it is valid to `masks`."""
+        runs, rows, valid = window.runs, window.rows, np.logical_not(window.overhang)
+        columns: Any = {path: member(table.steps, path) for path in paths if path[0] in table.steps}
+        gathered: dict[Any, Nest] = take_fields(columns, rows, table.device)
+        for path in paths:
+            mask = valid
+            if path[0] == "next_observations":
+                gathered[path] = table.next_observations(runs, rows, path[1:])
+                if (unknown := table.index.unknown_futures.take(runs)).any():
+                    mask = valid & ~(unknown & (rows == table.index.lasts.take(runs)))
+            elif path[0] == "episode_infos":
+                gathered[path] = table.episode_infos(runs, rows.shape, path[1:])
+            # Tensors can be written to, so each field has a mask of its own.
+            masks[path] = to_device(mask.copy(), table.device)
+        if self._padding == "zero":
+            overwrite(gathered, window, np.flatnonzero(~valid))
+        values |= gathered
 
 
-def _groups(length: Any, offsets: Any) -> list[tuple[Rows, list[str]]]:
-    """Each distinct list of offsets, with the fields that are gathered at it."""
+def _observation_reads(
+    table: Table, windows: list[tuple[Window, list[KeyPath]]]
+) -> list[tuple[KeyPath, Rows]]:
+    """The rows that these windows read of each member of the observations."""
+    reads = []
+    for window, paths in windows:
+        for name, *keys in paths:
+            if name == "observations":
+                reads.append((tuple(keys), window.rows))
+            elif name == "next_observations":
+                reads.append((tuple(keys), table.following(window.runs, window.rows).rows))
+    return reads
+
+
+def _offsets(length: Any, offsets: Any, table: Table) -> dict[str, Nest]:
+    """The steps to gather, by field and then perhaps by key."""
     if (length is None) == (offsets is None):
         raise ValueError("WindowSampler takes either length or offsets, and not both.")
     if length is not None:
         if positive("length", length) > MAX_OFFSET:
             raise ValueError(f"length is {length}, but the limit is {MAX_OFFSET}.")
-        return [(np.arange(length, dtype=np.int64), _FIELDS)]
+        return dict.fromkeys(_FIELDS, np.arange(length, dtype=np.int64))
     if not isinstance(offsets, Mapping) or not offsets:
         raise ValueError(f"offsets must be a dict from fields to steps, but is {offsets!r:.80}.")
-    groups: dict[bytes, tuple[Rows, list[str]]] = {}
-    for name, given in offsets.items():
+    columns = {
+        **table.steps,
+        "next_observations": table.steps["observations"],
+        "episode_infos": table.runs["episode_infos_by_episode"],
+    }
+
+    def by_key(given: Any, available: Nest, path: KeyPath) -> Nest:
+        if not isinstance(given, Mapping):
+            return _steps(place("offsets", path), given)
+        keys = list(available) if isinstance(available, dict) else []
+        if not given or not set(given) <= set(keys):
+            odd = [key for key in given if key not in keys]
+            raise ValueError(
+                f"{place('offsets', path)} names {odd[0] if odd else 'no key'!r}, but "
+                f"{place(str(path[0]), path[1:])} has "
+                + (f"the keys {keys}." if keys else "no keys.")
+            )
+        return {
+            key: by_key(given[key], available[key], (*path, key)) for key in keys if key in given
+        }
+
+    for name in offsets:
         if name not in _FIELDS:
             raise ValueError(f"offsets names {name!r}, but the fields are {', '.join(_FIELDS)}.")
-        steps = _steps(name, given)
-        groups.setdefault(steps.tobytes(), (steps, []))[1].append(name)
-    return list(groups.values())
+    return {name: by_key(given, columns[name], (name,)) for name, given in offsets.items()}
 
 
-def _steps(name: str, given: Any) -> Rows:
+def _most_padding(padding: str | None, max_padding: Any) -> tuple[int, int]:
+    if max_padding is None:
+        return (MAX_OFFSET, MAX_OFFSET) if padding else (0, 0)
+    pair = list(max_padding) if isinstance(max_padding, (tuple, list)) else []
+    if len(pair) != 2 or not all(is_integer(x) and x >= 0 for x in pair):
+        raise ValueError(
+            f"max_padding must be two integers of at least 0, the most padded steps before and "
+            f"after, but is {max_padding!r:.80}."
+        )
+    if padding is None and any(pair):
+        raise ValueError("max_padding needs padding='zero' or 'repeat'.")
+    return int(pair[0]), int(pair[1])
+
+
+def _steps(where: str, given: Any) -> Rows:
     given = to_host(given) if is_tensor(given) else given
     steps = list(itertools.islice(given, MAX_OFFSET + 1)) if np.iterable(given) else []
     fitting = (is_integer(k) and abs(int(k)) <= MAX_OFFSET for k in steps)
     if not (0 < len(steps) <= MAX_OFFSET and all(fitting)):
         raise ValueError(
-            f"offsets[{name!r}] must list from 1 to {MAX_OFFSET} integers, none further than that "
+            f"{where} must list from 1 to {MAX_OFFSET} integers, none further than that "
             f"from 0, but is {given!r:.80}."
         )
     return np.array(steps, np.int64)
 
 
-def _report_short_runs(lengths: Rows, span: int) -> None:
+def _report_short_runs(lengths: Rows, span: int, padding: str | None) -> None:
     short = lengths < span
-    remedy = "With padding='zero' or 'repeat', every step has a window."
+    way = "Without max_padding" if padding else "With padding='zero' or 'repeat'"
+    remedy = f"{way}, every step has a window."
     if short.all():
         raise ValueError(
             f"The window spans {span} steps, but the longest run has {lengths.max()}. {remedy}"

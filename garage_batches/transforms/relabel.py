@@ -55,7 +55,8 @@ def relabel_goals(
     _check_goals(source.env_spec._observation_leaves, achieved_key, desired_key)
     runs = source[:]
     index, steps = runs._table.index, runs.to_time_steps()
-    rows = index.lasts.take(index.run_of_step)
+    index = index.trimmed(0, index.unknown_futures)
+    rows = index.offsets[1:].take(index.run_of_step) - 1
     if strategy == "future":
         rows -= uniform(np.random.default_rng(seed), rows + 1 - np.arange(len(rows)), len(rows))
     achieved, fields = steps.next_observations[achieved_key], contents(steps)

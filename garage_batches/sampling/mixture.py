@@ -1,0 +1,166 @@
+"""Drawing each batch from several samplers, in fixed shares."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from garage_batches.batches.concatenate import join_fields
+from garage_batches.batches.windows import WindowBatch, join_windows
+from garage_batches.core.arrays import Rows, offsets_of, take_rows, to_host
+from garage_batches.core.casts import real_array
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import KeyPath, place
+from garage_batches.core.nest import Nest
+from garage_batches.core.schema import contents
+from garage_batches.core.types import ArrayLike, Seed
+from garage_batches.sampling.sampler import (
+    B,
+    Fields,
+    Places,
+    Sampler,
+    check_weights,
+    device_of_fields,
+)
+
+
+class Mixture(Sampler[B]):
+    """A sampler that gives each of several its share of every batch, in the order given.
+
+    A share is exact where it is a whole number of items, and otherwise on average. Infos that only
+    some sources have are zero-filled and marked. Samples fit the least spec that holds all the
+    sources' bounds, and are tensors if any sampler's are. Indexing counts one sampler's items
+    after another's, and `draw` gives each item's run and step in its own source.
+
+    Args:
+        samplers: All of transitions or all of windows, with equal nests and shapes.
+        weights: A finite, non-negative number for each. Its share is in proportion.
+        seed: An integer, or a `np.random.Generator`. The samplers' own streams are not used.
+    """
+
+    _is_uniform = False
+
+    def __init__(
+        self, samplers: Sequence[Sampler[B]], weights: ArrayLike, *, seed: Seed = None
+    ) -> None:
+        super().__init__(seed, None)
+        self._samplers = _checked(samplers)
+        shares = to_host(real_array("weights", weights)).astype(np.float64)
+        if shares.shape != (count := len(self._samplers),):
+            raise ValueError(f"weights has shape {shares.shape}, but there are {count} samplers.")
+        check_weights(shares)
+        sums = np.cumsum(shares / shares.max())
+        self._bounds: list[float] = (sums / sums[-1]).tolist()
+        self._drawn = [(i, self._samplers[i]) for i in np.flatnonzero(shares).tolist()]
+        self._batch_type = self._samplers[0]._batch_type
+        self._env_spec = functools.reduce(_hull, (x._env_spec for x in self._samplers))
+        self._device = next(filter(None, (x._device for x in self._samplers)), None)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._samplers))
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return self._samplers[0]._shapes()
+
+    def _fields(self, items: Rows) -> Fields:
+        starts = offsets_of([len(sampler) for sampler in self._samplers])
+        owners = starts[1:].searchsorted(items, "right")
+        parts = [x._fields(items[owners == i] - starts[i]) for i, x in enumerate(self._samplers)]
+        return dict(take_rows(self._joined(parts), owners.argsort(kind="stable").argsort()))
+
+    def _drawn_fields(
+        self, rng: np.random.Generator, count: int, *, places: bool
+    ) -> tuple[Fields, Places | None]:
+        # One shift for all the bounds rounds each share up or down, by its chance. The bounds are
+        # rounded first, so that a whole share stays whole where floats cannot spell it.
+        shift, start, parts, found = rng.random(), 0, [], []
+        for position, sampler in self._drawn:
+            stop = min(int(round(self._bounds[position] * count, 6) + shift), count)
+            fields, where = sampler._drawn_fields(rng, stop - start, places=places)
+            parts.append(fields)
+            found.append(where)
+            start = stop
+        return self._joined(parts), _joined_places(found) if places else None
+
+    def _joined(self, parts: list[Fields]) -> Fields:
+        devices = list(map(device_of_fields, parts))
+        if len(set(devices)) > 1:
+            device = self._device or next(filter(None, devices))
+            parts = [contents(self._batch(part, device)) for part in parts]
+        if self._batch_type is WindowBatch:
+            return join_windows(parts, self._env_spec, fill_missing=True)
+        return join_fields(self._batch_type, self._env_spec, parts, fill_missing=True)
+
+
+def _joined_places(parts: list[Any]) -> Places:
+    """Only items with importance weights keep their ids. `update` ignores negative ones."""
+    ids = [x.ids if x.weights is not None else ~x.ids for x in parts]
+    runs, steps = (np.concatenate([x[i] for x in parts]) for i in (0, 1))
+    if all(x.weights is None for x in parts):
+        return Places(runs, steps, np.concatenate([x.ids for x in parts]))
+    weights = [np.ones(len(x.ids), np.float32) if x.weights is None else x.weights for x in parts]
+    return Places(runs, steps, np.concatenate(ids), np.concatenate(weights))
+
+
+def _checked(samplers: Any) -> list[Sampler[Any]]:
+    if not isinstance(samplers, (list, tuple)) or not samplers:
+        raise TypeError(f"Mixture needs a list of samplers, but got {samplers!r:.80}.")
+    for position, sampler in enumerate(samplers):
+        if not isinstance(sampler, Sampler):
+            raise TypeError(
+                f"samplers[{position}] is a {type(sampler).__name__}, not a sampler. Make a "
+                "TransitionSampler or a WindowSampler of it."
+            )
+        kinds = [x._batch_type.__name__ for x in (samplers[0], sampler)]
+        if kinds[0] != kinds[1]:
+            raise ValueError(f"Sampler 0 gives a {kinds[0]}, but sampler {position} a {kinds[1]}.")
+        first, other = samplers[0]._shapes(), sampler._shapes()
+        for where in first | other:
+            if first.get(where) != other.get(where):
+                a, b = (f"of shape {x[where]}" if where in x else "absent" for x in (first, other))
+                raise ValueError(
+                    f"A mixture needs equal nests and shapes, but {where} is {a} in sampler 0 and "
+                    f"{b} in sampler {position}."
+                )
+    return list(samplers)
+
+
+def _hull(a: EnvSpec, b: EnvSpec) -> EnvSpec:
+    """The least spec that holds what either does."""
+    if a == b:
+        return a
+    limits = a.max_episode_length, b.max_episode_length
+    return EnvSpec(
+        _space_hull(a._observation_leaves, b._observation_leaves, ("observations",)),
+        _space_hull(a._action_leaves, b._action_leaves, ("actions",)),
+        max(filter(None, limits)) if all(limits) else None,
+        strict_bounds=a.strict_bounds and b.strict_bounds,
+    )
+
+
+def _space_hull(a: Nest, b: Nest, path: KeyPath) -> Any:
+    """Members that differ in nest or shape are ones that windows do not read. They stay as `a`."""
+    if isinstance(a, dict):
+        other = b if isinstance(b, dict) else a
+        return spaces.Dict([(k, _space_hull(x, other.get(k, x), (*path, k))) for k, x in a.items()])
+    if isinstance(a, tuple):
+        others = b if isinstance(b, tuple) and len(b) == len(a) else a
+        return spaces.Tuple([_space_hull(x, others[i], (*path, i)) for i, x in enumerate(a)])
+    b = b if getattr(b, "shape", None) == a.shape else a
+    if (a.kind == "Text") != (b.kind == "Text"):
+        raise ValueError(f"{place(str(path[0]), path[1:])} is text in only some of the samplers.")
+    dtype = np.result_type(a.low, b.low)
+    low, high = (
+        np.asarray(x, dtype) for x in (np.minimum(a.low, b.low), np.maximum(a.high, b.high))
+    )
+    if a.kind == "Text":
+        return spaces.Text(int(high), min_length=int(low), charset=a.charset | b.charset)
+    if a.kind == b.kind == "MultiBinary":
+        return spaces.MultiBinary(a.shape)
+    if a.kind == b.kind == "Discrete":
+        return spaces.Discrete(int(high) - int(low) + 1, start=int(low))
+    if a.kind == b.kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(high.astype(np.int64) - low + 1, start=low)
+    return spaces.Box(low, high, a.shape, dtype.type)

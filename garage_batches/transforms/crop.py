@@ -1,0 +1,87 @@
+"""Parts of runs, and where each step stands in its run."""
+
+from typing import Any
+
+import numpy as np
+
+from garage_batches.batches.runs import TrajectoryBatch
+from garage_batches.batches.segments import SegmentBatch
+from garage_batches.core.arrays import Rows, device_of, to_device, to_host
+from garage_batches.core.casts import real_array
+from garage_batches.core.run_index import MISSING_FINAL
+from garage_batches.core.schema import trusted
+from garage_batches.core.table import RunSource, runs_of
+from garage_batches.core.types import ActT, ArrayLike, ArrayT, ObsT
+
+
+def crop(
+    batch: RunSource[ObsT, ActT, ArrayT] | SegmentBatch[ObsT, ActT, ArrayT],
+    *,
+    starts: ArrayLike | None = None,
+    stops: ArrayLike | None = None,
+) -> TrajectoryBatch[ObsT, ActT, ArrayT]:
+    """The steps `[start:stop]` of each run, counted as in a Python slice.
+
+    A run that loses its end is cut, and has its true final observation. One that loses its start
+    begins in mid-episode. A crop that leaves a run no step is a ValueError.
+
+    Args:
+        batch: Runs, a segment, or a `Dataset`, of which only those steps are read.
+        starts: An integer, or one for each run. By default 0.
+        stops: Likewise. By default each run's length.
+    """
+    table = runs_of(batch, "crop()")._table
+    index = table.index
+    heads = _bounds("starts", 0 if starts is None else starts, index.lengths)
+    ends = _bounds("stops", index.lengths if stops is None else stops, index.lengths)
+    if (empty := heads >= ends).any():
+        run = int(empty.argmax())
+        raise ValueError(
+            f"starts and stops leave no step of run {run}, which has {index.lengths[run]}: they "
+            f"give [{heads[run]}:{ends[run]}]. Leave out such runs first."
+        )
+    kept = index.trimmed(heads, index.lengths - ends)
+    fields = table.over(kept).read()
+    fields["last_observations"] = table.next_observations(np.arange(len(kept)), kept.lasts)
+    fields["lengths"] = to_device(fields["lengths"], table.device)
+    fields["from_reset"] = to_device(index.from_reset & (heads == 0), table.device)
+    if index.missing_finals.any():
+        missing = to_device(index.missing_finals & (ends == index.lengths), table.device)
+        fields["episode_infos_by_episode"] = {
+            **fields["episode_infos_by_episode"],
+            MISSING_FINAL: missing,
+        }
+    return trusted(TrajectoryBatch, table.env_spec, fields)
+
+
+def _bounds(name: str, given: Any, lengths: Rows) -> Rows:
+    bounds = to_host(real_array(name, given))
+    if (bounds.size and bounds.dtype.kind not in "iu") or bounds.shape not in ((), lengths.shape):
+        raise ValueError(
+            f"{name} must be an integer, or one for each of the {len(lengths)} runs, but is "
+            f"{bounds.dtype}{list(bounds.shape)}."
+        )
+    if bounds.dtype == np.uint64:
+        bounds = np.minimum(bounds, np.uint64(2**62))
+    bounds = bounds.astype(np.int64)
+    clipped: Rows = np.clip(np.where(bounds < 0, bounds + lengths, bounds), 0, lengths)
+    return clipped
+
+
+def step_numbers(batch: RunSource[Any, Any, ArrayT] | SegmentBatch[Any, Any, ArrayT]) -> ArrayT:
+    """Each step's position in its run, from 0, as int64 shaped like `rewards`.
+
+    That is the step's number in its episode if the run begins at a reset. A segment's invalid
+    slots give 0.
+    """
+    if isinstance(batch, SegmentBatch):
+        flags, calls = batch._flags, np.arange(batch.shape[1], dtype=np.int64)
+        restarts = np.where(flags.dones | ~flags.valids, calls + 1, 0)
+        firsts = np.maximum.accumulate(np.pad(restarts, ((0, 0), (1, 0)))[:, :-1], axis=1)
+        numbers, device = (calls - firsts) * flags.valids, device_of(batch.rewards)
+    else:
+        table = runs_of(batch, "step_numbers()")._table
+        index, device = table.index, table.device
+        numbers = np.arange(index.num_steps) - index.offsets[:-1].repeat(index.lengths)
+    result: ArrayT = to_device(numbers, device)
+    return result
