@@ -1,9 +1,12 @@
 """What the estimators refuse, and where their results live."""
 
+import weakref
+
 import numpy as np
 import pytest
 
 import garage_batches as gb
+from garage_batches.targets import problems
 from tests.batches.test_segments import segment
 from tests.builders import MID, TERMINAL, runs, two_episodes
 
@@ -125,6 +128,15 @@ def test_inputs_are_left_as_they_were(on_backend):
     assert all(x.flags.writeable for x in arrays)
 
 
+def test_endings_are_found_once_and_go_with_their_batch():
+    batch = two_episodes()
+    first, second = (problems.from_batch(batch).recurrence.truncated for _ in range(2))
+    assert first is second
+    alive = weakref.ref(first)
+    del batch, first, second
+    assert alive() is None
+
+
 def test_nothing_gives_nothing(on_backend):
     options = GOOD | {"values": np.ones(0), "last_values": np.ones(0)}
     assert on_backend(gb.gae, two_episodes()[:0], **options).shape == (0,)
@@ -141,3 +153,12 @@ def test_array_forms_broadcast_nothing():
             gb.functional.td_errors(**arrays | {name: np.ones(3)}, gamma=1)
     with pytest.raises(ValueError, match="axis is 2"):
         gb.functional.td_errors(**arrays, gamma=1, axis=2)
+
+
+@pytest.mark.parametrize("backend", [None, "torch"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_tensors_may_be_transposed_or_need_gradients(torch, backend, transposed):
+    rewards, flags = torch.tensor([[1.0, 2], [3, 4]]), torch.zeros(2, 2, dtype=torch.bool)
+    rewards = rewards.T.contiguous().T if transposed else rewards.requires_grad_()
+    returns = gb.functional.returns_to_go(rewards, flags, flags, gamma=1, backend=backend)
+    assert (returns.tolist(), returns.requires_grad) == ([[3, 2], [7, 4]], False)

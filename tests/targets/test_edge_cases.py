@@ -125,6 +125,7 @@ def test_every_tensor_must_be_on_one_device(torch):
         ("log_rhos", lambda: gb.functional.vtrace(*[here] * 5, there, gamma=1)),
         ("log_rhos", lambda: gb.vtrace(batch, here[None], there[None], gamma=1, last_values=here)),
         ("terminated", lambda: gb.functional.returns_to_go(here, there, here, gamma=1)),
+        ("truncated", lambda: gb.functional.returns_to_go(here, here, there, gamma=1)),
         ("valids", lambda: gb.normalize_advantages(here, valids=there)),
     ]:
         with pytest.raises(ValueError, match=f"{name} on meta"):

@@ -41,7 +41,7 @@ def test_a_flag_of_nan_is_refused_and_any_whole_number_but_0_is_true():
     with pytest.raises(gb.BatchError, match="terminated is nan"):
         gb.functional.returns_to_go([1], [np.nan], [0], gamma=1)
     with pytest.raises(gb.BatchError, match=r"valids is 0\.5"):
-        gb.normalize_advantages([1, 2], valids=[1, 0.5])
+        gb.normalize_advantages(1, valids=0.5)
     returns = gb.functional.returns_to_go([1] * 4, [2.0, 0, 0, 0], [0, -1.0, 0, 0], gamma=1)
     assert returns.tolist() == [1, 1, 2, 1]
 
@@ -149,6 +149,11 @@ def test_an_input_too_large_for_float32_is_a_warning(library):
     with pytest.warns(gb.DataWarning, match=r"rewards holds 1e\+300, .* infinite in float32"):
         errors = gb.functional.td_errors(rewards, *[zeros] * 4, gamma=1)
     assert errors.tolist() == [1, np.inf]
+
+
+def test_a_reward_of_a_batch_too_large_for_the_values_is_a_warning():
+    with pytest.warns(gb.DataWarning, match=r"^rewards holds 1e\+300"):
+        gb.td_errors(runs([[0, 0]], [TERMINAL], [1e300]), np.float32([0]), gamma=1)
 
 
 def test_large_ratios_that_the_discount_cancels_do_not_overflow(on_backend):

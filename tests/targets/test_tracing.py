@@ -91,6 +91,17 @@ def test_a_long_jax_sum_stays_accurate(jax, traced):
     assert_allclose(returns[0], 0.1 * (1 - gamma**32_768) / (1 - gamma), rtol=3e-6)
 
 
+def test_jax_takes_traced_integers_and_tensors_but_not_complex_numbers(jax, torch):
+    def errors_of(rewards):
+        flags = torch.zeros(2, requires_grad=True)
+        return gb.functional.td_errors(rewards, rewards, flags, flags, flags, gamma=1)
+
+    errors = jax.jit(errors_of)(np.array([3, 4]))
+    assert (errors.dtype, errors.tolist()) == (np.float32, [0, 0])
+    with pytest.raises(gb.BatchError, match="real numbers"):
+        errors_of(jax.numpy.ones(2, "complex64"))
+
+
 def test_jax_bfloat16_is_summed_in_float32(jax):
     ones, flags = jax.numpy.ones(512, "bfloat16"), np.zeros(512, bool)
     returns = jax.jit(functools.partial(gb.functional.returns_to_go, gamma=1))(ones, flags, flags)
