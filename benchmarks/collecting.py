@@ -5,6 +5,9 @@ loop of the same policy and `env.step` that keeps nothing. Each is timed in CPU 
 of `env.step`, over about 1,000 calls, in turn; the round with the median ratio is shown. Overhead
 is the time per call beyond the bare loop's.
 
+`drain`: a `Recorder` that is drained after every call, while one environment's episode stays open
+and another's ends every ten steps. Ten times the calls should take ten times as long.
+
 `apply`: against `.copy()` of a C-ordered array as large as the stacked observations. Stacks
 joined on an inner axis are not C-ordered themselves: that axis is outermost in memory.
 
@@ -91,6 +94,35 @@ def collecting():
         yield Row(f"`{name}`, overhead at 1,024 native CartPoles", at_many, "at 8", at_few, 2)
 
 
+class Lasting(Screen):
+    """Episodes of a fixed length."""
+
+    def __init__(self, length):
+        super().__init__(channels=1)
+        self.length = length
+
+    def reset(self, **options):
+        outcome = super().reset(**options)
+        self.left = self.length
+        return outcome
+
+
+def drain_time(calls):
+    makers = [functools.partial(Lasting, length) for length in (10, calls)]
+    recorder = gb.Recorder(gym.vector.SyncVectorEnv(makers))
+    recorder.reset(seed=0)
+    start = time.process_time()
+    for _ in range(calls):
+        recorder.step([0, 0])
+        recorder.drain()
+    return time.process_time() - start
+
+
+def draining():
+    rounds = [(drain_time(10_000), drain_time(1_000)) for _ in range(3)]
+    yield median_round("`drain` after each of 10,000 calls", rounds, "of 1,000", 15)
+
+
 def stacking():
     vectors = gb.EpisodeBatch(**episode_arguments((1000,) * 200))
     gray, colour = (
@@ -129,6 +161,7 @@ def memory():
 
 def run():
     yield from collecting()
+    yield from draining()
     yield from stacking()
     yield from memory()
 

@@ -76,8 +76,9 @@ def main():
 
     agent = Agent()
     optimizer = torch.optim.Adam(agent.parameters(), lr=1e-3)
-    training = gb.Collector(gym.make_vec("CartPole-v1", NUM_ENVS), agent.act, seed=options.seed)
-    testing = gb.Collector(gym.make_vec("CartPole-v1", 100), agent.act, seed=options.seed + 1000)
+    for_training, for_testing = np.random.SeedSequence(options.seed).spawn(2)
+    training = gb.Collector(gym.make_vec("CartPole-v1", NUM_ENVS), agent.act, seed=for_training)
+    testing = gb.Collector(gym.make_vec("CartPole-v1", 100), agent.act, seed=for_testing)
 
     for update in range(1, options.updates + 1):
         segment = with_targets(agent, to_torch(training.segment(LENGTH), device="cpu"))

@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+import attrs
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -29,7 +30,8 @@ _NO_MODE = (
 )
 
 
-class Call(NamedTuple):
+@attrs.define(eq=False)  # which is quicker to make and read than a NamedTuple
+class Call:
     """The meaning of one call, for N environments.
 
     Attributes:
@@ -154,11 +156,11 @@ class Autoreset:
         terminated: Mask,
         truncated: Mask | None,
         infos: Any,
-        differ: Callable[[Finals], bool],
+        differ: Callable[[Finals], bool] | None,
     ) -> Call:
         """Interpret a call, without moving past it. With no `truncated`, it is in the older style.
 
-        `differ` says whether reported final observations are other than the returned ones.
+        `differ` says whether final observations in `infos` are other than the returned ones.
         """
         if truncated is None:
             return self._read_older(terminated, infos)
@@ -167,7 +169,7 @@ class Autoreset:
         resets = skipped is not self._nobody
         if not (len(ends) or resets or infos):
             return self._plain
-        if self.mode is not _SAME_STEP and infos and len(ends):
+        if self.mode is not _SAME_STEP and differ and len(ends):
             self._check_finals(ended, ends, infos, differ)
         if self.mode is not _SAME_STEP and resets:
             self._check_resets(rewards, ended, ends)

@@ -22,6 +22,8 @@ _REPORTS = frozenset(mark + key for key in (*_FINAL_KEYS, "final_info") for mark
 
 def final_key(infos: Any) -> str | None:
     """The key under which `infos` has final observations, if it has any."""
+    if type(infos) is dict and _REPORTS.isdisjoint(infos):
+        return None
     dicts = [infos] if isinstance(infos, Mapping) else [info for info in infos or () if info]
     return next((key for key in _FINAL_KEYS for info in dicts if info.get(key) is not None), None)
 

@@ -93,7 +93,7 @@ class InfoBuffer:
         self, path: KeyPath, infos: Mapping[Any, Any], rows: Rows, mask: Any, alone: bool
     ) -> None:
         shape = () if alone else (len(rows),)
-        marks = {key: x for key, x in marks_in(infos).items() if np.shape(x) == shape}
+        marks = {key: x for key, x in marks_in(infos).items() if getattr(x, "shape", ()) == shape}
         companions = {f"_{key}" for key in marks}
         for key, value in infos.items():
             if key in companions:
@@ -113,7 +113,7 @@ class InfoBuffer:
             return
         if isinstance(value, tuple) and any(map(_is_array_or_tuple, value)):
             value = _from_parts(value, None if alone else len(rows))
-        if isinstance(value, Mapping):
+        if type(value) is not np.ndarray and isinstance(value, Mapping):
             if path in self._values:
                 return omit(path, "is a dict at only some steps", whole=True)
             if len(path) >= MAX_DEPTH:
@@ -157,7 +157,10 @@ class InfoBuffer:
             if not was.joins(now):
                 return omit(path, f"holds {was} at one step and {now} at another", whole=True)
             values = self._values[path] = self._widened(path, values, x)
-        put(values, rows, x if device is None else arrays.to_device(x, device))
+        if device is None:
+            values[rows] = x
+        else:
+            put(values, rows, arrays.to_device(x, device))
         self._mark(path, rows)
 
     def _widened(self, path: KeyPath, values: Array, x: Array) -> Array:

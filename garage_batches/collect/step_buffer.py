@@ -8,10 +8,11 @@ from numpy.typing import DTypeLike
 
 from garage_batches.collect.autoreset import Autoreset, Call, Mask
 from garage_batches.collect.device_checks import Checked, check_on_device
+from garage_batches.collect.final_infos import Finals
 from garage_batches.collect.info_buffer import Omissions
 from garage_batches.collect.step_field import OutOfBounds, StepField
 from garage_batches.collect.step_storage import Fields, StepStorage
-from garage_batches.core.arrays import Array, put, take, to_host
+from garage_batches.core.arrays import Array, put, to_host
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest
@@ -125,18 +126,12 @@ class StepBuffer:
             infos, agent_infos = infos and [infos], agent_infos and [agent_infos]
         returned = self.observations.receive(observations, tensors_fit=fit)
         (rewards,) = self._rewards.receive(rewards, tensors_fit=fit)
-
-        def differ(finals: Any) -> bool:
-            if checked is not None and checked.finals_equal is not None:
-                return not all(checked.finals_equal[envs].all() for envs, _ in finals)
-            return self.observations.differ(returned, finals)
-
         call = autoreset.read(
             rewards if checked is None else checked.pays,
             self._flag("terminated", terminated),
             None if truncated is None else self._flag("truncated", truncated),
             infos,
-            differ,
+            functools.partial(self._differ, returned, checked) if infos else None,
         )
         if self._device is not None:
             returned = self.observations.on_device(returned)
@@ -148,7 +143,7 @@ class StepBuffer:
             if call.finals:
                 self._write_reported_finals(call, fit)
             elif len(call.ends):
-                storage.write_finals([take(x, call.ends) for x in returned], len(call.ends))
+                storage.write_finals(returned, call.ends)
             storage.write_flags_and_infos(call, agent_infos)
             # One statement with no call in it, so that Ctrl-C cannot come between its parts.
             autoreset.pending, autoreset.fresh, storage.filled = call.pending, call.fresh, t + 1
@@ -158,17 +153,24 @@ class StepBuffer:
         autoreset.calls += 1
         return call
 
+    def _differ(self, returned: list[Array], checked: Checked | None, finals: Finals) -> bool:
+        if checked is None or checked.finals_equal is None:
+            return self.observations.differ(returned, finals)
+        return not all(checked.finals_equal[envs].all() for envs, _ in finals)
+
     def _write_reported_finals(self, call: Call, tensors_fit: bool) -> None:
         for envs, final in call.finals:
             received = self.observations.receive(final, envs, tensors_fit=tensors_fit)
             if self._device is not None:
                 received = self.observations.on_device(received)
-            self.storage.write_finals(received, 1 if type(envs) is int else len(envs))
+            self.storage.write_finals(received, slice(None))
         for name in ("env_infos", "episode_infos"):  # it is no info, even where it came before
             self.fields.omissions[name].keys.add((call.final_key,))
 
     def _flag(self, name: str, value: Any) -> Mask:
         if type(value) is np.ndarray and value.dtype is _BOOL and value.shape == self._flag_shape:
             return value
+        if type(value) is bool and self.autoreset.single:
+            return np.array([value])
         (x,) = self._flags[name].receive(value)
         return to_host(x).astype(bool)

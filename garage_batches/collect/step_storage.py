@@ -74,13 +74,15 @@ class StepStorage:
 
     def count_ends(self) -> Rows:
         """How many episodes of each environment have ended here."""
-        counts: Rows = self._ended[: self.filled].sum(0, np.int64)
-        return counts
+        envs = self._fields.num_envs
+        return np.bincount(nonzero(self._ended[: self.filled]) % envs, minlength=envs)
 
-    def write_finals(self, finals: list[Array], count: int) -> None:
-        """Add `count` final observations of the next call."""
-        start, stop = self.num_finals, self.num_finals + count
-        for i, x in enumerate(finals):
+    def write_finals(self, observations: list[Array], rows: Rows | slice) -> None:
+        """Add these rows to the final observations of the next call."""
+        start = stop = self.num_finals
+        for i, x in enumerate(observations):
+            x = take(x, rows)
+            stop = start + len(x)
             if stop > len(self._finals[i]):
                 self._finals[i] = arrays.grown(self._finals[i], stop + stop // 2)
             self._finals[i][start:stop] = x
@@ -121,7 +123,8 @@ class StepStorage:
         t, (env_spec, envs, device, seen, taken, *_) = self.filled, self._fields
         valids, step_types = self._valids_and_types()
         # The finals came in time order, and a segment has them by environment.
-        order = np.argsort(nonzero(self._ended[:t]) % envs, kind="stable")
+        when, env = np.divmod(nonzero(self._ended[:t]), envs)
+        order = np.argsort(env * t + when)
         rewards = _by_environment(self.rewards[:t])
         put(rewards.reshape(-1), nonzero(~valids), arrays.zeros((1,), rewards))
         for x, first in zip(self.observations, self._first, strict=True):

@@ -8,7 +8,8 @@ from gymnasium.vector.utils import batch_space
 import garage_batches as gb
 from garage_batches.core.nest import leaves, map_leaves
 from tests.builders import SCALAR_SPEC
-from tests.collect.envs import DISABLED, MODES, NESTED, SAME, Sampled, vector
+from tests.collect import simulators as sim
+from tests.collect.envs import DISABLED, MODES, NESTED, NEXT, SAME, Sampled, vector
 
 CHOICE, GRID = spaces.Discrete(4), spaces.Box(0, 1, (10, 2))
 
@@ -81,9 +82,14 @@ def test_a_simulators_tensors_never_come_to_the_host(torch, device, tensor, monk
     value = tensor([1.0, 2.0], requires_grad=True)
     ended, never = tensor([False, True]), tensor([False, False])
     infos = {"final_obs": tensor([np.nan, 7]), "final_info": {"won": ended}}
+    numpy = torch.Tensor.numpy
+
+    def refuse(x, *_, **__):  # indices go the other way through pinned memory
+        return numpy(x) if x.is_cpu and x.is_pinned() else pytest.fail("copied to the host")
+
     with monkeypatch.context() as patch:
         for name in ("numpy", "cpu", "__array__"):
-            patch.setattr(torch.Tensor, name, lambda *_, **__: pytest.fail("copied to the host"))
+            patch.setattr(torch.Tensor, name, refuse)
         builder.start(tensor([0.0, 5.0]))
         builder.add(tensor([0, 1]), tensor([1, 6]), value, never, never, agent_infos={"v": value})
         builder.add(tensor([0, 1]), tensor([2, 20]), value, never, ended, infos)
@@ -135,3 +141,112 @@ def test_text_stays_on_the_host_and_is_no_number(device):
     segment = builder.build()
     assert segment.observations.tolist() == [["a", "c"], ["b", "def"]]
     assert segment.final_observations.tolist() == ["def"]
+
+
+def moved(value, tensor):
+    """A simulator's outcome as a GPU simulator would give it."""
+    if isinstance(value, dict):
+        return {key: moved(x, tensor) for key, x in value.items()}
+    if isinstance(value, (tuple, list)):
+        return type(value)(moved(x, tensor) for x in value)
+    return tensor(value) if isinstance(value, (np.ndarray, np.float32)) else value
+
+
+@pytest.mark.parametrize(
+    ("cls", "mode"),
+    [
+        *((cls, mode) for cls in (sim.ManiSkill, sim.IsaacLabWithFinals) for mode in (None, SAME)),
+        (sim.EnvPool, None),
+        (sim.EnvPool, NEXT),
+        (sim.StableBaselines, SAME),
+    ],
+)
+def test_an_add_waits_once_and_a_build_never(torch, device, tensor, waits, cls, mode):
+    from garage_batches.torch import to_numpy
+
+    env = cls()
+    builder = gb.SegmentBuilder(SCALAR_SPEC, 3, 9, device=device, autoreset_mode=mode)
+    builder.start(tensor(env.reset()[0]))
+    actions, h = tensor([0, 1, 0]), torch.ones(3, 2, device=device)
+    agent_infos = {"state": (h, h), "some": h, "_some": actions > 0, "host": [0.5] * 3}
+    for _ in range(9):
+        outcome = moved(env.step(None), tensor)
+        with waits() as waited:
+            builder.add(actions, *outcome, agent_infos=agent_infos)
+        assert len(waited) == 1
+    with waits() as waited:
+        segment = builder.build()
+    assert waited == []
+    with waits() as waited:
+        values = {"last_values": segment.last_observations}
+        values["timeout_values"] = segment.timeout_observations
+        gb.gae(segment, segment.rewards, gamma=0.9, gae_lambda=0.9, **values)
+    assert len(waited) <= 4
+    infos = {} if cls is sim.StableBaselines else to_numpy(segment).env_infos
+    assert sim.record_of(to_numpy(segment).evolve(env_infos=infos)) == sim.true_record(env)
+    assert segment.agent_infos["_some"][:, 0].tolist() == [False, True, False]
+
+
+def test_evidence_and_faults_among_tensors_are_found(device, tensor):
+    def two_calls(mode, infos, reward=0):
+        builder = gb.SegmentBuilder(SCALAR_SPEC, 2, 2, device=device, autoreset_mode=mode)
+        builder.start([0, 0])
+        zeros, seen = tensor([0, 0]), tensor([1.0, 2.0])
+        builder.add(zeros, seen, zeros, tensor([0, 1]), zeros, moved(infos, tensor))
+        builder.add(zeros, seen, zeros + reward, zeros, zeros)
+        return builder.build()
+
+    with pytest.warns(gb.DataWarning, match="environment 1 pays"):
+        two_calls(None, None, 1)
+    with pytest.raises(gb.BatchError, match="environment 1: observations has NaN"):
+        two_calls(SAME, {"final_obs": np.float32([0, np.nan])})
+    with pytest.raises(gb.BatchError, match="reports 'final_obs'"):
+        two_calls(NEXT, {"final_obs": np.float32([1, 3])})
+    assert "final_obs" in two_calls(None, {"final_obs": np.float32([9, 2])}).env_infos
+    with pytest.raises(gb.BatchError, match="environment 1: terminated has 2"):
+        builder = gb.SegmentBuilder(SCALAR_SPEC, 2, 2, device=device)
+        builder.start([0, 0])
+        builder.add([0, 0], [0, 0], [0, 0], tensor([0, 2]), [0, 0])
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+def test_wide_unsigned_leaves_are_built(device, tensor, waits, dtype):
+    spec = gb.EnvSpec(spaces.Box(1, 60000, (1,), dtype), CHOICE)
+    builder = gb.SegmentBuilder(spec, 2, 1, device=device, autoreset_mode=SAME)
+    depth, zeros, ended = tensor(dtype([[1], [60000]])), tensor([0, 0]), tensor([False, True])
+    builder.start(depth)
+    with waits() as waited:
+        builder.add(zeros, depth, zeros, ended, zeros, {"final_obs": depth, "depth": depth})
+    segment = builder.build()
+    assert len(waited) == 1
+    assert segment.final_observations.tolist() == [[60000]]
+    assert segment.env_infos["depth"].tolist() == [[[1]], [[0]]]
+
+
+def test_calls_under_inference_mode_spoil_no_later_ones(torch, device, tensor):
+    def add():
+        x = tensor([1.0])
+        builder.add(tensor([0]), x, x, [True], [False], {"final_obs": x}, agent_infos={"v": x})
+
+    with torch.inference_mode():
+        builder = gb.SegmentBuilder(SCALAR_SPEC, 1, 2, device=device, autoreset_mode=SAME)
+        builder.start(tensor([0.0]))
+        add()
+    add()
+    with torch.inference_mode():
+        first = builder.build()
+    add()
+    for segment in (first, builder.build()):
+        tensors = [segment.observations, segment.final_observations, segment.agent_infos["v"]]
+        tensors += [segment.actions, segment.rewards, segment.valids, segment.step_types]
+        assert not any(x.is_inference() for x in tensors)
+
+
+def test_a_device_without_float64_takes_float64_values(torch, device_without_float64):
+    builder = gb.SegmentBuilder(SCALAR_SPEC, 1, 3, device=device_without_float64)
+    builder.start([0.5])
+    for x, info in (([1.5], [1]), (np.array([2.5]), [0.5]), (torch.tensor([3.5]).double(),) * 2):
+        builder.add([0], x, x, [False], [False], {"x": info})
+    segment = builder.build()
+    assert segment.rewards.tolist() == [[1.5, 2.5, 3.5]]
+    assert segment.env_infos["x"].tolist() == [[1, 0.5, 3.5]]

@@ -202,3 +202,15 @@ def test_rows_of_any_shape_around_the_end_of_the_internal_storage(shape, length)
     env.observation_space = spaces.Box(0, 600, shape)
     env.observe = lambda: np.full(shape, env.count)
     assert seen(collect(env, 1)) == [[np.full(shape, t).tolist() for t in range(length + 1)]]
+
+
+def test_seed_sequences_give_collectors_unrelated_episodes():
+    def firsts(seed):
+        batch = collect(gym.make_vec("CartPole-v1", 4, "sync"), 4, seed=seed)
+        return {tuple(observations[0]) for observations in batch.observations_list}
+
+    one, other = np.random.SeedSequence(0).spawn(2)
+    assert len(firsts(0) & firsts(1)) == 3
+    assert len(firsts(one) | firsts(other)) == 8
+    assert firsts(one) == firsts(one)
+    assert firsts(np.random.SeedSequence(0)).isdisjoint(firsts(np.random.SeedSequence(1)))

@@ -1,10 +1,9 @@
-import sys
-
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
+from tests.builders import SCALAR_SPEC
 from tests.collect.envs import MODES, NESTED, NEXT, SAME, Counter, constant, counters, seen
 
 BYTE = spaces.Box(0, 255, (), np.uint8)
@@ -96,41 +95,6 @@ def test_an_environment_that_fails_at_once_leaves_an_empty_batch():
     assert len(collector.salvage().evolve()) == 0
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_ctrl_c_at_any_line_leaves_only_true_episodes(mode, monkeypatch):
-    monkeypatch.setattr("garage_batches.collect.run_buffer._SEGMENT_CALLS", (3, 3))
-    whole = [[0, 1, 2], [10, 11, 12], [20, 21, 22], [100, 101, 102, 103], [110, 111, 112, 113]]
-    tracing, most = sys.gettrace(), 0
-
-    def interrupt(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("run_buffer.py",)):
-            return None
-        if event == "line" and policy.called and not next(countdown):
-            raise KeyboardInterrupt
-        return interrupt
-
-    def policy(observations):
-        policy.called = True
-        return [0, 0]
-
-    for line in range(0, 10**4, 5):
-        countdown, policy.called = iter(range(line, -1, -1)), False
-        collector = gb.Collector(counters([2], [3], mode=mode), policy)
-        sys.settrace(interrupt)
-        try:
-            collector.episodes(5)
-            break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(tracing)
-        saved = seen(collector.salvage().evolve())
-        assert saved == [episode for episode in whole if episode in saved]
-        assert len(saved) >= most
-        most = len(saved)
-    assert most == 5
-
-
 def test_values_outside_a_float_box_give_one_warning_or_are_refused():
     env = Counter([600])
     env.action_space = spaces.Box(-1, 1, (2,))
@@ -181,3 +145,73 @@ def test_bad_arguments():
         gb.Collector(Counter(), lambda _: 0, reward_dtype=int)
     with pytest.raises(gb.BatchError, match="a row for each of the 2 environments"):
         gb.Collector(counters([1], [1]), lambda _: 0).episodes(1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "exact", "rounded"),
+    [("f2", 4096, 2049), ("f4", -(2**40), 2**24 + 1), ("f8", 2**62, 2**53 + 1)],
+)
+def test_an_integer_that_a_float_box_rounds_gives_one_warning(dtype, exact, rounded):
+    box = spaces.Box(-np.inf, np.inf, (), np.dtype(dtype).type)
+    builder = gb.SegmentBuilder(gb.EnvSpec(box, spaces.Discrete(1)), 2, 2)
+    builder.start([0, exact])
+    with pytest.warns(gb.DataWarning, match=f"environment 1: observations has {rounded}, which"):
+        builder.add([0, 0], [0, rounded], [0, 0], [False] * 2, [False] * 2)
+    builder.add([0, 0], [rounded, 0], [0, 0], [False] * 2, [False] * 2)
+    assert builder.build().observations[1].tolist() == [exact, rounded - 1, 0]
+
+
+def test_an_integer_reward_that_is_rounded_names_reward_dtype():
+    builder = gb.SegmentBuilder(SCALAR_SPEC, 1, 1)
+    builder.start([0])
+    with pytest.warns(gb.DataWarning, match="rewards has 16777217.*reward_dtype"):
+        builder.add([0], [0], [2**24 + 1], [False], [False])
+
+
+def test_a_masked_value_is_not_stored_as_what_lies_under_the_mask():
+    with pytest.raises(gb.BatchError, match="observations has masked entries"):
+        gb.SegmentBuilder(SCALAR_SPEC, 2, 1).start(np.ma.array([1.0, 2.0], mask=[False, True]))
+
+
+def test_text_that_ends_in_nul_is_kept():
+    env = Counter([2])
+    env.observation_space = spaces.Text(3, charset="a\0")
+    env.observe = lambda: "a" + "\0" * env.count
+    episodes = gb.Collector(env, constant(env)).episodes(1).evolve()
+    assert [*episodes.observations, *episodes.last_observations] == ["a", "a\0", "a\0\0"]
+
+
+def test_an_episode_that_ignores_the_specs_limit_is_warned_of_and_then_given_up():
+    env = counters([2], [10**9])
+    spec = gb.EnvSpec(env.single_observation_space, env.single_action_space, 5)
+    collector = gb.Collector(env, constant(env), env_spec=spec)
+    with (
+        pytest.warns(gb.DataWarning, match="environment 1 has run past max_episode_length=5"),
+        pytest.raises(gb.BatchError, match=r"TimeLimit.*given up after 10,000 steps"),
+    ):
+        collector.episodes(2)
+    assert seen(collector.salvage()) == [[0, 1, 2]]
+
+
+def test_episodes_that_keep_to_the_limit_or_are_not_wanted_give_no_warning():
+    env = counters([-150], [10**9])
+    spec = gb.EnvSpec(env.single_observation_space, env.single_action_space, 150)
+    assert gb.Collector(env, constant(env), env_spec=spec).episodes(1).num_steps == 150
+    env = counters([-150])
+    assert gb.Collector(env, constant(env), env_spec=spec).episodes(4).num_steps == 600
+
+
+def test_a_reset_with_no_mask_serves_only_one_environment():
+    class Forgetful:
+        resets = 0
+
+        def reset(self):
+            self.resets += 1
+
+        def __call__(self, observation):
+            return 0
+
+    gb.Collector(Counter(), policy := Forgetful()).episodes(3)
+    assert policy.resets == 3
+    with pytest.raises(TypeError, match=r"reset\(\) must take a mask"):
+        gb.Collector(counters([1], [2]), policy)

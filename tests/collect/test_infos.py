@@ -122,3 +122,66 @@ def test_episode_statistics_stay_on_the_step_that_ended():
     infos = gb.Collector(env, constant(env)).episodes(2).env_infos
     assert infos["_episode"].tolist() == [False, True, False, False, True]
     assert infos["episode"]["r"].tolist() == [0, 2, 0, 0, 3]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [2**62 + 1, 2**63 + 5, 3],
+        [2**62 + 1, -2.0, 2**62 + 3],
+        [[2**62 + 1, 2**63 + 5]],
+        [b"ab", b"\x01\x00\x00", b"c"],
+        ["a\0", "bc"],
+    ],
+)
+@pytest.mark.parametrize("start", [0, 511])
+def test_large_integers_and_text_that_ends_in_nul_are_exact(values, start):
+    values = [values[0]] * start + values
+    env = Counter([len(values)], step_info=lambda count: {"x": values[count - 1]})
+    assert gb.Collector(env, constant(env)).episodes(1).env_infos["x"].tolist() == values
+
+
+def test_reset_infos_are_exact_and_absent_text_is_empty():
+    infos = {0: {"seed": 2**62 + 1}, 10: {"seed": 2**63 + 5, "key": b"a\0"}}
+    episodes = gb.Collector(Counter(reset_info=infos.get), lambda _: 0).episodes(2)
+    assert lists(episodes.episode_infos_by_episode) == {
+        "seed": [2**62 + 1, 2**63 + 5],
+        "key": [b"", b"a\0"],
+        "_key": [False, True],
+    }
+
+
+def test_numbers_that_no_dtype_holds_give_a_warning():
+    env = Counter(step_info=lambda count: {"x": [2**62 + 1, 0.5][count - 1]})
+    with pytest.warns(gb.DataWarning, match=r"env_infos\['x'\] joins float64 and int64"):
+        gb.Collector(env, constant(env)).episodes(1)
+
+
+@pytest.mark.parametrize("num_envs", [1, 2, 3])
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_each_environment_gets_its_own_parts_of_a_tuple(num_envs, width):
+    h = np.arange(num_envs * width).reshape(num_envs, width)
+    infos = one_call({"state": (h, -h), "layers": ((h, -h), (h, h)), "odd": (h, h[:, 0])}, num_envs)
+    for env in range(num_envs):
+        own = h[env].tolist(), (-h[env]).tolist()
+        assert infos["state"][env].tolist() == [*own]
+        assert infos["layers"][env].tolist() == [[*own], [own[0], own[0]]]
+    assert lists(infos["odd"]) == {"0": h.tolist(), "1": h[:, 0].tolist()}
+
+
+def test_a_tuple_that_holds_no_batches_has_a_row_for_each_environment():
+    rows = np.arange(6).reshape(2, 3)
+    infos = one_call({"rows": tuple(rows), "names": ("a", "b")}, 2)
+    assert lists(infos) == {"rows": rows.tolist(), "names": ["a", "b"]}
+
+
+def test_states_with_the_environments_on_their_second_axis_are_not_taken_for_rows():
+    h = np.zeros((1, 2, 5))
+    with pytest.warns(gb.DataWarning, match="not a row for each of 2 environments"):
+        assert one_call({"state": (h, h)}, 2).get("state", {}) == {}
+
+
+def test_a_single_environments_tuple_of_tensors_is_stacked(torch):
+    h = torch.ones(3, requires_grad=True)
+    collector = gb.Collector(Counter([1]), lambda _: gb.PolicyStep(0, {"state": (h, 2 * h)}))
+    assert collector.episodes(1).agent_infos["state"].tolist() == [[[1] * 3, [2] * 3]]

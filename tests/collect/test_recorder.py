@@ -138,3 +138,51 @@ def test_a_pickled_recorder_goes_on_by_itself():
     batch = twin.drain(cut=True)
     assert batch.actions.tolist() == [0, 1]
     assert batch == env.drain(cut=True)
+
+
+class Counting(gb.Recorder):
+    def __init__(self, name, num_envs=None):
+        super().__init__(gym.make_vec(name, num_envs) if num_envs else gym.make(name))
+        self.steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        return super().step(action)
+
+
+@pytest.mark.parametrize(("num_envs", "kind"), [(None, gym.Wrapper), (2, gym.vector.VectorWrapper)])
+def test_a_subclass_is_a_wrapper_too_and_pickles(num_envs, kind):
+    env = Counting("CartPole-v1", num_envs)
+    env.reset(seed=0)
+    env.step(env.action_space.sample())
+    twin = pickle.loads(pickle.dumps(env))
+    assert isinstance(twin, kind) and isinstance(twin, Counting)
+    assert (twin.steps, twin.drain(cut=True).num_steps) == (1, num_envs or 1)
+    twin.close()
+
+
+def test_gymnasium_makes_the_wrappers_again_from_their_spec_in_json():
+    recorder = gb.Recorder(gym.make("CartPole-v1"), reward_dtype=np.float64)
+    env = gb.FrameStack(3, "repeat", axis=np.int64(0)).wrap(recorder)
+    again = gym.make(gym.envs.registration.EnvSpec.from_json(env.spec.to_json()))
+    assert np.array_equal(again.reset(seed=0)[0], env.reset(seed=0)[0])
+    again.step(0)
+    assert again.env.drain(cut=True).rewards.dtype == np.float64
+
+
+def test_gymnasium_makes_a_recorder_again_with_its_own_env_spec():
+    env = gym.make("CartPole-v1")
+    strict = gb.EnvSpec(env.observation_space, env.action_space, strict_bounds=True)
+    assert gym.make(gb.Recorder(env, env_spec=strict).spec).drain().env_spec == strict
+
+
+def test_a_long_run_stays_whole_while_others_are_drained_at_every_step():
+    env = gb.Recorder(counters([1, 7], [150], step_info=lambda count: {"at": count}))
+    env.reset()
+    runs = []
+    for _ in range(150):
+        env.step([0, 0])
+        runs += env.drain()
+    assert seen(runs[-1]) == [list(range(100, 251))]
+    assert runs[-1].env_infos["at"].tolist() == list(range(101, 251))
+    assert [run.num_steps for run in runs[:-1]] == [1, 7] * 15
