@@ -128,7 +128,7 @@ class Recorder(
     def __reduce__(self) -> tuple[Any, ...]:
         # pickle finds a class by its name, which is that of the class as it was written.
         cls = type(self)
-        return _blank, vars(cls).get("_made_from", (cls, object)), vars(self)
+        return _blank, vars(cls).get("_made_from", (cls, object)), self.__getstate__()
 
     def reset(
         self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None

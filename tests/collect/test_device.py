@@ -125,7 +125,7 @@ def test_a_built_segment_shares_nothing_with_the_builder(device):
         (spaces.Box(0, 1, ()), [0, np.nan], "bfloat16", "environment 1: .* has NaN"),
     ],
 )
-def test_misfits_on_the_device_are_named(torch, device, tensor, space, values, dtype, phrase):
+def test_bad_values_on_the_device_are_named(torch, device, tensor, space, values, dtype, phrase):
     builder = gb.SegmentBuilder(gb.EnvSpec(space, CHOICE), 2, 1, device=device)
     with pytest.raises(gb.BatchError, match=phrase):
         builder.start(tensor(values, dtype=getattr(torch, dtype)))
