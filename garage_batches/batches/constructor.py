@@ -11,7 +11,16 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, BoundsWarning, place, warn
 from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
 from garage_batches.core.ownership import own
-from garage_batches.core.schema import FLAG, REQUIRED, STEP_TYPE, Field, is_frozen, schema, stored
+from garage_batches.core.schema import (
+    FLAG,
+    REQUIRED,
+    STEP_TYPE,
+    Field,
+    any_unchecked,
+    is_frozen,
+    schema,
+    stored,
+)
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.transfer import to_arrays
@@ -153,6 +162,8 @@ def on_host(batch: Any) -> Any:
     """A batch in frozen numpy arrays, checked again: tensors and tree maps can change one."""
     if not is_frozen(batch):
         batch = to_arrays(batch)
+    elif not any_unchecked():
+        return batch
     check_arguments(type(batch), batch._arguments())
     return batch
 
@@ -166,6 +177,3 @@ def copy_arguments(cls: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(env_spec, EnvSpec) and arguments.get(name) is not None:
             copied[name] = copy_to_numpy(field.specs(env_spec), arguments[name], name)
     return copied
-
-
-report_strays = report_out_of_bounds  # TRANSITIONAL

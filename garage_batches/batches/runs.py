@@ -1,7 +1,7 @@
 """Runs of consecutive steps, end to end on one axis: whole episodes, or any trajectories."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -134,9 +134,6 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
         )
         steps = {f.name: fields.pop(f.name) for f in schema(type(self)) if f.axis == "step"}
         return Table(self.env_spec, index, steps, fields)
-
-    def _read_rows(self, name: str, rows: Array) -> Nest:  # TRANSITIONAL: use `_table`
-        return arrays.take_rows(getattr(self, name), rows)
 
     @derived
     def next_observations(self) -> ObsT:
@@ -429,17 +426,6 @@ class TrajectoryBatch(RunBatch[ObsT, ActT, ArrayT]):
         """As `to_list`, and each path also has `dones`: true at a termination, not a time-out."""
         paths = zip(self.to_list(), self._by_run(self.terminals), strict=True)
         return [path | {"dones": dones} for path, dones in paths]
-
-
-def spans(offsets: NDArray[np.int64], rows: int) -> Iterator[slice]:
-    """TRANSITIONAL: use `RunIndex.spans`."""
-    start, count = 0, len(offsets) - 1
-    while True:
-        stop = int(np.searchsorted(offsets, offsets[start] + rows, "right")) - 1
-        stop = min(max(stop, start + 1), count)
-        yield slice(start, stop)
-        if (start := stop) == count:
-            return
 
 
 def size_in_bytes(batch: Any) -> int:

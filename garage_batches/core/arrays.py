@@ -67,11 +67,6 @@ def widest_float(device: Any) -> type[np.floating[Any]]:
     return np.float32 if device is not None and device.type == "mps" else np.float64
 
 
-def common_dtype(*arrays: Array) -> np.dtype[Any]:
-    """TRANSITIONAL: use `casts.common_dtype`."""
-    return np.result_type(*{numpy_dtype(x.dtype) for x in arrays})
-
-
 def to_host(x: Array) -> NDArray[Any]:
     """`x` as a numpy array, which shares a CPU tensor's memory. bfloat16 becomes float32."""
     if type(x) is np.ndarray:

@@ -255,11 +255,3 @@ def join_arrays(parts: Sequence[Array], leaf: Leaf | None, where: str) -> Array:
     if len({x.dtype for x in parts}) > 1:
         parts = list(map(_widest(parts, leaf, where, 1).cast, parts))
     return library(parts[0]).concatenate(parts)
-
-
-def join_leaves(leaf: Leaf | None, *parts: Array) -> Array:
-    """TRANSITIONAL: use `join` or `join_arrays`."""
-    return join_arrays(parts, leaf, "An array")
-
-
-join_infos = join  # TRANSITIONAL

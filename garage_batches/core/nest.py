@@ -105,12 +105,12 @@ def match(
         nest = adapt(path, specs, nest)
     members = {
         key: match(specs[key], nest[key], name, fn, adapt=adapt, path=(*path, key))
-        for key in matching_keys(specs, nest, name, path)
+        for key in _matching_keys(specs, nest, name, path)
     }
     return FrozenDict(members) if isinstance(specs, dict) else tuple(members.values())
 
 
-def matching_keys(specs: Nest, nest: Nest, name: str, path: KeyPath) -> Any:
+def _matching_keys(specs: Nest, nest: Nest, name: str, path: KeyPath) -> Any:
     """The keys of a dict or tuple of specs, which `nest` must have too, and no others."""
     kind = dict if isinstance(specs, dict) else tuple
     if not isinstance(nest, kind):

@@ -80,6 +80,7 @@ def declare(
     return attrs.field(alias=alias, metadata=declared)
 
 
+_UNCHECKED_TYPES: set[type] = set()
 _SCHEMAS: dict[Any, tuple[Field, ...]] = {}
 
 
@@ -112,7 +113,14 @@ def assemble(cls: type[B], env_spec: EnvSpec, fields: Iterable[tuple[str, Nest]]
 
 def unchecked(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest]) -> B:
     """A batch of whatever a tree map made of one's leaves, which are neither checked nor frozen."""
+    if not is_tensor(fields["rewards"]):  # tensors are checked on their way out in any case
+        _UNCHECKED_TYPES.add(cls)
     return assemble(cls, env_spec, [*fields.items(), ("_unchecked", True)])
+
+
+def any_unchecked() -> bool:
+    """Whether a tree map may have made a numpy batch, from which any other could derive."""
+    return bool(_UNCHECKED_TYPES)
 
 
 def is_frozen(batch: Any) -> bool:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import is_tensor
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.nest import MAX_DEPTH, Nest, match
-from garage_batches.core.nest import matching_keys as matching_keys  # TRANSITIONAL: use `match`
 from garage_batches.core.schema import Axis, Field
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.values import check_leaf

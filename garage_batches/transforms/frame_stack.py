@@ -253,6 +253,3 @@ class Stacks:
             earlier = take_rows(map_leaves(merge_leading, self._lookback), known)
             overwrite(stacks, window, slots, earlier)
         return self._frames._join(stacks)
-
-
-Frames = FrameStack  # TRANSITIONAL
