@@ -1,6 +1,5 @@
 """Samplers as torch data sets."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from garage_batches.core.arguments import positive
-from garage_batches.core.arrays import Rows
 from garage_batches.core.schema import contents, holds_tensors
 from garage_batches.core.transfer import Movable, MovedT
 from garage_batches.sampling.sampler import Sampler
@@ -55,7 +53,7 @@ class BatchDataset(IterableDataset[MovedT]):
                 "BatchDataset needs a TransitionSampler or a WindowSampler, but got a "
                 f"{type(sampler).__name__}."
             )
-        if num_batches is None and sampler._cumulative is not None:
+        if num_batches is None and not sampler._is_uniform:
             raise ValueError("One pass would ignore the sampler's weights. Give num_batches.")
         self._sampler, self._batch_size = sampler, positive("batch_size", batch_size)
         self._num_batches = None if num_batches is None else positive("num_batches", num_batches)
@@ -104,10 +102,7 @@ class BatchDataset(IterableDataset[MovedT]):
         # A loader gives the workers of one loop consecutive seeds.
         mark = 1 + (info.seed - worker + workers) % (2**32 - 1) if info else 0
         numbers = range(worker, len(self), workers)
-        # Samples that would be numpy arrays become CPU tensors, with no copy.
-        device = None if holds_tensors(contents(self._sampler[:0])) else torch.device("cpu")
-        gather: Any = functools.partial(self._sampler._gather, device=device)
-        return map(gather, self._items(self._begin_epoch(worker, mark), numbers))
+        return self._batches(self._begin_epoch(worker, mark), numbers)
 
     def _begin_epoch(self, worker: int, mark: int) -> int:
         """Join the epoch that another worker of this loop has begun, or else begin the next."""
@@ -118,24 +113,26 @@ class BatchDataset(IterableDataset[MovedT]):
         notes[worker] = latest
         return (latest >> 32) - 1
 
-    def _items(self, epoch: int, numbers: range) -> Iterator[Rows]:
-        """The sampler's items for each of these batches of an epoch."""
-        (rank, world_size), size = self._find_ranks(), self._batch_size
+    def _batches(self, epoch: int, numbers: range) -> Iterator[Any]:
+        """These batches of an epoch."""
+        (rank, world_size), size, sampler = self._find_ranks(), self._batch_size, self._sampler
+        # Samples that would be numpy arrays become CPU tensors, with no copy.
+        device = None if holds_tensors(contents(sampler[:0])) else torch.device("cpu")
 
         def stream(*key: int) -> np.random.Generator:
             seed = np.random.SeedSequence(self._entropy, spawn_key=(epoch, rank, *key))
             return np.random.default_rng(seed)
 
         if self._num_batches is not None:
-            return (self._sampler._draw(stream(number), size) for number in numbers)
+            return (sampler._sample(stream(number), size, device) for number in numbers)
         # A rank's share is fixed, so shares are disjoint whatever each rank's seed and epoch.
-        share = np.arange(rank, len(self._sampler), world_size)
+        share = np.arange(rank, len(sampler), world_size)
         if self._shuffle:
             stream().shuffle(share)
         # A rank with one item fewer still makes as many batches, or the others would wait for it.
         starts = np.minimum(np.arange(len(self)) * size, len(share) - 1)
         bounds = [*starts, len(self) * size]
-        return (share[bounds[number] : bounds[number + 1]] for number in numbers)
+        return (sampler._gather(share[bounds[n] : bounds[n + 1]], device) for n in numbers)
 
     def _own_notes(self) -> Any:
         return self._notes.numpy()[self._find_ranks()[0] % _LOCAL_RANKS]

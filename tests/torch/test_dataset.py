@@ -150,6 +150,14 @@ def test_a_source_on_a_device_stays_there(device):
     assert next(iter(loader(BatchDataset(sampler, 2)))).rewards.device == device
 
 
+def test_a_mixture_is_drawn_from():
+    samplers = [gb.TransitionSampler(runs([[x, x]], [TIMEOUT])) for x in (1, 2)]
+    mixture = gb.Mixture(samplers, [1, 3])
+    assert epoch(BatchDataset(mixture, 4, num_batches=1)) == [[1, 2, 2, 2]]
+    with pytest.raises(ValueError, match="ignore the sampler's weights"):
+        BatchDataset(mixture, 4)
+
+
 def test_batches_arrive_on_the_samplers_device(device):
     sampler = gb.TransitionSampler(runs([range(6)], [TIMEOUT]), device=device)
     assert next(iter(loader(BatchDataset(sampler, 2)))).rewards.device == device
