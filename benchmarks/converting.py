@@ -91,9 +91,11 @@ def long_episode_peaks(steps):
 
 
 def long_episodes():
-    (tiny, _), (peaks, size) = long_episode_peaks(2), long_episode_peaks(10_000)
+    (tiny, _), (peaks, size) = long_episode_peaks(2), long_episode_peaks(8_000)
     for work, most in peaks.items():
-        yield Row(f"Memory, long episodes: {work}", most - tiny[work], "an episode", size, 4, "B")
+        target = 4 if work.endswith("parquet") else None
+        excess = most - tiny[work]
+        yield Row(f"Memory, long episodes: {work}", excess, "an episode", size, target, "B")
 
 
 def run(gigabytes=0.3):

@@ -14,7 +14,7 @@ from garage_batches.cli.terminal import WrongCall, describe, one_line, progress
 from garage_batches.collect.collector import Collector
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.formats import dataset
-from garage_batches.formats.errors import check_interrupt
+from garage_batches.formats.errors import check_interrupt, interruptible
 from garage_batches.formats.reader import OnInvalid, Reader
 from garage_batches.formats.registry import by_suffix
 from garage_batches.formats.writer import write_stream
@@ -49,7 +49,8 @@ def collect(arguments: Namespace) -> int:
             write_stream(
                 lambda: [first.to_trajectories()], first.env_spec, Path(trial, "a"), format
             )
-        with _recording(out, format) as folder:
+        # The inner block uses up an interrupt, so that the finished episodes are still converted.
+        with _recording(out, format) as folder, interruptible():
             sizes = _record(collector, first, arguments.episodes, folder)
     return _done(out, format, *sizes)
 

@@ -36,6 +36,9 @@ class FileColumn(abc.ABC):
             return self.read(start, stop)
         if not rows.size:
             return np.empty((*rows.shape, *self.shape[1:]), self.dtype)
+        if rows.size == 1:
+            row = rows.item()
+            return self.read(row, row + 1).reshape(*rows.shape, *self.shape[1:]).copy()
         wanted, order = np.unique(rows, return_inverse=True)
         groups = np.split(wanted, np.flatnonzero(np.diff(wanted // block_rows(self))) + 1)
         found = [self.read(int(g[0]), int(g[-1]) + 1)[g - g[0]] for g in groups]

@@ -1,6 +1,7 @@
 """How reading and writing stop: at a damaged file, at invalid contents, or at Ctrl-C."""
 
 import contextlib
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -50,37 +51,46 @@ def as_storage_error(path: Path) -> Iterator[None]:
         ) from error
 
 
-_discarded = threading.local()
+_main_thread = threading.local()
 
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Keep a Ctrl-C that Python would discard, for `check_interrupt` or the block's end to raise.
+    """Remember a Ctrl-C, for `check_interrupt` or the block's end to raise if it was discarded.
 
-    Python discards an exception in a finalizer or a weakref callback. h5py runs such a callback
-    for every object that it closes, so with many small episodes an interrupt often lands in one.
+    Python discards an exception in a weakref callback, and h5py runs one for every object that it
+    closes. Compiled code that calls back into Python may discard one too.
     """
-    usual = sys.unraisablehook
-
-    def keep(unraisable: "sys.UnraisableHookArgs") -> None:
-        if issubclass(unraisable.exc_type, KeyboardInterrupt):
-            _discarded.interrupt = True
-        else:
-            usual(unraisable)
-
     if threading.current_thread() is not threading.main_thread():  # only that one gets signals
         yield
         return
+    handler, hook = signal.getsignal(signal.SIGINT), sys.unraisablehook
+
+    def on_signal(*_: object) -> None:
+        _main_thread.interrupted = True
+        raise KeyboardInterrupt
+
+    def on_discarded(discarded: "sys.UnraisableHookArgs") -> None:
+        if issubclass(discarded.exc_type, KeyboardInterrupt):
+            _main_thread.interrupted = True
+        else:
+            hook(discarded)
+
+    is_default = handler is signal.default_int_handler  # a program's own handler stays
     try:
-        sys.unraisablehook = keep
+        sys.unraisablehook = on_discarded
+        if is_default:
+            signal.signal(signal.SIGINT, on_signal)
         yield
     finally:
-        sys.unraisablehook = usual
+        sys.unraisablehook = hook
+        if is_default:
+            signal.signal(signal.SIGINT, handler)
         check_interrupt()
 
 
 def check_interrupt() -> None:
-    """Raise the interrupt that `interruptible` has kept, if there is one."""
-    if getattr(_discarded, "interrupt", False):
-        _discarded.interrupt = False
+    """Raise the interrupt that `interruptible` has remembered, if there is one."""
+    if getattr(_main_thread, "interrupted", False):
+        _main_thread.interrupted = False
         raise KeyboardInterrupt

@@ -152,6 +152,8 @@ def odd_flags(
 ) -> list[Finding]:
     """Terminal flags on consecutive rows, unless `confirmed`, and flags that end nothing."""
     lasts = np.cumsum(lengths) - 1
+    if len(lasts) == 1 and (np.append(terminals, timeouts) == lasts[0]).all():
+        return []  # spares the set operations, for formats that have a part for each episode
     adjacent = terminals[np.isin(terminals + 1, terminals) | np.isin(terminals - 1, terminals)]
     return [
         *warning_at(

@@ -1,5 +1,6 @@
-"""Ctrl-C that lands in a finalizer, where Python discards it, as it often does under h5py."""
+"""Ctrl-C that is discarded where it lands, as it often is under h5py."""
 
+import contextlib
 import signal
 import sys
 import weakref
@@ -10,9 +11,33 @@ import garage_batches as gb
 from garage_batches.formats import hdf5
 from tests.formats.files import minari_set
 
+TIRED = """
+import itertools, signal
+calls = itertools.count()
+
+def act(observation):
+    if next(calls) == 7:
+        signal.raise_signal(signal.SIGINT)
+    return 0
+"""
+
+
+def in_a_finalizer():
+    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+
+
+def in_a_library():
+    with contextlib.suppress(BaseException):
+        signal.raise_signal(signal.SIGINT)
+
+
+@pytest.fixture(params=[in_a_finalizer, in_a_library])
+def interrupt(request):
+    return request.param
+
 
 @pytest.fixture(params=["episode_0", "episode_9"])
-def interrupting(request, tmp_path, monkeypatch):
+def interrupting(request, interrupt, tmp_path, monkeypatch):
     """A set whose first or last episode is the last to be opened, as Ctrl-C comes then."""
     minari_set(tmp_path / "set", *[{}] * 10)
     names, usual = [], hdf5.Hdf5.__getitem__
@@ -20,13 +45,13 @@ def interrupting(request, tmp_path, monkeypatch):
     def interrupted(file, name):
         names.append(name)
         if name == request.param:
-            weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+            interrupt()
         return usual(file, name)
 
     monkeypatch.setattr(hdf5.Hdf5, "__getitem__", interrupted)
     handler, hook = signal.signal(signal.SIGINT, signal.default_int_handler), sys.unraisablehook
     yield
-    signal.signal(signal.SIGINT, handler)
+    assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
     assert (names[-1], sys.unraisablehook) == (request.param, hook)
 
 
@@ -39,3 +64,13 @@ def test_a_command_stops_at_once_and_leaves_nothing(run, interrupting, tmp_path,
 def test_read_raises_it(interrupting, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         gb.read(tmp_path / "set")
+
+
+def test_collect_still_converts_the_finished_episodes(run, tmp_path):
+    pytest.importorskip("pyarrow")
+    (tmp_path / "tired.py").write_text(TIRED)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    line = "collect CartPole-v1 --episodes 9 --max-episode-length 3 --policy tired:act"
+    status = run(f"{line} --out a.parquet")[0]
+    signal.signal(signal.SIGINT, handler)
+    assert (status, gb.read("a.parquet").lengths.tolist()) == (130, [3, 3])
