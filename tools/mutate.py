@@ -178,12 +178,12 @@ def survey(tests: list[Any], files: set[str], slowest: float) -> tuple[dict[int,
     found, imported = {}, []
     for index, test in enumerate(tests):
         start, lines, loaded = time.process_time(), set[Any](), len(sys.modules)
-        if not passes(test):
+        sys.settrace(trace)  # on the first run, since a second would skip whatever is cached
+        passed = passes(test)
+        sys.settrace(None)
+        if not passed:
             print(f"{test.nodeid} fails with no mutation, and is left out.", file=sys.stderr)
         elif (cost := max(0.002, time.process_time() - start)) < slowest:
-            sys.settrace(trace)
-            passes(test)
-            sys.settrace(None)
             found[index] = cost, lines
             imported += list(sys.modules)[loaded:]
     return found, imported
@@ -269,7 +269,7 @@ if __name__ == "__main__":
     parser.add_argument("files", nargs="*", default=["."], help="within garage_batches/")
     parser.add_argument("--tests", nargs="+", help="in place of those that suit the files")
     parser.add_argument("--skip", default=HEAVY, help="a pattern of tests to leave out")
-    parser.add_argument("--slowest", type=float, default=0.1, help="seconds that a test may take")
+    parser.add_argument("--slowest", type=float, default=0.2, help="seconds that a test may take")
     parser.add_argument("--seconds", type=float, default=10, help="of tests for each mutant")
     parser.add_argument("--only", type=Path, help="an earlier run's output: try its survivors")
     options = parser.parse_args()

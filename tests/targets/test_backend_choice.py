@@ -64,6 +64,13 @@ def test_a_back_end_is_available_if_it_imports(monkeypatch):
     assert not backends._available.__wrapped__("absent")
 
 
+def test_a_missing_gpu_compiler_names_its_extra_and_stops_no_other_back_end(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(ImportError, match="'triton' extra"):
+        backends._load.__wrapped__("triton")
+    assert backends._load.__wrapped__("arrays") is array_backend.solve
+
+
 def test_a_missing_torch_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match="'torch' extra"):
