@@ -3,6 +3,8 @@
 from garage_batches.audit.findings import Finding
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.fields import StepFields
+from garage_batches.collect.policy import Policy
+from garage_batches.core.env_spec import Environment
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.table import RunSource
 from garage_batches.core.types import (
@@ -28,6 +30,7 @@ __all__ = [
     "BatchBase",
     "Device",
     "Draw",
+    "Environment",
     "Finding",
     "FloatDtype",
     "GoalFn",
@@ -37,6 +40,7 @@ __all__ = [
     "NestLike",
     "Offsets",
     "PathLike",
+    "Policy",
     "RunSource",
     "Sampler",
     "Seed",

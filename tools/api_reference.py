@@ -52,7 +52,8 @@ def definitions(owner, name):
 def node_of(owner):
     if inspect.ismodule(owner):
         return tree(owner.__name__)
-    return next(x for x in tree(owner.__module__).body if getattr(x, "name", "") == owner.__name__)
+    found = statements(tree(owner.__module__))
+    return next(x for x in found if getattr(x, "name", "") == owner.__name__)
 
 
 def attributes(cls):
