@@ -16,13 +16,12 @@ import numpy as np
 from gymnasium import spaces
 from jax.tree_util import DictKey, GetAttrKey, register_pytree_with_keys
 
-from garage_batches.batches.constructor import on_host
+from garage_batches.batches.host import require_batch, to_numpy
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.batches.windows import WindowBatch
 from garage_batches.core import trees
-from garage_batches.core.arguments import type_of
 from garage_batches.core.arrays import Array
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
@@ -54,7 +53,7 @@ def to_jax(batch: Any) -> Any:
     Unless JAX has 64-bit types enabled, floats are rounded to float32, and an integer that does not
     fit 32 bits is a BatchError. Text and objects are left out with a warning, from the spec too.
     """
-    _check_batch(batch)
+    require_batch(batch)
     fields = contents(to_arrays(batch))
     env_spec = batch.env_spec
     if text := [path for path, x in leaves(fields) if x is not None and not _is_numeric(x)]:
@@ -63,27 +62,6 @@ def to_jax(batch: Any) -> Any:
         env_spec = _spec_without_text(env_spec)
     fields = {name: _convert((name,), nest) for name, nest in fields.items()}
     return unchecked(type(batch), env_spec, jax.device_put(fields))
-
-
-@overload
-def to_numpy(batch: TimeStepBatch[Any, Any, Any]) -> TimeStepBatch: ...
-@overload
-def to_numpy(batch: TrajectoryBatch[Any, Any, Any]) -> TrajectoryBatch: ...
-@overload
-def to_numpy(batch: EpisodeBatch[Any, Any, Any]) -> EpisodeBatch: ...
-@overload
-def to_numpy(batch: SegmentBatch[Any, Any, Any]) -> SegmentBatch: ...
-@overload
-def to_numpy(batch: WindowBatch[Any, Any, Any]) -> WindowBatch: ...
-def to_numpy(batch: Any) -> Any:
-    """Copy a JAX batch into a frozen numpy one, and check it again. bfloat16 becomes float32."""
-    _check_batch(batch)
-    return to_arrays(batch) if isinstance(batch, WindowBatch) else on_host(batch)
-
-
-def _check_batch(batch: object) -> None:
-    if not isinstance(batch, _BATCH_TYPES):
-        raise TypeError(f"Expected a batch, but got a {type_of(batch)}.")
 
 
 def _is_numeric(x: Array) -> bool:

@@ -7,6 +7,7 @@ from garage_batches.collect.policy import Policy
 from garage_batches.core.env_spec import Environment
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.table import RunSource
+from garage_batches.core.transfer import Movable
 from garage_batches.core.types import (
     ArrayLike,
     Device,
@@ -37,6 +38,7 @@ __all__ = [
     "Index",
     "Infos",
     "KeyPath",
+    "Movable",
     "NestLike",
     "Offsets",
     "PathLike",

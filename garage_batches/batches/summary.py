@@ -28,11 +28,14 @@ def _size(batch: Any) -> str:
 
 
 def one_line(batch: Any) -> str:
-    """The batch's repr."""
-    return (
-        f"{type(batch).__name__}({_size(batch)}, observations={_brief(batch.observations)}, "
-        f"actions={_brief(batch.actions)})"
-    )
+    """The batch's repr. A tree map may have left it leaves of any shape, or no arrays at all."""
+    try:
+        return (
+            f"{type(batch).__name__}({_size(batch)}, observations={_brief(batch.observations)}, "
+            f"actions={_brief(batch.actions)})"
+        )
+    except (TypeError, AttributeError, ValueError, RuntimeError):
+        return f"{type(batch).__name__}(mapped, rewards={batch.rewards!r:.200})"
 
 
 def summarize(batch: Any) -> str:

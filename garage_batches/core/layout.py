@@ -57,7 +57,8 @@ class RowType:
 
     def joins(self, other: "RowType") -> bool:
         """Whether rows of the two types can lie in one array."""
-        return self.shape == other.shape and self._kind == other._kind
+        kinds = {getattr(row_type.dtype, "kind", None) for row_type in (self, other)}
+        return self.shape == other.shape and (self._kind == other._kind or kinds == {"S", "O"})
 
     @property
     def _kind(self) -> str:
@@ -175,7 +176,7 @@ def _check_marks(marks: list[Nest], mark: RowType, leading: int, name: str, path
 
 
 def _check_joinable(members: list[Nest], leading: int, name: str, path: KeyPath) -> None:
-    kinds: dict[object, int] = {}  # the first part that has each dtype and shape
+    kinds: dict[object, int] = {}  # the first part that is a dict, and that has each row type
     for index, x in enumerate(members):
         if isinstance(x, dict):
             kinds.setdefault(None, index)
@@ -183,18 +184,17 @@ def _check_joinable(members: list[Nest], leading: int, name: str, path: KeyPath)
             kinds.setdefault((x.dtype, x.shape if type(x) is RowType else x.shape[leading:]), index)
     start, *others = kinds.values()
     for index in others:
-        first, other = (holding(members[i], leading) for i in (start, index))
-        if first != other:
-            raise BatchError(
-                f"{place(name, path)} holds {first} in batch {start}, but {other} in batch "
-                f"{index}.",
-                name,
-                path,
-            )
+        pair = members[start], members[index]
+        if any(isinstance(x, dict) for x in pair) or not RowType.joins(
+            *(RowType.of(x, leading) for x in pair)
+        ):
+            first, other = (holding(x, leading) for x in pair)
+            message = f"holds {first} in batch {start}, but {other} in batch {index}."
+            raise BatchError(f"{place(name, path)} {message}", name, path)
 
 
 def holding(x: Nest, leading: int = 1) -> str:
-    """What an info's rows hold, in words. Infos can be joined if these are the same."""
+    """What an info's rows hold, in words."""
     return "a dict" if isinstance(x, dict) else str(RowType.of(x, leading))
 
 

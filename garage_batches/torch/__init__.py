@@ -4,13 +4,13 @@ from garage_batches.core.errors import require
 
 require("torch", "torch")
 
+from garage_batches.batches.host import to_numpy
 from garage_batches.torch import trees  # noqa: F401
 from garage_batches.torch.convert import (
     TensorEpisodeBatch,
     TensorSegmentBatch,
     TensorTimeStepBatch,
     TensorTrajectoryBatch,
-    to_numpy,
     to_torch,
 )
 from garage_batches.torch.dataset import BatchDataset

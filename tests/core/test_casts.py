@@ -206,3 +206,8 @@ def test_dates_that_a_finer_unit_cannot_hold():
 @pytest.mark.parametrize("values", [[b"\x01\x00\x00", b"\x02"], ["a\0", "b"], [1, "a"]])
 def test_lists_of_text_keep_what_numpy_would_change(values):
     assert runs([[0, 1, 2]], [MID], env_infos={"x": values}).env_infos["x"].tolist() == values
+
+
+def test_bytes_join_bytes_that_had_to_stay_objects():
+    parts = [with_info(x) for x in ([b"a"], [b"b\0"])]
+    assert gb.TrajectoryBatch.concatenate(*parts).env_infos["x"].tolist() == [b"a", b"b\0"]

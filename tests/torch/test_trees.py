@@ -109,3 +109,10 @@ def test_an_unpickled_tensor_batch_is_a_tree_with_no_import():
     saved = pickle.dumps(to_torch(dict_steps()))
     printed = subprocess.check_output([sys.executable, "-c", program], input=saved)
     assert printed.strip() == b"[10.0]"
+
+
+def test_a_batch_of_any_leaves_can_be_printed():
+    from torch.utils._pytree import tree_map
+
+    shapes = tree_map(lambda x: x.ndim, two_episodes().to("cpu"))
+    assert repr(shapes) == "EpisodeBatch(mapped, rewards=1)"
