@@ -86,7 +86,7 @@ def write_dataset(
             shards.append(shard._replace(files=draft.admitted[shard.files]))
         if draft.env_spec is None:
             raise ValueError("The data set is empty. To store it all the same, pass env_spec.")
-        transaction.commit(draft.cls, draft.env_spec, draft.shards + shards)
+        transaction.commit(draft.add(shards))
 
 
 def _write(folder: Path, batch: Any) -> tuple[type, EnvSpec, Shard]:

@@ -31,7 +31,9 @@ def read_dataset(path: PathLike, **options: object) -> ray.data.Dataset:
     """
     require_cluster()
     folder = StoredFolder(path)
-    read = functools.partial(read_widened, folder.path, folder.cls, folder.env_spec, folder.layout)
+    read = functools.partial(
+        read_widened, folder.path, folder.batch_type, folder.env_spec, folder.layout
+    )
     tasks = [(shard, shard.rows["run"]) for shard in folder.shards]
     return source_stage("Shards", read, tasks, options, keep=folder)
 

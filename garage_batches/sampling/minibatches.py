@@ -1,7 +1,7 @@
 """Dividing a batch: into minibatches for one pass, or into a training and a validation set."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 
@@ -85,15 +85,24 @@ def train_val_split(
 ) -> tuple[TrajectoryBatch[ObsT, ActT, ArrayT], TrajectoryBatch[ObsT, ActT, ArrayT]]: ...
 @overload
 def train_val_split(
-    batch: "Dataset[ObsT, ActT]", val_fraction: float, *, seed: Seed
+    batch: "Dataset[ObsT, ActT]", val_fraction: float, *, seed: Seed, lazy: Literal[False] = False
 ) -> tuple[RunBatch[ObsT, ActT], RunBatch[ObsT, ActT]]: ...
-def train_val_split(batch: Any, val_fraction: float, *, seed: Seed) -> tuple[Any, Any]:
+@overload
+def train_val_split(
+    batch: "Dataset[ObsT, ActT]", val_fraction: float, *, seed: Seed, lazy: Literal[True]
+) -> "tuple[Dataset[ObsT, ActT], Dataset[ObsT, ActT]]": ...
+def train_val_split(
+    batch: Any, val_fraction: float, *, seed: Seed, lazy: bool = False
+) -> tuple[Any, Any]:
     """Deal whole runs at random into a training and a validation batch, each in the old order.
 
     `val_fraction` counts runs, and is rounded to the nearest. Unless it is 0 or 1, neither side is
-    empty. A segment gives its trajectories, and a `Dataset` is read into memory.
+    empty. A segment gives its trajectories, and a `Dataset` is read into memory. With `lazy`, a
+    `Dataset` gives two views of the same runs instead, and nothing is read.
     """
     runs = runs_of(batch, "train_val_split()")
+    if lazy and isinstance(runs, RunBatch):
+        raise TypeError(f"lazy=True is for a Dataset, but a {type_of(batch)} is in memory already.")
     share, count = fraction("val_fraction", val_fraction), len(runs)
     held_out = round(share * count)
     if 0 < share < 1:
@@ -101,4 +110,5 @@ def train_val_split(batch: Any, val_fraction: float, *, seed: Seed) -> tuple[Any
             raise ValueError(f"A split needs at least 2 runs, but the batch has {count}.")
         held_out = min(max(held_out, 1), count - 1)
     order = np.random.default_rng(seed).permutation(count)
-    return runs[np.sort(order[held_out:])], runs[np.sort(order[:held_out])]
+    pick = runs.select if lazy else runs.__getitem__
+    return pick(np.sort(order[held_out:])), pick(np.sort(order[:held_out]))

@@ -19,14 +19,14 @@ from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.layout import RowType
 from garage_batches.store import system
 from garage_batches.store.files import ArrayFile
-from garage_batches.store.shards import Shard, open_array
+from garage_batches.store.shards import Shard, open_array, verify_file
 
 
 class ShardAxis:
     """Where each shard's rows begin on one axis. `starts` ends with the number of rows."""
 
     def __init__(self, folder: Path, shards: Sequence[Shard], axis: str) -> None:
-        self.folder, self.shards = folder, shards
+        self.folder, self.shards, self._name = folder, shards, axis
         self.starts = offsets_of([shard.rows[axis] for shard in shards])
         self._last: tuple[object, Any] = (None, None)
 
@@ -44,6 +44,15 @@ class ShardAxis:
         path = f"{self.folder}/{self.shards[shard].name}/{file.name}"
         return open_array(path, file, int(self.starts[shard + 1] - self.starts[shard]))
 
+    def verify(self, sources: Sequence[Any], rows: slice | Rows, done: set[object]) -> None:
+        """Check the checksums of the files that hold these rows, but for those in `done`."""
+        rows = np.arange(*rows.indices(self.starts[-1])) if isinstance(rows, slice) else rows
+        for number in np.unique(self.owners(rows)).tolist():
+            shard, file = self.shards[number], sources[number]
+            if isinstance(file, ArrayFile) and (key := (self, number, file.name)) not in done:
+                verify_file(self.folder, shard, self._name, file)
+                done.add(key)
+
 
 class MappedColumn:
     """One leaf, in the `row_type` that holds it in every shard. Rows are always copied.
@@ -59,7 +68,7 @@ class MappedColumn:
         self._shifts = np.zeros(len(sources), np.int64)  # from a row to its slot in a `_Stretch`
         self._unmapped = np.zeros(len(sources), bool)
         self._stretches: dict[int, _Stretch] = {}
-        for kind, shards in _positions(self._kinds):
+        for kind, shards in positions(self._kinds):
             if isinstance(file := sources[shards[0]], ArrayFile):
                 starts = axis.starts[shards]
                 self._stretches[kind] = _Stretch(file, axis.starts[shards + 1] - starts)
@@ -81,6 +90,10 @@ class MappedColumn:
             rows = rows + self._shifts.take(self._axis.owners(rows))
         return self._only.file.restore(self._only.rows.take(rows, 0), self._axis.folder)
 
+    def verify(self, rows: slice | Rows, done: set[object]) -> None:
+        """Check the checksums of the files that hold these rows."""
+        self._axis.verify(self._sources, rows, done)
+
     def _take_slice(self, start: int, stop: int) -> NDArray[Any]:
         x, starts = self._row_type.zeros((stop - start,)), self._axis.starts
         first, last = starts.searchsorted([start, stop - 1], "right").tolist()
@@ -98,7 +111,7 @@ class MappedColumn:
         """Where shards differ in dtype, or lack the leaf."""
         owners = self._axis.owners(rows).ravel()
         x, slots = self._row_type.zeros((rows.size,)), rows.ravel() + self._shifts.take(owners)
-        for kind, at in _positions(self._kinds.take(owners)):
+        for kind, at in positions(self._kinds.take(owners)):
             if stretch := self._stretches.get(kind):
                 x[at] = stretch.file.restore(stretch.rows.take(slots[at], 0), self._axis.folder)
             elif fill := self._sources[owners[at[0]]]:
@@ -108,7 +121,7 @@ class MappedColumn:
     def _take_by_shard(self, rows: Rows) -> NDArray[Any]:
         """Past the system's limits, where some files cannot stay mapped."""
         x, flat = self._row_type.zeros((rows.size,)), rows.ravel()
-        for shard, at in _positions(self._axis.owners(rows).ravel()):
+        for shard, at in positions(self._axis.owners(rows).ravel()):
             self._copy(shard, flat[at] - self._axis.starts[shard], x, at)
         return x.reshape(*rows.shape, *self.shape[1:])  # type: ignore[no-any-return]
 
@@ -169,7 +182,7 @@ class _Stretch:
             self._space.place(file, slot * self.file.stored.row_bytes)
 
 
-def _positions(keys: NDArray[Any]) -> Iterator[tuple[int, Rows]]:
+def positions(keys: NDArray[Any]) -> Iterator[tuple[int, Rows]]:
     """Each distinct key, with its positions in order."""
     order = keys.argsort(kind="stable")
     for at in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else ():

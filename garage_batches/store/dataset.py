@@ -1,28 +1,41 @@
-"""Reading a stored folder: all at once, or by memory map."""
+"""Reading stored data: all at once, or in place."""
 
 import functools
-import zlib
-from collections.abc import Iterator
+import importlib.util
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches import indexing
+from garage_batches.batches.concatenate import WarnsOnInstance
 from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
-from garage_batches.core.arrays import offsets_of, to_host
+from garage_batches.core.arrays import Rows, to_host
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import StorageError
+from garage_batches.core.errors import BatchError, StorageError
+from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.ownership import freeze
 from garage_batches.core.table import RunSource, Table
-from garage_batches.core.types import ActT, Index, ObsT
-from garage_batches.store.folder import StoredFolder, pin_stored
-from garage_batches.store.manifest import read_manifest
-from garage_batches.store.shards import checked, read_shards
+from garage_batches.core.types import ActT, ArrayLike, Index, Infos, NestLike, ObsT
+from garage_batches.store import views
+from garage_batches.store.backend import Backend, read_rows
+from garage_batches.store.folder import StoredFolder, pin_stored, reopen
+from garage_batches.store.manifest import is_stored, read_manifest
+from garage_batches.store.metadata import Metadata
+from garage_batches.store.shards import read_shards
 from garage_batches.store.system import PathLike, resolve
+
+# Rewards are summed so many steps at a time.
+_STEPS = 1 << 20
+# What a stored folder is read with in any case.
+_IMPLIED_OPTIONS = [("format", "dataset"), ("on_invalid", "raise")]
 
 
 def load(path: PathLike) -> EpisodeBatch | TrajectoryBatch | TimeStepBatch | SegmentBatch:
@@ -36,94 +49,213 @@ def load(path: PathLike) -> EpisodeBatch | TrajectoryBatch | TimeStepBatch | Seg
     folder = resolve(path)
     pin = pin_stored(folder)
     try:
-        return read_shards(folder, *read_manifest(folder), warn=True)  # type: ignore[no-any-return]
+        cls, env_spec, shards, _ = read_manifest(folder)
+        return read_shards(folder, cls, env_spec, shards, warn=True)  # type: ignore[no-any-return]
     finally:
         pin.release()
 
 
 class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
-    """Stored runs, memory-mapped: a source for the samplers that may be larger than memory.
+    """Runs that stay in their files: a source for the samplers that may be larger than memory.
 
-    It shows the runs that were committed when it was opened, whatever writers do later. `len`,
-    indexing and iteration count runs and give batches, as on a run batch. It pickles by path, and
-    threads may share it.
+    `len`, indexing and iteration count runs and give batches, as on a run batch. `select`, the
+    `with_` methods and `concatenate` give views, which are `Dataset`s too and read no image. It
+    pickles by path, and threads may share it.
 
-    Opening checks the manifest and the size of every file. Indexing also checks the values that
-    it reads. Iteration, `iter_shards()` and `verify()` check checksums too. Samplers check neither.
+    A stored folder shows the runs that were committed when it was opened, whatever writers do
+    later. Opening checks its manifest and the size of every file. Indexing also checks the values
+    that it reads. Iteration, `iter_shards()` and `verify()` check checksums too. Samplers check
+    neither, but a compressed frame is checked whenever it is decoded.
+
+    Args:
+        path: A stored folder, or anything else that `read` takes.
+        options: Those of `read`.
     """
 
-    def __init__(self, path: PathLike) -> None:
-        self._folder = StoredFolder(path)
+    def __init__(self, path: PathLike | Any, **options: object) -> None:
+        self._hold(_open(path, options))
+
+    def _hold(self, backend: Backend) -> None:
+        self._backend = backend
+        self._user: _User | None = _user_of(backend)
+
+    @property
+    def _open_backend(self) -> Backend:
+        if self._user is None:
+            raise StorageError(f"This {self!r} is closed.")
+        return self._backend
 
     @functools.cached_property
     def _table(self) -> Table:
-        return self._folder.table()
+        return self._open_backend.table()
 
     @property
     def path(self) -> Path:
-        """The folder, as an absolute path."""
-        return self._folder.path
+        """The folder or file, as an absolute path. Data from several, or from memory, has none."""
+        if self._backend.path is None:
+            raise AttributeError("This Dataset has no path: its runs are not from one place.")
+        return self._backend.path
 
     @property
     def env_spec(self) -> EnvSpec[ObsT, ActT]:
         """The spec that every run fits."""
-        return self._folder.env_spec
+        return self._backend.env_spec
+
+    @property
+    def metadata(self) -> Metadata:
+        """Read-only JSON that came with the data, such as its frame rate or its provenance."""
+        return self._backend.metadata
 
     @property
     def num_steps(self) -> int:
         """The number of steps."""
-        return self._folder.rows["step"]
+        return self._backend.rows["step"]
 
     @property
     def lengths(self) -> NDArray[np.int64]:
         """The number of steps in each run."""
-        return self._folder.lengths.copy()
+        return self._lengths.copy()
+
+    @functools.cached_property
+    def _lengths(self) -> Rows:
+        return self._open_backend.lengths
+
+    @property
+    def actions(self) -> ActT:
+        """Every step's action. Like the next three, it is read whenever it is asked for."""
+        return self._read("actions")  # type: ignore[no-any-return]
+
+    @property
+    def rewards(self) -> NDArray[Any]:
+        """Every step's reward."""
+        return self._read("rewards")  # type: ignore[no-any-return]
+
+    @property
+    def env_infos(self) -> Infos:
+        """Every step's infos from the environment."""
+        return self._read("env_infos")  # type: ignore[no-any-return]
+
+    @property
+    def episode_infos_by_episode(self) -> Infos:
+        """Every run's infos."""
+        return self._read("episode_infos_by_episode")  # type: ignore[no-any-return]
+
+    def _read(self, name: str) -> Nest:
+        table = self._table
+        if name in table.steps:
+            return map_leaves(freeze, read_rows(table.steps[name], table.index.rows(), set()))
+        return map_leaves(freeze, read_rows(table.runs[name], table.index.run_rows, set()))
 
     @functools.cached_property
     def total_rewards(self) -> NDArray[np.float64]:
-        """The undiscounted sum of each run's rewards. Only the rewards are read, shard by shard."""
-        totals, start = np.empty(len(self)), 0
-        for shard in self._folder.shards:
-            runs = slice(start, start := start + shard.rows["run"])
-            rewards, offsets = (
-                self._folder.read(shard, "rewards"),
-                offsets_of(self._folder.lengths[runs]),
-            )
-            totals[runs] = np.add.reduceat(rewards, offsets[:-1], dtype=np.float64)
+        """The undiscounted sum of each run's rewards. Only those are read, a part at a time."""
+        table, totals, done = self._table, np.empty(len(self)), set[object]()
+        for runs in table.index.spans(_STEPS):
+            index = table.index.select(runs)
+            rewards = read_rows(table.steps["rewards"], index.rows(), done)
+            totals[runs] = np.add.reduceat(rewards, index.offsets[:-1], dtype=np.float64)
         freeze(totals)
         return totals
 
     def __len__(self) -> int:
-        return self._folder.rows["run"]
+        return self._backend.rows["run"]
 
     def __getitem__(self, key: Index) -> RunBatch[ObsT, ActT]:
         """Copy runs into a batch, chosen by integer, slice, indices or mask."""
+        return self._open_backend.read(self._runs(key))  # type: ignore[no-any-return]
+
+    def _runs(self, key: Index) -> slice | Rows:
         runs = indexing.resolve(key, len(self))
-        fields = self._table.select(runs if isinstance(runs, slice) else to_host(runs)).read()
-        fields["lengths"] = self._folder.layout["lengths"].cast(fields["lengths"])
-        batch: RunBatch[ObsT, ActT] = checked(
-            self.path, self._folder.cls, self.env_spec, fields, []
-        )
-        return batch
+        return runs if isinstance(runs, slice) else to_host(runs)
 
     def __iter__(self) -> Iterator[RunBatch[ObsT, ActT]]:
         return (run for shard in self.iter_shards() for run in shard)
 
     def iter_shards(self) -> Iterator[RunBatch[ObsT, ActT]]:
-        """Each shard as a batch, in order and fully checked. Only one is read at a time.
+        """The runs in order, in fully checked batches that are read one at a time.
 
-        All have the same info keys and dtypes, which are those that `load` gives. A shard that
-        this would make more than twice as large comes in several batches.
+        All have the same info keys and dtypes, which are those of `dataset[:]`. A stored folder
+        gives each shard, in several batches if that would make it more than twice as large.
+        Anything else gives batches of 64 MiB at most, or of a single run.
         """
-        return self._folder.batches()
+        batches = self._open_backend.batches()
+        while self._open_backend and (waiting := list(itertools.islice(batches, 1))):
+            yield waiting.pop()  # and keep no reference to it while the next is read
 
     def verify(self) -> None:
-        """Check every checksum and every value, one shard at a time, or raise a StorageError."""
-        self._folder.verify()
+        """Check every checksum and every value, a batch at a time, or raise a StorageError."""
+        self._open_backend.verify()
+
+    def select(
+        self, runs: Index | None = None, *, observations: Iterable[Hashable] | None = None
+    ) -> "Dataset[Any, ActT]":
+        """A view of some runs, of some members of the observations, or both.
+
+        Args:
+            runs: An integer, a slice, indices or a mask. Runs may be reordered and repeated.
+            observations: The keys to keep, if the observations are a dict.
+        """
+        chosen = self._runs(slice(None) if runs is None else runs)
+        if not isinstance(chosen, slice):
+            chosen = chosen.astype(np.min_scalar_type(len(self)))  # for the pickle's sake
+        view = self._view(views.selected, chosen)
+        if observations is None:
+            return view
+        if isinstance(observations, str):
+            raise TypeError(f"observations must be a list of keys, such as [{observations!r}].")
+        return view._view(views.with_observation_keys, list(observations))
+
+    def with_rewards(self, per_step: ArrayLike) -> Self:
+        """A view with other rewards, which it holds in memory."""
+        return self._with("rewards", per_step)
+
+    def with_agent_infos(self, **per_step: NestLike) -> Self:
+        """A view with these arrays added to `agent_infos`, or replacing entries.
+
+        It holds them in memory. They are taken over as by a batch's `with_agent_infos`.
+        """
+        return self._with("agent_infos", per_step)
+
+    def with_episode_infos(self, **per_run: NestLike) -> Self:
+        """A view with these arrays in the episode infos, as `with_agent_infos`."""
+        return self._with("episode_infos_by_episode", per_run)
+
+    def _with(self, name: str, values: Any) -> Self:
+        values = views.checked_values(name, values, self._backend)
+        return self._view(views.with_values, name, values)
+
+    def _view(self, make: Callable[..., Table], *arguments: Any) -> Self:
+        return self._over(views.View(make, arguments, self._open_backend))
+
+    @classmethod
+    def _over(cls, backend: Backend) -> Self:
+        dataset = object.__new__(cls)
+        dataset._hold(backend)
+        return dataset
+
+    @classmethod
+    def concatenate(cls, *datasets: Self, fill_missing: bool = False) -> Self:
+        """A view of data sets of one spec, in order. Infos are joined as those of batches are.
+
+        Its metadata has the entries on which they all agree.
+        """
+        if not datasets:
+            raise BatchError("concatenate() needs at least one Dataset.")
+        for number, dataset in enumerate(datasets):
+            if not isinstance(dataset, Dataset):
+                raise TypeError(
+                    "Dataset.concatenate() takes Dataset objects as separate arguments, but "
+                    f"argument {number} is of type {type(dataset).__name__}."
+                )
+        backends = (dataset._open_backend for dataset in datasets)
+        return cls._over(views.View(views.joined, (fill_missing,), *backends))
+
+    if not TYPE_CHECKING:
+        concatenate = WarnsOnInstance(concatenate.__func__)
 
     def close(self) -> None:
-        """Release the maps, and let writers delete replaced shards. Batches stay valid."""
-        self._folder.close()
+        """Release the files, once its views are closed or collected too. Batches stay valid."""
+        self._user = None
         vars(self).pop("_table", None)
 
     def __enter__(self) -> Self:
@@ -133,17 +265,49 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
         self.close()
 
     def __repr__(self) -> str:
-        sizes = f"{self._folder.cls._unit}s={len(self)}, steps={self.num_steps}"
-        return f"Dataset({str(self.path)!r}, {sizes}, shards={len(self._folder.shards)})"
+        backend = self._backend
+        parts = [repr(str(backend.path))] if backend.path else []
+        parts += [f"{backend.batch_type._unit}s={len(self)}", f"steps={self.num_steps}"]
+        if isinstance(backend, StoredFolder):
+            parts.append(f"shards={len(backend.shards)}")
+        return f"Dataset({', '.join(parts)})"
 
-    def __getstate__(self) -> tuple[str, type, int, int]:
-        names = [shard.name for shard in self._folder.shards]
-        return str(self.path), self._folder.cls, len(names), zlib.crc32("".join(names).encode())
+    def __getstate__(self) -> Backend:
+        return self._backend
 
-    def __setstate__(self, state: tuple[str, type, int, int]) -> None:
-        path, cls, count, _ = state
-        self._folder = StoredFolder(path, count)  # without what was appended since
-        self._folder.cls = cls
-        if self.__getstate__() != state:
-            self.close()
-            raise StorageError(f"{path} was replaced after this Dataset was opened. Open it again.")
+    def __setstate__(self, state: Backend | tuple[str, type, int, int]) -> None:
+        self._hold(reopen(*state) if isinstance(state, tuple) else state)  # 0.1.0 pickled a tuple
+
+    def __copy__(self) -> Self:
+        return self._over(self._open_backend)
+
+
+def _open(path: Any, options: dict[str, object]) -> Backend:
+    implied = all(
+        x is None or (isinstance(x, str) and x == _IMPLIED_OPTIONS.get(k))
+        for k, x in options.items()
+    )
+    if implied and isinstance(path, (str, os.PathLike)) and is_stored(resolve(path)):
+        return StoredFolder(path)
+    if importlib.util.find_spec("garage_batches.formats.in_place") is None:  # TRANSITIONAL
+        return StoredFolder(path, **options)
+    from garage_batches.formats.in_place import open_in_place  # which imports this module
+
+    return open_in_place(path, **options)
+
+
+class _User:
+    """Keeps a backend and its parents open, for as long as any `Dataset` refers to this."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._parents = list(map(_user_of, backend.parents))
+        weakref.finalize(self, backend.close)
+
+
+_USERS: "weakref.WeakValueDictionary[int, _User]" = weakref.WeakValueDictionary()
+
+
+def _user_of(backend: Backend) -> _User:
+    if (user := _USERS.get(id(backend))) is None:
+        user = _USERS[id(backend)] = _User(backend)
+    return user

@@ -1,6 +1,7 @@
 """A stored folder of runs, open for reading: its layout, its run index and its columns."""
 
 import functools
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from garage_batches.core.schema import Field, schema
 from garage_batches.core.step_type import FIRST, TIMEOUT
 from garage_batches.core.table import Table, missing_finals
 from garage_batches.store import system
+from garage_batches.store.backend import Backend
 from garage_batches.store.columns import MappedColumn, ShardAxis
 from garage_batches.store.files import ArrayFile, Fields, union_of
 from garage_batches.store.manifest import (
@@ -42,12 +44,14 @@ def pin_stored(folder: Path) -> system.Pin:
         return system.Pin(folder)
 
 
-class StoredFolder:
+class StoredFolder(Backend):
     """The runs that a folder's manifest lists now, or those in its first `count` shards.
 
     Only the manifest and the sizes of the files are read at first. The shards stay on disk until
     it is closed or collected.
     """
+
+    path: Path
 
     def __init__(self, path: system.PathLike, count: int | None = None) -> None:
         self.path = system.resolve(path)
@@ -59,11 +63,8 @@ class StoredFolder:
         except BaseException:
             self._pin.release()
             raise
-        self.cls, self.env_spec, self.shards = (
-            manifest.cls,
-            manifest.env_spec,
-            manifest.shards[:count],
-        )
+        self.batch_type, self.env_spec = manifest.cls, manifest.env_spec
+        self.shards, self.metadata = manifest.shards[:count], manifest.metadata
         self.rows = {axis: sum(s.rows[axis] for s in self.shards) for axis in ("step", "run")}
 
     @functools.cached_property
@@ -80,21 +81,30 @@ class StoredFolder:
         """The number of steps in each run."""
         parts = []
         for shard in self.shards:
-            lengths, steps = self.read(shard, "lengths").astype(np.int64), shard.rows["step"]
+            lengths, steps = self._read(shard, "lengths").astype(np.int64), shard.rows["step"]
             if lengths.sum() != steps or ((lengths < 1) | (lengths > steps)).any():
                 message = f"its lengths are not positive numbers that sum to its {steps} steps"
                 raise StorageError(f"{self.path / shard.name} is damaged: {message}.")
             parts.append(lengths)
         return np.concatenate(parts)
 
-    def read(self, shard: Shard, name: str) -> NDArray[Any]:
+    def _read(self, shard: Shard, name: str) -> NDArray[Any]:
         """One shard's part of a field that is a single array, with its checksum checked."""
         self.check_open()
         (field,) = (field for field in shard.files.fields if field.name == name)
         return read_array(self.path, [shard], field.axis, shard.files.nests[name])
 
+    @functools.cached_property
+    def lengths_dtype(self) -> np.dtype[Any]:
+        """The dtype that holds the lengths of every shard."""
+        return self.layout["lengths"].dtype  # type: ignore[no-any-return]
+
     def table(self) -> Table:
-        """A new table of mapped columns. Its maps last for as long as it does."""
+        """The runs, in mapped columns."""
+        return self._table
+
+    @functools.cached_property
+    def _table(self) -> Table:
         self.check_open()
         columns: dict[str, dict[str, Nest]] = {}
         for axis in self.rows:
@@ -117,17 +127,24 @@ class StoredFolder:
         """The runs of each shard in turn, fully checked and in `layout`."""
         for shard in self.shards:
             self.check_open()
-            yield from read_widened(self.path, self.cls, self.env_spec, self.layout, shard)
+            yield from read_widened(self.path, self.batch_type, self.env_spec, self.layout, shard)
 
     def verify(self) -> None:
         """Check each shard as it is stored. That their layouts join is a check of the manifest."""
         for shard in self.shards:
             self.check_open()
-            read_shards(self.path, self.cls, self.env_spec, [shard])
+            read_shards(self.path, self.batch_type, self.env_spec, [shard])
 
     def close(self) -> None:
-        """Let writers delete replaced shards."""
+        """Release the maps, and let writers delete replaced shards."""
         self._pin.release()
+        vars(self).pop("_table", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reopen, (str(self.path), self.batch_type, len(self.shards), self._identity())
+
+    def _identity(self) -> int:
+        return zlib.crc32("".join(shard.name for shard in self.shards).encode())
 
     def check_open(self) -> None:
         """Refuse to read once the shards may be gone."""
@@ -155,6 +172,16 @@ class StoredFolder:
             )
             for field, nest in shard.files.by_field()
         }
+
+
+def reopen(path: str, batch_type: type, count: int, identity: int) -> StoredFolder:
+    """A pickled folder as it was, without the runs that were appended since."""
+    folder = StoredFolder(path, count)
+    folder.batch_type = batch_type
+    if (len(folder.shards), folder._identity()) != (count, identity):
+        folder.close()
+        raise StorageError(f"{path} was replaced after this Dataset was opened. Open it again.")
+    return folder
 
 
 @attrs.frozen

@@ -15,6 +15,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import map_leaves
 from garage_batches.store.files import FileSet, files_from_json, union_of
+from garage_batches.store.metadata import NO_METADATA, Metadata, check_metadata
 from garage_batches.store.shards import SHARD_NAME, Shard
 from garage_batches.store.spec_json import MALFORMED, expect, spec_from_json, spec_to_json
 from garage_batches.store.system import failing_as, names_in, open_file, size_of
@@ -30,11 +31,12 @@ class NewerVersionError(StorageError):
 
 
 class Manifest(NamedTuple):
-    """The type of the stored batch, its spec, and its shards in order."""
+    """The type of the stored batch, its spec, its shards in order, and the metadata."""
 
     cls: Any
     env_spec: EnvSpec
     shards: list[Shard]
+    metadata: Metadata = NO_METADATA
 
     def encode(self) -> bytes:
         """The file's bytes."""
@@ -44,6 +46,7 @@ class Manifest(NamedTuple):
             "version": VERSION,
             "type": self.cls.__name__,
             "env_spec": spec_to_json(self.env_spec),
+            **({"metadata": self.metadata} if self.metadata else {}),
             "layouts": [json.loads(files.text) for files in layouts],
             "shards": [
                 {"name": s.name, "layout": layouts[s.files], "rows": s.rows, "crc32": s.crc32}
@@ -139,4 +142,4 @@ def _parse(document: dict[str, Any]) -> Manifest:
         raise ValueError("it lists a shard twice, or none")
     if len(shards) > 1 and not (issubclass(cls, RunBatch) and all(s.rows["run"] for s in shards)):
         raise ValueError("it lists several shards, but not all of them hold runs")
-    return Manifest(cls, env_spec, shards)
+    return Manifest(cls, env_spec, shards, check_metadata(document.get("metadata")))

@@ -132,10 +132,24 @@ def read_array(folder: Path, shards: Sequence[Shard], axis: str, file: ArrayFile
         with open_array(path, file, rows) as opened:
             while rest and (count := opened.readinto(rest[:_PIECE_BYTES])):
                 crc32, rest = zlib.crc32(rest[:count], crc32), rest[count:]
-        if crc32 != shard.crc32[file.name]:
-            raise StorageError(f"{path} is damaged: it does not match its checksum.")
+        _check_crc32(path, crc32, shard.crc32[file.name])
         start += rows
     return file.restore(x, path if len(shards) == 1 else folder)
+
+
+def verify_file(folder: Path, shard: Shard, axis: str, file: ArrayFile) -> None:
+    """Check one file's checksum, a piece at a time."""
+    path, rows = f"{folder}/{shard.name}/{file.name}", shard.rows[axis]
+    crc32 = zlib.crc32(file.header(rows))
+    with open_array(path, file, rows) as opened:
+        while piece := opened.read(_PIECE_BYTES):
+            crc32 = zlib.crc32(piece, crc32)
+    _check_crc32(path, crc32, shard.crc32[file.name])
+
+
+def _check_crc32(path: str, found: int, crc32: int) -> None:
+    if found != crc32:
+        raise StorageError(f"{path} is damaged: it does not match its checksum.")
 
 
 def read_shards(

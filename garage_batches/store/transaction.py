@@ -22,6 +22,7 @@ from garage_batches.store.manifest import (
     read_manifest,
     require_runs,
 )
+from garage_batches.store.metadata import NO_METADATA, Metadata, check_metadata
 from garage_batches.store.parts import Part
 from garage_batches.store.shards import SHARD_NAME, Shard, check_sizes, remove_shard, write_shard
 from garage_batches.store.spec_json import spec_to_json
@@ -40,6 +41,7 @@ class Draft(NamedTuple):
         env_spec: Its spec. If None was given, the first that is met.
         shards: The shards to list.
         layout: The union of the layouts so far, or None while there are no runs.
+        metadata: What to record beside the data.
         admitted: The sets of files that have joined it, each mapped to a copy for shards to share.
     """
 
@@ -48,6 +50,7 @@ class Draft(NamedTuple):
     env_spec: Any
     shards: list[Shard]
     layout: Fields | None
+    metadata: Metadata
     admitted: dict[FileSet, FileSet]
 
     def check_spec(self, env_spec: EnvSpec) -> None:
@@ -69,6 +72,10 @@ class Draft(NamedTuple):
         env_spec, admitted = self.env_spec or env_spec, self.admitted | {files: files}
         return self._replace(cls=cls, env_spec=env_spec, layout=layout, admitted=admitted)
 
+    def describe(self, metadata: Metadata) -> Self:
+        """Record these entries too, in place of any of the same names."""
+        return self._replace(metadata=check_metadata({**self.metadata, **metadata}))
+
     def add(self, shards: Sequence[Shard]) -> Self:
         """List written shards too."""
         return self._replace(shards=[*self.shards, *shards])
@@ -85,8 +92,9 @@ class Transaction:
 
     def __init__(self, path: PathLike, env_spec: EnvSpec | None, *, overwrite: bool) -> None:
         self.folder = resolve(path)
-        self.start = Draft(self.folder, EpisodeBatch, env_spec, [], None, {})
+        self.start = Draft(self.folder, EpisodeBatch, env_spec, [], None, NO_METADATA, {})
         self.continues = False
+        self._left: bytes | None = None  # the manifest at `suspend`
         if env_spec:
             spec_to_json(env_spec)  # refuses a spec before anything is touched
         with failing_as("write", self.folder):
@@ -128,16 +136,48 @@ class Transaction:
         shards = [shard for shard in old.shards if shard.rows["step"]]
         layouts = [files.layout for files in file_sets(shards)]
         layout = union_of(layouts, old.env_spec) if shards else None
-        self.start = Draft(self.folder, old.cls, old.env_spec, shards, layout, {})
+        self.start = Draft(self.folder, old.cls, old.env_spec, shards, layout, old.metadata, {})
         self.continues = True
 
-    def commit(self, cls: type, env_spec: EnvSpec, shards: list[Shard]) -> None:
+    def commit(self, draft: Draft) -> None:
         """Replace the manifest, atomically and durably. An empty shard stands for no shards."""
-        shards = shards or [write_shard(self.folder, [Part.of(no_episodes(env_spec))])]
-        data = Manifest(cls, env_spec, shards).encode()
+        shards = draft.shards or [write_shard(self.folder, [Part.of(no_episodes(draft.env_spec))])]
+        data = Manifest(draft.cls, draft.env_spec, shards, draft.metadata).encode()
         with failing_as("write", self.folder / MANIFEST):
             system.write_file(self.folder / _NEXT, [data])
             system.replace(self.folder / _NEXT, self.folder / MANIFEST)
+
+    def suspend(self) -> None:
+        """Let the next writer in, but keep the shards that are not committed, for `resume`."""
+        self._may_delete, self._left = False, None
+        with contextlib.suppress(OSError):
+            try:
+                self._left = self._manifest_bytes()
+            finally:
+                system.unlock(self._lock)
+
+    def resume(self, shards: list[Shard]) -> None:
+        """Take the folder again, unless another writer has changed it or deleted these shards."""
+        with failing_as("write", self.folder):
+            self._lock = _lock(self.folder)
+            try:
+                names = set(system.names_in(self.folder))
+                if self._manifest_bytes() != self._left or {s.name for s in shards} - names:
+                    raise StorageError(
+                        f"Another writer has had {self.folder} since close() failed, so what was "
+                        "not flushed can no longer be stored."
+                    )
+                check_sizes(self.folder, shards)
+            except BaseException:
+                system.unlock(self._lock)
+                raise
+        self._may_delete = True
+
+    def _manifest_bytes(self) -> bytes:
+        if not system.exists(self.folder / MANIFEST):
+            return b""
+        with system.open_file(self.folder / MANIFEST) as file:
+            return file.readall()
 
     def close(self) -> None:
         """Delete the shards that the manifest on disk does not list, and let the next writer in.

@@ -4,6 +4,7 @@ import contextlib
 import math
 import warnings
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -13,7 +14,11 @@ from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.core.arguments import type_of
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import DataWarning, StorageError
+from garage_batches.core.nest import Nest
+from garage_batches.store.codecs import Compression, codecs_for
+from garage_batches.store.dataset import Dataset
 from garage_batches.store.manifest import TYPES
+from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.parts import Part, group
 from garage_batches.store.shards import Shard, write_shard
 from garage_batches.store.system import PathLike, this_thread
@@ -24,26 +29,49 @@ SHARD_BYTES = 1 << 27
 _MAX_WAITING = 1 << 15
 
 
-def save(batch: BatchBase[Any, Any, Any], path: PathLike) -> None:
+def save(
+    batch: BatchBase[Any, Any, Any] | Dataset[Any, Any],
+    path: PathLike,
+    *,
+    compression: Compression = None,
+    metadata: Metadata | None = None,
+) -> None:
     """Store a batch of any type in the folder `path`, replacing the data that is stored there.
 
     Whatever happens during the call, the folder holds the old data or the new. Other files in it
     are left alone. Tensors are stored as numpy arrays.
 
+    Args:
+        batch: A batch, or a `Dataset`, which is streamed and may be a view of this very folder.
+        path: The folder.
+        compression: "zstd" (exact) or "jpeg" (lossy) for the image-like observations, or a dict
+            from observation keys to those. Each frame is compressed alone.
+        metadata: Strict JSON, for `Dataset.metadata`. It is added to a `Dataset`'s own.
+
     Raises:
-        StorageError: The batch has object arrays, another writer has the folder, the folder has
-            some other `manifest.json`, or the system refused a write.
+        StorageError: The batch has objects other than strings, another writer has the folder, the
+            folder has some other `manifest.json`, or the system refused a write.
     """
-    cls = next((cls for cls in TYPES.values() if isinstance(batch, cls)), None)
+    cls = next((cls for cls in (*TYPES.values(), Dataset) if isinstance(batch, cls)), None)
     if cls is None:
         raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.")
-    part = Part.of(on_host(batch))  # refuses objects before anything is touched
-    limit = SHARD_BYTES if isinstance(batch, RunBatch) else math.inf
+    codecs, metadata = codecs_for(compression, batch.env_spec), check_metadata(metadata)
+    parts: Iterable[Part]
+    if isinstance(batch, Dataset):
+        cls, metadata = batch._open_backend.batch_type, {**batch.metadata, **metadata}
+        parts = map(Part.of, batch.iter_shards())
+    else:
+        parts = [Part.of(on_host(batch))]  # refuses objects before anything is touched
+    limit = SHARD_BYTES if issubclass(cls, RunBatch) else math.inf
     with contextlib.closing(Transaction(path, batch.env_spec, overwrite=True)) as transaction:
-        transaction.commit(cls, batch.env_spec, _write(transaction.folder, [part], limit))
+        draft = transaction.start._replace(cls=cls).describe(metadata)
+        for part in parts:
+            draft = draft.add(_write(draft.folder, [part], limit, codecs))
+            del part  # before the next is read
+        transaction.commit(draft)
 
 
-def _write(folder: Path, parts: list[Part], shard_bytes: float) -> list[Shard]:
+def _write(folder: Path, parts: list[Part], shard_bytes: float, codecs: Nest) -> list[Shard]:
     return [write_shard(folder, members) for members in group(parts, shard_bytes)]
 
 
@@ -77,10 +105,13 @@ class DatasetWriter:
     Args:
         path: The folder.
         env_spec: The spec of every batch, and of the data that is there already.
+        compression: As for `save`. It applies to what this writer appends.
+        metadata: Strict JSON. Its entries are added to the folder's, or replace them.
         overwrite: Replace that data instead, at the first flush. An exception that leaves the
             `with` block then discards what was not flushed. Otherwise it is flushed.
         fill_missing: Accept batches whose info keys differ, as `concatenate` does.
-        shard_bytes: About how much data goes into one shard. A run is never split.
+        shard_bytes: About how much data goes into one shard, before compression. A run is never
+            split.
     """
 
     def __init__(
@@ -88,6 +119,8 @@ class DatasetWriter:
         path: PathLike,
         env_spec: EnvSpec,
         *,
+        compression: Compression = None,
+        metadata: Metadata | None = None,
         overwrite: bool = False,
         fill_missing: bool = False,
         shard_bytes: int = SHARD_BYTES,
@@ -97,19 +130,22 @@ class DatasetWriter:
             raise ValueError(f"shard_bytes must be at least 1, but is {shard_bytes}.")
         self._overwrite, self._fill_missing = overwrite, fill_missing
         self._shard_bytes = shard_bytes
+        self._codecs, metadata = codecs_for(compression, env_spec), check_metadata(metadata)
         self._transaction = Transaction(path, env_spec, overwrite=overwrite)
         start = self._transaction.start
         runs, steps = (sum(s.rows[axis] for s in start.shards) for axis in ("run", "step"))
         self._accepted = _Accepted(start, runs, steps, [])
         self._committed = self._accepted if self._transaction.continues else None
         self._entered_by: object = None
-        self._closed = False
-        if not overwrite:
-            try:
+        self._closed = self._failed = False
+        try:
+            if metadata:
+                self._accepted = self._accepted._replace(draft=start.describe(metadata))
+            if not overwrite:
                 self.flush()  # a new folder can be read at once
-            except BaseException:
-                self._close(flush=False)
-                raise
+        except BaseException:
+            self._close(flush=False)
+            raise
 
     def append(self, batch: RunBatch[Any, Any, Any]) -> None:
         """Add the runs of an `EpisodeBatch` or a `TrajectoryBatch`: all, or none if it raises.
@@ -137,7 +173,7 @@ class DatasetWriter:
         draft = draft.admit(cls, batch.env_spec, part.files, fill_missing=self._fill_missing)
         runs, steps = runs + len(batch), steps + batch.num_steps
         if size > self._shard_bytes:
-            draft = draft.add(_write(draft.folder, [part], self._shard_bytes))
+            draft = draft.add(_write(draft.folder, [part], self._shard_bytes, self._codecs))
         else:
             parts[waiting:] = [part]
             waiting, waiting_bytes = waiting + 1, waiting_bytes + size
@@ -148,14 +184,14 @@ class DatasetWriter:
         self._check_open()
         if self._accepted is not self._committed:
             self._write_waiting()
-            draft = self._accepted.draft
-            self._transaction.commit(draft.cls, draft.env_spec, draft.shards)
+            self._transaction.commit(self._accepted.draft)
             self._committed = self._accepted
 
     def close(self) -> None:
         """Flush, and let the next writer in. A first Ctrl-C is raised only once that is done.
 
-        Closing again finishes whatever an interrupt left undone, and otherwise does nothing.
+        Closing again finishes whatever an interrupt left undone. After a failure, such as a full
+        disk, it tries again, if no other writer has had the folder since.
         """
         self._close(flush=True)
 
@@ -177,6 +213,8 @@ class DatasetWriter:
         self._close(flush=error_type is None or not self._overwrite)
 
     def __del__(self) -> None:
+        if getattr(self, "_failed", False):
+            self._close(flush=False)  # which deletes the shards that were not committed
         if getattr(self, "_closed", True):
             return
         self._end_block()
@@ -189,18 +227,26 @@ class DatasetWriter:
 
     def _end_block(self) -> None:
         """Do the work of `__exit__`, if an interrupt came before that could handle one."""
-        if self._entered_by == this_thread() and not self._overwrite:
+        if self._entered_by == this_thread() and not (self._overwrite or self._failed):
             self._close(flush=True)
 
     def _close(self, *, flush: bool) -> None:
         try:
             self._finish(flush)
-        except BaseException as error:
-            # A failed write is the caller's to hear of. An interrupted one is taken up again.
-            self._finish(flush and not isinstance(error, Exception))
+        except Exception:
+            if not self._closed:  # the flush failed, and what it was to store is kept
+                self._closed = self._failed = True
+                self._transaction.suspend()
+            if flush or not self._failed:
+                raise
+        except BaseException:
+            self._finish(flush)  # an interrupted write is taken up again
             raise
 
     def _finish(self, flush: bool) -> None:
+        if self._failed:
+            self._transaction.resume(self._accepted.draft.shards)
+            self._closed = self._failed = False
         if flush and not self._closed:
             self.flush()
         self._closed = True
@@ -214,7 +260,7 @@ class DatasetWriter:
     def _write_waiting(self) -> None:
         draft, runs, steps, parts, waiting, _ = self._accepted
         if waiting:
-            shards = _write(draft.folder, parts[:waiting], self._shard_bytes)
+            shards = _write(draft.folder, parts[:waiting], self._shard_bytes, self._codecs)
             self._accepted = _Accepted(draft.add(shards), runs, steps, [])
 
 
