@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
-from tests.builders import assert_frozen
+from tests.builders import assert_frozen, two_episodes
 from tests.trees import dict_steps, every_type
 
 torch = pytest.importorskip("torch")
