@@ -19,8 +19,8 @@ from garage_batches.core.casts import holds
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.equality import equal_values
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place, require
-from garage_batches.core.layout import RowType, union
-from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.layout import RowType, join
+from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.core.schema import contents
 from garage_batches.core.spaces import Leaf
@@ -328,8 +328,7 @@ def _write(export: Export) -> None:
             group = file.create_group(f"episode_{episodes}", track_order=True)
             group.attrs.update(id=episodes, total_steps=run.num_steps)
             group.attrs[OWN] = own_name if own else ""
-            for columns in _episode(run):
-                hdf5.append(group, columns, chunk_rows=rows)
+            hdf5.append(group, _episode(run), chunk_rows=rows)
             if own:
                 own_file = own_file or stack.enter_context(hdf5.create(folder / _OWN_FILE))
                 hdf5.append(own_file, {own_name: escaped(own)}, chunk_rows=rows)
@@ -352,20 +351,16 @@ def _dataset_id(path: Path) -> str:
     return re.sub(r"[^-\w/]", "_", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
 
 
-def _episode(run: TrajectoryBatch[Any, Any]) -> Iterator[dict[str, Nest]]:
-    """What to append to an episode's group. The final observation goes apart, to save a copy."""
+def _episode(run: TrajectoryBatch[Any, Any]) -> dict[str, Nest]:
     seen = [run.observations, run.last_observations]
-    layout = union(seen, "observations", run.env_spec._observation_leaves)
-    observations, final = (numbered(map_leaves(RowType.cast, layout, nest)) for nest in seen)
-    yield {
-        "observations": observations,
+    return {
+        "observations": numbered(join(seen, (), "observations", run.env_spec._observation_leaves)),
         "actions": numbered(run.actions),
         "rewards": run.rewards,
         "terminations": run.terminals,
         "truncations": run.timeouts,
         "infos": escaped(_after_reset(run.env_infos, run.episode_infos_by_episode)),
     }
-    yield {"observations": final}
 
 
 def _own_fields(run: TrajectoryBatch[Any, Any]) -> dict[str, Nest]:

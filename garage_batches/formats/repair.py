@@ -173,38 +173,35 @@ class _Runs:
 
         They come as masked arrays, since integers and flags have no NaN.
         """
-        invalid = np.zeros(len(self.index), bool)
-
-        def fill(nest: Nest, field: Field, path: KeyPath) -> Nest:
-            if isinstance(nest, tuple):
-                return tuple(fill(x, field, (*path, i)) for i, x in enumerate(nest))
-            if isinstance(nest, dict):
-                members = {key: fill(x, field, (*path, key)) for key, x in nest.items()}
-                return members | _marks(nest) if field.holds == "infos" else members
-            if not np.ma.isMaskedArray(nest):
-                return nest
-            if field.axis == "step":
-                rows = np.flatnonzero(_null_rows(nest))
-                runs, places = self._run_at(rows), self._at(rows)
-            else:
-                runs = np.flatnonzero(_null_rows(nest)[self.index.run_rows])
-                places = self._at_ends(runs)
-            message = f"{place(field.argument, path)} holds nulls."
-            severity: Severity = "error"
-            if field.holds == "infos":
-                message += f" They are 0, and '_{path[-1]}' marks the rows that have a value."
-                severity = "warning"
-            else:
-                invalid[runs] = True
-            self._report("null", message, places, severity, field=field.argument, path=path)
-            return nest.filled(0)
-
+        valid = np.ones(len(self.index), bool)
         for field in FIELDS:
             columns = self.steps if field.axis == "step" else self.runs
-            if any(np.ma.isMaskedArray(x) for _, x in leaves(columns.get(field.name))):
-                columns[field.name] = fill(columns[field.name], field, ())
-        if invalid.any():
-            self._select(~invalid)
+            masked = [at for at in leaves(columns.get(field.name)) if np.ma.isMaskedArray(at[1])]
+            for path, x in masked:
+                runs = self._report_nulls(field, path, _null_rows(x))
+                valid[runs] &= field.holds == "infos"
+            if masked:
+                nest = columns[field.name]
+                nest = _with_marks(nest) if field.holds == "infos" else nest
+                columns[field.name] = map_leaves(lambda x: np.ma.filled(x, 0), nest)
+        if not valid.all():
+            self._select(valid)
+
+    def _report_nulls(self, field: Field, path: KeyPath, is_null: NDArray[np.bool_]) -> Rows:
+        """Returns the runs that have them."""
+        if field.axis == "step":
+            rows = np.flatnonzero(is_null)
+            runs, places = self._run_at(rows), self._at(rows)
+        else:
+            runs = np.flatnonzero(is_null[self.index.run_rows])
+            places = self._at_ends(runs)
+        message = f"{place(field.argument, path)} holds nulls."
+        severity: Severity = "error"
+        if field.holds == "infos":
+            message += f" They are 0, and '_{path[-1]}' marks the rows that have a value."
+            severity = "warning"
+        self._report("null", message, places, severity, field=field.argument, path=path)
+        return runs
 
     def supply_finals(self) -> None:
         """Take each run's last observation as its final one."""
@@ -296,10 +293,10 @@ def _null_rows(x: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray(np.ma.getmaskarray(x).any(tuple(range(1, x.ndim))))
 
 
-def _marks(infos: Mapping[str, Nest]) -> dict[str, NDArray[np.bool_]]:
-    """The mark of each info that has nulls."""
-    return {
-        f"_{key}": ~_null_rows(x) & np.ma.filled(infos.get(f"_{key}", True), False)
-        for key, x in infos.items()
-        if np.ma.is_masked(x)
-    }
+def _with_marks(infos: Mapping[str, Nest]) -> dict[str, Nest]:
+    """The infos, with a mark beside each that has nulls."""
+    marked = {key: _with_marks(x) if isinstance(x, dict) else x for key, x in infos.items()}
+    for key, x in infos.items():
+        if np.ma.is_masked(x):
+            marked[f"_{key}"] = ~_null_rows(x) & np.ma.filled(infos.get(f"_{key}", True), False)
+    return marked
