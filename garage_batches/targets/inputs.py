@@ -76,7 +76,7 @@ class Placement:
         if len({x.device for x in given if isinstance(x, tensor_type)}) > 1:
             found = [f"{name} on {x.device}" for name, x in arrays.items() if is_tensor(x)]
             raise ValueError(f"All tensors must be on one device, but found {', '.join(found)}.")
-        first = given[0] if given else np.empty(0)
+        first = given[0]
         if isinstance(first, np.ndarray) and any(map(_is_jax_tracer, given)):
             first = next(filter(is_jax, given))  # a tracer cannot become a numpy array
         self.xp = xp = namespace(first)
