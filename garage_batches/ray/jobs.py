@@ -19,6 +19,8 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.types import Seed
 from garage_batches.ray.rows import join, to_batch, to_table
 from garage_batches.ray.stages import final_stage, map_stage, require_cluster
+from garage_batches.store.codecs import Compression, codecs_for
+from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.parts import Part
 from garage_batches.store.shards import Shard, check_sizes, write_shard
 from garage_batches.store.system import PathLike
@@ -63,7 +65,13 @@ def map_episodes(
 
 
 def write_dataset(
-    ds: ray.data.Dataset, path: PathLike, *, append: bool = False, env_spec: EnvSpec | None = None
+    ds: ray.data.Dataset,
+    path: PathLike,
+    *,
+    append: bool = False,
+    env_spec: EnvSpec | None = None,
+    compression: Compression = None,
+    metadata: Metadata | None = None,
 ) -> None:
     """Run `ds` and store its runs in order: the workers write a shard for each block.
 
@@ -75,11 +83,17 @@ def write_dataset(
         path: A folder, at the same path on every node.
         append: Add to the runs that are there, instead of replacing them.
         env_spec: The spec that the runs must have. Needed only if there may be none.
+        compression: As for `save`. The workers compress.
+        metadata: Strict JSON. With `append`, its entries are added to the folder's.
     """
     require_cluster()
+    metadata = check_metadata(metadata)
+    if env_spec:
+        codecs_for(compression, env_spec)  # refuses it before any work is done
     with contextlib.closing(Transaction(path, env_spec, overwrite=not append)) as transaction:
-        folder, draft, shards = transaction.folder, transaction.start, []
-        for cls, spec, shard in final_stage(ds, functools.partial(_write, folder), "write_dataset"):
+        folder, draft, shards = transaction.folder, transaction.start.describe(metadata), []
+        write = functools.partial(_write, folder, compression)
+        for cls, spec, shard in final_stage(ds, write, "write_dataset"):
             draft.check_spec(spec)
             draft = draft.admit(cls, spec, shard.files, fill_missing=True)
             check_sizes(folder, [shard])  # fails if the worker has some other folder of that name
@@ -89,8 +103,9 @@ def write_dataset(
         transaction.commit(draft.add(shards))
 
 
-def _write(folder: Path, batch: Any) -> tuple[type, EnvSpec, Shard]:
-    return type(batch), batch.env_spec, write_shard(folder, [Part.of(batch)])
+def _write(folder: Path, compression: Compression, batch: Any) -> tuple[type, EnvSpec, Shard]:
+    codecs = codecs_for(compression, batch.env_spec)
+    return type(batch), batch.env_spec, write_shard(folder, [Part.of(batch)], codecs)
 
 
 def statistics(ds: ray.data.Dataset) -> dict[str, Any]:

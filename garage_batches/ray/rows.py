@@ -1,10 +1,13 @@
 """Run batches as Arrow tables with one row per run, so that Ray can never split one.
 
 A row stands alone. `layout` is compressed JSON with the batch's type, spec and layout, as in a
-manifest, and `data` is the run's part of each of the layout's files. Nothing is pickled.
+manifest, and `data` is the run's part of each of the layout's files. Frames are not compressed.
+Of text with no fixed width that part is the size of each record, and the records come last.
+Nothing is pickled.
 """
 
 import functools
+import io
 import itertools
 import json
 import zlib
@@ -20,8 +23,10 @@ from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.core.arrays import offsets_of
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import require
+from garage_batches.core.layout import RowType
 from garage_batches.core.nest import map_leaves
-from garage_batches.store.files import ArrayFile, FileSet, files_from_json
+from garage_batches.store.codecs import TEXT
+from garage_batches.store.files import ArrayFile, FileSet, files_from_json, with_codecs
 from garage_batches.store.manifest import TYPES
 from garage_batches.store.parts import Part
 from garage_batches.store.shards import bytes_of, checked
@@ -40,16 +45,22 @@ def to_table(batch: RunBatch[Any, Any, Any]) -> Any:
         return SCHEMA.empty_table()
     kind = "EpisodeBatch" if isinstance(batch, EpisodeBatch) else "TrajectoryBatch"
     part = Part.of(on_host(batch))
-    batch, files = part.batch, part.files
+    batch, arrays = part.batch, part.arrays(part.files)
+    files = with_codecs(part.files, None, [[x] for x in arrays])
     text = json.dumps([kind, spec_to_json(batch.env_spec), json.loads(files.text)])
     lengths = batch.lengths.astype(np.int64)
     sizes = _sizes(files, lengths)
-    columns = [
-        _cut(bytes_of(x, file.stored.dtype), size)
-        for (_, file), x, size in zip(files, part.arrays(files), sizes, strict=True)
-    ]
-    data = b"".join(itertools.chain.from_iterable(zip(*columns, strict=True)))
-    buffers = [None, pa.py_buffer(offsets_of(sizes.sum(0))), pa.py_buffer(data)]
+    columns, texts, run_sizes = [], [], sizes.sum(0)
+    for (_, file), x, size in zip(files, arrays, sizes, strict=True):
+        if file.codec:
+            records = [TEXT.encode(text) for text in x.flat]
+            x = np.array(list(map(len, records)), np.int64)
+            totals = np.diff(offsets_of(x)[offsets_of(size // x.itemsize)])
+            texts.append(_cut(memoryview(b"".join(records)), totals))
+            run_sizes += totals
+        columns.append(_cut(bytes_of(x, _in_row(file).dtype), size))
+    data = b"".join(itertools.chain.from_iterable(zip(*columns, *texts, strict=True)))
+    buffers = [None, pa.py_buffer(offsets_of(run_sizes)), pa.py_buffer(data)]
     with np.errstate(all="ignore"):
         returns = batch.total_rewards
     return pa.table(
@@ -91,7 +102,11 @@ def _parse(text: bytes) -> tuple[Any, EnvSpec, FileSet]:
 def _sizes(files: FileSet, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     """[files, runs], the bytes that each run has in each file."""
     rows = {"step": lengths, "run": np.ones_like(lengths)}
-    return np.array([rows[field.axis] * file.stored.row_bytes for field, file in files])
+    return np.array([rows[field.axis] * _in_row(file).row_bytes for field, file in files])
+
+
+def _in_row(file: ArrayFile) -> RowType:
+    return RowType(np.dtype("<i8"), file.stored.shape) if file.codec else file.stored
 
 
 def _cut(data: memoryview, sizes: NDArray[np.int64]) -> list[memoryview]:
@@ -101,14 +116,23 @@ def _cut(data: memoryview, sizes: NDArray[np.int64]) -> list[memoryview]:
 def _from_rows(cls: Any, env_spec: EnvSpec, files: FileSet, rows: list[Any]) -> Any:
     lengths = np.array([length for _, length, _ in rows], np.int64)
     sizes, runs = _sizes(files, lengths), [memoryview(data.as_buffer()) for _, _, data in rows]
-    if sizes.sum(0).tolist() != list(map(len, runs)):
+    texts = [io.BytesIO(run[size:]) for run, size in zip(runs, sizes.sum(0).tolist(), strict=True)]
+    spare = np.array(list(map(len, runs))) - sizes.sum(0)
+    if (spare < 0).any() or (spare.any() and not any(file.codec for _, file in files)):
         raise ValueError("A row's length does not match its data. Change rows with map_episodes().")
     pieces = zip(*map(_cut, runs, sizes.T), strict=True)
     where = "A block of the Ray data set"
 
     def read(count: int, file: ArrayFile) -> NDArray[Any]:
         shape = (count, *file.stored.shape)
-        return file.restore(np.ndarray(shape, file.stored.dtype, b"".join(next(pieces))), where)
+        if not file.codec:
+            return file.restore(np.ndarray(shape, file.stored.dtype, b"".join(next(pieces))), where)
+        values = [
+            TEXT.decode(text.read(size), file.record_type)
+            for text, piece in zip(texts, next(pieces), strict=True)
+            for size in np.frombuffer(piece, "<i8").tolist()
+        ]
+        return np.array(values, file.row_type.dtype).reshape(shape)
 
     counts = {"step": int(lengths.sum()), "run": len(rows)}
     fields = {

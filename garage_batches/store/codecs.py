@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, TypeAlias, Union
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,7 +31,6 @@ class RecordError(ValueError):
     """A record that is damaged, or holds something other than was asked for."""
 
 
-@attrs.frozen
 class Codec:
     """Turns one value into a record, and back. It has no state, so threads may share and pickle it.
 
@@ -58,6 +56,9 @@ class Codec:
         if not data or zlib.crc32(data, number).to_bytes(4, "little") != record[-4:]:
             raise RecordError("does not match its checksum")
         return self._decode(data, row_type)
+
+    def __reduce__(self) -> str:
+        return self.name.upper()  # the module's one instance
 
     def require(self) -> None:
         """Raise an ImportError that names the extra, if its library is missing."""
@@ -108,7 +109,7 @@ class _Zstd(Codec):
 
 
 class _Jpeg(Codec):
-    """An 8-bit grey or colour image as a JPEG, with no subsampling of colour. Lossy."""
+    """A grey or colour image as a JPEG, with no subsampling. Lossy, and decodes to uint8."""
 
     name = "jpeg"
 
@@ -136,7 +137,7 @@ class _Jpeg(Codec):
             raise RecordError(f"would decode to shape {stated}, but a frame has {row_type.shape}")
         if _has_channels_first(row_type.shape):
             image = image.transpose(2, 0, 1)
-        return row_type.cast(image.reshape(row_type.shape))  # type: ignore[no-any-return]
+        return image.reshape(row_type.shape)  # type: ignore[no-any-return]
 
 
 class _Text(Codec):
@@ -173,9 +174,9 @@ def image_size(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
     """The height, width and channels of a grey or colour image, or None for another shape."""
     if len(shape) not in (2, 3):
         return None
-    height, width, channels = (
-        (*shape[1:], shape[0]) if _has_channels_first(shape) else (*shape, 1)[:3]
-    )
+    if _has_channels_first(shape):
+        shape = (*shape[1:], shape[0])
+    height, width, channels = (*shape, 1)[:3]
     fits = channels in (1, 3) and min(shape) > 0 and max(shape) <= _LONGEST_JPEG_SIDE
     return (height, width, channels) if fits else None
 

@@ -1,4 +1,4 @@
-"""Mapped columns: one leaf of any number of shards, gathered from as if it were one array.
+"""Stored columns: one leaf of any number of shards, gathered from as if it were one array.
 
 The files of each dtype get one stretch of address space, and each is mapped into it, when first
 needed, at a multiple of the row size. A gather is then a single `take`, and no file stays open.
@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.layout import RowType
 from garage_batches.store import system
+from garage_batches.store.codecs import TEXT
 from garage_batches.store.files import ArrayFile
-from garage_batches.store.shards import Shard, open_array, verify_file
+from garage_batches.store.shards import Shard, decode_rows, open_array, verify_file
 
 
 class ShardAxis:
@@ -153,6 +154,52 @@ class MappedColumn:
         if len(wanted) and not self._unmapped.any():
             self._all_mapped = True
         return True
+
+
+class RecordColumn:
+    """As `MappedColumn`, where some shards have the leaf as records.
+
+    Those are read rather than mapped, so sampling does not bring their files into the process's
+    memory. Each `take` decodes a row once, however often it is asked for.
+    """
+
+    def __init__(self, axis: ShardAxis, row_type: RowType, sources: Sequence[Any]) -> None:
+        self.dtype, self.shape = row_type.dtype, (int(axis.starts[-1]), *row_type.shape)
+        self._axis, self._files = axis, [x if has_codec(x) else None for x in sources]
+        first = next(filter(None, self._files))
+        self.encoded = first.codec is not TEXT
+        self._spans = MappedColumn(axis, first.npy.stored, [x and x.npy for x in self._files])
+        others = [not has_codec(x) and x for x in sources]
+        self._others = None if all(self._files) else MappedColumn(axis, row_type, others)
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        """A slice of rows, or those at indices of any shape, in a new array."""
+        rows = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
+        axis, flat = self._axis, rows.ravel()
+        shape = (len(flat), *self.shape[1:])
+        x = self._others.take(flat) if self._others else np.empty(shape, self.dtype)
+        distinct, slots, inverse = np.unique(flat, return_index=True, return_inverse=True)
+        spans, bounds = self._spans.take(distinct), distinct.searchsorted(axis.starts)
+        for number in np.flatnonzero(bounds[1:] > bounds[:-1]).tolist():
+            if file := self._files[number]:
+                at, shard = slice(bounds[number], bounds[number + 1]), axis.shards[number]
+                within = distinct[at] - axis.starts[number]
+                decode_rows(axis.folder, shard, file, within, spans[at], x, slots[at])
+        if len(distinct) < len(flat):
+            firsts = slots[inverse]
+            repeats = np.flatnonzero(firsts != np.arange(len(flat)))
+            x[repeats] = x[firsts[repeats]]
+        return x.reshape(*rows.shape, *self.shape[1:])
+
+    def verify(self, rows: slice | Rows, done: set[object]) -> None:
+        """Check the checksums of the files that hold these rows. Records have their own."""
+        for column in filter(None, (self._spans, self._others)):
+            column.verify(rows, done)
+
+
+def has_codec(source: Any) -> bool:
+    """Whether a column's source in a shard is a file of records."""
+    return isinstance(source, ArrayFile) and source.codec is not None
 
 
 class _Stretch:

@@ -283,10 +283,7 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
 
 
 def _open(path: Any, options: dict[str, object]) -> Backend:
-    implied = all(
-        x is None or (isinstance(x, str) and x == _IMPLIED_OPTIONS.get(k))
-        for k, x in options.items()
-    )
+    implied = all(x is None or (name, x) in _IMPLIED_OPTIONS for name, x in options.items())
     if implied and isinstance(path, (str, os.PathLike)) and is_stored(resolve(path)):
         return StoredFolder(path)
     if importlib.util.find_spec("garage_batches.formats.in_place") is None:  # TRANSITIONAL

@@ -18,10 +18,10 @@ from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.run_index import RunIndex, endings_of
 from garage_batches.core.schema import Field, schema
 from garage_batches.core.step_type import FIRST, TIMEOUT
-from garage_batches.core.table import Table, missing_finals
+from garage_batches.core.table import Column, Table, missing_finals
 from garage_batches.store import system
 from garage_batches.store.backend import Backend
-from garage_batches.store.columns import MappedColumn, ShardAxis
+from garage_batches.store.columns import MappedColumn, RecordColumn, ShardAxis, has_codec
 from garage_batches.store.files import ArrayFile, Fields, union_of
 from garage_batches.store.manifest import (
     MANIFEST,
@@ -159,8 +159,9 @@ class StoredFolder(Backend):
         number = {files: index for index, files in enumerate(sets)}
         numbers = [number[shard.files] for shard in self.shards]
 
-        def column(row_type: RowType, *sources: Any) -> MappedColumn:
-            return MappedColumn(axis, row_type, [sources[number] for number in numbers])
+        def column(row_type: RowType, *sources: Any) -> Column:
+            kind = RecordColumn if any(map(has_codec, sources)) else MappedColumn
+            return kind(axis, row_type, [sources[number] for number in numbers])
 
         nests = [filled(files.nests.get(field.name, absent), layout) for files in sets]
         return map_leaves(column, layout, *nests)

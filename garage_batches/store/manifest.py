@@ -1,5 +1,6 @@
 """The manifest: the one file that says what a folder holds. docs/format.md specifies it."""
 
+import collections
 import json
 import re
 import zlib
@@ -12,16 +13,16 @@ from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import map_leaves
+from garage_batches.core.errors import StorageError, place
+from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.store.files import FileSet, files_from_json, union_of
 from garage_batches.store.metadata import NO_METADATA, Metadata, check_metadata
-from garage_batches.store.shards import SHARD_NAME, Shard
+from garage_batches.store.shards import SHARD_NAME, Shard, file_sizes
 from garage_batches.store.spec_json import MALFORMED, expect, spec_from_json, spec_to_json
 from garage_batches.store.system import failing_as, names_in, open_file, size_of
 
 MANIFEST = "manifest.json"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 1 << 27
 TYPES = {cls.__name__: cls for cls in (EpisodeBatch, TrajectoryBatch, TimeStepBatch, SegmentBatch)}
 
@@ -38,18 +39,34 @@ class Manifest(NamedTuple):
     shards: list[Shard]
     metadata: Metadata = NO_METADATA
 
+    @property
+    def version(self) -> int:
+        """The version that it is written as, which is 1 unless a shard needs more."""
+        return max(shard.version for shard in self.shards)
+
+    def sizes_on_disk(self) -> dict[str, int]:
+        """The bytes in the files of each array, by its place: `observations['image']`."""
+        totals: dict[str, int] = collections.defaultdict(int)
+        for shard, sizes in zip(self.shards, file_sizes(self.shards), strict=True):
+            for field, nest in shard.files.by_field():
+                for path, file in leaves(nest):
+                    size = sizes[file.name] + sizes.get(file.records_name, 0)
+                    totals[place(field.argument, path)] += size
+        return dict(totals)
+
     def encode(self) -> bytes:
         """The file's bytes."""
         layouts = {files: index for index, files in enumerate(file_sets(self.shards))}
         document = {
             "format": "garage_batches",
-            "version": VERSION,
+            "version": self.version,
             "type": self.cls.__name__,
             "env_spec": spec_to_json(self.env_spec),
             **({"metadata": self.metadata} if self.metadata else {}),
             "layouts": [json.loads(files.text) for files in layouts],
             "shards": [
                 {"name": s.name, "layout": layouts[s.files], "rows": s.rows, "crc32": s.crc32}
+                | ({"bytes": s.sizes} if s.sizes else {})
                 for s in self.shards
             ],
         }
@@ -127,6 +144,9 @@ def _parse(document: dict[str, Any]) -> Manifest:
     if issubclass(cls, RunBatch) and len(layouts) > 1:
         union_of([files.layout for files in layouts], env_spec)
     names = [{file.name for _, file in files} for files in layouts]
+    encoded = [{file.records_name for _, file in files if file.codec} for files in layouts]
+    if any(encoded) and document["version"] < 2:
+        raise ValueError("it names a codec, which version 1 lacks")
     axes: set[str] = {field.axis for field in layouts[0].fields}
     shards = []
     for node in expect(document["shards"], list):
@@ -137,7 +157,10 @@ def _parse(document: dict[str, Any]) -> Manifest:
         if expect(node["crc32"], dict).keys() != names[index]:
             raise ValueError(f"the checksums of {name} are not those of its layout's files")
         crc32 = {file: expect(number, int) for file, number in node["crc32"].items()}
-        shards.append(Shard(name, layouts[index], rows, crc32))
+        if expect(node.get("bytes", {}), dict).keys() != encoded[index]:
+            raise ValueError(f"the sizes of {name} are not those of its layout's record files")
+        sizes = {file: expect(node["bytes"][file], int) for file in encoded[index]}
+        shards.append(Shard(name, layouts[index], rows, crc32, sizes, document["version"]))
     if len({shard.name for shard in shards}) != len(shards) or not shards:
         raise ValueError("it lists a shard twice, or none")
     if len(shards) > 1 and not (issubclass(cls, RunBatch) and all(s.rows["run"] for s in shards)):

@@ -11,17 +11,22 @@ from garage_batches.batches.runs import EpisodeBatch
 from garage_batches.core.casts import holds
 from garage_batches.core.layout import filled
 from garage_batches.core.nest import leaves
-from garage_batches.core.run_index import RunIndex
+from garage_batches.core.run_index import MISSING_FINAL, RunIndex
 from garage_batches.core.schema import contents
 from garage_batches.store.files import FileSet, files_for, files_for_all
 
 
 class Part(NamedTuple):
-    """A numpy batch that can be stored, the files that would hold it, and its rows on each axis."""
+    """A numpy batch that can be stored, the files that would hold it, and its rows on each axis.
+
+    Codecs come later, so sizes are those before compression. `text_bytes` is about the size of the
+    strings that no fixed width accounts for.
+    """
 
     batch: Any
     files: FileSet
     rows: dict[str, int]
+    text_bytes: int = 0
 
     @classmethod
     def of(cls, batch: Any) -> Self:
@@ -31,12 +36,23 @@ class Part(NamedTuple):
         # A space may have no arrays, so an axis may have none either.
         rows: dict[str, int] = {field.axis: 0 for field in files.fields}
         rows |= {f.axis: len(x) for f, _ in files.by_field() for _, x in leaves(values[f.name])}
-        return cls(batch, files, rows)
+        part = cls(batch, files, rows)
+        if not any(file.stored.dtype.hasobject for _, file in files):
+            return part
+        pairs = zip(files, part.arrays(files), strict=True)
+        texts = (x.flat for (_, file), x in pairs if file.stored.dtype.hasobject)
+        return part._replace(text_bytes=sum(len(text) for x in texts for text in x if text))
 
     @property
     def size(self) -> int:
-        """The bytes that it takes in its files."""
-        return size_of_rows(self.files.row_bytes, self.rows)
+        """The bytes that it takes in its files, before compression."""
+        return size_of_rows(self.files.row_bytes, self.rows) + self.text_bytes
+
+    @property
+    def lacks_futures(self) -> bool:
+        """Whether a run that did not terminate has only a stand-in for its final observation."""
+        marked = MISSING_FINAL in getattr(self.batch, "episode_infos_by_episode", ())
+        return marked and bool(self.batch._table.index.unknown_futures.any())
 
     def arrays(self, files: FileSet) -> list[Any]:
         """Its rows for each of these files, or a bool to fill with where it lacks an info."""
@@ -66,7 +82,9 @@ def group(parts: Sequence[Part], limit: float) -> Iterator[list[Part]]:
         if (first := members[0]).size <= limit:
             yield from _group_exactly(members)
         else:
-            yield from ([Part.of(x)] for x in split(first.batch, first.files.row_bytes, limit))
+            row_bytes = dict(first.files.row_bytes)
+            row_bytes["step"] += first.text_bytes // first.rows["step"]
+            yield from ([Part.of(x)] for x in split(first.batch, row_bytes, limit))
 
 
 def files_of(parts: Sequence[Part]) -> FileSet:
@@ -91,19 +109,17 @@ def _group_exactly(parts: list[Part]) -> Iterator[list[Part]]:
 def _group_by_size(parts: Sequence[Part], limit: float) -> Iterator[list[Part]]:
     """One wide info widens every row of its shard, so the size is that of the joined rows."""
     members: list[Part] = []
+    text_bytes = 0
     files, seen, rows = parts[0].files, {parts[0].files}, collections.Counter[str]()
     for part in parts:
         if part.files not in seen:
             files = files_for_all([files, part.files], part.batch.env_spec)
             seen.add(part.files)
         rows.update(part.rows)
-        if members and size_of_rows(files.row_bytes, rows) > limit:
+        text_bytes += part.text_bytes
+        if members and size_of_rows(files.row_bytes, rows) + text_bytes > limit:
             yield members
-            members, files, seen, rows = (
-                [],
-                part.files,
-                {part.files},
-                collections.Counter(part.rows),
-            )
+            members, files, seen = [], part.files, {part.files}
+            rows, text_bytes = collections.Counter(part.rows), part.text_bytes
         members.append(part)
     yield members

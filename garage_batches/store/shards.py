@@ -15,18 +15,20 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.concatenate import join_all
 from garage_batches.batches.constructor import adopt, check_arguments, report_out_of_bounds
+from garage_batches.core.arrays import Rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.layout import RowType, conform
-from garage_batches.core.nest import leaves, map_leaves
+from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.store import system
-from garage_batches.store.files import ArrayFile, Fields, FileSet
+from garage_batches.store.files import ArrayFile, Fields, FileSet, with_codecs
 from garage_batches.store.parts import Part, files_of, size_of_rows, split
+from garage_batches.store.records import read_records, write_records
 from garage_batches.store.system import failing_as
 
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{32}")
-_FILE_NAME = re.compile(r"[a-z_0-9]+\.[0-9]+\.npy")
+_FILE_NAME = re.compile(r"[a-z_0-9]+\.[0-9]+\.(npy|bin)")
 # So much stays in cache while its checksum is taken.
 _PIECE_BYTES = 1 << 20
 # However small a shard is, filling may grow it to this before it is given in several batches.
@@ -34,31 +36,51 @@ _WIDENED_BYTES = 1 << 24
 
 
 class Shard(NamedTuple):
-    """One entry of the manifest: the rows on each axis, and each file's checksum by name."""
+    """One entry of the manifest.
+
+    Attributes:
+        name: Its folder.
+        files: Its layout.
+        rows: The number on each axis.
+        crc32: The checksum of each `.npy` file, by name.
+        sizes: The size of each record file, by name.
+        version: A version of the format whose readers read it right.
+    """
 
     name: str
     files: FileSet
     rows: dict[str, int]
     crc32: dict[str, int]
+    sizes: dict[str, int]
+    version: int
 
 
-def write_shard(folder: Path, parts: Sequence[Part]) -> Shard:
+def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Shard:
     """Write parts durably, as one shard with a new name. No reader sees it until it is committed.
 
-    They are filled, cast and joined on their way to the files, a piece at a time.
+    They are filled, cast, joined and encoded on their way to the files, a piece at a time.
     """
     files = files_of(parts)
+    by_part = zip(*(part.arrays(files) for part in parts), strict=True)
+    columns = [
+        [_rows(x, file.row_type, part.rows[field.axis]) for x, part in zip(xs, parts, strict=True)]
+        for (field, file), xs in zip(files, by_part, strict=True)
+    ]
+    files = with_codecs(files, codecs, columns)
     rows = {axis: sum(part.rows[axis] for part in parts) for axis in parts[0].rows}
-    shard = Shard(f"shard-{system.random_name()}", files, rows, {})
+    is_new = any(file.codec for _, file in files) or any(part.lacks_futures for part in parts)
+    shard = Shard(f"shard-{system.random_name()}", files, rows, {}, {}, 2 if is_new else 1)
     target = folder / shard.name
-    columns = zip(*(part.arrays(files) for part in parts), strict=True)
     try:
         with failing_as("write", target):
             system.make_folder(target)
             for (field, file), arrays in zip(files, columns, strict=True):
-                counts = [part.rows[field.axis] for part in parts]
-                data = map(functools.partial(_pieces, file.stored), arrays, counts)
-                pieces = itertools.chain([memoryview(file.header(rows[field.axis]))], *data)
+                if file.codec:
+                    spans = write_records(target / file.records_name, file, arrays)
+                    shard.sizes[file.records_name] = int(spans.max(initial=0))
+                    arrays = [spans]
+                data = map(functools.partial(_pieces, file.npy.stored), arrays)
+                pieces = itertools.chain([memoryview(file.npy.header(rows[field.axis]))], *data)
                 shard.crc32[file.name] = system.write_file(target / file.name, pieces)
             system.sync(target)
             system.sync(folder)
@@ -68,11 +90,16 @@ def write_shard(folder: Path, parts: Sequence[Part]) -> Shard:
     return shard
 
 
-def _pieces(stored: RowType, x: NDArray[Any] | bool, rows: int) -> Iterator[memoryview]:
-    if isinstance(x, bool):
-        x = np.broadcast_to(x or stored.zeros(()), (rows, *stored.shape))
+def _rows(x: NDArray[Any] | bool, row_type: RowType, count: int) -> NDArray[Any]:
+    """An array, or so many rows of the value that fills its place."""
+    if not isinstance(x, bool):
+        return x
+    return np.broadcast_to(x or row_type.zeros(()), (count, *row_type.shape))
+
+
+def _pieces(stored: RowType, x: NDArray[Any]) -> Iterator[memoryview]:
     step = _PIECE_BYTES // max(stored.row_bytes, 1) + 1
-    for start in range(0, rows, step):
+    for start in range(0, len(x), step):
         yield bytes_of(x[start : start + step], stored.dtype)
 
 
@@ -89,15 +116,23 @@ def remove_shard(target: Path) -> None:
 
 def check_sizes(folder: Path, shards: Sequence[Shard]) -> None:
     """Refuse shards whose files are missing or of the wrong size, without opening any."""
+    for shard, sizes in zip(shards, file_sizes(shards), strict=True):
+        for name, size in sizes.items():
+            with failing_as("read", path := f"{folder}/{shard.name}/{name}"):
+                _check_size(path, system.size_of(path), size)
+
+
+def file_sizes(shards: Sequence[Shard]) -> Iterator[dict[str, int]]:
+    """For each shard, the size that each of its files must have, by name."""
 
     @functools.cache
-    def sizes(files: FileSet) -> list[tuple[str, str, int, int]]:
-        return [(x.name, field.axis, len(x.header(0)), x.stored.row_bytes) for field, x in files]
+    def arrays(files: FileSet) -> list[tuple[str, str, int, int]]:
+        return [(x.name, f.axis, len(x.npy.header(0)), x.npy.stored.row_bytes) for f, x in files]
 
     for shard in shards:
-        for name, axis, header, row in sizes(shard.files):
-            with failing_as("read", path := f"{folder}/{shard.name}/{name}"):
-                _check_size(path, system.size_of(path), header + row * shard.rows[axis])
+        rows = shard.rows
+        sizes = {name: header + row * rows[axis] for name, axis, header, row in arrays(shard.files)}
+        yield sizes | shard.sizes
 
 
 def _check_size(path: str, found: int, size: int) -> None:
@@ -124,6 +159,8 @@ def open_array(path: str, file: ArrayFile, rows: int) -> Iterator[FileIO]:
 
 def read_array(folder: Path, shards: Sequence[Shard], axis: str, file: ArrayFile) -> NDArray[Any]:
     """Read one file of shards that have the same files into a new array, checking checksums."""
+    if file.codec:
+        return _read_encoded(folder, shards, axis, file)
     x = np.empty((sum(s.rows[axis] for s in shards), *file.stored.shape), file.stored.dtype)
     start = 0
     for shard in shards:
@@ -135,6 +172,26 @@ def read_array(folder: Path, shards: Sequence[Shard], axis: str, file: ArrayFile
         _check_crc32(path, crc32, shard.crc32[file.name])
         start += rows
     return file.restore(x, path if len(shards) == 1 else folder)
+
+
+def _read_encoded(
+    folder: Path, shards: Sequence[Shard], axis: str, file: ArrayFile
+) -> NDArray[Any]:
+    x = np.empty((sum(s.rows[axis] for s in shards), *file.stored.shape), file.row_type.dtype)
+    start = 0
+    for shard in shards:
+        rows, spans = np.arange(shard.rows[axis]), read_array(folder, [shard], axis, file.npy)
+        decode_rows(folder, shard, file, rows, spans, x, start + rows)
+        start += len(rows)
+    return x
+
+
+def decode_rows(
+    folder: Path, shard: Shard, file: ArrayFile, rows: Rows, spans: Rows, x: NDArray[Any], at: Rows
+) -> None:
+    """Decode rows of one shard, whose records lie at these spans, into `x[at]`."""
+    name = file.records_name
+    read_records(f"{folder}/{shard.name}/{name}", file, shard.sizes[name], rows, spans, x, at)
 
 
 def verify_file(folder: Path, shard: Shard, axis: str, file: ArrayFile) -> None:

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
@@ -112,6 +112,17 @@ def touch(path: Path) -> None:
 def open_file(path: Path | str) -> FileIO:
     """Open a file for reading. A pipe in its place does not block."""
     return FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[Callable[[int, int], bytes]]:
+    """A function that reads so many bytes of a file at an offset, or fewer at its end."""
+    with failing_as("read", path):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            yield functools.partial(os.pread, descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> int:

@@ -72,7 +72,7 @@ def save(
 
 
 def _write(folder: Path, parts: list[Part], shard_bytes: float, codecs: Nest) -> list[Shard]:
-    return [write_shard(folder, members) for members in group(parts, shard_bytes)]
+    return [write_shard(folder, members, codecs) for members in group(parts, shard_bytes)]
 
 
 class _Accepted(NamedTuple):

@@ -51,6 +51,39 @@ def everything():
     )
 
 
+def pictures(lengths=(2, 3, 4), shape=(8, 12, 3)):
+    """Episodes whose smooth images brighten by 10 at each step, beside a state and a depth."""
+    observation_space = spaces.Dict(
+        [
+            ("image", spaces.Box(0, 255, shape, np.uint8)),
+            ("state", spaces.Box(-np.inf, np.inf, (2,), np.float32)),
+            ("depth", spaces.Box(0, 2**16 - 1, (16, 16), np.uint16)),
+        ]
+    )
+
+    def seen(numbers):
+        slope = np.indices(shape).sum(0)
+        return {
+            "image": np.uint8([(10 * n + slope) % 256 for n in numbers]),
+            "state": np.float32([[n, -n] for n in numbers]),
+            "depth": np.uint16([np.arange(256).reshape(16, 16) * n for n in numbers]),
+        }
+
+    lasts = np.cumsum(np.add(lengths, 1)) - 1
+    steps, ends = np.setdiff1d(np.arange(lasts[-1]), lasts), np.cumsum(lengths) - 1
+    return gb.EpisodeBatch(
+        env_spec=gb.EnvSpec(observation_space, spaces.Discrete(3)),
+        observations=seen(steps),
+        last_observations=seen(lasts),
+        actions=steps % 3,
+        rewards=np.float32(steps),
+        terminals=np.isin(np.arange(len(steps)), ends),
+        lengths=np.array(lengths),
+        env_infos={"note": np.array([f"step {n}" for n in steps])},
+        episode_infos={"number": np.arange(len(lengths))},
+    )
+
+
 def assert_identical(found, wanted):
     """Equal, frozen, and with the same key order and dtypes."""
 

@@ -188,9 +188,7 @@ def test_only_load_warns_of_values_out_of_bounds(tmp_path):
             r"env_infos\['a'\]\['b'\] has dtype obj",
         ),
         (two_episodes(env_infos={"a": np.zeros(7, [("x", "O")])}), "without pickle"),
-        (two_episodes(env_infos={"a": np.array([b"\1\0"] * 7, object)}), r"bytes.*value\.hex"),
-        (two_episodes(env_infos={"a": np.array(["a\0"] * 7, object)}), "end in a NUL"),
-        (observing(spaces.Text(2, charset="a\0"), np.array(["a\0", "a"], object)), "NUL"),
+        (two_episodes(env_infos={"a": np.array(["a", 1] * 3 + ["b"], object)}), "str or bytes"),
         (observing(spaces.Dict({(1,): spaces.Discrete(1)}), {(1,): [0, 0]}), "keys must be"),
     ],
 )
