@@ -31,7 +31,7 @@ from garage_batches.targets.batch_forms import (
     td_errors,
     vtrace,
 )
-from garage_batches.targets.normalizing import normalize_advantages
+from garage_batches.targets.normalization import normalize_advantages
 from garage_batches.transforms.crop import crop, step_numbers
 from garage_batches.transforms.flatten import flatten
 from garage_batches.transforms.frame_stack import FrameStack

@@ -1,6 +1,6 @@
 """The types that public signatures name, for your own annotations. None needs an extra."""
 
-from garage_batches.audit.findings import Finding
+from garage_batches.audit.findings import Finding, Places, Remedy, Severity
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.fields import StepFields
 from garage_batches.collect.policy import Policy
@@ -20,15 +20,20 @@ from garage_batches.core.types import (
 )
 from garage_batches.sampling.sampler import Draw, Sampler
 from garage_batches.sampling.windows import Offsets
+from garage_batches.store.codecs import Compression
+from garage_batches.store.metadata import Metadata
 from garage_batches.store.system import PathLike
 from garage_batches.targets.backends import Backend
+from garage_batches.targets.batch_forms import Ordered
 from garage_batches.targets.estimators import VTrace
+from garage_batches.targets.types import JaxArray, Numbers, Shaped
 from garage_batches.transforms.relabel import GoalFn
 
 __all__ = [
     "ArrayLike",
     "Backend",
     "BatchBase",
+    "Compression",
     "Device",
     "Draw",
     "Environment",
@@ -37,15 +42,23 @@ __all__ = [
     "GoalFn",
     "Index",
     "Infos",
+    "JaxArray",
     "KeyPath",
+    "Metadata",
     "Movable",
     "NestLike",
+    "Numbers",
     "Offsets",
+    "Ordered",
     "PathLike",
+    "Places",
     "Policy",
+    "Remedy",
     "RunSource",
     "Sampler",
     "Seed",
+    "Severity",
+    "Shaped",
     "StepFields",
     "Tensor",
     "VTrace",

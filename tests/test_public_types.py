@@ -64,4 +64,4 @@ def test_no_public_signature_names_an_internal_type():
         if is_ours(module, name)
         and type(getattr(sys.modules[module], name, None)).__name__ != "TypeVar"
     }
-    assert sorted(internal) == []
+    assert not internal, ", ".join(sorted(internal))

@@ -8,6 +8,7 @@ from garage_batches.core.errors import require
 require("hypothesis", "hypothesis")
 
 from garage_batches.strategies.batches import (  # noqa: E402
+    BatchOptions,
     episode_batches,
     segment_batches,
     time_step_batches,
@@ -18,6 +19,7 @@ from garage_batches.strategies.faults import Corruption, corruptions  # noqa: E4
 from garage_batches.strategies.specs import env_specs, spaces  # noqa: E402
 
 __all__ = [
+    "BatchOptions",
     "Corruption",
     "corruptions",
     "env_specs",

@@ -30,11 +30,11 @@ from garage_batches.strategies.arrays import (
 )
 from garage_batches.strategies.specs import env_specs
 
-Layout = tuple[dict[str, Any], dict[str, Shape]]
+Order = tuple[dict[str, Any], dict[str, Shape]]
 """The arguments that say how the steps are ordered, and the leading shape on each axis."""
 
 
-class Options(TypedDict, total=False):
+class BatchOptions(TypedDict, total=False):
     """What every batch strategy takes besides its sizes.
 
     Attributes:
@@ -55,18 +55,18 @@ def time_step_batches(
     min_size: int = 0,
     max_size: int = 8,
     discounts: bool | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[BatchOptions],
 ) -> st.SearchStrategy[TimeStepBatch]:
     """Batches of `min_size` to `max_size` transitions. `discounts` says whether they have any."""
     sizes = _between("size", min_size, max_size, 0)
 
-    def layout(draw: st.DrawFn) -> Layout:
+    def order(draw: st.DrawFn) -> Order:
         size = (draw(sizes),)
         given = {"step_types": draw_array(draw, np.int8, size, st.integers(FIRST, TIMEOUT))}
         absent = not draw(st.booleans()) if discounts is None else not discounts
         return given | ({"discounts": None} if absent else {}), {"step": size}
 
-    return _batches(TimeStepBatch, env_spec, layout, **options)
+    return _batches(TimeStepBatch, env_spec, order, **options)
 
 
 def trajectory_batches(
@@ -76,11 +76,11 @@ def trajectory_batches(
     max_size: int = 4,
     min_length: int = 1,
     max_length: int = 6,
-    **options: Unpack[Options],
+    **options: Unpack[BatchOptions],
 ) -> st.SearchStrategy[TrajectoryBatch]:
     """Batches of `min_size` to `max_size` runs, with all three endings, from a reset or not."""
-    layout = _runs(min_size, max_size, min_length, max_length, whole=False)
-    return _batches(TrajectoryBatch, env_spec, layout, **options)
+    order = _runs(min_size, max_size, min_length, max_length, whole=False)
+    return _batches(TrajectoryBatch, env_spec, order, **options)
 
 
 def episode_batches(
@@ -90,11 +90,11 @@ def episode_batches(
     max_size: int = 4,
     min_length: int = 1,
     max_length: int = 6,
-    **options: Unpack[Options],
+    **options: Unpack[BatchOptions],
 ) -> st.SearchStrategy[EpisodeBatch]:
     """Batches of `min_size` to `max_size` episodes, each terminated or timed out."""
-    layout = _runs(min_size, max_size, min_length, max_length, whole=True)
-    return _batches(EpisodeBatch, env_spec, layout, **options)
+    order = _runs(min_size, max_size, min_length, max_length, whole=True)
+    return _batches(EpisodeBatch, env_spec, order, **options)
 
 
 def segment_batches(
@@ -104,13 +104,13 @@ def segment_batches(
     max_size: int = 3,
     min_length: int = 1,
     max_length: int = 6,
-    **options: Unpack[Options],
+    **options: Unpack[BatchOptions],
 ) -> st.SearchStrategy[SegmentBatch]:
     """Segments of `min_size` to `max_size` environments, with same-step and next-step resets."""
     sizes = _between("size", min_size, max_size, 0)
     lengths = _between("length", min_length, max_length, 1)
 
-    def layout(draw: st.DrawFn) -> Layout:
+    def order(draw: st.DrawFn) -> Order:
         envs, steps = shape = draw(sizes), draw(lengths)
         step_types, valids = np.full(shape, MID, np.int8), np.ones(shape, bool)
         from_reset = np.ones(envs, bool)
@@ -130,7 +130,7 @@ def segment_batches(
         given = {"step_types": step_types, "valids": valids, "from_reset": from_reset}
         return given, {"step": shape, "slot": (envs, steps + 1), "end": (ends,)}
 
-    return _batches(SegmentBatch, env_spec, layout, **options)
+    return _batches(SegmentBatch, env_spec, order, **options)
 
 
 def window_batches(
@@ -140,7 +140,7 @@ def window_batches(
     max_size: int = 4,
     min_length: int = 1,
     max_length: int = 6,
-    **options: Unpack[Options],
+    **options: Unpack[BatchOptions],
 ) -> st.SearchStrategy[WindowBatch]:
     """Batches of `min_size` to `max_size` windows of every field, with either kind of padding."""
     sizes = _between("size", min_size, max_size, 0)
@@ -164,7 +164,7 @@ def _between(name: str, least: int, most: int, floor: int) -> st.SearchStrategy[
 
 def _runs(
     min_size: int, max_size: int, min_length: int, max_length: int, *, whole: bool
-) -> Callable[[st.DrawFn], Layout]:
+) -> Callable[[st.DrawFn], Order]:
     sizes = _between("size", min_size, max_size, 0)
     lengths = _between("length", min_length, max_length, 1)
     endings = st.sampled_from([TERMINAL, TIMEOUT] if whole else [TERMINAL, TIMEOUT, None])
@@ -172,7 +172,7 @@ def _runs(
     openings = [(FIRST, True), (FIRST, True), (MID, True)] + [(MID, False)] * 2 * (not whole)
     run = st.tuples(lengths, st.sampled_from(openings), endings)
 
-    def layout(draw: st.DrawFn) -> Layout:
+    def order(draw: st.DrawFn) -> Order:
         runs = [draw(run) for _ in range(draw(sizes))]
         step_types: list[int] = []
         for length, (opening, _), ending in runs:
@@ -185,13 +185,13 @@ def _runs(
         }
         return given, {"step": (len(step_types),), "run": (len(runs),)}
 
-    return layout
+    return order
 
 
 def _batches(
     cls: Any,
     env_spec: EnvSpec | None,
-    layout: Callable[[st.DrawFn], Layout],
+    order: Callable[[st.DrawFn], Order],
     *,
     infos: bool = True,
     exact_dtypes: bool = False,
@@ -208,8 +208,8 @@ def _batches(
 
     @st.composite
     def batches(draw: st.DrawFn) -> Any:
-        # The layout comes first, so that it survives the shrinking of the spec.
-        given, sizes = layout(draw)
+        # The order comes first, so that it survives the shrinking of the spec.
+        given, sizes = order(draw)
         spec = draw(specs)
         arguments = {}
         for field in schema(cls):

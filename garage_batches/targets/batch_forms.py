@@ -1,4 +1,4 @@
-"""Returns and advantages of a run batch or a segment, on numpy arrays or tensors.
+"""Returns and advantages of a run batch, a `Dataset` or a segment, on numpy arrays or tensors.
 
 `values` are the values of `observations`, one per step (for a segment, of its first T columns).
 `last_values` are those of `last_observations`, and a segment's `timeout_values` those of
@@ -15,8 +15,8 @@ stops at the end of its run.
 
 from typing import Any, TypeAlias
 
-from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
+from garage_batches.core.table import RunSource
 from garage_batches.core.types import ArrayLike, ArrayT
 from garage_batches.targets import estimators
 from garage_batches.targets.backends import Backend
@@ -25,7 +25,7 @@ from garage_batches.targets.inputs import factor
 from garage_batches.targets.problems import from_batch
 from garage_batches.targets.types import BatchArrayT, JaxArray, Numbers, ValuesT
 
-Ordered: TypeAlias = RunBatch[Any, Any, ArrayT] | SegmentBatch[Any, Any, ArrayT]
+Ordered: TypeAlias = RunSource[Any, Any, ArrayT] | SegmentBatch[Any, Any, ArrayT]
 
 
 def returns_to_go(

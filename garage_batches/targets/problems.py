@@ -10,9 +10,10 @@ from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arguments import type_of
 from garage_batches.core.arrays import Array, is_tensor, nonzero, to_host
-from garage_batches.core.errors import BatchError
-from garage_batches.core.run_index import Ending
+from garage_batches.core.errors import BatchError, DataWarning, warn
+from garage_batches.core.run_index import MISSING_FINAL, Ending
 from garage_batches.core.step_type import TERMINAL, TIMEOUT
+from garage_batches.core.table import RunSource
 from garage_batches.targets.inputs import Placement, as_array, is_jax, is_traced
 from garage_batches.targets.recurrence import Recurrence
 
@@ -44,21 +45,23 @@ def from_arrays(rewards: Any, terminated: Any, truncated: Any, axis: int, **floa
 
 
 def from_batch(batch: Any, **floats: Any) -> Problem:
-    """From a run batch or a segment.
+    """From a source of runs or a segment.
 
     `floats` are those of values, last_values, timeout_values and log_rhos that the estimator has.
     """
-    if not isinstance(batch, (RunBatch, SegmentBatch)):
+    if not isinstance(batch, (RunSource, SegmentBatch)):
         raise TypeError(
-            "Targets need steps in order, so an EpisodeBatch, TrajectoryBatch or SegmentBatch, "
-            f"not a {type_of(batch)}. garage_batches.functional takes bare arrays."
+            "Targets need steps in order, so an EpisodeBatch, TrajectoryBatch, SegmentBatch or "
+            f"Dataset, not a {type_of(batch)}. garage_batches.functional takes bare arrays."
         )
     # A batch holds no JAX arrays, so it could not take such a result as an info.
     floats = {name: to_host(x) if is_jax(x) else x for name, x in floats.items()}
-    placement = Placement(**floats, rewards=batch.rewards)
-    shape = tuple(batch.rewards.shape)
-    rewards = placement.floats("rewards", batch.rewards, shape)
-    endings = (_find_endings if is_traced(rewards) else _cached_endings)(batch, placement)
+    if (rewards := getattr(batch, "rewards", None)) is None:
+        raise TypeError(f"A {type_of(batch)} keeps changing. Pass its to_trajectories().")
+    placement, shape = Placement(**floats, rewards=rewards), tuple(rewards.shape)
+    rewards = placement.floats("rewards", rewards, shape)
+    cached = isinstance(batch, (RunBatch, SegmentBatch)) and not is_traced(rewards)
+    endings = (_cached_endings if cached else _find_endings)(batch, placement)
     values = placement.floats("values", floats["values"], shape) if "values" in floats else None
     next_values = None
     if "last_values" in floats:
@@ -124,24 +127,27 @@ def _segment_endings(segment: Any) -> _Endings:
     )
 
 
-def _run_endings(batch: Any) -> _Endings:
-    terminated = batch.terminals
-    if is_tensor(terminated):  # the run index is on the host, which would have to wait for it
-        lasts = batch.lengths.long().cumsum(0) - 1
+def _run_endings(source: Any) -> _Endings:
+    if isinstance(source, RunBatch) and is_tensor(source.rewards):
+        # The run index is on the host, which would have to wait for it.
+        terminated, lasts = source.terminals, source.lengths.long().cumsum(0) - 1
         truncated = terminated.new_zeros(terminated.shape).index_fill_(0, lasts, True)
-    else:
-        lasts, truncated = batch._table.index.lasts, np.zeros_like(terminated)
-        truncated[lasts] = True
+        return _Endings(terminated, truncated, lasts)
+    index = source._table.index
+    lasts, (terminated, truncated) = index.offsets[1:] - 1, np.zeros((2, index.num_steps), bool)
+    terminated[lasts], truncated[lasts] = index.endings == Ending.TERMINATED, True
     return _Endings(terminated, truncated, lasts)
 
 
 def _require_bootstraps(batch: Any, last_values: Any, timeout_values: Any) -> None:
-    if isinstance(batch, RunBatch):
+    if isinstance(batch, RunSource):
         if timeout_values is not None:
             raise TypeError("timeout_values is for segments. last_values covers every run's end.")
         if last_values is None:
             open_runs = batch._table.index.endings != Ending.TERMINATED
             _refuse_any(open_runs, "last", "run {} did not terminate")
+        elif not isinstance(batch, RunBatch) or MISSING_FINAL in batch.episode_infos_by_episode:
+            _report_stand_ins(batch._table.index.unknown_futures)
         return
     step_types, valids = batch._flags.step_types, batch._flags.valids
     if timeout_values is None:
@@ -150,6 +156,16 @@ def _require_bootstraps(batch: Any, last_values: Any, timeout_values: Any) -> No
     if last_values is None:
         open_rows = valids[:, -1] & (step_types[:, -1] < TERMINAL)
         _refuse_any(open_rows, "last", "row {} stops in mid-episode")
+
+
+def _report_stand_ins(unknown: Array) -> None:
+    if unknown.any():
+        warn(
+            f"{unknown.sum():,} runs (the first is run {unknown.argmax()}) did not terminate and "
+            "lack their final observation, so last_values there are those of a stand-in. Read the "
+            'data with missing_final="drop", which ends such a run at its last real observation.',
+            DataWarning,
+        )
 
 
 def _refuse_any(needed: Array, name: str, reason: str) -> None:

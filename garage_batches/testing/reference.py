@@ -18,11 +18,10 @@ from garage_batches.targets.inputs import require_flags
 
 __all__ = ["bootstrapped_returns", "gae", "lambda_returns", "returns_to_go", "td_errors", "vtrace"]
 
-Floats = NDArray[np.float64]
 Index = tuple[int, ...]
 
 
-def _floats(*arrays: Any) -> list[Floats]:
+def _floats(*arrays: Any) -> list[NDArray[np.float64]]:
     """The arrays in float64. Each has the first one's shape, and may add a last axis of 1."""
     floats = [to_host(x).astype(np.float64) for x in arrays]
     shape = floats[0].shape
@@ -48,7 +47,7 @@ def _backwards(terminated: Any, truncated: Any, axis: int) -> Iterator[tuple[Ind
 
 def returns_to_go(
     rewards: ArrayLike, terminated: ArrayLike, truncated: ArrayLike, *, gamma: float, axis: int = -1
-) -> Floats:
+) -> NDArray[np.float64]:
     """G[t] = r[t] + gamma * G[t+1], and r[t] at a run's last step."""
     r, terminated, truncated = _floats(rewards, terminated, truncated)
     returns = np.zeros(r.shape)
@@ -65,7 +64,7 @@ def bootstrapped_returns(
     *,
     gamma: float,
     axis: int = -1,
-) -> Floats:
+) -> NDArray[np.float64]:
     """G[t] = r[t] + gamma * G[t+1], and r[t] + gamma * V'[t] at a run's last step."""
     r, after, terminated, truncated = _floats(rewards, next_values, terminated, truncated)
     returns = np.zeros(r.shape)
@@ -84,7 +83,7 @@ def td_errors(
     *,
     gamma: float,
     axis: int = -1,
-) -> Floats:
+) -> NDArray[np.float64]:
     """delta[t] = r[t] + gamma * V'[t] - V[t], where V' is 0 at a termination."""
     r, v, after, terminated, truncated = _floats(
         rewards, values, next_values, terminated, truncated
@@ -105,7 +104,7 @@ def gae(
     gamma: float,
     gae_lambda: float,
     axis: int = -1,
-) -> Floats:
+) -> NDArray[np.float64]:
     """A[t] = delta[t] + gamma * lambda * A[t+1], and delta[t] at a run's last step."""
     errors = td_errors(rewards, values, next_values, terminated, truncated, gamma=gamma, axis=axis)
     return returns_to_go(errors, terminated, truncated, gamma=gamma * gae_lambda, axis=axis)
@@ -121,7 +120,7 @@ def lambda_returns(
     gamma: float,
     td_lambda: float,
     axis: int = -1,
-) -> Floats:
+) -> NDArray[np.float64]:
     """G[t] = r[t] + gamma * (V'[t] + lambda * d), where d is (G - V)[t+1], or 0 at a run's end."""
     r, v, after, terminated, truncated = _floats(
         rewards, values, next_values, terminated, truncated
@@ -147,7 +146,7 @@ def vtrace(
     rho_clip: float = 1.0,
     c_clip: float = 1.0,
     axis: int = -1,
-) -> VTrace[Floats]:
+) -> VTrace[NDArray[np.float64]]:
     """The targets v and the advantages A, where d is (v - V)[t+1], or 0 at a run's last step.
 
     v[t] = V[t] + rho[t] * delta[t] + gamma * c[t] * d, and A[t] = rho[t] * (delta[t] + gamma * d)
