@@ -9,6 +9,8 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.audit.actions import ActionEntries
+from garage_batches.audit.cameras import faulty_cameras, is_picture
 from garage_batches.audit.findings import NOWHERE, Finding, Findings, Places, later
 from garage_batches.audit.statistics import Statistics
 from garage_batches.audit.values import (
@@ -19,11 +21,13 @@ from garage_batches.audit.values import (
     repeated_finals,
 )
 from garage_batches.batches.runs import RunBatch
-from garage_batches.core.nest import leaves
+from garage_batches.core.nest import leaves, member
 from garage_batches.core.run_index import Ending
 
 # A run's pace is the longest of this many steps before its end.
 _RECENT = 8
+# Where observations are only pictures, about so many values of each stand for it.
+_PIXELS = 1 << 13
 
 
 class _Edges(NamedTuple):
@@ -56,6 +60,7 @@ class Audit:
     _found: Findings
     _edges: tuple[_Edges, _Edges] | None
     """Those of the first run and of the last, for the seams between parts."""
+    _entries: ActionEntries
     _counts_from_zero: bool = True
 
     @classmethod
@@ -64,13 +69,20 @@ class Audit:
         chunk = Chunk.of(batch) if origins is None else Chunk(batch, origins)
         repeated = repeated_finals(chunk.at_ends(batch._table.index.missing_finals))
         found = Findings([*invalid_values(chunk), *repeated, *extreme_values(chunk)])
+        found.add(*faulty_cameras(chunk))
         edges = _edges(batch)
         carries_on = np.zeros(len(batch), bool)
         carries_on[1:] = edges.part(slice(-1)).lead_to(edges.first[1:])
         outer = (edges.part(slice(1)), edges.part(slice(-1, None))) if len(batch) else None
-        statistics = Statistics.of(batch)
         return cls(
-            statistics, chunk.origins, _digests(batch), carries_on, found, outer, origins is None
+            Statistics.of(batch),
+            chunk.origins,
+            _digests(batch),
+            carries_on,
+            found,
+            outer,
+            ActionEntries.of(batch),
+            origins is None,
         )
 
     @classmethod
@@ -80,7 +92,7 @@ class Audit:
         digests, carries_on = [np.zeros(0, np.uint64)], [np.zeros(0, bool)]
         found, before = Findings(), np.zeros(3, np.int64)
         edges: tuple[_Edges, _Edges] | None = None
-        relative = True
+        entries, relative = ActionEntries(), True
         for part in parts:
             relative = part._counts_from_zero
             shift = before * relative
@@ -88,6 +100,7 @@ class Audit:
             statistics.append(part.statistics)
             origins.append(part._origins + shift)
             digests.append(part._digests)
+            entries = entries.then(part._entries)
             carries_on.append(part._carries_on.copy())
             if edges and part._edges:
                 carries_on[-1][:1] = edges[1].lead_to(part._edges[0].first)
@@ -101,6 +114,7 @@ class Audit:
             np.concatenate(carries_on),
             found,
             edges,
+            entries,
             relative,
         )
 
@@ -119,7 +133,7 @@ class Audit:
             for kind, message, runs, places in suspects
             if runs.any()
         )
-        return list(Findings([*self._found, *whole]))
+        return list(Findings([*self._found, *whole, *self._entries.findings()]))
 
     def _piled_up(self) -> tuple[str, NDArray[np.bool_]]:
         lengths, endings = self.statistics.lengths, self.statistics.endings
@@ -151,11 +165,16 @@ class Audit:
 
 def _edges(batch: RunBatch[Any, Any, Any]) -> _Edges:
     starts, lasts = batch._table.index.firsts, batch._table.index.lasts
+    specs = sorted(leaves(batch.env_spec._observation_leaves), key=lambda pair: str(pair[0]))
+    numbers = [(path, leaf) for path, leaf in specs if leaf.kind != "Text" and leaf.low.size]
+    # Pixels would drown any other observation.
+    chosen = [(path, leaf) for path, leaf in numbers if not is_picture(leaf)] or numbers
 
     def flat(nest: Any, rows: NDArray[np.int64]) -> NDArray[np.float64]:
-        numbers = [x for _, x in sorted(leaves(nest), key=lambda pair: str(pair[0]))]
-        columns = [x[rows] for x in numbers if x.dtype.kind in "fiub" and x.size]
-        parts = [x.reshape(len(rows), -1) for x in columns]
+        parts = []
+        for path, leaf in chosen:
+            stride = leaf.low.size // _PIXELS | 1 if is_picture(leaf) else 1
+            parts.append(member(nest, path)[rows].reshape(-1, leaf.low.size)[:, ::stride])
         return np.concatenate([np.zeros((len(rows), 0)), *parts], 1)
 
     with np.errstate(all="ignore"):
@@ -175,6 +194,6 @@ def _digests(batch: RunBatch[Any, Any, Any]) -> NDArray[np.uint64]:
         for x in arrays:
             rows = x[start:stop]
             text = x.dtype.kind in "UTO"
-            digest.update(ascii(rows.tolist()).encode() if text else rows.tobytes())
+            digest.update(ascii(rows.tolist()).encode() if text else np.ascontiguousarray(rows))
         digests += digest.digest()[:8]
     return np.frombuffer(digests, np.uint64)
