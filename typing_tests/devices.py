@@ -48,7 +48,20 @@ def load(episodes: gb.EpisodeBatch[Seen, Choices]) -> None:
     assert_type(dataset, BatchDataset[TensorTimeStepBatch])
     for windows in BatchDataset(gb.WindowSampler(episodes, 3), 32):
         assert_type(windows, gb.WindowBatch[Any, Any, torch.Tensor])
-    BatchDataset(episodes, 32)  # type: ignore[arg-type]
+    BatchDataset(episodes, 32)  # type: ignore[call-overload]
+
+
+def transform(episodes: gb.EpisodeBatch[Seen, Choices], normalizer: gb.Normalizer[Seen]) -> None:
+    def rewards(steps: TensorTimeStepBatch) -> torch.Tensor:
+        return steps.rewards
+
+    sampler = gb.TransitionSampler(episodes)
+    assert_type(BatchDataset(sampler, 32, transform=rewards), BatchDataset[torch.Tensor])
+    assert_type(
+        next(iter(BatchDataset(sampler, 32, transform=normalizer.apply))).rewards, torch.Tensor
+    )
+    BatchDataset(sampler, 32).set_epoch(1, start_batch=2)
+    BatchDataset(sampler, 32, transform=normalizer)  # type: ignore[call-overload]
 
 
 def unparametrized(dataset: BatchDataset, normalizer: gb.Normalizer) -> None:
@@ -63,6 +76,10 @@ def normalize(episodes: gb.EpisodeBatch[Seen, Floats], tensor: torch.Tensor) -> 
     assert_type(gb.Normalizer.fit(episodes, "actions").mean, Floats)
     assert_type(normalizer.invert(tensor), torch.Tensor)
     assert_type(normalizer.normalize([1.0]), NDArray[Any])
+    assert_type(normalizer.apply(episodes), gb.EpisodeBatch[Seen, Floats])
+    assert_type(gb.Normalizer.fit(episodes, method="quantile", keys=["speed"]).low, Seen | None)
+    normalizer.apply(episodes.observations)  # type: ignore[type-var]
+    gb.Normalizer.fit(episodes, method="max")  # type: ignore[call-overload]
     gb.Normalizer.fit(episodes.actions)  # type: ignore[call-overload]
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, assert_type
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -34,6 +35,38 @@ def windows(episodes: Episodes, steps: Steps) -> None:
     chunks = gb.WindowSampler(episodes, offsets={"actions": range(4)}, device="cuda")
     assert_type(chunks[0].rewards, torch.Tensor)
     gb.WindowSampler(steps, 3)  # type: ignore[call-overload]
+
+
+def windows_by_key(episodes: Episodes) -> None:
+    sampler = gb.WindowSampler(
+        episodes,
+        offsets={"observations": {"speed": [-1, 0]}, "actions": range(16)},
+        padding="repeat",
+        max_padding=(1, 7),
+        weights=episodes.rewards,
+    )
+    assert_type(sampler[0], gb.WindowBatch[Seen, Choices])
+    assert_type(gb.WindowBatch.concatenate(sampler[0], sampler[1]).rewards, NDArray[Any])
+    gb.WindowSampler(episodes, 3, max_padding=7)  # type: ignore[call-overload]
+
+
+def draws_and_mixtures(episodes: Episodes, steps: Steps) -> None:
+    mixture = gb.Mixture([gb.TransitionSampler(episodes), gb.TransitionSampler(steps)], [1, 1])
+    assert_type(mixture.sample(8), Steps)
+    assert_type(mixture.draw(8).batch, Steps)
+    assert_type(gb.WindowSampler(episodes, 3).draw(8).runs, NDArray[np.int64])
+    gb.Mixture([episodes], [1])  # type: ignore[arg-type]
+
+
+def parts_of_runs(
+    episodes: Episodes, segment: gb.SegmentBatch[Seen, Choices], steps: Steps
+) -> None:
+    assert_type(gb.crop(episodes, starts=1, stops=[5, 6]), Runs)
+    assert_type(gb.step_numbers(episodes), NDArray[Any])
+    assert_type(gb.step_numbers(segment.to("cuda")), torch.Tensor)
+    assert_type(episodes.with_episode_infos(won=[True]), Episodes)
+    assert_type(segment[:, 2:4], gb.SegmentBatch[Seen, Choices])
+    gb.crop(steps)  # type: ignore[arg-type]
 
 
 def any_sampler(sampler: Sampler[Steps], episodes: Episodes) -> None:

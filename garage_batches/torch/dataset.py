@@ -1,22 +1,19 @@
 """Samplers as torch data sets."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from garage_batches.core.arguments import positive
+from garage_batches.core.arguments import is_integer, positive
 from garage_batches.core.schema import contents, holds_tensors
 from garage_batches.core.transfer import Movable, MovedT
 from garage_batches.sampling.sampler import Sampler
+from garage_batches.torch.epochs import Epochs, Position
 
-MAX_WORKERS = 255
-"""The most workers that one loader may have."""
-
-# Ranks that were handed one dataset by their parent process each keep their own count of epochs.
-_LOCAL_RANKS = 64
+T = TypeVar("T")
 
 
 class BatchDataset(IterableDataset[MovedT]):
@@ -24,11 +21,14 @@ class BatchDataset(IterableDataset[MovedT]):
 
     Each iteration is an epoch with an order or a random stream of its own. The batches depend only
     on the sampler's seed, the epoch and the rank, and not on the number of workers. `len` is the
-    number of batches that this rank gets in an epoch. One dataset serves one loop at a time.
+    number of batches that this rank gets in a whole epoch. One dataset serves one loop at a time.
 
     Args:
-        sampler: A `TransitionSampler` or a `WindowSampler`. One number is drawn from its stream.
+        sampler: Any sampler. One number is drawn from its stream. Workers refuse one that changes,
+            as a `Prioritized` or one over a `TrajectoryBuffer` does.
         batch_size: The items in each batch.
+        transform: Called on each tensor batch, in the worker that made it. The loader yields its
+            result. What it draws from torch's CPU generator is decided as the batch is.
         num_batches: The batches that each rank draws in an epoch, with replacement. None makes an
             epoch one pass, in which each item comes once, on one rank.
         shuffle: If false, a pass is in the sampler's order.
@@ -37,11 +37,38 @@ class BatchDataset(IterableDataset[MovedT]):
         world_size: Their number. Give both or neither; by default `torch.distributed` is asked.
     """
 
+    @overload
     def __init__(
         self,
         sampler: Sampler[Movable[MovedT]],
         batch_size: int,
         *,
+        transform: None = None,
+        num_batches: int | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        sampler: Sampler[Movable[T]],
+        batch_size: int,
+        *,
+        transform: Callable[[T], MovedT],
+        num_batches: int | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None: ...
+    def __init__(
+        self,
+        sampler: Sampler[Any],
+        batch_size: int,
+        *,
+        transform: Callable[[Any], Any] | None = None,
         num_batches: int | None = None,
         shuffle: bool = True,
         drop_last: bool = False,
@@ -55,6 +82,12 @@ class BatchDataset(IterableDataset[MovedT]):
             )
         if num_batches is None and not sampler._is_uniform:
             raise ValueError("One pass would ignore the sampler's weights. Give num_batches.")
+        if transform is not None and not callable(transform):
+            raise TypeError(
+                "transform must be a function of a batch, such as normalizer.apply, but is a "
+                f"{type(transform).__name__}."
+            )
+        self._transform = transform
         self._sampler, self._batch_size = sampler, positive("batch_size", batch_size)
         self._num_batches = None if num_batches is None else positive("num_batches", num_batches)
         self._shuffle, self._drop_last = shuffle, drop_last
@@ -64,26 +97,34 @@ class BatchDataset(IterableDataset[MovedT]):
             if rank is None or rank not in range(world_size):
                 raise ValueError(f"rank must be from 0 to {world_size - 1}, but is {rank!r}.")
             self._ranks = int(rank), world_size
-        self._entropy = int(sampler._rng.integers(2**63))
-        # Workers get copies of the dataset, so they count epochs in shared memory. Each notes, in
-        # one word, the number of epochs begun and a mark of the loop that began the last.
-        self._notes = torch.zeros(_LOCAL_RANKS, MAX_WORKERS, dtype=torch.int64, device="cpu")
-        self._notes.share_memory_()  # type: ignore[no-untyped-call]
+        self._epochs = Epochs(int(sampler._rng.integers(2**63)))
 
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next iteration this epoch, counted from 0. Epochs advance without this call."""
-        if epoch not in range(2**30):
-            raise ValueError(f"epoch must be an integer from 0 to 2**30 - 1, but is {epoch!r}.")
-        self._own_notes()[:] = int(epoch) << 32
+    def set_epoch(self, epoch: int, *, start_batch: int = 0) -> None:
+        """Make the next iteration this epoch, counted from 0. Epochs advance without this call.
+
+        That iteration leaves out the epoch's first `start_batch` batches, which are never read. To
+        resume, give the number that the training loop had taken.
+        """
+        self._go_to(self._epochs.upcoming(self._rank).entropy, epoch, start_batch)
 
     def state_dict(self) -> dict[str, int]:
         """What decides the epochs that have not yet begun."""
-        return {"entropy": self._entropy, "epoch": int(self._own_notes().max()) >> 32}
+        entropy, epoch, batch = self._epochs.upcoming(self._rank)
+        return {"entropy": entropy, "epoch": epoch} | ({"start_batch": batch} if batch else {})
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Go on with the epoch after the one in which `state_dict()` was called."""
-        self.set_epoch(state["epoch"])
-        self._entropy = state["entropy"]
+        self._go_to(state["entropy"], state["epoch"], state.get("start_batch", 0))
+
+    def _go_to(self, entropy: int, epoch: int, batch: int) -> None:
+        if epoch not in range(2**30):
+            raise ValueError(f"epoch must be an integer from 0 to 2**30 - 1, but is {epoch!r}.")
+        if not is_integer(batch) or (batch and not 0 < batch <= len(self)):
+            raise ValueError(
+                f"start_batch must be an integer from 0 to {len(self)}, the number of batches in "
+                f"an epoch, but is {batch!r}."
+            )
+        self._epochs.plan(self._rank, Position(entropy, int(epoch), int(batch)))
 
     def __len__(self) -> int:
         if self._num_batches is not None:
@@ -96,46 +137,49 @@ class BatchDataset(IterableDataset[MovedT]):
 
     def __iter__(self) -> Iterator[MovedT]:
         info = get_worker_info()
+        if info and getattr(self._sampler, "_is_live", False):
+            raise ValueError(
+                "The sampler draws from a live buffer or by priority, and a loader worker's copy "
+                "of it would go stale. Use num_workers=0."
+            )
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        if workers > MAX_WORKERS:
-            raise ValueError(f"The loader has {workers} workers, but the limit is {MAX_WORKERS}.")
-        # A loader gives the workers of one loop consecutive seeds.
-        mark = 1 + (info.seed - worker + workers) % (2**32 - 1) if info else 0
-        numbers = range(worker, len(self), workers)
-        return self._batches(self._begin_epoch(worker, mark), numbers)
+        loop, start = self._epochs.begin(self._rank, info)
+        return _Batches(self, loop, start._replace(batch=start.batch + worker), workers)
 
-    def _begin_epoch(self, worker: int, mark: int) -> int:
-        """Join the epoch that another worker of this loop has begun, or else begin the next."""
-        notes = self._own_notes()
-        latest = int(notes.max())
-        if not mark or latest & (2**32 - 1) != mark or notes[worker] == latest:
-            latest = ((latest >> 32) + 1) << 32 | mark
-        notes[worker] = latest
-        return (latest >> 32) - 1
-
-    def _batches(self, epoch: int, numbers: range) -> Iterator[Any]:
-        """These batches of an epoch."""
+    def _batches(self, start: Position, step: int) -> Iterator[Any]:
+        """Every `step`th batch of an epoch."""
         (rank, world_size), size, sampler = self._find_ranks(), self._batch_size, self._sampler
         # Samples that would be numpy arrays become CPU tensors, with no copy.
         device = None if holds_tensors(contents(sampler[:0])) else torch.device("cpu")
+        count = len(self)
 
-        def stream(*key: int) -> np.random.Generator:
-            seed = np.random.SeedSequence(self._entropy, spawn_key=(epoch, rank, *key))
-            return np.random.default_rng(seed)
+        def seed(*key: int) -> np.random.SeedSequence:
+            return np.random.SeedSequence(start.entropy, spawn_key=(start.epoch, rank, *key))
 
-        if self._num_batches is not None:
-            return (sampler._sample(stream(number), size, device) for number in numbers)
-        # A rank's share is fixed, so shares are disjoint whatever each rank's seed and epoch.
-        share = np.arange(rank, len(sampler), world_size)
-        if self._shuffle:
-            stream().shuffle(share)
-        # A rank with one item fewer still makes as many batches, or the others would wait for it.
-        starts = np.minimum(np.arange(len(self)) * size, len(share) - 1)
-        bounds = [*starts, len(self) * size]
-        return (sampler._gather(share[bounds[n] : bounds[n + 1]], device) for n in numbers)
+        if self._num_batches is None:
+            # A rank's share is fixed, so shares are disjoint whatever each rank's seed and epoch.
+            share = np.arange(rank, len(sampler), world_size)
+            if self._shuffle:
+                np.random.default_rng(seed()).shuffle(share)
+            # A rank with one item fewer still makes as many batches, or the others would wait.
+            bounds = [*np.minimum(np.arange(count) * size, len(share) - 1), count * size]
 
-    def _own_notes(self) -> Any:
-        return self._notes.numpy()[self._find_ranks()[0] % _LOCAL_RANKS]
+        def make(number: int) -> Any:
+            if self._num_batches is None:
+                batch = sampler._gather(share[bounds[number] : bounds[number + 1]], device)
+            else:
+                batch = sampler._sample(np.random.default_rng(seed(number)), size, device)
+            if self._transform is None:
+                return batch
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(int(seed(number, 0).generate_state(1)[0]))
+                return self._transform(batch)
+
+        return (make(number) for number in range(start.batch, count, step))
+
+    @property
+    def _rank(self) -> int:
+        return self._find_ranks()[0]
 
     def _find_ranks(self) -> tuple[int, int]:
         distributed = torch.distributed
@@ -147,6 +191,25 @@ class BatchDataset(IterableDataset[MovedT]):
         self._find_ranks()  # a spawned worker has no process group to ask
         return self.__dict__
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._notes.share_memory_()  # type: ignore[no-untyped-call]
+
+class _Batches(Iterator[Any]):
+    """One worker's batches of one epoch. Its state is what `StatefulDataLoader` resumes from."""
+
+    def __init__(self, dataset: BatchDataset[Any], loop: int, start: Position, step: int) -> None:
+        self._dataset, self._loop, self._step = dataset, loop, step
+        self._next = start
+        self._batches: Iterator[Any] | None = None
+
+    def __next__(self) -> Any:
+        self._batches = self._batches or self._dataset._batches(self._next, self._step)
+        batch = next(self._batches)
+        self._next = self._next._replace(batch=self._next.batch + self._step)
+        return batch
+
+    def state_dict(self) -> dict[str, int]:
+        return self._next._asdict()
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._next, self._batches = Position(**state), None
+        # The loader began an epoch to make this iterator. It is the saved one, and no new one.
+        self._dataset._epochs.plan(self._dataset._rank, self._next._replace(batch=0), self._loop)

@@ -1,37 +1,52 @@
-"""Standardising observations or actions with statistics of the data."""
+"""Scaling observations or actions by statistics of the data."""
 
 import functools
 import json
-import operator
+import math
 import sys
-from collections.abc import Callable
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar, overload
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 import attrs
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import NDArray
 
 from garage_batches.batches.base import BatchBase
+from garage_batches.batches.fields import StepFields
 from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.batches.windows import WindowBatch
 from garage_batches.core import arrays
-from garage_batches.core.arguments import choose, positive
+from garage_batches.core.arguments import choose, positive, type_of
 from garage_batches.core.arrays import Array, is_tensor, library
-from garage_batches.core.casts import holds
+from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.equality import equal_objects
-from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
+from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.narrowing import narrow
-from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves, map_with_paths, match
+from garage_batches.core.nest import (
+    FrozenDict,
+    Nest,
+    leaves,
+    map_leaves,
+    map_with_paths,
+    match,
+    member,
+    with_leaves,
+)
 from garage_batches.core.ownership import freeze
+from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import RunSource, runs_of
 from garage_batches.core.types import ActT, ObsT, Parametrized
 from garage_batches.transforms.flatten import match_arrays, require_real
+from garage_batches.transforms.statistics import Moments, chunks, moments, quantiles
 
 NestT = TypeVar("NestT")
+B = TypeVar("B", bound=StepFields[Any, Any, Any])
 
-_FORMAT = {"format": "garage_batches.Normalizer", "version": 1}
-# Values are read this many at a time, so that a data set need not fit in memory.
-_CHUNK = 1 << 18
+_FORMAT = "garage_batches.Normalizer"
+_METHODS = ("standard", "minmax", "quantile")
+_STATISTICS = Moments._fields[1:]
 
 
 def _frozen(nest: Nest) -> Nest:
@@ -40,31 +55,49 @@ def _frozen(nest: Nest) -> Nest:
 
 @attrs.frozen(eq=False, repr=False)
 class Normalizer(Parametrized, Generic[ObsT]):
-    """The float64 mean and spread of each entry of each Box in a field. Frozen; made by `fit`.
+    """A shift and a scale for each entry of each Box in a field. Frozen; made by `fit`.
 
-    Other spaces have None for statistics, and their values pass through unchanged.
+    Other spaces, and keys that were not chosen, have None for statistics. Their values pass through
+    unchanged. An entry whose spread is nothing, or only rounding, is only shifted.
 
     Attributes:
         field: "observations" or "actions".
         count: The number of steps that it was fitted to.
-        mean: A nest like the space, with an array of the shape of each Box.
+        mean: A nest like the space, with a float64 array of the shape of each Box.
         variance: Likewise, the population variance.
+        method: "standard", "minmax" or "quantile".
+        low: Likewise, what becomes -1: the least value, or the 1st percentile. None for "standard".
+        high: Likewise, what becomes 1.
     """
 
     field: str
     count: int
     mean: ObsT = attrs.field(converter=_frozen)
     variance: ObsT = attrs.field(converter=_frozen)
+    method: Literal["standard", "minmax", "quantile"] = attrs.field(
+        default="standard", kw_only=True
+    )
+    low: ObsT | None = attrs.field(default=None, kw_only=True, converter=_frozen)
+    high: ObsT | None = attrs.field(default=None, kw_only=True, converter=_frozen)
     # The machine epsilon of the values that each Box held, or 0 for integers. None if not known.
     _epsilon: Nest = attrs.field(default=None, kw_only=True, converter=_frozen)
+    _shift: Nest = attrs.field(init=False)
     _scale: Nest = attrs.field(init=False)
     _sent: dict[Any, list[Array]] = attrs.field(init=False, factory=dict)
+    # The latest spec that `apply` met, and the one that it made of it.
+    _specs: list[tuple[EnvSpec, EnvSpec]] = attrs.field(init=False, factory=list)
 
-    @_scale.default
-    def _find_scale(self) -> Nest:
-        if self._epsilon is None:
-            return _frozen(_map_boxes(_scale, self.mean, self.variance))
-        return _frozen(_map_boxes(_scale, self.mean, self.variance, self._epsilon))
+    def __attrs_post_init__(self) -> None:
+        shift, spread = self.mean, self.std
+        if self.method != "standard":
+            shift = _map_boxes(lambda a, b: a + (b / 2 - a / 2), self.low, self.high)
+            # The greater half, so that rounding never takes either end outside [-1, 1].
+            spread = _map_boxes(
+                lambda x, a, b: np.maximum(x - a, b - x), shift, self.low, self.high
+            )
+        known = [] if self._epsilon is None else [self._epsilon]
+        object.__setattr__(self, "_shift", _frozen(shift))
+        object.__setattr__(self, "_scale", _frozen(_map_boxes(_scale, shift, spread, *known)))
 
     @overload
     @classmethod
@@ -72,6 +105,9 @@ class Normalizer(Parametrized, Generic[ObsT]):
         cls,
         batch: BatchBase[NestT, ActT, Any] | RunSource[NestT, ActT, Any],
         field: Literal["observations"] = ...,
+        *,
+        method: Literal["standard", "minmax", "quantile"] = ...,
+        keys: Iterable[Hashable] | None = ...,
     ) -> "Normalizer[NestT]": ...
     @overload
     @classmethod
@@ -79,31 +115,83 @@ class Normalizer(Parametrized, Generic[ObsT]):
         cls,
         batch: BatchBase[NestT, ActT, Any] | RunSource[NestT, ActT, Any],
         field: Literal["actions"],
+        *,
+        method: Literal["standard", "minmax", "quantile"] = ...,
+        keys: Iterable[Hashable] | None = ...,
     ) -> "Normalizer[ActT]": ...
     @overload
     @classmethod
     def fit(
-        cls, batch: BatchBase[NestT, ActT, Any] | RunSource[NestT, ActT, Any], field: str
+        cls,
+        batch: BatchBase[NestT, ActT, Any] | RunSource[NestT, ActT, Any],
+        field: str,
+        *,
+        method: Literal["standard", "minmax", "quantile"] = ...,
+        keys: Iterable[Hashable] | None = ...,
     ) -> Self: ...
     @classmethod
-    def fit(cls, batch: Any, field: str = "observations") -> Any:
-        """Measure a field over every step of any batch or `Dataset`."""
+    def fit(
+        cls,
+        batch: Any,
+        field: str = "observations",
+        *,
+        method: Literal["standard", "minmax", "quantile"] = "standard",
+        keys: Iterable[Hashable] | None = None,
+    ) -> Any:
+        """Measure a field over every step, in memory that does not grow with their number.
+
+        Args:
+            batch: Any batch but windows, or a `Dataset`.
+            field: "observations" or "actions".
+            method: "standard" gives a mean of 0 and a variance of 1. "minmax" maps the least and
+                greatest values to -1 and 1. "quantile" maps the 1st and 99th percentiles there,
+                exactly as `np.quantile` has them, and reads the data a few times over.
+            keys: The members of a Dict or Tuple to measure; no other is read. A tuple of keys
+                names a member of a member. By default, all.
+        """
         choose("field", field, "observations", "actions")
-        source = batch if isinstance(batch, TimeStepBatch) else runs_of(batch, "Normalizer.fit()")
-        if not source.num_steps:
+        choose("method", method, *_METHODS)
+        if isinstance(batch, TimeStepBatch):
+            env_spec, columns, index = batch.env_spec, getattr(batch, field), None
+        else:
+            table = runs_of(batch, "Normalizer.fit()")._table
+            env_spec, columns, index = table.env_spec, table.steps[field], table.index
+        if not (count := len(batch) if index is None else index.num_steps):
             raise ValueError("The batch is empty, so there is nothing to fit a Normalizer to.")
-        specs = getattr(source.env_spec, f"_{field[:-1]}_leaves")
-        size = max(1, _CHUNK // (1 + sum(leaf.low.size for _, leaf in leaves(specs))))
+        specs = getattr(env_spec, f"_{field[:-1]}_leaves")
+        chosen = [()] if keys is None else _paths(keys, specs, field)
 
-        def measure(start: int) -> _Moments:
-            stop = min(start + size, source.num_steps)
-            nest = _read(source, field, start, stop)
-            found = map_with_paths(functools.partial(_measure, field, start), specs, nest)
-            nests = (map_leaves(operator.itemgetter(i), found) for i in range(3))
-            return _Moments(stop - start, *nests)
+        def measure(path: KeyPath, leaf: Leaf) -> Moments | None:
+            if leaf.kind != "Box" or not any(path[: len(start)] == start for start in chosen):
+                return None
+            read = functools.partial(chunks, member(columns, path), index)
+            found = moments(read(), leaf, field, path, ends=method == "minmax")
+            if method == "quantile":
+                low, high = quantiles(read, count, (0.01, 0.99))
+                found = found._replace(low=low, high=high)
+            return found
 
-        whole = functools.reduce(_pool, map(measure, range(0, source.num_steps, size)))
-        return cls(field, whole.steps, whole.mean, whole.variance, epsilon=whole.epsilon)
+        measured = [measure(path, leaf) for path, leaf in leaves(specs)]
+        return cls._of_moments(field, count, method, specs, measured)
+
+    @classmethod
+    def _of_moments(
+        cls, field: str, count: int, method: Any, nest: Nest, boxes: list[Moments | None]
+    ) -> Self:
+        """`boxes` has an entry for each leaf of `nest`."""
+
+        def statistic(name: str) -> Nest:
+            values = [box and getattr(box, name) for box in boxes]
+            if any(box and x is None for box, x in zip(boxes, values, strict=True)):
+                return None
+            return _map_boxes(np.asarray, with_leaves(nest, values))
+
+        names = _STATISTICS[: 3 if method == "standard" else None]
+        return cls(field, count, method=method, **{name: statistic(name) for name in names})
+
+    def _statistics(self) -> dict[str, Nest]:
+        nests = self.mean, self.variance, self._epsilon, self.low, self.high
+        return dict(zip(_STATISTICS, nests, strict=True))
 
     @property
     def std(self) -> ObsT:
@@ -112,27 +200,43 @@ class Normalizer(Parametrized, Generic[ObsT]):
         return std
 
     def merge(self, other: "Normalizer[Any]") -> Self:
-        """The normalizer that fitting both sets of steps together would give."""
+        """The normalizer that fitting both sets of steps together would give. Not for quantiles."""
         if not isinstance(other, Normalizer):
             raise TypeError(f"merge() needs a Normalizer, but got a {type(other).__name__}.")
+        if "quantile" in (self.method, other.method):
+            raise ValueError(
+                "Normalizers by quantile cannot merge, since the percentiles of the parts do not "
+                "give those of the whole. Concatenate the data, and fit that."
+            )
+        if self.method != other.method:
+            raise ValueError(f"A {self.method!r} Normalizer cannot merge with a {other.method!r}.")
         ours, theirs = (
             {place(n.field, path): getattr(x, "shape", None) for path, x in leaves(n.mean)}
             for n in (self, other)
         )
         if ours != theirs:
             raise ValueError(f"Normalizers of different shapes cannot merge: {ours} and {theirs}.")
-        both = _pool(*(_Moments(n.count, n.mean, n.variance, n._epsilon) for n in (self, other)))
-        return type(self)(self.field, both.steps, both.mean, both.variance, epsilon=both.epsilon)
+
+        def box(n: Normalizer[Any], path: KeyPath) -> Moments:
+            found: Any = (x if x is None else member(x, path) for x in n._statistics().values())
+            return Moments(n.count, *found)
+
+        pooled = [
+            None if mean is None else box(self, path).pool(box(other, path))
+            for path, mean in leaves(self.mean)
+        ]
+        count = self.count + other.count
+        return self._of_moments(self.field, count, self.method, self.mean, pooled)
 
     @overload
     def normalize(self, nest: list[Any] | float) -> NDArray[Any]: ...
     @overload
     def normalize(self, nest: NestT) -> NestT: ...
     def normalize(self, nest: Nest) -> Nest:
-        """`(x - mean) / std` for each Box. An entry that varied only by rounding is only shifted.
+        """Shift and scale each Box. Nothing is clipped.
 
-        `nest` is one value of the field, or has any leading axes, in arrays or tensors. Floats
-        keep their dtype, and integers become float32.
+        `nest` is one value of the field, or has any leading axes, in arrays or tensors. A dict may
+        have only some of its keys. Floats keep their dtype, and integers become float32.
         """
         return self._apply(nest, inverse=False)
 
@@ -144,37 +248,88 @@ class Normalizer(Parametrized, Generic[ObsT]):
         """Undo `normalize`. The result is in floats, whatever the space."""
         return self._apply(nest, inverse=True)
 
-    def _apply(self, nest: Nest, inverse: bool) -> Nest:
-        def convert(path: KeyPath, x: Array, mean: Array, scale: Array) -> Array:
-            if mean is None:
-                return x
-            require_real(x, self.field, path)
-            if is_tensor(x):
-                y = self._apply_to_tensor(path, x, mean, scale, inverse)
-                dtype = x.dtype if x.is_floating_point() else library(x).float32
-            else:
-                wide = x.astype(np.float64, copy=False)
-                y = np.asarray(wide * scale + mean if inverse else (wide - mean) / scale)
-                dtype = x.dtype if x.dtype.kind == "f" else np.dtype(np.float32)
-            if dtype.itemsize < 4:
-                return narrow((self.field, *path), y, dtype, "Pass float32 values.")
-            return y.to(dtype) if is_tensor(y) else y.astype(dtype, copy=False)
+    def apply(self, batch: B) -> B:
+        """The batch with its field normalised, next, last and final observations included.
 
-        found = match_arrays(self.mean, nest, self.field)
-        return map_with_paths(convert, found, self.mean, self._scale)
+        In the new spec, each normalised Box is one of floats with no bounds. Windows keep their
+        masks. Their zero padding stays zero, unless the real step beside it is zero too, which
+        makes it the same as repeated padding.
+        """
+        if not isinstance(batch, StepFields):
+            raise TypeError(f"apply() needs a batch, but got a {type_of(batch)}.")
+        env_spec, fields = self._spec_for(batch.env_spec), contents(batch)
+
+        def convert(masks: Nest, path: KeyPath, x: Array) -> Array:
+            y = self._convert(False, path, x)
+            for key in path:  # one mask may serve a whole dict
+                masks = masks[key] if isinstance(masks, dict) else masks
+            return y if masks is None or y is x else _keep_zero_padding(x, y, masks)
+
+        for field in schema(type(batch)):
+            if field.holds == self.field[:-1] and (nest := fields[field.name]) is not None:
+                masks = batch.valids[field.name] if isinstance(batch, WindowBatch) else None
+                fields[field.name] = map_with_paths(functools.partial(convert, masks), nest)
+        return trusted(type(batch), env_spec, fields)
+
+    def _spec_for(self, env_spec: EnvSpec) -> EnvSpec:
+        """The spec of what `apply` makes, if the normalizer suits this one."""
+        for met, made in self._specs:
+            if met is env_spec:
+                return made
+
+        def unbounded(path: KeyPath, mean: Array, leaf: Any) -> Any:
+            if mean is None:
+                return None
+            shape = leaf.shape if getattr(leaf, "kind", None) == "Box" else None
+            if shape is None or shape[len(shape) - mean.ndim :] != mean.shape:
+                found = "no Box" if shape is None else f"one of shape {shape}"
+                raise BatchError(
+                    f"The Normalizer was fitted to a Box of shape {mean.shape} at "
+                    f"{place(self.field, path)}, but the batch has {found} there.",
+                    self.field,
+                    path,
+                )
+            dtype = leaf.dtype if leaf.dtype.kind == "f" else np.dtype(np.float32)
+            return spaces.Box(-np.inf, np.inf, shape, dtype.type)
+
+        name, specs = f"{self.field[:-1]}_space", getattr(env_spec, f"_{self.field[:-1]}_leaves")
+        boxes = match(_shared_keys(self.mean, specs, self.field), specs, self.field, unbounded)
+        space = _with_members(getattr(env_spec, name), boxes)
+        self._specs[:] = [(env_spec, made := attrs.evolve(env_spec, **{name: space}))]
+        return made
+
+    def _apply(self, nest: Nest, inverse: bool) -> Nest:
+        found = match_arrays(_shared_keys(self.mean, nest, self.field), nest, self.field)
+        return map_with_paths(lambda path, x: self._convert(inverse, path, x), found)
+
+    def _convert(self, inverse: bool, path: KeyPath, x: Array) -> Array:
+        shift, scale = member(self._shift, path), member(self._scale, path)
+        if shift is None:
+            return x
+        require_real(x, self.field, path)
+        if is_tensor(x):
+            y = self._apply_to_tensor(path, x, shift, scale, inverse)
+            dtype = x.dtype if x.is_floating_point() else library(x).float32
+        else:
+            wide = x.astype(np.float64, copy=False)
+            y = np.asarray(wide * scale + shift if inverse else (wide - shift) / scale)
+            dtype = x.dtype if x.dtype.kind == "f" else np.dtype(np.float32)
+        if dtype.itemsize < 4:
+            return narrow((self.field, *path), y, dtype, "Pass float32 values.")
+        return y.to(dtype) if is_tensor(y) else y.astype(dtype, copy=False)
 
     def _apply_to_tensor(
-        self, path: KeyPath, x: Array, mean: Array, scale: Array, inverse: bool
+        self, path: KeyPath, x: Array, shift: Array, scale: Array, inverse: bool
     ) -> Array:
         if arrays.widest_float(x.device) is np.float64:
-            mean, scale = self._on_device(x.device, path, lambda: (mean, scale))
-            return x.double() * scale + mean if inverse else (x.double() - mean) / scale
-        # With no float64, the mean is in two parts: what x's kind of number holds, and the rest.
+            shift, scale = self._on_device(x.device, path, lambda: (shift, scale))
+            return x.double() * scale + shift if inverse else (x.double() - shift) / scale
+        # With no float64, the shift is in two parts: what x's kind of number holds, and the rest.
         dtype = np.float32 if x.is_floating_point() else np.int64
 
         def split() -> tuple[Array, ...]:
-            most = mean.astype(dtype)
-            return most, (mean - most).astype(np.float32), scale.astype(np.float32)
+            most = shift.astype(dtype)
+            return most, (shift - most).astype(np.float32), scale.astype(np.float32)
 
         most, rest, scale = self._on_device(x.device, (path, dtype), split)
         x = x.to(most.dtype)
@@ -194,31 +349,40 @@ class Normalizer(Parametrized, Generic[ObsT]):
 
     def to_json(self) -> str:
         """The normalizer as JSON text, which `from_json` reads back exactly."""
-        nests = {"mean": _encode(self.mean), "variance": _encode(self.variance)}
-        nests["epsilon"] = _encode(self._epsilon)
-        return json.dumps(_FORMAT | {"field": self.field, "count": self.count} | nests)
+        saved = {"format": _FORMAT, "version": 1, "field": self.field, "count": self.count}
+        # A reader of version 1 goes by the mean and the variance, and ignores all the rest.
+        if self != Normalizer(self.field, self.count, self.mean, self.variance):
+            saved |= {"version": 2, "method": self.method}
+        return json.dumps(saved | {name: _encode(x) for name, x in self._statistics().items()})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """Read what `to_json` wrote. Anything else is a ValueError."""
         try:
             saved = json.loads(text)
-            if (found := {key: saved[key] for key in _FORMAT}) != _FORMAT:
-                raise ValueError(f"it has {found}, where {_FORMAT} was expected")
-            mean, variance = _decode(saved["mean"]), _decode(saved["variance"])
-            match(mean, variance, "variance", _check_variance)
-            if (epsilon := _decode(saved.get("epsilon"))) is not None:
-                match(mean, epsilon, "epsilon", _check_epsilon)
+            choose("format", saved["format"], _FORMAT)
+            choose("version", saved["version"], 1, 2)
+            method: Any = "standard" if saved["version"] == 1 else saved["method"]
+            choose("method", method, *_METHODS)
+            mean = _decode(saved["mean"])
+            names = ["variance"] if saved.get("epsilon") is None else ["variance", "epsilon"]
+            names += [] if method == "standard" else ["low", "high"]
+            nests = {name: _decode(saved[name]) for name in names}
+            for name, nest in nests.items():
+                match(mean, nest, name, functools.partial(_check_statistic, name, nests))
             count = positive("count", saved["count"])
-            return cls(str(saved["field"]), count, mean, variance, epsilon=epsilon)
+            return cls(str(saved["field"]), count, mean, method=method, **nests)
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise ValueError(f"The text is not a saved Normalizer: {error!r}") from error
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Normalizer):
             return NotImplemented
-        return equal_objects(
-            *((n.field, n.count, n.mean, n.variance, n._scale) for n in (self, other))
+        return self.method == other.method and equal_objects(
+            *(
+                (n.field, n.count, n.mean, n.variance, n.low, n.high, n._scale)
+                for n in (self, other)
+            )
         )
 
     __hash__ = None  # type: ignore[assignment]
@@ -227,77 +391,85 @@ class Normalizer(Parametrized, Generic[ObsT]):
         return type(self).from_json, (self.to_json(),)
 
     def __repr__(self) -> str:
-        return f"Normalizer({self.field} of {self.count} steps)"
+        method = "" if self.method == "standard" else f", by {self.method}"
+        return f"Normalizer({self.field} of {self.count} steps{method})"
 
 
 def _map_boxes(fn: Callable[..., Any], *nests: Nest) -> Nest:
     return map_leaves(lambda *xs: None if xs[0] is None else np.asarray(fn(*xs)), *nests)
 
 
-class _Moments(NamedTuple):
-    steps: int
-    mean: Nest
-    variance: Nest
-    epsilon: Nest
+def _paths(keys: Any, specs: Nest, field: str) -> list[KeyPath]:
+    """The members of a field that `keys` names."""
+    listed = list(keys) if np.iterable(keys) and not isinstance(keys, str) else [keys]
+    if not listed:
+        raise ValueError("keys is empty, so there is nothing to fit a Normalizer to.")
+    paths = [key if isinstance(key, tuple) else (key,) for key in listed]
+    for path in paths:
+        for depth, key in enumerate(path):
+            nest = member(specs, path[:depth])
+            known = [*range(len(nest))] if isinstance(nest, tuple) else []
+            known = list(nest) if isinstance(nest, dict) else known
+            if key not in known:
+                has = f"the keys {known}" if known else "no keys"
+                raise ValueError(f"keys names {key!r}, but {place(field, path[:depth])} has {has}.")
+    return paths
 
 
-def _pool(first: _Moments, second: _Moments) -> _Moments:
-    """The moments of two sets of steps together."""
-    steps = first.steps + second.steps
-    p, q = first.steps / steps, second.steps / steps
-    gaps = _map_boxes(lambda a, b: b - a, first.mean, second.mean)
-    mean = _map_boxes(lambda a, gap: a + q * gap, first.mean, gaps)
-    variance = _map_boxes(
-        lambda a, b, gap: p * a + q * b + p * q * gap**2, first.variance, second.variance, gaps
-    )
-    known = [part.epsilon for part in (first, second) if part.epsilon is not None]
-    return _Moments(steps, mean, variance, _map_boxes(min, known[0], known[-1]) if known else None)
+def _shared_keys(statistics: Nest, nest: Nest, field: str, path: KeyPath = ()) -> Nest:
+    """`statistics` with only the keys that `nest` has. A key that it lacks itself is refused."""
+
+    def within(key: Any) -> Nest:
+        return _shared_keys(statistics[key], nest[key], field, (*path, key))
+
+    if isinstance(statistics, dict) and isinstance(nest, dict) and nest:
+        if odd := [key for key in nest if key not in statistics]:
+            raise BatchError(
+                f"{place(field, (*path, odd[0]))} is not in the space that the Normalizer was "
+                f"fitted to, whose members there are {list(statistics)}.",
+                field,
+                (*path, odd[0]),
+            )
+        return {key: within(key) for key in statistics if key in nest}
+    if isinstance(statistics, tuple) and isinstance(nest, tuple) and len(nest) == len(statistics):
+        return tuple(map(within, range(len(nest))))
+    return statistics
 
 
-def _read(source: Any, field: str, start: int, stop: int) -> Nest:
-    """The field at these step numbers."""
-    if isinstance(source, TimeStepBatch):
-        return getattr(source[start:stop], field)
-    table = source._table
-    return table.take([field], table.index.locate(np.arange(start, stop))[1])[field]
+def _with_members(space: Any, members: Nest) -> Any:
+    """`space` with the leaves of `members` that are not None in place of its own."""
+    if all(x is None for _, x in leaves(members)):
+        return space
+    if isinstance(members, dict):
+        return spaces.Dict([(k, _with_members(x, members[k])) for k, x in space.spaces.items()])
+    if isinstance(members, tuple):
+        return spaces.Tuple(map(_with_members, space.spaces, members))
+    return members
 
 
-def _measure(field: str, start: int, path: KeyPath, leaf: Leaf, x: Array) -> list[Any]:
-    """The mean, variance and machine epsilon of rows that begin at step `start`."""
-    if leaf.kind != "Box":
-        return [None] * 3
-    given = arrays.to_host(x)
-    if not (finite := np.isfinite(given)).all():
-        row = start + int(finite.argmin()) // leaf.low.size
-        message = f"{place(field, path)} is infinite at row {row}, so it has no mean."
-        raise BatchError(message, field, path, row)
-    values = given.astype(np.float64)
-    if not holds(values.dtype, given):
-        warn(f"{place(field, path)} has {given.dtype} values that float64 rounds.", DataWarning)
-    epsilon = library(x).finfo(x.dtype).eps if given.dtype.kind == "f" else 0
-    if epsilon and leaf.dtype.kind == "f" and leaf.dtype < given.dtype and holds(leaf.dtype, given):
-        epsilon = max(epsilon, np.finfo(leaf.dtype).eps)  # they may have been widened since
-    # Measured from the first row, an entry that never varies has a variance of exactly 0.
-    origin = values[0].copy()
-    values -= origin
-    return [np.asarray(v, np.float64) for v in (origin + values.mean(0), values.var(0), epsilon)]
+def _keep_zero_padding(x: Array, y: Array, valid: Array) -> Array:
+    """`y`, which was made of the windows `x`, with zeros where `x` has zero padding."""
+    if not is_tensor(valid) and valid.all():
+        return y
+    zero = (x == 0).reshape(*valid.shape, math.prod(x.shape[2:])).all(-1)
+    repeated = (zero[:, 1:] & zero[:, :-1] & (valid[:, 1:] != valid[:, :-1])).any(-1)
+    padding = zero & ~valid & ~repeated[:, None]
+    return library(y).where(padding.reshape(*valid.shape, *[1] * (x.ndim - 2)), 0, y)
 
 
-def _scale(mean: Array, variance: Array, epsilon: Array = 0) -> Array:
-    """The standard deviation, or 1 where that is at most the gap between adjacent floats."""
-    std = np.sqrt(variance)
-    gap = np.spacing(np.abs(mean) + std) * (epsilon / np.finfo(np.float64).eps)
-    return np.where(std > 1.01 * gap, std, 1.0)  # the margin is for rounding in `std` itself
+def _scale(shift: Array, spread: Array, epsilon: Array = 0) -> Array:
+    """The spread, or 1 where that is at most the gap between adjacent floats."""
+    gap = np.spacing(np.abs(shift) + spread) * (epsilon / np.finfo(np.float64).eps)
+    return np.where(spread > 1.01 * gap, spread, 1.0)  # the margin is for rounding in the spread
 
 
-def _check_variance(path: KeyPath, mean: Array, x: Array) -> None:
-    if mean is not None and not (np.shape(x) == mean.shape and np.all(x >= 0)):
-        raise ValueError(f"{place('variance', path)} is negative or misshapen")
-
-
-def _check_epsilon(path: KeyPath, mean: Array, x: Array) -> None:
-    if mean is not None and not (np.shape(x) == () and 0 <= x < 1):
-        raise ValueError(f"{place('epsilon', path)} is not a number from 0 to 1")
+def _check_statistic(name: str, nests: Nest, path: KeyPath, mean: Array, x: Array) -> None:
+    if mean is None:
+        return
+    shape, most = ((), 1) if name == "epsilon" else (mean.shape, np.inf)
+    least = member(nests["low"], path) if name in ("low", "high") else 0
+    if np.shape(x) != shape or not np.all((x >= least) & (x < most)):
+        raise ValueError(f"{place(name, path)} is out of range or misshapen")
 
 
 def _encode(nest: Nest) -> Any:

@@ -1,0 +1,180 @@
+"""Statistics of each entry of a column, which is read a chunk at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.core.arrays import Array, library, take, to_host
+from garage_batches.core.casts import holds
+from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
+from garage_batches.core.run_index import RunIndex
+from garage_batches.core.spaces import Leaf
+
+# Values are read this many at a time, so that a data set need not fit in memory.
+_CHUNK = 1 << 18
+# A pass of `quantiles` keeps about this many counts, or 4 for each entry and rank if that is more.
+_COUNTS = 1 << 18
+
+Floats = NDArray[np.float64]
+
+
+def chunks(column: Array, index: RunIndex | None) -> Iterator[Array]:
+    """A column's rows for the steps of `index`, or all its rows, in order."""
+    size = max(1, _CHUNK // (1 + math.prod(column.shape[1:])))
+    count = column.shape[0] if index is None else index.num_steps
+    for start in range(0, count, size):
+        stop = min(start + size, count)
+        yield take(column, slice(start, stop) if index is None else _rows(index, start, stop))
+
+
+def _rows(index: RunIndex, start: int, stop: int) -> Any:
+    """The rows of these steps. `index.locate` would keep a table as long as the data."""
+    first, last = index.offsets.searchsorted([start, stop - 1], "right") - 1
+    bounds = index.offsets[first : last + 2]
+    heads, tails = np.maximum(start - bounds[:-1], 0), np.maximum(bounds[1:] - stop, 0)
+    return index.select(slice(first, last + 1)).trimmed(heads, tails).rows()
+
+
+class Moments(NamedTuple):
+    """What one pass tells of each entry of a Box.
+
+    Attributes:
+        steps: The number of rows.
+        mean: The mean.
+        variance: The population variance.
+        epsilon: The machine epsilon of the values, or 0 for integers. None if not known.
+        low: The least value, or None if that was not asked for.
+        high: Likewise, the greatest.
+    """
+
+    steps: int
+    mean: Floats
+    variance: Floats
+    epsilon: Floats | None
+    low: Floats | None
+    high: Floats | None
+
+    def pool(self, other: "Moments") -> "Moments":
+        """The moments of both sets of rows together."""
+        steps = self.steps + other.steps
+        p, q, gap = self.steps / steps, other.steps / steps, other.mean - self.mean
+        return Moments(
+            steps,
+            self.mean + q * gap,
+            p * self.variance + q * other.variance + p * q * gap**2,
+            _of_known(np.minimum, self.epsilon, other.epsilon),
+            _of_known(np.minimum, self.low, other.low),
+            _of_known(np.maximum, self.high, other.high),
+        )
+
+
+def _of_known(fn: Any, a: Floats | None, b: Floats | None) -> Floats | None:
+    return b if a is None else a if b is None else fn(a, b)
+
+
+def moments(rows: Iterator[Array], leaf: Leaf, field: str, path: KeyPath, ends: bool) -> Moments:
+    """Measure chunks of a leaf, with its least and greatest values if `ends` is true."""
+    whole: Any = None
+    for x in rows:
+        given = to_host(x)
+        if not (finite := np.isfinite(given)).all():
+            row = (whole.steps if whole else 0) + int(finite.argmin()) // leaf.low.size
+            message = f"{place(field, path)} is infinite at row {row}, so it has no mean."
+            raise BatchError(message, field, path, row)
+        values = given.astype(np.float64)
+        if not holds(values.dtype, given):
+            warn(f"{place(field, path)} has {given.dtype} values that float64 rounds.", DataWarning)
+        low, high = (values.min(0), values.max(0)) if ends else (None, None)
+        # Measured from the first row, an entry that never varies has a variance of exactly 0.
+        origin = values[0].copy()
+        values -= origin
+        mean, variance = origin + values.mean(0), values.var(0)
+        part = Moments(len(values), mean, variance, _epsilon(leaf, x, given), low, high)
+        whole = whole.pool(part) if whole else part
+    return whole  # type: ignore[no-any-return]
+
+
+def _epsilon(leaf: Leaf, x: Array, given: NDArray[Any]) -> Floats:
+    epsilon = library(x).finfo(x.dtype).eps if given.dtype.kind == "f" else 0
+    if epsilon and leaf.dtype.kind == "f" and leaf.dtype < given.dtype and holds(leaf.dtype, given):
+        epsilon = max(epsilon, np.finfo(leaf.dtype).eps)  # they may have been widened since
+    return np.asarray(epsilon, np.float64)
+
+
+def quantiles(
+    read: Callable[[], Iterator[Array]], steps: int, levels: Sequence[float]
+) -> list[Floats]:
+    """What `np.quantile(rows, levels, axis=0)` gives in float64, for `steps` finite rows.
+
+    Each call of `read` is a pass over them.
+    """
+    positions = [level * (steps - 1) for level in levels]
+    ranks = [rank(position) for position in positions for rank in (math.floor, math.ceil)]
+    found = _select(read, ranks).astype(np.float64)
+    pairs = zip(found[::2], found[1::2], positions, strict=True)
+    return [below + (above - below) * (position % 1) for below, above, position in pairs]
+
+
+def _select(read: Callable[[], Iterator[Array]], ranks: list[int]) -> NDArray[Any]:
+    """[ranks, ...], the values that sorting each entry would put at these ranks.
+
+    This is radix selection. Each pass counts the next few bits of the values that begin as the
+    wanted one does, and so settles those bits of it.
+    """
+    first = _native(next(read()))
+    entries, unknown = first[0].size, 8 * first.itemsize
+    most = max(2, (_COUNTS // (len(ranks) * entries or 1)).bit_length() - 1)
+    prefixes = np.zeros((len(ranks), entries), f"u{first.itemsize}")
+    remaining = np.repeat(np.array(ranks, np.int64)[:, None], entries, axis=1)
+    for passes in range(-(-unknown // most), 0, -1):
+        bits = -(-unknown // passes)
+        unknown -= bits
+        counts = np.zeros((len(ranks), entries, 1 << bits), np.int64)
+        for x in read():
+            leading = _sort_keys(_native(x)).reshape(len(x), entries) >> unknown
+            for prefix, count in zip(prefixes, counts, strict=True):
+                _count_digits(count, leading ^ prefix << bits)
+        totals = counts.cumsum(-1)
+        digits = (totals <= remaining[..., None]).sum(-1, keepdims=True)
+        remaining -= np.take_along_axis(totals - counts, digits, -1)[..., 0]
+        prefixes = prefixes << bits | digits[..., 0].astype(prefixes.dtype)
+    return _from_sort_keys(prefixes, first.dtype).reshape(len(ranks), *first.shape[1:])
+
+
+def _count_digits(counts: NDArray[np.int64], digits: NDArray[Any]) -> None:
+    """Add [rows, entries] digits to [entries, base] counts. Those of `base` or more are not any."""
+    entries, base = counts.shape
+    slots = np.flatnonzero(digits <= base - 1)
+    np.add.at(counts.reshape(-1), slots % entries * base + digits.take(slots).astype(np.int64), 1)
+
+
+def _native(x: Array) -> NDArray[Any]:
+    """`x` in a dtype whose bits `_sort_keys` knows."""
+    x = to_host(x)
+    return np.ascontiguousarray(x, np.float64 if x.itemsize > 8 else x.dtype.name)
+
+
+def _sort_keys(x: NDArray[Any]) -> NDArray[Any]:
+    """Unsigned integers in the same order as `x`."""
+    bits = x.view(f"u{x.itemsize}")
+    keys: NDArray[Any] = bits ^ _flips(bits, x.dtype)
+    return keys
+
+
+def _from_sort_keys(keys: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    values: NDArray[Any] = (keys ^ _flips(~keys, dtype)).view(dtype)
+    return values
+
+
+def _flips(bits: NDArray[Any], dtype: np.dtype[Any]) -> Any:
+    """The sign bit of a signed number, and every bit of a negative float."""
+    top = 8 * dtype.itemsize - 1
+    sign = bits.dtype.type(1 << top if dtype.kind in "if" else 0)
+    return (
+        (bits.view(f"i{dtype.itemsize}") >> top).view(bits.dtype) | sign
+        if dtype.kind == "f"
+        else sign
+    )

@@ -1,0 +1,128 @@
+"""`BatchDataset`'s transform, and resuming in mid-epoch."""
+
+import copy
+import itertools
+import os
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.torch.test_dataset import dataset, epoch, forked, loader, needs_fork, torch
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+    pytest.mark.filterwarnings("ignore:.*set_vital"),
+]
+
+
+def epochs(count, *arguments, **options):
+    data = dataset(*arguments, **options)
+    return [epoch(data) for _ in range(count)]
+
+
+@needs_fork
+def test_the_transform_runs_in_the_workers():
+    data = dataset(5, shuffle=False, transform=lambda x: (os.getpid(), x.observations.sum()))
+    makers, sums = zip(*forked(data), strict=True)
+    assert len({*makers, os.getpid()}) == 3
+    assert [x.item() for x in sums] == [10, 35]
+
+
+@needs_fork
+def test_a_transforms_random_numbers_depend_only_on_the_batch():
+    alone, shared = (dataset(2, transform=lambda _: torch.rand(()).item()) for _ in range(2))
+    before = torch.get_rng_state()
+    first, second = list(alone), list(alone)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert len({*first, *second}) == 10
+    shared.set_epoch(1, start_batch=2)
+    assert list(forked(shared)) == second[2:]
+
+
+@given(st.integers(1, 4), st.sampled_from([None, 3]), st.integers(0, 1), st.data())
+def test_start_batch_leaves_out_that_many_batches_once(size, num_batches, rank, data):
+    options = {"num_batches": num_batches, "rank": rank, "world_size": 2}
+    whole, resumed = epochs(3, size, 11, **options), dataset(size, 11, **options)
+    start = data.draw(st.integers(0, len(whole[1])))
+    resumed.set_epoch(1, start_batch=start)
+    restored = dataset(size, 11, seed=1, **options)
+    restored.load_state_dict(resumed.state_dict())
+    for batches in (resumed, restored):
+        assert [epoch(batches), epoch(batches)] == [whole[1][start:], whole[2]]
+
+
+@needs_fork
+@pytest.mark.parametrize(("workers", "persistent"), [(1, False), (2, True), (3, True)])
+def test_resuming_is_exact_with_any_workers(workers, persistent):
+    whole, data = epochs(3, 1), dataset(1)
+    batches = forked(data, workers, persistent_workers=persistent)
+    assert epoch(batches) == whole[0]
+    for start in (5, 9, 10):
+        data.set_epoch(1, start_batch=start)
+        assert epoch(batches) == whole[1][start:]
+    assert epoch(batches) == whole[2]
+
+
+@needs_fork
+def test_a_loaded_state_reaches_workers_that_are_running():
+    saved, data = dataset(2, seed=1), dataset(2)
+    batches = forked(data, persistent_workers=True)
+    epoch(batches), epoch(saved)
+    data.load_state_dict(saved.state_dict())
+    assert epoch(batches) == epoch(saved)
+
+
+@needs_fork
+@pytest.mark.parametrize("abandon", [False, True])
+def test_a_worker_that_is_slow_to_start_joins_the_right_epoch(abandon):
+    whole, data = epochs(4, 1), dataset(1)
+    slow = {"persistent_workers": True, "worker_init_fn": lambda worker: time.sleep(0.3 * worker)}
+    batches = forked(data, **slow)
+    next(first := iter(batches))
+    data.set_epoch(2, start_batch=3)
+    assert abandon or epoch(next(first) for _ in range(9)) == whole[0][1:]
+    assert [epoch(batches), epoch(batches)] == [whole[2][3:], whole[3]]
+
+
+@needs_fork
+@pytest.mark.parametrize(
+    ("workers", "persistent", "taken"),
+    [(0, False, n) for n in (0, 2, 5, 6)]
+    + [(2, False, 3), (2, False, 6), (3, True, 1), (2, True, 6)],
+)
+def test_a_stateful_loader_goes_on_where_it_stood(workers, persistent, taken):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    options = {"num_workers": workers, "persistent_workers": persistent, "batch_size": None}
+    options["multiprocessing_context"] = "fork" if workers else None
+    whole, broken = epochs(4, 2), stateful(data := dataset(2), **options)
+    data.set_epoch(1)
+    list(itertools.islice(broken, taken))
+    resumed = stateful(dataset(2, seed=1), **options)
+    resumed.load_state_dict(copy.deepcopy(broken.state_dict()))
+    # Asking for a sixth batch ends the epoch.
+    expected = whole[2:] if taken == 6 else [whole[1][taken:], whole[2]]
+    assert [epoch(resumed), epoch(resumed)] == expected
+
+
+@needs_fork
+def test_workers_refuse_a_sampler_that_changes():
+    data = dataset(2, num_batches=3)
+    data._sampler._is_live = True
+    assert len(epoch(loader(data))) == 3
+    with pytest.raises(ValueError, match=r"would go stale\. Use num_workers=0"):
+        epoch(forked(data, 1))
+
+
+@pytest.mark.parametrize("start", [-1, 6, 1.0, None])
+def test_a_bad_start_batch_changes_nothing(start):
+    data = dataset(2)
+    with pytest.raises(ValueError, match="start_batch must be an integer from 0 to 5"):
+        data.set_epoch(3, start_batch=start)
+    assert data.state_dict()["epoch"] == 0
+
+
+def test_a_transform_must_be_callable():
+    with pytest.raises(TypeError, match=r"such as normalizer\.apply, but is a str"):
+        dataset(1, transform="normalize")
