@@ -57,6 +57,7 @@ class Mixture(Sampler[B]):
         self._batch_type = self._samplers[0]._batch_type
         self._env_spec = functools.reduce(_hull, (x._env_spec for x in self._samplers))
         self._device = next(filter(None, (x._device for x in self._samplers)), None)
+        self._is_live = any(x._is_live for x in self._samplers)
 
     def __len__(self) -> int:
         return sum(map(len, self._samplers))

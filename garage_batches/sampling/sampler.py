@@ -76,6 +76,8 @@ class Sampler(Seeded, Generic[B]):
     """The spec that its samples fit."""
     _is_uniform: bool = True
     """Whether all items are equally likely."""
+    _is_live: bool = False
+    """Whether its items or their chances change as it is used, so that a copy would go stale."""
 
     def __init__(self, seed: Seed, device: Device | None) -> None:
         self._rng = np.random.default_rng(seed)

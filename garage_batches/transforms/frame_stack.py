@@ -29,7 +29,7 @@ from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import Field, contents, trusted
 from garage_batches.core.spaces import leaf_specs
 from garage_batches.core.table import Table, overwrite
-from garage_batches.core.types import ActT, NestLike
+from garage_batches.core.types import ActT, ArrayT, NestLike
 from garage_batches.core.validate import Entry, find_arrays
 from garage_batches.core.values import check_leaf
 
@@ -124,7 +124,7 @@ class FrameStack:
         return stacked
 
     @overload
-    def wrap(self, env: VectorEnv) -> VectorEnv: ...
+    def wrap(self, env: VectorEnv[Any, ActT, ArrayT]) -> VectorEnv[Any, ActT, ArrayT]: ...
     @overload
     def wrap(self, env: Env[Any, ActT]) -> Env[Any, ActT]: ...
     def wrap(self, env: Any) -> Any:
