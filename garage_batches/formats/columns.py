@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows, take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import MAX_DEPTH, Nest
-from garage_batches.core.table import Column
+from garage_batches.core.table import Column, is_encoded
 from garage_batches.formats.errors import refusal, wrong_size
 
 NO_ROWS: Rows = np.zeros(0, np.int64)
@@ -92,6 +92,14 @@ class Remainder(FileColumn):
         if (extra >= stop - start).all():
             return block[: stop - start]
         return block[np.delete(np.arange(len(block)), extra)]
+
+
+def is_image(column: Column) -> bool:
+    """Whether a column is encoded, or its rows have several axes and the size of a picture."""
+    shape, dtype = column.shape[1:], column.dtype
+    least = 64 if dtype.itemsize == 1 else 256
+    is_large = len(shape) > 1 and math.prod(shape) >= least
+    return is_encoded(column) or (is_large and dtype.kind in "biuf")
 
 
 def row_bytes(column: Column) -> int:

@@ -72,4 +72,4 @@ def _episodes(keys: Mapping[str, Nest], count: int) -> Iterator[Part]:
         yield make_part(np.array([length]), np.array([ending]), columns)
 
 
-FORMAT = Format("d3rlpy", _detect, _open, options=("ends",))
+FORMAT = Format("d3rlpy", _detect, _open, options=("ends",), missing_final="drop")

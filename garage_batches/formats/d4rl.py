@@ -134,6 +134,8 @@ FORMAT = Format(
     _open,
     _write,
     options=("ends",),
+    missing_final="drop",
+    guesses_endings=True,
     suffixes=(".hdf5", ".h5"),
     one_layout=True,
 )

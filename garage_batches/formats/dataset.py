@@ -22,10 +22,15 @@ def _open(location: Location, _: Options) -> Source:
     """Runs are read shard by shard. A segment or a batch of transitions is loaded whole."""
     if issubclass(read_manifest(location.path).cls, RunBatch):
         dataset = location.stack.enter_context(Dataset(location.path))
-        return Source(lambda: map(_runs, dataset.iter_shards()), len(dataset), dataset.env_spec)
+        return Source(
+            lambda: map(_runs, dataset.iter_shards()),
+            len(dataset),
+            dataset.env_spec,
+            metadata=dataset.metadata,
+        )
     batch = load(location.path)
     part = _runs(batch.to_trajectories()) if isinstance(batch, SegmentBatch) else _steps(batch)
-    return Source.of(part, batch.env_spec)
+    return Source.of(part, batch.env_spec)._replace(metadata=read_manifest(location.path).metadata)
 
 
 def _runs(batch: RunBatch[Any, Any, Any]) -> Part:
@@ -49,7 +54,14 @@ def _steps(batch: Any) -> Part:
 
 
 def _write(export: Export) -> None:
-    with DatasetWriter(export.path, export.env_spec, overwrite=True, fill_missing=True) as writer:
+    with DatasetWriter(
+        export.path,
+        export.env_spec,
+        overwrite=True,
+        fill_missing=True,
+        compression=export.compression,
+        metadata=export.metadata,
+    ) as writer:
         for batch in export.batches:
             writer.append(batch)
 

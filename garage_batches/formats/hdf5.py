@@ -1,6 +1,7 @@
 """HDF5 files as nests of columns. Nothing that a file names outside itself is opened."""
 
 import contextlib
+import copy
 import math
 import os
 import re
@@ -50,6 +51,18 @@ class Hdf5(Mapping[str, Nest]):
         if name not in self:
             raise KeyError(name)
         return self._open(self._file.id, name.encode(), name, set())
+
+    def group(self, name: str) -> "Hdf5":
+        """One of its groups, of which nothing is opened yet."""
+        if name not in self:
+            raise KeyError(name)
+        link = self._file.get(name, getlink=True)
+        if type(link) is not self._h5py.HardLink or not hasattr(self._file[name], "keys"):
+            raise StorageError(f"{name} is a link or an array, where a group should be.")
+        group = copy.copy(self)
+        group._file = self._file[name]
+        group._names, group.attributes = dict.fromkeys(group._file), group._file.attrs
+        return group
 
     def attribute(self, name: str, key: str) -> Any:
         """An attribute of one of the top-level entries, or None."""

@@ -146,6 +146,7 @@ FORMAT = Format(
     lambda location: location.start.startswith(b"PAR1"),
     _open,
     _write,
+    missing_final="drop",
     suffixes=(".parquet",),
     one_layout=True,
 )

@@ -68,8 +68,8 @@ def make_part(
     Args:
         lengths: [R] steps.
         endings: [R] of `Ending`.
-        columns: Nests of columns, under the `argument` of one of `FIELDS`. Only observations,
-            actions and rewards are required.
+        columns: Nests of columns, under the `argument` of one of `FIELDS`. Only observations
+            and actions are required. Without rewards they are 0, with a note.
         findings: What the reader noticed.
         extra_rows: The columns that have one more row for each episode, and where it is. That of
             the observations is the final one. The others are padding.
@@ -78,6 +78,9 @@ def make_part(
     index = RunIndex.end_to_end(lengths, endings)
     offsets = offsets_of(lengths + ("rewards" in extra_rows))
     origins, found = origins_of(offsets), list(findings)
+    if "rewards" not in columns:
+        columns = {**columns, "rewards": np.broadcast_to(np.float32(0), index.num_steps)}
+        found.append(Finding("note", "no-rewards", "The data set has no rewards, so all are 0."))
     steps: dict[str, Nest] = {}
     runs: dict[str, Nest] = {}
     if not _errors(found):

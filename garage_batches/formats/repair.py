@@ -5,7 +5,7 @@ is dropped is only one that no run covers. Each rule reports what it changes.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -23,27 +23,58 @@ from garage_batches.core.step_type import FIRST, MID, TERMINAL
 from garage_batches.core.table import Table, missing_finals
 from garage_batches.formats.columns import NO_ROWS, Selection, block_rows
 from garage_batches.formats.parts import FIELDS
+from garage_batches.formats.source import Format, MissingFinal, Options, UnknownEnding
 
 _INFOS = "episode_infos_by_episode"
+_OUTCOMES = {
+    "cut": (Ending.CUT, "cut", "is cut"),
+    "terminated": (Ending.TERMINATED, "terminated", "terminates"),
+    "timeout": (Ending.TIMED_OUT, "timed out", "too"),
+}
 
 
-def repair(table: Table, origins: Places) -> tuple[Table, Places, list[Finding]]:
-    """A file's table as one that a batch could have, where its runs begin, and the findings.
+class Repaired(NamedTuple):
+    """A file's table as one that a batch could have.
 
-    The runs must fill the columns end to end, and the columns must have their spaces' shapes.
+    Attributes:
+        table: The runs.
+        origins: Where each begins in the file.
+        findings: What was changed.
+        lost_reward: The sum of the rewards in the rows that `missing_final="drop"` dropped.
     """
+
+    table: Table
+    origins: Places
+    findings: list[Finding]
+    lost_reward: float
+
+
+def repair(table: Table, origins: Places, options: Options, format: Format) -> Repaired:
+    """The runs must fill the columns end to end, and the columns must have their spaces' shapes."""
     runs = _Runs(table, origins)
     runs.drop_empty("An episode has no steps, and is left out.", "stored")
-    runs.settle_endings(table.env_spec.max_episode_length)
+    limit = table.env_spec.max_episode_length
+    runs.settle_endings(limit, options.unknown_ending, format.guesses_endings)
     cuts = runs.cut_at_breaks()
     runs.collapse_repeated_fields()
     runs.settle_starts()
     runs.unmark_finals(cuts)
     runs.fill_nulls()
     if "last_observations" not in runs.runs:
-        runs.supply_finals()
+        runs.supply_finals(options.missing_final or format.missing_final)
     runs.add_step_types()
-    return Table(table.env_spec, runs.index, runs.steps, runs.runs), runs.origins, runs.findings
+    table = Table(table.env_spec, runs.index, runs.steps, runs.runs)
+    return Repaired(table, runs.origins, runs.findings, runs.lost_reward)
+
+
+def dropped_rows(lost_reward: float, places: Places) -> Finding:
+    """The finding for the last rows of runs that have no final observation."""
+    message = (
+        "The final observation of a run that did not terminate was not recorded. Its last row "
+        "is dropped, and that row's observation becomes the final one. The reward lost is "
+        f"{lost_reward:,.10g} in all, which missing_final='repeat' would keep."
+    )
+    return Finding("warning", "missing-final-observation", message, places, case="drop")
 
 
 class _Runs:
@@ -53,6 +84,7 @@ class _Runs:
         self.index, self.steps, self.runs = table.index, dict(table.steps), dict(table.runs)
         self.origins, self.rows = origins, table.index.num_steps
         self.findings: list[Finding] = []
+        self.lost_reward = 0.0
 
     def drop_empty(self, message: str, case: str) -> None:
         if not self.index.lengths.all():
@@ -61,28 +93,30 @@ class _Runs:
             )
             self._select(self.index.lengths > 0)
 
-    def settle_endings(self, limit: int | None) -> None:
+    def settle_endings(self, limit: int | None, given: UnknownEnding | None, guess: bool) -> None:
         """Decide the endings for which the file gives no reason."""
         stored = self.index.endings
         message = "An episode's last row has no end flag, so the run is cut."
         self._report("unflagged-tail", message, self._at_ends(stored == Ending.CUT), "note")
-        complete, unknown = stored == Ending.COMPLETE, stored == Ending.UNKNOWN
-        if not (unsure := complete | unknown).any():
-            return
-        reason = "The file does not say why an episode ended."
-        if limit:
-            message = (
-                f"{reason} It times out if it has {limit:,} rows or more, and else terminates."
-            )
-            self._report("unknown-ending", message, self._at_ends(unsure))
-            guess = np.where(self.index.lengths >= limit, Ending.TIMED_OUT, Ending.TERMINATED)
-        else:
-            remedy = Remedy("{} would settle it.", "max_episode_length")
-            for runs, outcome in ((complete, "terminated"), (unknown, "cut")):
-                message, places = f"{reason} It is taken as {outcome}.", self._at_ends(runs)
-                self._report("unknown-ending", message, places, case=outcome, remedy=remedy)
-            guess = np.where(complete, Ending.TERMINATED, Ending.CUT)
-        self._edit(endings=np.where(unsure, guess, stored).astype(np.int8))
+        endings = stored.copy()
+        for ending in (Ending.COMPLETE, Ending.UNKNOWN):
+            if not (runs := stored == ending).any():
+                continue
+            is_guess = given is None and (guess or ending == Ending.COMPLETE)
+            ended = is_guess and (ending == Ending.COMPLETE or limit)
+            choice = given or ("terminated" if ended else "cut")
+            endings[runs], outcome, verb = _OUTCOMES[choice]
+            message, remedy = "The file does not say why an episode ended.", None
+            if limit:
+                endings[runs & (self.index.lengths >= limit)] = Ending.TIMED_OUT
+                message += f" It times out if it has {limit:,} rows or more, and else {verb}."
+            else:
+                message += f" It is taken as {outcome}."
+                remedy = None if given else Remedy("{} would settle it.", "max_episode_length")
+            severity: Severity = "warning" if is_guess else "note"
+            places = self._at_ends(runs)
+            self._report("unknown-ending", message, places, severity, case=choice, remedy=remedy)
+        self._edit(endings=endings)
 
     def cut_at_breaks(self) -> Rows:
         """Cut runs where the next observations or the step numbers show that rows are missing.
@@ -203,20 +237,27 @@ class _Runs:
         self._report("null", message, places, severity, field=field.argument, path=path)
         return runs
 
-    def supply_finals(self) -> None:
+    def supply_finals(self, rule: MissingFinal) -> None:
         """Take each run's last observation as its final one."""
-        terminated = self.index.endings == Ending.TERMINATED
-        message = (
-            "The final observation of a run that did not terminate was not recorded. Its last row "
-            "is dropped, and that row's observation becomes the final one."
-        )
-        self._report("missing-final-observation", message, self._at_ends(~terminated), case="drop")
-        self._edit(missing_finals=terminated)
+        kept = (self.index.endings == Ending.TERMINATED) | (rule == "repeat")
+        if not kept.all():
+            lost = take(self.steps["rewards"], self.index.lasts[~kept])
+            self.lost_reward = float(np.nansum(lost, dtype=np.float64))
+            self.findings.append(dropped_rows(self.lost_reward, self._at_ends(~kept)))
+        self._edit(missing_finals=kept)
         self._mark_finals()
         self._add("last_observations", _selected(self.steps["observations"], self.index.lasts))
-        self._edit(lengths=self.index.lengths - ~terminated)
+        self._edit(lengths=self.index.lengths - ~kept)
         self.drop_empty("A run of one row holds no whole step, and is left out.", "dropped")
-        self.findings += repeated_finals(self._at_ends(self.index.missing_finals))
+        places = self._at_ends(self.index.missing_finals)
+        if rule == "drop":
+            self.findings += repeated_finals(places)
+        else:
+            message = (
+                "A final observation was not recorded. The last one is repeated, and "
+                f"episode_infos[{MISSING_FINAL!r}] is set."
+            )
+            self._report("missing-final-observation", message, places, "note", case="repeat")
 
     def add_step_types(self) -> None:
         """The flags decide the ends. Stored step types tell only a FIRST start from a MID one."""

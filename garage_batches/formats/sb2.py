@@ -19,4 +19,10 @@ def _open(location: Location, _: Options) -> Source:
     return Source.of(make_part(np.diff(bounds), np.full(len(bounds) - 1, Ending.UNKNOWN), columns))
 
 
-FORMAT = Format("sb2", lambda location: location.has("episode_starts"), _open)
+FORMAT = Format(
+    "sb2",
+    lambda location: location.has("episode_starts"),
+    _open,
+    missing_final="drop",
+    guesses_endings=True,
+)

@@ -15,19 +15,28 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import EMPTY, Nest
 from garage_batches.formats import hdf5, npz
+from garage_batches.formats.mapping import Columns
 from garage_batches.formats.parts import Part
+from garage_batches.store.codecs import Compression
+from garage_batches.store.metadata import NO_METADATA, Metadata
 
 CHUNK_BYTES = 16 << 20
 """Streaming reads about this much at a time, or one episode if that is larger."""
 
 Ends = Literal["terminals", "timeouts"]
+MissingFinal = Literal["drop", "repeat"]
+UnknownEnding = Literal["cut", "terminated", "timeout"]
 
 
 class Options(NamedTuple):
-    """The arguments of `read` that tell a reader where episodes end."""
+    """The arguments of `read` that tell a reader what the file does not."""
 
-    ends: Ends | None
-    max_episode_length: int | None
+    ends: Ends | None = None
+    max_episode_length: int | None = None
+    columns: Columns | None = None
+    missing_final: MissingFinal | None = None
+    unknown_ending: UnknownEnding | None = None
+    split: str | None = None
 
 
 class Location:
@@ -75,6 +84,7 @@ class Source(NamedTuple):
         spaces: Without a spec, the spaces that it does state, by the field's name.
         findings: What the reader noticed about the data set as a whole.
         remedies: By the kind of finding, an option that would mend it in this data set.
+        metadata: Its provenance, as JSON. Under `SEEDS` is a seed or None for each stored episode.
     """
 
     parts: Callable[[], Iterator[Part]]
@@ -84,6 +94,7 @@ class Source(NamedTuple):
     spaces: Mapping[str, Space[Any]] = EMPTY
     findings: Sequence[Finding] = ()
     remedies: Mapping[str, Remedy] = EMPTY
+    metadata: Metadata = NO_METADATA
 
     @classmethod
     def of(cls, part: Part, env_spec: EnvSpec | None = None) -> "Source":
@@ -99,12 +110,16 @@ class Export(NamedTuple):
         env_spec: Their spec.
         path: Where to write. Nothing is there yet.
         destination: Where the result will be moved.
+        metadata: What to keep with them. Under `SEEDS` may be a seed or None for the first runs.
+        compression: As for `save`, which is the only format to be given any.
     """
 
     batches: Iterable[TrajectoryBatch[Any, Any]]
     env_spec: EnvSpec
     path: Path
     destination: Path
+    metadata: Metadata = NO_METADATA
+    compression: Compression = None
 
 
 @attrs.frozen
@@ -116,7 +131,10 @@ class Format:
         detect: Whether a location is in this format.
         open: Reads what is needed to find the episodes, and leaves the rest in the columns.
         write: None if the format is only read.
-        options: The options of `read` that only some formats take.
+        options: The options of `read` that only some formats take: ends, columns and split.
+        missing_final: The default of that option.
+        guesses_endings: Whether `Ending.UNKNOWN` is by default guessed from the time limit, with
+            a warning. Otherwise it is a cut, with a note, in a run that is short of the limit.
         suffixes: Those of the destinations for which the command writes this format.
         is_folder: Whether `write` makes a folder, rather than a file.
         plain_dtypes: Whether `write` must be given only numbers and text, in native byte order.
@@ -128,6 +146,8 @@ class Format:
     open: Callable[[Location, Options], Source]
     write: Callable[[Export], None] | None = None
     options: tuple[str, ...] = ()
+    missing_final: MissingFinal = "repeat"
+    guesses_endings: bool = False
     suffixes: tuple[str, ...] = ()
     is_folder: bool = False
     plain_dtypes: bool = True

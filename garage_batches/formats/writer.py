@@ -21,6 +21,9 @@ from garage_batches.formats import dataset
 from garage_batches.formats.errors import check_interrupt, interruptible
 from garage_batches.formats.registry import FORMATS, writable
 from garage_batches.formats.source import CHUNK_BYTES, Export
+from garage_batches.store.codecs import Compression
+from garage_batches.store.dataset import Dataset
+from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.system import PathLike, resolve, staging
 
 _Batches = Iterable[TrajectoryBatch[Any, Any]]
@@ -29,43 +32,72 @@ _Batches = Iterable[TrajectoryBatch[Any, Any]]
 def write(
     batch: TrajectoryBatch[Any, Any, Any]
     | EpisodeBatch[Any, Any, Any]
-    | SegmentBatch[Any, Any, Any],
+    | SegmentBatch[Any, Any, Any]
+    | Dataset[Any, Any],
     path: PathLike,
     *,
     format: str,
+    metadata: Metadata | None = None,
 ) -> None:
     """Write runs for another library to read. `read` gives them back equal, as a `TrajectoryBatch`.
 
     Args:
-        batch: Runs, or a segment, whose valid steps are written as runs.
-        path: A file, which is replaced if it exists, or for Minari a new or empty folder.
-        format: "minari", "d4rl" (flat HDF5) or "parquet" (one row per step).
+        batch: Runs, a `Dataset`, which is streamed, or a segment, whose valid steps become runs.
+        path: A file, which is replaced if it exists, or else a new or empty folder.
+        format: "minari", "lerobot" (folders), "d4rl" (flat HDF5) or "parquet" (one row per step).
+        metadata: Strict JSON, for `Dataset.metadata`. It is added to a `Dataset`'s own. LeRobot
+            needs `{"fps": ...}`.
 
     Raises:
         StorageError: The format cannot hold an array or a space, or the system refused a write.
             Nothing at `path` has changed then.
     """
     choose("format", format, *(name for name in writable() if name != dataset.FORMAT.name))
+    metadata = check_metadata(metadata)
+    if isinstance(batch, Dataset):
+        metadata = {**batch.metadata, **metadata}
+        write_stream(lambda: _runs_of(batch), batch.env_spec, path, format, metadata=metadata)
+        return
     if not isinstance(batch, TrajectoryBatch | EpisodeBatch | SegmentBatch):
         raise TypeError(
             f"write(batch, path) takes runs or a segment first, not a {type_of(batch)}. "
             "save() stores a batch of any type."
         )
     runs = on_host(batch if isinstance(batch, TrajectoryBatch) else batch.to_trajectories())
-    write_stream(lambda: split_runs(runs, CHUNK_BYTES), runs.env_spec, path, format)
+    write_stream(
+        lambda: split_runs(runs, CHUNK_BYTES), runs.env_spec, path, format, metadata=metadata
+    )
+
+
+def _runs_of(source: Dataset[Any, Any]) -> _Batches:
+    for shard in source.iter_shards() if len(source) else [source[:]]:
+        runs = shard.to_trajectories() if isinstance(shard, EpisodeBatch) else shard
+        yield from split_runs(runs, CHUNK_BYTES)
 
 
 def write_stream(
-    batches: Callable[[], _Batches], env_spec: EnvSpec, path: PathLike, format: str
+    batches: Callable[[], _Batches],
+    env_spec: EnvSpec,
+    path: PathLike,
+    format: str,
+    *,
+    metadata: Metadata | Callable[[], Metadata] | None = None,
+    compression: Compression = None,
 ) -> None:
-    """Write the batches of one pass. It starts again if a later batch needs another column."""
+    """Write the batches of one pass. It starts again if a later batch needs another column.
+
+    So it does if `metadata` is a function, and gives another result once the pass is over.
+    """
     chosen, destination = FORMATS[format], resolve(path)
     assert chosen.write is not None
+    if compression is not None and chosen is not dataset.FORMAT:
+        raise ValueError(f"compression is for the package's own folders, not for {format}.")
+    describe = metadata if callable(metadata) else lambda: metadata
     layout: dict[str, Nest] = {}
     while True:
         # An interrupt that is raised at the end of `interruptible` still discards what is staged.
         with (
-            contextlib.suppress(_WiderLayout),
+            contextlib.suppress(_StartAgain),
             staging(destination, folder=chosen.is_folder) as staged,
             interruptible(),
         ):
@@ -74,7 +106,10 @@ def write_stream(
                 stream = map(_plain, stream)
             if chosen.one_layout:
                 stream = map(functools.partial(_conformed, layout), stream)
-            chosen.write(Export(stream, env_spec, staged, destination))
+            described = check_metadata(describe())
+            chosen.write(Export(stream, env_spec, staged, destination, described, compression))
+            if check_metadata(describe()) != described:
+                raise _StartAgain
             return
 
 
@@ -84,8 +119,8 @@ def _between_interrupts(batches: _Batches) -> Iterator[TrajectoryBatch[Any, Any]
         yield batch
 
 
-class _WiderLayout(Exception):
-    """A batch has an info, or needs a dtype, that the rows already written lack."""
+class _StartAgain(Exception):
+    """The rows already written lack an info or a dtype of a batch, or have other metadata."""
 
 
 def _conformed(
@@ -104,7 +139,7 @@ def _conformed(
         size = batch.num_steps if field.axis == "step" else len(batch)
         fields[field.name] = conform(nest, layout[field.name], (size,))
     if before and layout != before:
-        raise _WiderLayout
+        raise _StartAgain
     return trusted(TrajectoryBatch, batch.env_spec, fields)
 
 
