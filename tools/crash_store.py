@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tests.store.crashes import JOBS, finish, kill_at_random, start
 
-CALLS = "%file,read,write,fsync,flock,close,fstat,fchmod,ftruncate,getdents64"
+CALLS = "%file,read,pread64,write,fsync,flock,close,fstat,fchmod,ftruncate,getdents64"
 FAULTS = ("error=EIO:when={}", "error=ENOSPC:when={}+", "signal=KILL:when={}")
 
 

@@ -128,7 +128,7 @@ def _from_rows(cls: Any, env_spec: EnvSpec, files: FileSet, rows: list[Any]) -> 
         if not file.codec:
             return file.restore(np.ndarray(shape, file.stored.dtype, b"".join(next(pieces))), where)
         values = [
-            TEXT.decode(text.read(size), file.record_type)
+            TEXT.decode(text.read(size), file.record_type).item()
             for text, piece in zip(texts, next(pieces), strict=True)
             for size in np.frombuffer(piece, "<i8").tolist()
         ]

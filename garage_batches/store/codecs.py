@@ -4,9 +4,10 @@ What a codec makes is a *record*: the encoded value, and then a checksum of its 
 record is an error even where nobody checks the file that it is in.
 """
 
+import functools
 import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias, Union
 
 import numpy as np
@@ -21,6 +22,9 @@ from garage_batches.core.spaces import Leaf
 Compression: TypeAlias = Union[Literal["zstd", "jpeg"], Mapping[Any, "Compression"], None]  # noqa: UP007
 """A codec for every image-like observation, or a dict that gives observation keys their own."""
 
+# The checksum of any bytes together with their own.
+_SOUND = 0x2144DF1C
+
 JPEG_QUALITY = 95
 _LONGEST_JPEG_SIDE = 65_500
 # Smaller grids, such as MiniGrid's 7 by 7, hold symbols, which JPEG would turn into others.
@@ -28,7 +32,17 @@ _SHORTEST_PICTURE_SIDE = 8
 
 
 class RecordError(ValueError):
-    """A record that is damaged, or holds something other than was asked for."""
+    """A record that is damaged, or holds something other than was asked for.
+
+    The message reads on from the record's name: "... is not a JPEG".
+
+    Attributes:
+        index: The record's position among those that were given.
+    """
+
+    def __init__(self, reason: str, index: int = 0) -> None:
+        super().__init__(reason)
+        self.index = index
 
 
 class Codec:
@@ -44,18 +58,33 @@ class Codec:
         data = self._encode(value)
         return data + zlib.crc32(data, number).to_bytes(4, "little")
 
-    def decode(self, record: bytes | memoryview, row_type: RowType, number: int = 0) -> Any:
-        """The value that was encoded, which must be of `row_type`. An array may be read-only.
+    def decode(self, record: bytes, row_type: RowType, number: int = 0) -> NDArray[Any]:
+        """The value that was encoded, which must be of `row_type`, in a new array."""
+        x = np.empty((1, *row_type.shape), row_type.dtype)
+        self.decode_into([record], [number], x, [0])
+        return x[0, ...]
 
-        Nothing larger than that is allocated.
+    def decode_into(
+        self,
+        records: Sequence[bytes],
+        numbers: Iterable[int],
+        x: NDArray[Any],
+        slots: Iterable[int],
+    ) -> None:
+        """Decode records into `x[slots]`. `x` is contiguous, and nothing larger than a row is made.
 
         Raises:
-            RecordError: With a reason that reads on from the record's name: "... is empty".
+            RecordError: A record is damaged, or does not hold a row of `x`.
         """
-        data = memoryview(record)[:-4]
-        if not data or zlib.crc32(data, number).to_bytes(4, "little") != record[-4:]:
-            raise RecordError("does not match its checksum")
-        return self._decode(data, row_type)
+        checksums = list(map(zlib.crc32, records, numbers))
+        decode = self._decode
+        for index, (record, checksum, slot) in enumerate(
+            zip(records, checksums, slots, strict=True)
+        ):
+            if checksum != _SOUND or len(record) < 5:
+                raise RecordError("does not match its checksum", index)
+            if reason := decode(record[:-4], x[slot, ...]):
+                raise RecordError(reason, index)
 
     def __reduce__(self) -> str:
         return self.name.upper()  # the module's one instance
@@ -66,7 +95,8 @@ class Codec:
     def _encode(self, value: Any) -> bytes:
         raise NotImplementedError
 
-    def _decode(self, data: memoryview, row_type: RowType) -> Any:
+    def _decode(self, data: bytes, out: NDArray[Any]) -> str | None:
+        """Fill `out`, or say what is wrong with the data."""
         raise NotImplementedError
 
 
@@ -74,70 +104,69 @@ class _ZstdContexts(threading.local):
     """zstandard's contexts are costly to make, and serve one thread each."""
 
     def __init__(self) -> None:
-        self.library = require("zstandard", "compression")
-        self.compress = self.library.ZstdCompressor().compress
-        self.decompress = self.library.ZstdDecompressor().decompress
+        self.compress = _zstandard().ZstdCompressor().compress
+        self.reader = _zstandard().ZstdDecompressor().stream_reader
+
+
+_zstandard = functools.cache(lambda: require("zstandard", "compression"))
+_simplejpeg = functools.cache(lambda: require("simplejpeg", "compression"))
+_zstd_contexts = functools.cache(_ZstdContexts)
 
 
 class _Zstd(Codec):
     """An array's bytes as one Zstandard frame. Exact."""
 
     name = "zstd"
-    _contexts: ClassVar[_ZstdContexts | None] = None
 
     def require(self) -> None:
-        self._zstd()
-
-    def _zstd(self) -> _ZstdContexts:
-        if _Zstd._contexts is None:
-            _Zstd._contexts = _ZstdContexts()
-        return _Zstd._contexts
+        _zstandard()
 
     def _encode(self, value: NDArray[Any]) -> bytes:
-        data: bytes = self._zstd().compress(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+        raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        data: bytes = _zstd_contexts().compress(raw)
         return data
 
-    def _decode(self, data: memoryview, row_type: RowType) -> NDArray[Any]:
-        zstd, size = self._zstd(), row_type.row_bytes
+    def _decode(self, data: bytes, out: NDArray[Any]) -> str | None:
         try:
-            if (stated := zstd.library.frame_content_size(data)) != size:
-                raise RecordError(f"would decode to {stated:,} bytes, but a frame has {size:,}")
-            decoded = zstd.decompress(data, allow_extra_data=False)
-        except zstd.library.ZstdError as error:
-            raise RecordError(f"is not a Zstandard frame ({error})") from None
-        return np.ndarray(row_type.shape, row_type.dtype, decoded)
+            if (size := _zstandard().frame_content_size(data)) == out.nbytes and size:
+                size = _zstd_contexts().reader(data).readinto(out)
+        except _zstandard().ZstdError as error:
+            return f"is not a Zstandard frame ({error})"
+        if size != out.nbytes:
+            return f"would decode to {size:,} bytes, but a frame has {out.nbytes:,}"
+        return None
 
 
 class _Jpeg(Codec):
-    """A grey or colour image as a JPEG, with no subsampling. Lossy, and decodes to uint8."""
+    """A grey or colour image as a JPEG, with no subsampling. Lossy."""
 
     name = "jpeg"
 
     def require(self) -> None:
-        require("simplejpeg", "compression")
+        _simplejpeg()
 
     def _encode(self, value: NDArray[Any]) -> bytes:
         image = np.ascontiguousarray(_channels_last(value), np.uint8)
         colours = ("GRAY", "Gray") if image.shape[2] == 1 else ("RGB", "444")
-        library = require("simplejpeg", "compression")
-        data: bytes = library.encode_jpeg(image, JPEG_QUALITY, *colours, fastdct=False)
+        data: bytes = _simplejpeg().encode_jpeg(image, JPEG_QUALITY, *colours, fastdct=False)
         return data
 
-    def _decode(self, data: memoryview, row_type: RowType) -> NDArray[Any]:
-        library = require("simplejpeg", "compression")
-        height, width, channels = image_size(row_type.shape) or (0, 0, 0)
+    def _decode(self, data: bytes, out: NDArray[Any]) -> str | None:
+        image = _channels_last(out)
+        direct = image.flags.c_contiguous and image.dtype == np.uint8
         try:
-            *size, colours, _ = library.decode_jpeg_header(data)
+            *size, colours, _ = _simplejpeg().decode_jpeg_header(data)
             stated = (*size, {"Gray": 1, "YCbCr": 3}.get(colours, colours))
-            if stated == (height, width, channels):
-                image = library.decode_jpeg(data, "GRAY" if channels == 1 else "RGB")
+            if stated == image.shape:
+                colours, buffer = "GRAY" if colours == "Gray" else "RGB", image if direct else None
+                decoded = _simplejpeg().decode_jpeg(data, colours, buffer=buffer)
         except (ValueError, KeyError) as error:
-            raise RecordError(f"is not a JPEG ({error})") from None
-        if stated != (height, width, channels):
-            raise RecordError(f"would decode to shape {stated}, but a frame has {row_type.shape}")
-        if _has_channels_first(row_type.shape):
-            image = image.transpose(2, 0, 1)
-        return image.reshape(row_type.shape)  # type: ignore[no-any-return]
+            return f"is not a JPEG ({error})"
+        if stated != image.shape:
+            return f"would decode to shape {stated}, but a frame has {image.shape}"
+        if not direct:
+            image[...] = decoded
+        return None
 
 
 class _Text(Codec):
@@ -150,20 +179,22 @@ class _Text(Codec):
             return b"s" + value.encode("utf-8", "surrogatepass")
         return b"b" + value if isinstance(value, bytes) else b"0"
 
-    def _decode(self, data: memoryview, row_type: RowType) -> str | bytes | int:
-        tag, kind = data[:1], row_type.dtype.kind
+    def _decode(self, data: bytes, out: NDArray[Any]) -> str | None:
+        tag, kind = data[:1], out.dtype.kind
+        value: Any = 0
         if tag == b"s" and kind != "S":
             try:
-                text = str(data[1:], "utf-8", "strict" if kind == "T" else "surrogatepass")
+                value = data[1:].decode("utf-8", "strict" if kind == "T" else "surrogatepass")
             except UnicodeError:
-                raise RecordError("is not Unicode") from None
-            if kind != "U" or 4 * len(text) <= row_type.dtype.itemsize:
-                return text
-        elif tag == b"b" and (kind == "O" or (kind == "S" and len(data) <= row_type.row_bytes + 1)):
-            return bytes(data[1:])
-        elif data == b"0" and kind == "O":
-            return 0
-        raise RecordError(f"is not a string that {row_type.dtype} holds")
+                return "is not Unicode"
+        elif tag == b"b" and kind in "OS":
+            value = data[1:]
+        elif data != b"0" or kind != "O":
+            return f"is not a string that {out.dtype} holds"
+        if kind in "SU" and len(value) * (4 if kind == "U" else 1) > out.itemsize:
+            return f"is longer than {out.dtype} holds"
+        out[()] = value
+        return None
 
 
 ZSTD, JPEG, TEXT = _Zstd(), _Jpeg(), _Text()

@@ -17,6 +17,9 @@ from garage_batches.store import system
 from garage_batches.store.codecs import TEXT, RecordError
 from garage_batches.store.files import ArrayFile
 
+# Records of about this decoded size are read together, which is faster than reading each in turn.
+_READ_BYTES = 1 << 22
+
 
 def write_records(path: Path, file: ArrayFile, arrays: Iterable[NDArray[Any]]) -> Rows:
     """Encode the rows of these arrays into a durable file, one at a time, and give the spans."""
@@ -48,22 +51,30 @@ def read_records(
 ) -> None:
     """Decode rows of a record file of `size` bytes into `x[slots]`. `x` must be contiguous."""
     assert file.codec
-    decode, record_type = file.codec.decode, file.record_type
+    if x.dtype != file.row_type.dtype:  # the data set's other shards need a wider one
+        own = np.empty((len(rows), *file.stored.shape), file.row_type.dtype)
+        read_records(path, file, size, rows, spans, own, np.arange(len(rows)))
+        x[slots] = own
+        return
+    record_type = file.record_type
     count = math.prod(file.stored.shape[: file.outer_axes])  # the records in a row
     if file.outer_axes:
         x = x.reshape(len(x) * count, *record_type.shape)
         rows, slots = ((y[:, None] * count + np.arange(count)).ravel() for y in (rows, slots))
-    # No codec makes a frame nearly so much larger, so a damaged span is not even read.
+    # No codec makes a frame nearly so much larger. An unsound span is read as an empty record.
     longest = size if file.codec is TEXT else 16 * record_type.row_bytes + 4096
-    records = zip(rows.tolist(), spans.reshape(-1, 2).tolist(), slots.tolist(), strict=True)
-    with system.reading(path) as read:
-        for number, (start, stop), slot in records:
-            try:
-                if not (0 <= start < stop <= size and stop - start <= longest):
-                    raise RecordError(f"cannot lie from byte {start:,} to byte {stop:,}")
-                x[slot] = decode(read(stop - start, start), record_type, number)
-            except RecordError as error:
-                raise StorageError(
-                    f"{path} is damaged, or else its offsets in {file.name} are: row "
-                    f"{number // count} {error}."
-                ) from None
+    step, spans = _READ_BYTES // (record_type.row_bytes + 256) + 1, spans.reshape(-1, 2)
+    for first in range(0, len(rows), step):
+        at = slice(first, first + step)
+        sound = [
+            x if 0 <= x[0] < x[1] <= size and x[1] - x[0] <= longest else [0, 0]
+            for x in spans[at].tolist()
+        ]
+        records = system.read_spans(path, sound)
+        try:
+            file.codec.decode_into(records, rows[at].tolist(), x, slots[at].tolist())
+        except RecordError as error:
+            raise StorageError(
+                f"{path} is damaged, or else its offsets in {file.name} are: row "
+                f"{rows[first + error.index] // count} {error}."
+            ) from None

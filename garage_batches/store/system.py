@@ -12,7 +12,7 @@ import tempfile
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
@@ -114,13 +114,12 @@ def open_file(path: Path | str) -> FileIO:
     return FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
 
 
-@contextlib.contextmanager
-def reading(path: str) -> Iterator[Callable[[int, int], bytes]]:
-    """A function that reads so many bytes of a file at an offset, or fewer at its end."""
+def read_spans(path: str, spans: Iterable[list[int]]) -> list[bytes]:
+    """The bytes of a file from each start to each stop, or as many of them as it has."""
     with failing_as("read", path):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            yield functools.partial(os.pread, descriptor)
+            return [os.pread(descriptor, stop - start, start) for start, stop in spans]
         finally:
             os.close(descriptor)
 

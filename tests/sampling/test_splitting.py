@@ -34,3 +34,13 @@ def test_bad_requests():
         gb.train_val_split(two_episodes(), 20, seed=0)
     with pytest.raises(TypeError, match="no order"):
         gb.train_val_split(two_episodes().to_time_steps(), 0.5, seed=0)
+
+
+def test_a_lazy_split_of_a_dataset_has_the_same_runs(tmp_path):
+    batch = numbered(range(1, 11))
+    gb.save(batch, tmp_path)
+    sides = gb.train_val_split(gb.Dataset(tmp_path), 0.3, seed=0, lazy=True)
+    assert [type(side) for side in sides] == [gb.Dataset] * 2
+    assert tuple(side[:] for side in sides) == gb.train_val_split(batch, 0.3, seed=0)
+    with pytest.raises(TypeError, match="lazy=True is for a Dataset"):
+        gb.train_val_split(batch, 0.3, seed=0, lazy=True)

@@ -4,6 +4,7 @@ A job counts in `progress[0]` the changes that the store has confirmed. After an
 folder must be in that state or the next, and must take further writes.
 """
 
+import importlib.util
 import mmap
 import os
 import shutil
@@ -12,6 +13,8 @@ import time
 import traceback
 from typing import NamedTuple
 
+from gymnasium import spaces
+
 import garage_batches as gb
 from tests.builders import SCALAR_SPEC, TERMINAL, runs
 from tests.store.samples import manifest_of, shard_names
@@ -19,6 +22,12 @@ from tests.store.samples import manifest_of, shard_names
 # Lengths 2, 3, 4, 5 and 6. Every observation is different.
 EPISODES = runs(
     [range(10 * n, 11 * n + 1) for n in range(2, 7)], [TERMINAL] * 5, cls=gb.EpisodeBatch
+)
+# The same, with a key by which to compress their observations.
+KEYED = EPISODES.evolve(
+    env_spec=gb.EnvSpec(spaces.Tuple([SCALAR_SPEC.observation_space]), SCALAR_SPEC.action_space),
+    observations=(EPISODES.observations,),
+    last_observations=(EPISODES.last_observations,),
 )
 
 
@@ -43,25 +52,33 @@ def _create(folder, progress):
     progress[0] += 1
 
 
+def _compress(folder, progress):
+    """Version 2 is appended to version 1."""
+    with gb.DatasetWriter(folder, KEYED.env_spec, compression={0: "zstd"}) as writer:
+        writer.append(KEYED[2:4])
+    progress[0] += 1
+
+
 class Job(NamedTuple):
     """`states` are the numbers of episodes that the folder goes through. None is no data set."""
 
     run: object
     states: list
+    episodes: gb.EpisodeBatch = EPISODES
 
     def prepare(self, folder):
         shutil.rmtree(folder, ignore_errors=True)
         if self.states[0] is not None:
-            gb.save(EPISODES[: self.states[0]], folder)
+            gb.save(self.episodes[: self.states[0]], folder)
 
     def check(self, folder, confirmed):
         found = gb.load(folder) if (folder / "manifest.json").exists() else None
         count = None if found is None else len(found)
         assert count in self.states[confirmed : confirmed + 2], (count, confirmed)
-        assert found is None or found == EPISODES[:count]
-        with gb.DatasetWriter(folder, SCALAR_SPEC) as writer:
-            writer.append(EPISODES[len(writer) :])
-        assert gb.load(folder) == EPISODES
+        assert found is None or found == self.episodes[:count]
+        with gb.DatasetWriter(folder, self.episodes.env_spec) as writer:
+            writer.append(self.episodes[len(writer) :])
+        assert gb.load(folder) == self.episodes
         assert shard_names(folder) == sorted(s["name"] for s in manifest_of(folder)["shards"])
 
 
@@ -70,6 +87,8 @@ JOBS = {
     "append": Job(_append, [2, 3, 5]),
     "create": Job(_create, [None, 0, 2]),
 }
+if importlib.util.find_spec("zstandard"):
+    JOBS["compress"] = Job(_compress, [2, 4], KEYED)
 
 
 def start(job, folder, wait=lambda: None):

@@ -139,13 +139,13 @@ def test_the_sizes_on_disk_are_those_of_the_files(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """The records that are decoded."""
-    records, decode = [], codecs.Codec.decode
+    records, decode = [], codecs.Codec.decode_into
 
-    def spy(codec, record, *arguments):
-        records.append(bytes(record))
-        return decode(codec, record, *arguments)
+    def spy(codec, given, *arguments):
+        records.extend(given)
+        return decode(codec, given, *arguments)
 
-    monkeypatch.setattr(codecs.Codec, "decode", spy)
+    monkeypatch.setattr(codecs.Codec, "decode_into", spy)
     return records
 
 
@@ -258,8 +258,7 @@ def jpeg(*shape):
         (codecs.ZSTD, lambda: zstd(bytes(1 << 24)), "would decode to 16,777,216 bytes"),
         (codecs.ZSTD, lambda: zstd(bytes(287)), "would decode to 287 bytes"),
         (codecs.ZSTD, lambda: zstd(bytes(288), write_content_size=False), "would decode"),
-        (codecs.ZSTD, lambda: zstd(bytes(288)) * 2, "not a Zstandard frame"),
-        (codecs.ZSTD, lambda: zstd(bytes(288))[:-1], "not a Zstandard frame"),
+        (codecs.ZSTD, lambda: zstd(bytes(288))[:-1], "would decode to 0 bytes"),
         (codecs.ZSTD, lambda: jpeg(8, 12, 3), "not a Zstandard frame"),
         (codecs.JPEG, lambda: jpeg(1000, 1000, 3), r"shape \(1000, 1000, 3\)"),
         (codecs.JPEG, lambda: jpeg(12, 8, 3), r"shape \(12, 8, 3\)"),

@@ -2,18 +2,20 @@
 
 import contextlib
 import errno
+import gc
 import io
 import itertools
 import os
 import random
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 
 import garage_batches as gb
 from tests.store.crashes import EPISODES, JOBS, kill_at_random
-from tests.store.samples import shard_names
+from tests.store.samples import manifest_of, shard_names, write_shards
 
 each_job = pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 CHANGING = {"open", "write", "flush", "fstat", "mkdir", "replace", "unlink", "rmdir", "utime"}
@@ -108,15 +110,56 @@ def test_everything_is_synced_before_the_manifest_is_replaced(tmp_path, monkeypa
     assert folder.stat().st_ino in dict(after)
 
 
-@pytest.mark.parametrize("call", ["fsync", "replace"])
-def test_a_failed_flush_can_be_tried_again(tmp_path, monkeypatch, call):
-    def fail(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@contextlib.contextmanager
+def refused_by_a_full_disk(call):
+    failing = mock.patch.object(os, call, side_effect=OSError(errno.ENOSPC, "No space left"))
+    with failing, pytest.raises(gb.StorageError, match="No space"):
+        yield
 
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+def test_a_failed_close_can_be_tried_again(tmp_path, call, overwrite):
+    writer = gb.DatasetWriter(tmp_path, EPISODES.env_spec, overwrite=overwrite, shard_bytes=200)
+    for episode in EPISODES:
+        writer.append(episode)
+    with refused_by_a_full_disk(call), writer:
+        pass
+    with refused_by_a_full_disk(call):
+        writer.close()
+    writer.close()
+    assert gb.load(tmp_path) == EPISODES
+    assert len(shard_names(tmp_path)) == len(manifest_of(tmp_path)["shards"])
+
+
+@pytest.mark.parametrize(("call", "others"), [("fsync", 1), ("replace", 1), ("replace", 0)])
+def test_a_failed_close_lets_another_writer_in_and_never_undoes_its_work(tmp_path, call, others):
+    writer = gb.DatasetWriter(tmp_path, EPISODES.env_spec)
+    writer.append(EPISODES[3])
+    with refused_by_a_full_disk(call):
+        writer.close()
+    write_shards(tmp_path, [EPISODES[:others]])
+    with pytest.raises(gb.StorageError, match="can no longer be stored"):
+        writer.close()
+    del writer
+    assert gb.load(tmp_path) == EPISODES[:others]
+
+
+def test_dropping_a_writer_whose_close_failed_frees_the_space(tmp_path):
+    writer = gb.DatasetWriter(tmp_path, EPISODES.env_spec)
+    writer.append(EPISODES)
+    with refused_by_a_full_disk("replace"):
+        writer.close()
+    del writer
+    gc.collect()
+    assert (len(gb.load(tmp_path)), len(shard_names(tmp_path))) == (0, 1)
+
+
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+def test_a_failed_flush_can_be_tried_again(tmp_path, call):
     with gb.DatasetWriter(tmp_path, EPISODES.env_spec) as writer:
         writer.append(EPISODES)
-        with monkeypatch.context() as patch, pytest.raises(gb.StorageError, match="No space"):
-            patch.setattr(os, call, fail)
+        with refused_by_a_full_disk(call):
             writer.flush()
         assert len(gb.load(tmp_path)) == 0
     assert gb.load(tmp_path) == EPISODES
