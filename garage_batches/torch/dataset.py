@@ -137,7 +137,7 @@ class BatchDataset(IterableDataset[MovedT]):
 
     def __iter__(self) -> Iterator[MovedT]:
         info = get_worker_info()
-        if info and getattr(self._sampler, "_is_live", False):
+        if info and self._sampler._is_live:
             raise ValueError(
                 "The sampler draws from a live buffer or by priority, and a loader worker's copy "
                 "of it would go stale. Use num_workers=0."
