@@ -35,8 +35,22 @@ def reading() -> None:
         print(source, dataset["first"])  # type: ignore[index]
 
 
+def viewing(dataset: gb.Dataset[Pixels, Torques]) -> None:
+    assert_type(dataset.actions, Torques)
+    assert_type(dataset.select([0, 2]), gb.Dataset[Pixels, Torques])
+    assert_type(dataset.select(observations=["state"]), gb.Dataset[Any, Torques])
+    scaled = dataset.with_rewards(dataset.rewards * 2).with_episode_infos(n=dataset.lengths)
+    assert_type(gb.Dataset.concatenate(scaled, dataset)[0].observations, Pixels)
+    assert_type(gb.train_val_split(dataset, 0.1, seed=0, lazy=True)[0], gb.Dataset[Pixels, Torques])
+    assert_type(gb.train_val_split(dataset, 0.1, seed=0)[0], RunBatch[Pixels, Torques])
+    gb.train_val_split(dataset[:], 0.1, seed=0, lazy=True)  # type: ignore[call-overload]
+    dataset.metadata["fps"] = 10  # type: ignore[index]
+    gb.save(scaled, "copy", compression={"image": "jpeg"}, metadata={"fps": 10})
+    gb.save(scaled, "copy", compression="png")  # type: ignore[arg-type]
+
+
 def writing(episodes: gb.EpisodeBatch[Pixels, Torques]) -> None:
-    with gb.DatasetWriter("data", episodes.env_spec) as writer:
+    with gb.DatasetWriter("data", episodes.env_spec, compression="zstd") as writer:
         writer.append(episodes)
         writer.append(episodes.to_time_steps())  # type: ignore[arg-type]
 

@@ -1,11 +1,13 @@
-"""The sources of a Ray data set of episodes: a stored folder, or environments."""
+"""The sources of a Ray data set of episodes: files, or environments."""
 
 import functools
 import inspect
+import math
 import numbers
+import pickle
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,29 +15,66 @@ import ray.data
 
 from garage_batches.collect.collector import Collector
 from garage_batches.core.arguments import positive
+from garage_batches.core.layout import RowType
+from garage_batches.core.nest import leaves
+from garage_batches.core.table import Table, is_encoded
+from garage_batches.formats import reader
 from garage_batches.ray.stages import require_cluster, source_stage
+from garage_batches.store.backend import BATCH_BYTES, spans_of
+from garage_batches.store.dataset import Dataset
 from garage_batches.store.folder import StoredFolder
 from garage_batches.store.shards import read_widened
 from garage_batches.store.system import PathLike
 
+_READ_OPTIONS = list(inspect.signature(reader.read).parameters)[1:]
+# All the tasks together check at most so many times the data's size in opening it.
+_CHECKS = 8
+
 
 def read_dataset(path: PathLike, **options: object) -> ray.data.Dataset:
-    """A lazy `ray.data.Dataset` with one row for each stored run, in order.
+    """A lazy `ray.data.Dataset` with one row for each run, in order, which the workers read.
 
-    Each shard is read and fully checked by one task. The data set shows the runs that are
-    committed now. Ray's own operations can use the columns `length` and `total_reward`.
+    A stored folder shows the runs that are committed now, and each shard is read and fully checked
+    by one task. Any other format is opened here, as by `Dataset`, and again by each task. Ray's own
+    operations can use the columns `length` and `total_reward`.
 
     Args:
-        path: A folder of runs, at the same path on every node.
-        options: For `ray.data.read_datasource`, such as `concurrency`.
+        path: Data in any format, at the same path on every node.
+        options: Those of `read`, and any others for `ray.data.read_datasource`, such as
+            `concurrency`.
     """
     require_cluster()
-    folder = StoredFolder(path)
+    of_read = {name: options.pop(name) for name in _READ_OPTIONS if name in options}
+    dataset: Dataset = Dataset(path, **of_read)
+    if not isinstance(folder := dataset._backend, StoredFolder):
+        read_spans = functools.partial(_read_spans, pickle.dumps(dataset))
+        return source_stage("Runs", read_spans, _tasks(dataset._table), options, keep=dataset)
     read = functools.partial(
         read_widened, folder.path, folder.batch_type, folder.env_spec, folder.layout
     )
     tasks = [(shard, shard.rows["run"]) for shard in folder.shards]
-    return source_stage("Shards", read, tasks, options, keep=folder)
+    return source_stage("Shards", read, tasks, options, keep=dataset)
+
+
+def _tasks(table: Table) -> list[tuple[list[slice], int]]:
+    """The blocks of runs for each task, and their number of runs.
+
+    Each task checks every column but the images when it opens the data, so the more of the data
+    those are, the fewer tasks there are.
+    """
+    spans = list(spans_of(table, BATCH_BYTES))
+    columns = [x for _, x in leaves(dict(table.steps)) if x is not None]
+    whole = sum(RowType.of(x).row_bytes for x in columns)
+    checked = sum(RowType.of(x).row_bytes for x in columns if not is_encoded(x))
+    size = math.ceil(len(spans) * checked / (_CHECKS * whole))
+    shares = [spans[start : start + size] for start in range(0, len(spans), size)]
+    return [(share, share[-1].stop - share[0].start) for share in shares]
+
+
+def _read_spans(pickled: bytes, spans: list[slice]) -> Iterator[Any]:
+    with pickle.loads(pickled) as dataset:
+        for span in spans:
+            yield from dataset.select(span).iter_shards()
 
 
 def collect(

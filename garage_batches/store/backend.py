@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from garage_batches.batches.runs import TrajectoryBatch
-from garage_batches.core.arrays import Rows, take_rows
+from garage_batches.core.arrays import Rows, take_fields, take_rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import RunIndex
@@ -79,8 +79,12 @@ class Backend:
 
     def read(self, runs: slice | Rows) -> Any:
         """These runs as a batch, with every value checked."""
-        fields = self.table().select(runs).read()
-        fields["lengths"] = fields["lengths"].astype(self.lengths_dtype, copy=False)
+        table = self.table()
+        if isinstance(runs, slice) and runs.stop == runs.start + 1:
+            fields = _read_run(table, runs.start)
+        else:
+            fields = table.select(runs).read()
+        fields["lengths"] = fields["lengths"].astype(self.lengths_dtype)
         return checked(self.path or "The data set", self.batch_type, self.env_spec, fields, [])
 
     def batches(self) -> Iterator[Any]:
@@ -96,6 +100,18 @@ class Backend:
         """Check every checksum and every value, in bounded memory, or raise a StorageError."""
         for batch in self.batches():
             del batch  # before the next is read
+
+
+def _read_run(table: Table, run: int) -> dict[str, Nest]:
+    """`table.select([run]).read()`, a third of whose time goes to making an index of one run."""
+    index = table.index
+    first, row = index.firsts.item(run), index.run_rows.item(run)
+    return {
+        **take_fields(table.steps, slice(first, first + index.lengths.item(run)), None),
+        **take_fields(table.runs, slice(row, row + 1), None),
+        "lengths": index.lengths[run : run + 1],
+        "from_reset": index.from_reset[run : run + 1].copy(),
+    }
 
 
 def spans_of(table: Table, limit: int) -> Iterator[slice]:

@@ -5,6 +5,7 @@ needed, at a multiple of the row size. A gather is then a single `take`, and no 
 Threads need no lock: two that map the same file at once put the same pages in the same place.
 """
 
+import bisect
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
@@ -24,11 +25,15 @@ from garage_batches.store.shards import Shard, decode_rows, open_array, verify_f
 
 
 class ShardAxis:
-    """Where each shard's rows begin on one axis. `starts` ends with the number of rows."""
+    """Where each shard's rows begin on one axis. `starts` ends with the number of rows.
+
+    `bounds` is the same as a list, in which a single row is found faster.
+    """
 
     def __init__(self, folder: Path, shards: Sequence[Shard], axis: str) -> None:
         self.folder, self.shards, self._name = folder, shards, axis
         self.starts = offsets_of([shard.rows[axis] for shard in shards])
+        self.bounds: list[int] = self.starts.tolist()
         self._last: tuple[object, Any] = (None, None)
 
     def owners(self, rows: Rows) -> Rows:
@@ -96,13 +101,18 @@ class MappedColumn:
         self._axis.verify(self._sources, rows, done)
 
     def _take_slice(self, start: int, stop: int) -> NDArray[Any]:
-        x, starts = self._row_type.zeros((stop - start,)), self._axis.starts
-        first, last = starts.searchsorted([start, stop - 1], "right").tolist()
-        shards = range(first - 1, last) if stop > start else range(0)
+        starts = self._axis.bounds
+        first, last = bisect.bisect(starts, start) - 1, bisect.bisect(starts, stop - 1) - 1
+        shards = range(first, last + 1) if stop > start else range(0)
+        if self._only and len(shards) == 1 and not self._unmapped.item(first):
+            slot = start + self._shifts.item(first)
+            rows = self._only.rows[slot : slot + stop - start].copy()
+            return self._only.file.restore(rows, self._axis.folder)
         if not self._all_mapped:
             self._map(np.array(shards, np.int64))
+        x = self._row_type.zeros((stop - start,))
         for shard in shards:
-            begin, end = starts[shard : shard + 2].tolist()
+            begin, end = starts[shard : shard + 2]
             low, high = max(start, begin), min(stop, end)
             within = slice(low - begin, high - begin)
             self._copy(shard, within, x, slice(low - start, high - start))

@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arrays import Rows, to_host
-from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.ownership import freeze
@@ -186,6 +186,12 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
         """Check every checksum and every value, a batch at a time, or raise a StorageError."""
         self._open_backend.verify()
 
+    @overload
+    def select(self, runs: Index | None = None, *, observations: None = None) -> Self: ...
+    @overload
+    def select(
+        self, runs: Index | None = None, *, observations: Iterable[Hashable]
+    ) -> "Dataset[Any, ActT]": ...
     def select(
         self, runs: Index | None = None, *, observations: Iterable[Hashable] | None = None
     ) -> "Dataset[Any, ActT]":
@@ -234,7 +240,9 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
         return dataset
 
     @classmethod
-    def concatenate(cls, *datasets: Self, fill_missing: bool = False) -> Self:
+    def concatenate(
+        cls, *datasets: "Dataset[SpecObsT, SpecActT]", fill_missing: bool = False
+    ) -> "Dataset[SpecObsT, SpecActT]":
         """A view of data sets of one spec, in order. Infos are joined as those of batches are.
 
         Its metadata has the entries on which they all agree.
@@ -248,7 +256,7 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
                     f"argument {number} is of type {type(dataset).__name__}."
                 )
         backends = (dataset._open_backend for dataset in datasets)
-        return cls._over(views.View(views.joined, (fill_missing,), *backends))
+        return Dataset._over(views.View(views.joined, (fill_missing,), *backends))
 
     if not TYPE_CHECKING:
         concatenate = WarnsOnInstance(concatenate.__func__)

@@ -39,8 +39,9 @@ class View(Backend):
     ) -> None:
         self._make, self._arguments, self.parents = make, arguments, parents
         table = make(*arguments, *(parent.table() for parent in parents))
-        self._kept = [table]
-        self.env_spec, self.rows = table.env_spec, self.rows  # which outlast the table
+        self._table: Table | None = table
+        self.env_spec = table.env_spec
+        self.rows = {"step": table.index.num_steps, "run": len(table.index)}
         first, *others = parents
         self.path = first.path if all(x.path == first.path for x in others) else None
         episodes = all(parent.batch_type is EpisodeBatch for parent in parents)
@@ -58,11 +59,12 @@ class View(Backend):
 
     def table(self) -> Table:
         """The runs."""
-        return self._kept[0]
+        assert self._table, "a Dataset reads from no closed view"
+        return self._table
 
     def close(self) -> None:
         """Let go of the parents' columns."""
-        self._kept.clear()
+        self._table = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return View, (self._make, self._arguments, *self.parents)
@@ -124,7 +126,7 @@ def joined(fill_missing: bool, *tables: Table) -> Table:
     """The runs of the tables in a row, with a row in the columns for each step and no other."""
     env_spec = tables[0].env_spec
     for number, table in enumerate(tables):
-        if found := spec_difference(env_spec, table.env_spec):
+        if table.env_spec is not env_spec and (found := spec_difference(env_spec, table.env_spec)):
             raise BatchError(f"Data sets 0 and {number} have different specs: {found}.", "env_spec")
     # An empty one has no step that lacks an info or needs a wider dtype.
     tables = tuple(table for table in tables if len(table.index)) or tables[:1]

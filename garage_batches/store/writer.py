@@ -4,7 +4,6 @@ import contextlib
 import math
 import warnings
 import weakref
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -52,23 +51,32 @@ def save(
         StorageError: The batch has objects other than strings, another writer has the folder, the
             folder has some other `manifest.json`, or the system refused a write.
     """
-    cls = next((cls for cls in (*TYPES.values(), Dataset) if isinstance(batch, cls)), None)
+    if isinstance(batch, Dataset):
+        return _save_dataset(batch, path, compression, metadata)
+    cls = next((cls for cls in TYPES.values() if isinstance(batch, cls)), None)
     if cls is None:
         raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.")
+    # Whatever can be refused is, before anything is touched.
     codecs, metadata = codecs_for(compression, batch.env_spec), check_metadata(metadata)
-    parts: Iterable[Part]
-    if isinstance(batch, Dataset):
-        cls, metadata = batch._open_backend.batch_type, {**batch.metadata, **metadata}
-        parts = map(Part.of, batch.iter_shards())
-    else:
-        parts = [Part.of(on_host(batch))]  # refuses objects before anything is touched
-    limit = SHARD_BYTES if issubclass(cls, RunBatch) else math.inf
+    part = Part.of(on_host(batch))
+    limit = SHARD_BYTES if isinstance(batch, RunBatch) else math.inf
     with contextlib.closing(Transaction(path, batch.env_spec, overwrite=True)) as transaction:
-        draft = transaction.start._replace(cls=cls).describe(metadata)
-        for part in parts:
-            draft = draft.add(_write(draft.folder, [part], limit, codecs))
-            del part  # before the next is read
-        transaction.commit(draft)
+        draft = transaction.start._replace(cls=cls, metadata=metadata)
+        transaction.commit(draft.add(_write(draft.folder, [part], limit, codecs)))
+
+
+def _save_dataset(
+    dataset: Dataset[Any, Any], path: PathLike, compression: Compression, metadata: Metadata | None
+) -> None:
+    metadata = {**dataset.metadata, **check_metadata(metadata)}
+    if not len(dataset):  # a writer would not learn its type and its infos
+        return save(dataset[:], path, compression=compression, metadata=metadata)
+    with DatasetWriter(
+        path, dataset.env_spec, compression=compression, metadata=metadata, overwrite=True
+    ) as writer:
+        for batch in dataset.iter_shards():
+            writer.append(batch)
+            del batch  # before the next is read
 
 
 def _write(folder: Path, parts: list[Part], shard_bytes: float, codecs: Nest) -> list[Shard]:

@@ -15,9 +15,10 @@ import ray
 import garage_batches as gb
 from garage_batches import ray as gbr
 from garage_batches.audit.checks import Audit
+from garage_batches.ray import sources
 from tests.builders import MID, TERMINAL, TIMEOUT, assert_frozen, runs, two_episodes
 from tests.ray.cluster import ROOT, two_nodes
-from tests.store.samples import everything, shard_names, write_shards
+from tests.store.samples import everything, pictures, shard_names, write_shards
 
 # Run i has i % 4 + 1 steps, and sees 100 i, 100 i + 1, ... Every reward is 1.
 NUMBERED = runs(
@@ -85,6 +86,26 @@ def test_every_space_and_differing_infos_pass_through(tmp_path):
     source = write_shards(tmp_path / "source", parts, fill_missing=True)
     gbr.write_dataset(gbr.read_dataset(source), tmp_path / "copy")
     assert gb.load(tmp_path / "copy") == gb.TrajectoryBatch.concatenate(*parts, fill_missing=True)
+
+
+def test_the_workers_decode_and_compress_frames(tmp_path):
+    pytest.importorskip("zstandard")
+    batch = pictures().with_episode_infos(task=np.array(["go\0", b"\xff", "x" * 9], object))
+    source, copy = write_shards(tmp_path / "a", batch.split(), compression="zstd"), tmp_path / "b"
+    gbr.write_dataset(gbr.read_dataset(source), copy, compression="zstd", metadata={"a": 1})
+    gbr.write_dataset(gbr.read_dataset(source).limit(1), copy, append=True, metadata={"b": 2})
+    assert (gb.load(copy), gb.Dataset(copy).metadata) == (batch[[0, 1, 2, 0]], {"a": 1, "b": 2})
+    assert len(list(copy.glob("*/observations.0.bin"))) == 3
+
+
+def test_the_workers_read_another_format_with_options(tmp_path, monkeypatch):
+    pytest.importorskip("h5py")
+    monkeypatch.setattr(sources, "BATCH_BYTES", 150)
+    batch = NUMBERED[NUMBERED.lengths < 4]
+    gb.write(batch, tmp_path / "a.hdf5", format="d4rl")
+    ds = gbr.read_dataset(tmp_path / "a.hdf5", format="d4rl", max_episode_length=9, concurrency=2)
+    assert gathered(ds) == gb.read(tmp_path / "a.hdf5", max_episode_length=9)
+    assert ds.count() == 18
 
 
 def test_signed_and_unsigned_64_bit_integers_pass_through(tmp_path):

@@ -1,5 +1,6 @@
 """What needs no cluster. Nothing here may call into Ray Data."""
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -65,3 +66,13 @@ def test_without_a_cluster_every_function_refuses(call):
     # The arguments are invalid too, so a function that forgot to refuse still starts nothing.
     with pytest.raises(RuntimeError, match=r"Call ray\.init\(\) first"):
         call()
+
+
+def test_text_of_any_length_travels_with_its_run():
+    said = np.array([["a\0", b"\xff"], ["", 0]] * 3 + [["é", "x" * 300]], object)
+    plans = np.array(["go", "y" * 20_000])
+    batch = two_episodes(env_infos={"said": said}, episode_infos={"plan": plans, "n": [1, 2]})
+    batch = batch.with_agent_infos(plan=plans[[0, 0, 1, 0, 0, 0, 0]])
+    table = rows.to_table(batch)
+    assert_identical(rows.to_batch(table.take([1, 0])), batch[::-1])
+    assert table.nbytes < 200_000  # the agent's plans alone would take 560,000 at a fixed width

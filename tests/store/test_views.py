@@ -198,6 +198,11 @@ def test_a_view_can_replace_its_own_folder(dataset):
     assert (gb.load(dataset.path), dataset[:]) == (EPISODES[[3, 1]], EPISODES)
 
 
+def test_saving_a_dataset_merges_its_small_shards(dataset):
+    gb.save(dataset, dataset.path)
+    assert list(gb.Dataset(dataset.path).iter_shards()) == [EPISODES]
+
+
 def test_an_empty_view_is_saved(dataset, tmp_path):
     assert saved(dataset.select([]), tmp_path / "none")[:] == EPISODES[:0]
 
