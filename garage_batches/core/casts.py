@@ -50,7 +50,7 @@ def holds(dtype: np.dtype[Any], column: Array, *, unread: bool = True) -> bool:
         return True
     if not hasattr(column, "take"):
         return unread
-    x = to_host(take(column, slice(0, column.shape[0])) if column.shape else column)
+    x = to_host(take(column, slice(0, column.shape[0])))
     with np.errstate(all="ignore"):
         cast = x.astype(dtype)
         if not (_in_range(x, dtype) and _in_range(cast.real, source)):  # or it could wrap back

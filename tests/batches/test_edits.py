@@ -4,10 +4,12 @@ import inspect
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from hypothesis import given
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
+from garage_batches.core.schema import contents, unchecked
 from tests.builders import FIRST, MID, SCALAR_SPEC, TERMINAL, TIMEOUT, runs, two_episodes
 from tests.sampling.plain import numbered, segment
 
@@ -114,3 +116,39 @@ def test_a_constructor_has_the_signature_that_its_fields_imply():
         gb.EpisodeBatch(**arguments, from_reset=np.ones(2, bool))
     with pytest.raises(TypeError, match=r"missing.*final_observations"):
         gb.SegmentBatch(**{k: x for k, x in segment()._arguments().items() if k[0] != "f"})
+
+
+def test_a_required_field_may_not_be_none():
+    for name in ("rewards", "observations", "lengths"):
+        with pytest.raises(gb.BatchError, match=f"{name} is not of type"):
+            gb.EpisodeBatch(**two_episodes()._arguments() | {name: None})
+    with pytest.raises(gb.BatchError, match="env_spec must be an EnvSpec"):
+        gb.EpisodeBatch.from_arrays(**two_episodes()._arguments() | {"env_spec": None})
+
+
+def test_episodes_from_terminals_alone_open_with_first_steps():
+    terminals = np.isin(np.arange(7), [3, 6])
+    batch = two_episodes().evolve(step_types=None, terminals=terminals)
+    assert batch.step_types.tolist() == [FIRST, MID, MID, TERMINAL, FIRST, MID, TERMINAL]
+
+
+def test_boxed_step_types_become_int8_and_other_objects_are_refused():
+    boxed = np.array(list(map(gb.StepType, two_episodes().step_types)), object)
+    assert two_episodes().evolve(step_types=boxed).step_types.dtype == np.int8
+    with pytest.raises(gb.BatchError, match="rewards has dtype object"):
+        two_episodes().evolve(rewards=boxed)
+
+
+def test_final_observations_are_counted_by_the_step_types_alone():
+    spec = gb.EnvSpec(spaces.Tuple([SCALAR_SPEC.observation_space] * 2), spaces.Discrete(2))
+    given = segment()._arguments()
+    seen = {"observations": (given["observations"],) * 2, "final_observations": (np.ones(2),) * 2}
+    with pytest.raises(gb.BatchError, match=r"must be 1 \(one for each step that ends"):
+        gb.SegmentBatch(**given | seen | {"env_spec": spec})
+
+
+def test_what_derives_from_a_mapped_batch_is_checked_before_it_is_saved(tmp_path):
+    batch = two_episodes()
+    mapped = unchecked(gb.EpisodeBatch, SCALAR_SPEC, contents(batch) | {"actions": np.full(7, 9)})
+    with pytest.raises(gb.BatchError, match="actions has 9"):
+        gb.save(mapped[[1]], tmp_path)

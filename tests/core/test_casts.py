@@ -4,6 +4,7 @@ import itertools
 import math
 import tempfile
 import warnings
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import garage_batches as gb
-from garage_batches.core.casts import common_dtype, exact_array, holds
+from garage_batches.core.casts import common_dtype, copy_to_numpy, exact_array, holds, real_array
+from garage_batches.core.layout import RowType
 from tests.builders import FIRST, MID, TERMINAL, TIMEOUT, runs
 
 DTYPES = [np.dtype(code) for code in "?bBhHiIqQefd"]
@@ -169,14 +171,66 @@ def test_every_way_of_joining_two_dtypes(join, a, b):
     check(join, a, b)
 
 
-def test_every_pair_of_hard_values():
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_pair_of_hard_values(dtype):
     def join(a, b):
-        dtype = common_dtype([a, b], "x")
-        return [np.concatenate([a.astype(dtype), b.astype(dtype)])]
+        common = common_dtype([a, b], "x")
+        return [np.concatenate([a.astype(common), b.astype(common)])]
 
-    for a, b in itertools.product(NUMBERS, repeat=2):
+    for a, b in itertools.product([x for x in NUMBERS if x.dtype == dtype], NUMBERS):
         check(join, a, b)
-        check(lambda a, b: [exact_array([a.item(), b.item()], "x")], a, b)
+        check(lambda a, b: [exact_array([a.item(), b[0]], "x")], a, b)
+
+
+@pytest.mark.parametrize("target", DTYPES, ids=str)
+def test_a_dtype_holds_an_array_only_if_it_holds_every_value(target):
+    def survives(value):
+        if target.kind == "f":
+            with np.errstate(over="ignore"):
+                return float(target.type(value)) == value
+        low, high = (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)
+        return low <= value <= high and value % 1 == 0
+
+    for x in NUMBERS:
+        both = np.concatenate([x, np.zeros_like(x), x])
+        assert holds(target, both) == survives(x.item()), x
+        assert holds(target, x[:0])
+
+
+def test_values_that_are_not_numbers_or_not_there():
+    complex64, float32 = np.dtype(np.complex64), np.dtype(np.float32)
+    assert holds(complex64, np.array([1j, np.nan])) and not holds(complex64, np.array([0.1j]))
+    assert holds(float32, np.array([np.nan])) and not holds(np.dtype(int), np.array([np.nan]))
+    assert holds(np.dtype(object), np.array([2**63 + 5], np.uint64))
+    unread, large = RowType(np.dtype(np.int64), ()), np.uint64([2**63 + 5])
+    assert common_dtype([unread, np.float32([0.5])], "x") == np.float64
+    assert common_dtype([RowType(np.dtype(np.uint8), ()), np.int8([1]), large], "x") == np.uint64
+    with pytest.warns(gb.DataWarning):  # since what is unread may be negative
+        assert common_dtype([unread, large], "x") == np.float64
+
+
+def test_lists_are_copied_by_the_rules_of_their_field():
+    fortran = np.asfortranarray(np.zeros((2, 2)))
+    assert exact_array(fortran, "x").flags.c_contiguous
+    assert exact_array([np.nan, "nan"], "x").dtype == object
+    with pytest.warns(gb.DataWarning, match="rounds some"):
+        exact_array([2**53 + 1, np.nan], "x")
+    copied = copy_to_numpy(None, MappingProxyType({"none": [], "rows": [{"a": 1}]}), "infos")
+    assert (copied["none"].shape, copied["rows"]["a"].tolist()) == ((0,), [1])
+    assert copy_to_numpy(None, [{"a": 1}, 2], "infos").tolist() == [{"a": 1}, 2]
+    with pytest.raises(gb.BatchError, match=r"\['b'\] at row 1, but \['a'\] at row 0"):
+        copy_to_numpy(None, [{"a": 1}, {"b": 2}], "infos")
+    with pytest.raises(gb.BatchError, match=r"actions\['arm'\] cannot become one array"):
+        copy_to_numpy(SPEC._action_leaves, [[1], [1, 2]], "actions", ("arm",))
+    with pytest.raises(gb.BatchError, match="MaskedArray"):
+        run(rewards=np.ma.masked_array([1.0], [True]))
+
+
+def test_only_real_tensors_are_real_arrays(torch):
+    tracked = torch.ones(1, requires_grad=True)
+    assert real_array("x", tracked) is tracked
+    with pytest.raises(gb.BatchError, match="real numbers"):
+        real_array("x", torch.ones(1, dtype=torch.complex64))
 
 
 def test_numpys_dtype_stays_wherever_it_is_exact():

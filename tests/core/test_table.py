@@ -74,3 +74,19 @@ def test_n_step_sums_and_stacks_of_a_subset(n_steps):
     assert gb.n_step(subset, n_steps, gamma=0.5) == gb.n_step(copied, n_steps, gamma=0.5)
     stacks = [gb.TransitionSampler(x, frames=gb.FrameStack(3))[:] for x in (subset, copied)]
     assert stacks[0] == stacks[1]
+
+
+def test_a_table_reads_every_field_of_a_batch():
+    batch = numbered([2, 1, 3], from_reset=[True, False, False])
+    assert trusted(gb.TrajectoryBatch, batch.env_spec, batch._table.read()) == batch
+    assert trusted(gb.TrajectoryBatch, batch.env_spec, batch._table.select([]).read()) == batch[:0]
+
+
+def test_only_some_runs_may_be_trimmed():
+    index = numbered([2, 3])._table.index.trimmed(np.array([0, 1]), 0)
+    assert (index.firsts.tolist(), index.lengths.tolist()) == ([0, 3], [2, 2])
+
+
+def test_what_holds_no_runs_is_told_so():
+    with pytest.raises(TypeError, match=r"but got a list\.$"):
+        gb.WindowSampler([], 1)

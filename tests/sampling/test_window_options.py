@@ -89,6 +89,10 @@ def test_a_key_that_is_not_named_is_not_read_and_a_frame_is_decoded_once():
     source = Encoded(batch)
     assert gb.TransitionSampler(source)[[1, 2, 5]] == gb.TransitionSampler(batch)[[1, 2, 5]]
     assert source.frames["image"].decoded == [1, 2, 3, 5]
+    source = Encoded(batch)
+    source._table.steps["observations"] = source.frames | {"arm": batch.observations["arm"]}
+    gb.TransitionSampler(source)[[1, 2]]
+    assert source.frames["image"].decoded == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
