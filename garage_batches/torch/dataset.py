@@ -1,6 +1,10 @@
 """Samplers as torch data sets."""
 
+import functools
+import pickle
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -8,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from garage_batches.core.arguments import is_integer, positive
+from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.schema import contents, holds_tensors
 from garage_batches.core.transfer import Movable, MovedT
 from garage_batches.sampling.sampler import Sampler
@@ -142,6 +147,8 @@ class BatchDataset(IterableDataset[MovedT]):
                 "The sampler draws from a live buffer or by priority, and a loader worker's copy "
                 "of it would go stale. Use num_workers=0."
             )
+        if info:
+            ForkingPickler.register(EnvSpec, _SpecSender())
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         loop, start = self._epochs.begin(self._rank, info)
         return _Batches(self, loop, start._replace(batch=start.batch + worker), workers)
@@ -213,3 +220,19 @@ class _Batches(Iterator[Any]):
         self._next, self._batches = Position(**state), None
         # The loader began an epoch to make this iterator. It is the saved one, and no new one.
         self._dataset._epochs.plan(self._dataset._rank, self._next._replace(batch=0), self._loop)
+
+
+class _SpecSender:
+    """Pickles the spec of a worker's batches once, and small: a camera's bounds take megabytes."""
+
+    _spec: EnvSpec | None = None
+
+    def __call__(self, spec: EnvSpec) -> tuple[Any, ...]:
+        if spec is not self._spec:
+            self._spec, self._packed = spec, zlib.compress(pickle.dumps(spec))
+        return _received_spec, (self._packed,)
+
+
+@functools.lru_cache(maxsize=8)
+def _received_spec(packed: bytes) -> Any:
+    return pickle.loads(zlib.decompress(packed))

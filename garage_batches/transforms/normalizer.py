@@ -263,7 +263,9 @@ class Normalizer(Parametrized, Generic[ObsT]):
             y = self._convert(False, path, x)
             for key in path:  # one mask may serve a whole dict
                 masks = masks[key] if isinstance(masks, dict) else masks
-            return y if masks is None or y is x else _keep_zero_padding(x, y, masks)
+            if masks is not None and y is not x:
+                _restore_zero_padding(x, y, masks)
+            return y
 
         for field in schema(type(batch)):
             if field.holds == self.field[:-1] and (nest := fields[field.name]) is not None:
@@ -447,14 +449,15 @@ def _with_members(space: Any, members: Nest) -> Any:
     return members
 
 
-def _keep_zero_padding(x: Array, y: Array, valid: Array) -> Array:
-    """`y`, which was made of the windows `x`, with zeros where `x` has zero padding."""
-    if not is_tensor(valid) and valid.all():
-        return y
-    zero = (x == 0).reshape(*valid.shape, math.prod(x.shape[2:])).all(-1)
+def _restore_zero_padding(x: Array, y: Array, valid: Array) -> None:
+    """Write zeros in `y`, which was made of the windows `x`, where `x` has zero padding."""
+    # Few windows have padding, but to find them on a device the host would have to wait.
+    some = slice(None) if is_tensor(valid) and not valid.is_cpu else arrays.nonzero(~valid.all(1))
+    valid, row = valid[some], x.shape[2:]
+    zero = (x[some] == 0).reshape(*valid.shape, math.prod(row)).all(-1)
     repeated = (zero[:, 1:] & zero[:, :-1] & (valid[:, 1:] != valid[:, :-1])).any(-1)
     padding = zero & ~valid & ~repeated[:, None]
-    return library(y).where(padding.reshape(*valid.shape, *[1] * (x.ndim - 2)), 0, y)
+    y[some] = library(y).where(padding.reshape(*valid.shape, *[1] * len(row)), 0, y[some])
 
 
 def _scale(shift: Array, spread: Array, epsilon: Array = 0) -> Array:

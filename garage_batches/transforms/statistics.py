@@ -75,6 +75,7 @@ def _of_known(fn: Any, a: Floats | None, b: Floats | None) -> Floats | None:
     return b if a is None else a if b is None else fn(a, b)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def moments(rows: Iterator[Array], leaf: Leaf, field: str, path: KeyPath, ends: bool) -> Moments:
     """Measure chunks of a leaf, with its least and greatest values if `ends` is true."""
     whole: Any = None
@@ -94,6 +95,9 @@ def moments(rows: Iterator[Array], leaf: Leaf, field: str, path: KeyPath, ends: 
         mean, variance = origin + values.mean(0), values.var(0)
         part = Moments(len(values), mean, variance, _epsilon(leaf, x, given), low, high)
         whole = whole.pool(part) if whole else part
+    if not np.isfinite(whole.variance).all():
+        message = f"{place(field, path)} has values so large that their variance overflows float64."
+        raise BatchError(message, field, path)
     return whole  # type: ignore[no-any-return]
 
 

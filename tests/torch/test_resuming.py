@@ -6,9 +6,12 @@ import os
 import time
 
 import pytest
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
+import garage_batches as gb
+from tests.builders import SCALAR_SPEC
 from tests.torch.test_dataset import dataset, epoch, forked, loader, needs_fork, torch
 
 pytestmark = [
@@ -28,6 +31,16 @@ def test_the_transform_runs_in_the_workers():
     makers, sums = zip(*forked(data), strict=True)
     assert len({*makers, os.getpid()}) == 3
     assert [x.item() for x in sums] == [10, 35]
+
+
+@needs_fork
+def test_a_workers_batches_share_one_copy_of_each_spec():
+    normalizer = gb.Normalizer.fit(dataset(1)._sampler[:])
+    other = gb.EnvSpec(spaces.Discrete(7), spaces.Discrete(2))
+    first, second = forked(dataset(5, transform=normalizer.apply), 1)
+    assert first.env_spec is second.env_spec and first.env_spec == SCALAR_SPEC
+    pairs = forked(dataset(5, transform=lambda batch: [batch.env_spec, other]), 1)
+    assert list(pairs) == [[SCALAR_SPEC, other]] * 2
 
 
 @needs_fork

@@ -224,6 +224,8 @@ def test_bad_requests(nested):
         gb.Normalizer.fit(nested, "infos")
     with pytest.raises(gb.BatchError, match="observations is infinite at row 1"):
         gb.Normalizer.fit(steps_of(np.array([[0, 0], [0, np.inf]])))
+    with pytest.raises(gb.BatchError, match="variance overflows"):
+        gb.Normalizer.fit(steps_of(np.array([-1e300, 1e300])))
     with pytest.raises(ValueError, match="different shapes"):
         fitted.merge(gb.Normalizer.fit(two_episodes()))
     with pytest.raises(TypeError, match=r"pass batch\.observations"):
