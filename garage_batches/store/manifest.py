@@ -1,6 +1,7 @@
 """The manifest: the one file that says what a folder holds. docs/format.md specifies it."""
 
 import collections
+import contextlib
 import json
 import re
 import zlib
@@ -97,13 +98,11 @@ def require_runs(folder: Path, manifest: Manifest) -> None:
 
 def is_stored(path: Path | str) -> bool:
     """Whether `path` is a folder in the stored format, damaged or not."""
-    try:
-        with open_file(Path(path, MANIFEST)) as file:
-            if re.match(rb'\s*{\s*"format":\s*"garage_batches"', file.read(100) or b""):
-                return True
-    except OSError:
-        pass
-    return any(map(SHARD_NAME.fullmatch, names_in(path)))
+    with contextlib.suppress(OSError), open_file(Path(path, MANIFEST)) as file:
+        if re.match(rb'\s*{\s*"format":\s*"garage_batches"', file.read(100) or b""):
+            return True
+    with failing_as("read", path):
+        return any(map(SHARD_NAME.fullmatch, names_in(path)))
 
 
 def read_manifest(folder: Path) -> Manifest:

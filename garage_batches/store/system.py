@@ -58,8 +58,11 @@ def exists(path: Path) -> bool:
 
 
 def names_in(folder: Path | str) -> list[str]:
-    """The names in a folder. A path that is not a folder has none."""
-    return os.listdir(folder) if os.path.isdir(folder) else []
+    """The names in a folder. A path that is not a folder has none, but a failure is an error."""
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def size_of(file: str | int) -> int:

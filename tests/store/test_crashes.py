@@ -110,6 +110,23 @@ def test_everything_is_synced_before_the_manifest_is_replaced(tmp_path, monkeypa
     assert folder.stat().st_ino in dict(after)
 
 
+@pytest.mark.parametrize("call", ["stat", "listdir"])
+def test_a_folder_that_cannot_be_looked_at_is_not_taken_for_an_empty_one(tmp_path, call):
+    gb.save(EPISODES, tmp_path)
+    real = getattr(os, call)
+    for failing in range(8):
+        calls = itertools.count()
+
+        def flaky(*arguments, calls=calls, failing=failing, **options):
+            if next(calls) == failing:
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            return real(*arguments, **options)
+
+        with mock.patch.object(os, call, flaky), contextlib.suppress(gb.StorageError):
+            gb.DatasetWriter(tmp_path, EPISODES.env_spec).close()
+        assert gb.load(tmp_path) == EPISODES
+
+
 @contextlib.contextmanager
 def refused_by_a_full_disk(call):
     failing = mock.patch.object(os, call, side_effect=OSError(errno.ENOSPC, "No space left"))
