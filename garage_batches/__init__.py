@@ -12,6 +12,7 @@ from garage_batches.collect.collector import Collector
 from garage_batches.collect.policy import PolicyStep
 from garage_batches.collect.recorder import Recorder
 from garage_batches.collect.replay import ReplayBuffer
+from garage_batches.collect.trajectory_buffer import TrajectoryBuffer
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError
 from garage_batches.core.step_type import StepType
@@ -19,6 +20,7 @@ from garage_batches.formats.reader import read
 from garage_batches.formats.writer import write
 from garage_batches.sampling.minibatches import minibatches, sequence_minibatches, train_val_split
 from garage_batches.sampling.mixture import Mixture
+from garage_batches.sampling.prioritized import Prioritized
 from garage_batches.sampling.transitions import TransitionSampler, n_step
 from garage_batches.sampling.windows import WindowSampler
 from garage_batches.store.dataset import Dataset, load
@@ -57,6 +59,7 @@ __all__ = [
     "Mixture",
     "Normalizer",
     "PolicyStep",
+    "Prioritized",
     "Recorder",
     "ReplayBuffer",
     "RunBatch",
@@ -67,6 +70,7 @@ __all__ = [
     "TimeStep",
     "TimeStepBatch",
     "TrajectoryBatch",
+    "TrajectoryBuffer",
     "TransitionSampler",
     "WindowBatch",
     "WindowSampler",

@@ -18,6 +18,7 @@ from garage_batches.core.types import (
     Seed,
     Tensor,
 )
+from garage_batches.sampling.live import LiveSource
 from garage_batches.sampling.sampler import Draw, Sampler
 from garage_batches.sampling.windows import Offsets
 from garage_batches.store.codecs import Compression
@@ -44,6 +45,7 @@ __all__ = [
     "Infos",
     "JaxArray",
     "KeyPath",
+    "LiveSource",
     "Metadata",
     "Movable",
     "NestLike",

@@ -22,6 +22,7 @@ Mask = NDArray[np.bool_]
 
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 _DISABLED = AutoresetMode.DISABLED
+_LEARNED = ("declared", "assumed_a_reset", "lacks_finals")
 _WRONG_MODE = "Its autoreset_mode is probably SAME_STEP, and must be declared so."
 _NO_MODE = (
     "Declare autoreset_mode, to SegmentBuilder or in the environment's metadata: NEXT_STEP if the "
@@ -117,6 +118,17 @@ class Autoreset:
         self._reset_clears_pending = shares_memory or self.mode is not _NEXT_STEP
         return self
 
+    def settings(self) -> dict[str, Any]:
+        """What it has been told or has learned, as JSON. `pending` and `fresh` are apart."""
+        learned = {name: getattr(self, f"_{name}") for name in _LEARNED}
+        return {"mode": self.mode.value, "calls": self.calls, **learned}
+
+    def restore(self, settings: dict[str, Any]) -> None:
+        """Take over another's `settings()`."""
+        self.mode, self.calls = AutoresetMode(settings["mode"]), int(settings["calls"])
+        for name in _LEARNED:
+            setattr(self, f"_{name}", bool(settings[name]))
+
     def mask_in(self, options: dict[str, Any] | None) -> Any:
         """The environments that `reset(options=options)` is about to reset, or None for all."""
         mask = options.get("reset_mask") if options and not self.single else None
@@ -132,13 +144,16 @@ class Autoreset:
         if mask is None:
             mask, self.calls = ~self._nobody, 0
         if self._reset_clears_pending:
-            waiting = self.pending & ~mask
-            self.pending = waiting if np.count_nonzero(waiting) else self._nobody
+            self.pending = self.or_nobody(self.pending & ~mask)
         else:
             self._resetting_again = self.pending & mask
         self.fresh = (self.fresh | mask) & ~self.pending
         taken: Mask = mask & ~self.pending
         return taken
+
+    def or_nobody(self, mask: Mask) -> Mask:
+        """A mask as `pending` must have it."""
+        return mask if np.count_nonzero(mask) else self._nobody
 
     def running(self) -> Mask:
         """True where an episode has taken a step and has not ended."""

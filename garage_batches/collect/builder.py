@@ -1,7 +1,5 @@
 """Filling segments from a loop of one's own."""
 
-import contextlib
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, overload
 
@@ -12,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.collect.autoreset import Autoreset
 from garage_batches.collect.policy import check_info
-from garage_batches.collect.step_buffer import StepBuffer
+from garage_batches.collect.step_buffer import StepBuffer, ordinary_tensors
 from garage_batches.core.arguments import positive
 from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
 from garage_batches.core.errors import BatchError
@@ -79,7 +77,7 @@ class SegmentBuilder(Parametrized, Generic[ObsT, ActT, ArrayT]):
     ) -> None:
         self._device = None if device is None else resolve_device(device)
         autoreset = Autoreset(positive("num_envs", num_envs), autoreset_mode)
-        with self._ordinary_tensors():
+        with ordinary_tensors(self._device):
             self._steps = StepBuffer(env_spec, autoreset, reward_dtype, self._device)
             self._steps.storage = self._steps.next_storage(positive("length", length))
 
@@ -91,7 +89,7 @@ class SegmentBuilder(Parametrized, Generic[ObsT, ActT, ArrayT]):
 
         After `env.reset(options={"reset_mask": mask})`, pass that `mask`.
         """
-        with self._ordinary_tensors():
+        with ordinary_tensors(self._device):
             if len(self) and (cut := self._steps.cut_by(mask)).any():
                 raise BatchError(
                     f"Environment {cut.argmax()} is in mid-episode, and a row of a segment cannot "
@@ -121,19 +119,14 @@ class SegmentBuilder(Parametrized, Generic[ObsT, ActT, ArrayT]):
         if steps.storage.filled == steps.storage.length:
             raise RuntimeError(f"The segment has its {len(self)} steps. Call build() first.")
         check_info(agent_infos)
-        if self._device is None:
-            steps.act(actions)
-            steps.observe(outcome, agent_infos)
-        else:
-            with self._ordinary_tensors():
-                steps.add_on_device(actions, outcome, agent_infos)
+        steps.add(actions, outcome, agent_infos)
 
     def build(self) -> SegmentBatch[ObsT, ActT, ArrayT]:
         """The steps since the last `build`, `length` or fewer. Recording goes on from here."""
         steps, storage = self._steps, self._steps.storage
         if not storage.filled:
             raise RuntimeError("A segment needs at least one step. Call add() first.")
-        with self._ordinary_tensors():
+        with ordinary_tensors(self._device):
             segment, following = storage.to_segment(), steps.next_storage(storage.length)
         try:
             steps.storage = following
@@ -141,12 +134,3 @@ class SegmentBuilder(Parametrized, Generic[ObsT, ActT, ArrayT]):
         except BaseException:  # Ctrl-C, with the steps neither here nor with the caller
             steps.storage = storage
             raise
-
-    def _ordinary_tensors(self) -> contextlib.AbstractContextManager[object]:
-        """Tensors made under `inference_mode` could not be written, or trained on, outside it."""
-        if self._device is None:
-            return contextlib.nullcontext()
-        outside: contextlib.AbstractContextManager[object] = sys.modules["torch"].inference_mode(
-            False
-        )
-        return outside

@@ -43,14 +43,14 @@ def check_on_device(
 ) -> Checked | None:
     """Check a call's tensors. None means that the full checks must decide, and name any fault."""
     observations, rewards, terminated, truncated, infos = outcome
-    download = _Download(fields.device)
+    download, each = _Download(fields.device), [infos] if flag.single else infos
     try:
         download.require(fields.actions, actions)
         returned = download.require(fields.observations, observations)
         pays = download.add(download.require(fields.rewards, rewards)[0] != 0)
         terminated = download.flags(flag, terminated)
         truncated = None if truncated is None else download.flags(flag, truncated)
-        finals_fit, finals_equal = _check_finals(download, fields.observations, infos, returned)
+        finals_fit, finals_equal = _check_finals(download, fields.observations, each, returned)
     except BatchError:
         return None
     infos, agent_infos = download.marks(infos), download.marks(agent_infos)
@@ -111,13 +111,14 @@ class _Download:
         return fit
 
     def require(self, field: StepField, value: Nest, *, alone: bool = False) -> list[Array]:
-        arrays = field.arrays_of(value, alone=alone)
+        arrays = field.arrays_of(value, alone=alone or field.single)
         self._required += self.rows_that_fit(field, arrays)
         return arrays
 
     def flags(self, field: StepField, value: Any) -> Array:
         (x,) = self.require(field, value)
-        return self.add(x != 0) if is_tensor(x) else x
+        flags = self.add(x != 0) if is_tensor(x) else x
+        return flags.reshape(()) if field.single else flags
 
     def marks(self, infos: Any, depth: int = 0) -> Any:
         if not isinstance(infos, Mapping) or depth > _MARK_DEPTH:

@@ -45,9 +45,7 @@ class RunBuffer:
     def __init__(self, steps: StepBuffer, limit: int = 2**62) -> None:
         self._steps, self._limit = steps, limit
         envs = self._num_envs = steps.autoreset.num_envs
-        specs = (*steps.observations.leaves, *steps.actions.leaves)
-        call_bytes = envs * sum(leaf.low.nbytes for leaf in specs) + 1
-        length = int(np.clip(_SEGMENT_BYTES // call_bytes, *_SEGMENT_CALLS))
+        length = int(np.clip(_SEGMENT_BYTES // steps.call_bytes, *_SEGMENT_CALLS))
         steps.storage = steps.next_storage(length)
         self.ids, self.num_ended = np.arange(envs), 0
         self._first_ids = np.arange(envs)  # `ids`, as they were when the storage was empty

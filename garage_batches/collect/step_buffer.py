@@ -1,6 +1,8 @@
 """What every way of collecting writes to: the checked calls of N environments."""
 
+import contextlib
 import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -21,12 +23,22 @@ from garage_batches.core.spaces import make_leaf
 _BOOL = np.dtype(bool)
 _FLAG = make_leaf("bool", _BOOL, False, True, "iub")
 _INFOS = ("env_infos", "agent_infos", "episode_infos")
+_NO_CONTEXT = contextlib.nullcontext()
+
+
+def ordinary_tensors(device: Any) -> contextlib.AbstractContextManager[object]:
+    """Tensors made under `inference_mode` could not be written, or trained on, outside it."""
+    return _NO_CONTEXT if device is None else sys.modules["torch"].inference_mode(False)
 
 
 class StepBuffer:
     """Checks each call and writes it to `storage`, where it counts only once all of it is there.
 
     So whatever interrupts a call, the storage holds those before it, and can take more.
+
+    Attributes:
+        started: Whether there has been a reset.
+        call_bytes: About the size of one call in the storage.
     """
 
     def __init__(
@@ -53,7 +65,9 @@ class StepBuffer:
             {name: Omissions(name) for name in _INFOS},
         )
         self.storage = StepStorage(self.fields, 0, autoreset.fresh)
-        self._started = False
+        self.started = False
+        specs = (*self.observations.leaves, *self.actions.leaves)
+        self.call_bytes: int = autoreset.num_envs * sum(leaf.low.nbytes for leaf in specs) + 1
 
     def next_storage(self, length: int) -> StepStorage:
         """Empty storage for `length` calls that go on from here, to put in `storage`'s place."""
@@ -68,7 +82,7 @@ class StepBuffer:
         """Take the first observations of the environments in `mask`, or of all. Returns which."""
         if mask is None:
             envs, self.autoreset.calls = np.arange(self.autoreset.num_envs), 0
-        elif self._started:
+        elif self.started:
             mask = self._flag("mask", mask)
             envs = mask.nonzero()[0]
         else:
@@ -81,20 +95,26 @@ class StepBuffer:
         taken = self.autoreset.reset(mask)
         if not self.storage.filled:
             self.storage.from_reset = self.autoreset.fresh
-        self._started = True
+        self.started = True
         return taken
 
-    def add_on_device(self, actions: Nest, outcome: tuple[Any, ...], agent_infos: Any) -> None:
-        """`act` and `observe`, with one wait for the device unless a value needs a closer look."""
-        checked = check_on_device(self.fields, self._flags["mask"], actions, outcome, agent_infos)
-        if checked is not None:
-            outcome, agent_infos = checked.outcome, checked.agent_infos
-        self.act(actions, checked is not None)
-        self.observe(outcome, agent_infos, checked)
+    def add(self, actions: Nest, outcome: tuple[Any, ...], agent_infos: Any) -> None:
+        """`act` and `observe`, with one wait for a device unless a value needs a closer look."""
+        if self._device is None:
+            self.act(actions)
+            self.observe(outcome, agent_infos)
+            return
+        with ordinary_tensors(self._device):
+            flag = self._flags["mask"]
+            checked = check_on_device(self.fields, flag, actions, outcome, agent_infos)
+            if checked is not None:
+                outcome, agent_infos = checked.outcome, checked.agent_infos
+            self.act(actions, checked is not None)
+            self.observe(outcome, agent_infos, checked)
 
     def act(self, actions: Nest, tensors_fit: bool = False) -> list[Array]:
         """Take the actions of the next call. Returns views of them as they are stored."""
-        if not self._started:
+        if not self.started:
             raise RuntimeError(
                 "There is no first observation yet: a reset must come before a step."
             )
@@ -163,7 +183,7 @@ class StepBuffer:
             received = self.observations.receive(final, envs, tensors_fit=tensors_fit)
             if self._device is not None:
                 received = self.observations.on_device(received)
-            self.storage.write_finals(received, slice(None))
+            self.storage.write_finals(received, np.arange(np.size(envs)))
         for name in ("env_infos", "episode_infos"):  # it is no info, even where it came before
             self.fields.omissions[name].keys.add((call.final_key,))
 

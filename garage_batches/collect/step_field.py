@@ -7,15 +7,26 @@ from numpy.typing import NDArray
 
 from garage_batches.collect.autoreset import Autoreset
 from garage_batches.collect.final_infos import Finals
-from garage_batches.core.arrays import Array, astype, is_tensor, take, to_device, to_host, zeros_on
-from garage_batches.core.casts import copy_to_numpy
+from garage_batches.core.arrays import (
+    Array,
+    astype,
+    is_tensor,
+    numpy_dtype,
+    take,
+    to_device,
+    to_host,
+    zeros_on,
+)
+from garage_batches.core.casts import always_holds, copy_to_numpy
 from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, KeyPath, place, warn
-from garage_batches.core.nest import Nest, leaves, match, with_leaves
+from garage_batches.core.nest import Nest, leaves, match, member, with_leaves
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.values import QuickCheck, check_cast, check_leaf, where_checked
 
 OutOfBounds = Literal["refuse", "warn", "keep"]
 """What to do about a value outside a float Box."""
+
+_PLAIN = (np.ndarray, float, int)
 
 
 class StepField:
@@ -32,7 +43,7 @@ class StepField:
         out_of_bounds: OutOfBounds,
         device: Any = None,
     ) -> None:
-        self.name, self.specs = name, specs
+        self.name, self.specs, self.single = name, specs, autoreset.single
         self.leaves: list[Leaf] = [leaf for _, leaf in leaves(specs)]
         self.checks = [QuickCheck(leaf, autoreset.num_envs) for leaf in self.leaves]
         self._paths = [path for path, _ in leaves(specs)]
@@ -47,7 +58,7 @@ class StepField:
 
     def hand_out(self, arrays: list[Array]) -> Nest:
         """Copies of stored rows, in the form that the environment takes and gives."""
-        if self._autoreset.single:
+        if self.single:
             return self.nest([x.copy()[0] for x in arrays])
         return arrays[0].copy() if self._usual_shape else self.nest([x.copy() for x in arrays])
 
@@ -69,7 +80,11 @@ class StepField:
         environment is a single one, `value` is that environment's alone and gains the axis.
         With `tensors_fit`, its tensors have passed their quick checks already.
         """
-        if self._autoreset.single:
+        if self.single:
+            if self._usual_shape and (type(value) in _PLAIN or isinstance(value, np.number)):
+                x = np.asarray(value)[None]
+                if self.checks[0].passes(x):
+                    return [x]
             envs = 0
         elif type(value) is np.ndarray and envs is None and value.shape == self._usual_shape:
             value = value if value.flags.c_contiguous else value.copy()
@@ -135,6 +150,17 @@ class StepField:
             )
             for leaf, x in zip(self.leaves, arrays, strict=True)
         ]
+
+    def cast(self, nest: Nest) -> list[Array]:
+        """The leaves of a batch's field in the space's dtypes, where the storage is."""
+        arrays = []
+        for leaf, path in zip(self.leaves, self._paths, strict=True):
+            x = member(nest, path)
+            narrows = leaf.dtype.kind == "f" and not always_holds(leaf.dtype, numpy_dtype(x.dtype))
+            if narrows and (rounded := check_cast(leaf, to_host(x), self.name, path)):
+                warn(f"{rounded} Such values are rounded.", DataWarning)
+            arrays.append(astype(x, object if leaf.kind == "Text" else leaf.dtype))
+        return [to_device(x, self._device) for x in arrays]
 
     def equal_rows(self, arrays: list[Array], others: list[Array]) -> list[Array]:
         """For each leaf, whether each row would be stored as the other's is."""

@@ -1,6 +1,7 @@
 """The arrays that hold T calls of N environments until they become a segment."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,16 @@ from garage_batches.collect.autoreset import Call, Mask
 from garage_batches.collect.info_buffer import InfoBuffer, Omissions
 from garage_batches.collect.step_field import StepField
 from garage_batches.core import arrays
-from garage_batches.core.arrays import Array, Rows, is_tensor, library, nonzero, put, take
+from garage_batches.core.arrays import (
+    Array,
+    Rows,
+    is_tensor,
+    library,
+    merge_leading,
+    nonzero,
+    put,
+    take,
+)
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.schema import trusted
 from garage_batches.core.step_type import types_of
@@ -27,6 +37,20 @@ class Fields(NamedTuple):
     actions: StepField
     rewards: StepField
     omissions: dict[str, Omissions]
+
+
+class Steps(NamedTuple):
+    """T calls of N environments in T * N rows, by time. The infos are by field.
+
+    `finals`, if there are any, replace the next observations of the steps that end an episode.
+    """
+
+    observations: list[Array]
+    next_observations: list[Array]
+    actions: list[Array]
+    rewards: Array
+    infos: dict[str, Any]
+    finals: Sequence[Array] = ()
 
 
 class StepStorage:
@@ -77,12 +101,11 @@ class StepStorage:
         envs = self._fields.num_envs
         return np.bincount(nonzero(self._ended[: self.filled]) % envs, minlength=envs)
 
-    def write_finals(self, observations: list[Array], rows: Rows | slice) -> None:
+    def write_finals(self, observations: list[Array], rows: Rows) -> None:
         """Add these rows to the final observations of the next call."""
-        start = stop = self.num_finals
+        start, stop = self.num_finals, self.num_finals + len(rows)
         for i, x in enumerate(observations):
             x = take(x, rows)
-            stop = start + len(x)
             if stop > len(self._finals[i]):
                 self._finals[i] = arrays.grown(self._finals[i], stop + stop // 2)
             self._finals[i][start:stop] = x
@@ -121,7 +144,7 @@ class StepStorage:
     def to_segment(self) -> SegmentBatch[Any, Any, Any]:
         """A copy of the calls that are held. On a device, the host does not wait for it."""
         t, (env_spec, envs, device, seen, taken, *_) = self.filled, self._fields
-        valids, step_types = self._valids_and_types()
+        valids, step_types = map(_by_environment, self.flags()[:2])
         # The finals came in time order, and a segment has them by environment.
         when, env = np.divmod(nonzero(self._ended[:t]), envs)
         order = np.argsort(env * t + when)
@@ -135,9 +158,9 @@ class StepStorage:
 
         observations = [_by_environment(x[: t + 1]) for x in self.observations]
         fields = {
-            "observations": seen.nest(list(map(_as_text, observations))),
-            "final_observations": seen.nest([_as_text(take(x, order)) for x in self._finals]),
-            "actions": taken.nest([_as_text(_by_environment(x[:t])) for x in self.actions]),
+            "observations": seen.nest(list(map(as_text, observations))),
+            "final_observations": seen.nest([as_text(take(x, order)) for x in self._finals]),
+            "actions": taken.nest([as_text(_by_environment(x[:t])) for x in self.actions]),
             "rewards": rewards,
             "step_types": step_types,
             "valids": valids,
@@ -149,13 +172,28 @@ class StepStorage:
             return trusted(SegmentBatch, env_spec, fields)
         return hand_over(SegmentBatch, env_spec, fields, device)
 
-    def _valids_and_types(self) -> tuple[Array, Array]:
-        skipped, terminated, ended = (
-            x[: self.filled] for x in (self._skipped, self._terminated, self._ended)
-        )
-        first = np.concatenate([self.from_reset[None], ended | skipped])[:-1]
-        types = types_of(terminated, ended, first & ~skipped)
-        return _by_environment(~skipped), _by_environment(types)
+    def flags(self) -> tuple[Mask, Array, Mask]:
+        """[T, N] each: where there is a step, its type, and whether it is taken from a reset."""
+        t = self.filled
+        skipped, ended = self._skipped[:t], self._ended[:t]
+        valids = ~skipped
+        first = np.concatenate([self.from_reset[None], ended | skipped])[:-1] & valids
+        if not self.num_finals:
+            return valids, (~first).view(np.int8), first  # FIRST is 0, and MID is 1
+        return valids, types_of(self._terminated[:t], ended, first), first
+
+    def to_steps(self, valids: Mask) -> Steps:
+        """The calls that are held, as views. Rows that are not valid may hold anything."""
+        size = valids.size
+        for x, first in zip(self.observations, self._first, strict=True):
+            x[0] = first
+        observations = list(map(merge_leading, self.observations))
+        following = [x[self._fields.num_envs :] for x in observations]
+        finals = [x[: self.num_finals] for x in self._finals] if self.num_finals else []
+        buffers = {"env_infos": self._env_infos, "agent_infos": self._agent_infos}
+        infos = {k: x and x.read(lambda x: x[:size], valids.ravel()) for k, x in buffers.items()}
+        actions = list(map(merge_leading, self.actions))
+        return Steps(observations, following, actions, merge_leading(self.rewards), infos, finals)
 
 
 def _by_environment(x: Array) -> Array:
@@ -175,7 +213,7 @@ def opaque_rows(x: Array, leading: int) -> Array:
     return x.reshape(*x.shape[:leading], size).view((np.void, size * x.itemsize))[..., 0]
 
 
-def _as_text(x: Array) -> Array:
+def as_text(x: Array) -> Array:
     """Objects as numpy's strings, unless one ends in NUL, which those would drop."""
     if x.dtype != object or any(text.endswith("\0") for text in x.flat):
         return x

@@ -35,6 +35,7 @@ class Ending(enum.IntEnum):
     """The episode ended, or the recording stopped."""
 
 
+_TERMINATED = np.int8(Ending.TERMINATED)  # which numpy compares much faster than an enum's member
 _ENDING_OF_STEP_TYPE = np.array([Ending.CUT] * 2 + [Ending.TERMINATED, Ending.TIMED_OUT], np.int8)
 
 
@@ -117,7 +118,7 @@ class RunIndex:
     @functools.cached_property
     def unknown_futures(self) -> NDArray[np.bool_]:
         """Where a run's last step is no transition: it needs a bootstrap, and has a stand-in."""
-        unknown: NDArray[np.bool_] = self.missing_finals & (self.endings != Ending.TERMINATED)
+        unknown: NDArray[np.bool_] = self.missing_finals & (self.endings != _TERMINATED)
         return unknown
 
     @functools.cached_property

@@ -112,6 +112,11 @@ class Table:
         vars(table).update({name: known[name] for name in _OF_COLUMNS if name in known})
         return table
 
+    def on(self, device: Any) -> Self:
+        """This table, told that its columns give tensors on `device`, or numpy arrays for None."""
+        vars(self).update(device=device, has_frames=self.has_frames, _widened=self._widened)
+        return self
+
     def read(self) -> dict[str, Nest]:
         """Every field of all the runs."""
         index = self.index

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from garage_batches.batches.concatenate import join_fields
 from garage_batches.batches.windows import WindowBatch, join_windows
+from garage_batches.core.arguments import fraction, positive
 from garage_batches.core.arrays import Rows, offsets_of, take_rows, to_host
 from garage_batches.core.casts import real_array
 from garage_batches.core.env_spec import EnvSpec
@@ -17,7 +18,9 @@ from garage_batches.core.nest import Nest
 from garage_batches.core.schema import contents
 from garage_batches.core.types import ArrayLike, Seed
 from garage_batches.sampling.sampler import (
+    BETA,
     B,
+    Draw,
     Fields,
     Places,
     Sampler,
@@ -58,6 +61,16 @@ class Mixture(Sampler[B]):
         self._env_spec = functools.reduce(_hull, (x._env_spec for x in self._samplers))
         self._device = next(filter(None, (x._device for x in self._samplers)), None)
         self._is_live = any(x._is_live for x in self._samplers)
+        self._num_prioritized = sum(x._num_prioritized for x in self._samplers)
+        if self._num_prioritized > 1:
+            raise ValueError(
+                "A mixture takes at most one Prioritized, whose update() then takes all of a "
+                "draw's ids. Draw from each of several by itself."
+            )
+
+    def draw(self, batch_size: int, *, beta: float = BETA) -> Draw[B]:
+        """As `sample`, with where each item came from. `beta` is for a `Prioritized` member."""
+        return self._weighted_draw(positive("batch_size", batch_size), fraction("beta", beta))
 
     def __len__(self) -> int:
         return sum(map(len, self._samplers))
@@ -97,12 +110,12 @@ class Mixture(Sampler[B]):
 
 def _joined_places(parts: list[Any]) -> Places:
     """Only items with importance weights keep their ids. `update` ignores negative ones."""
-    ids = [x.ids if x.weights is not None else ~x.ids for x in parts]
+    ids = [x.ids if x.rarities is not None else ~x.ids for x in parts]
     runs, steps = (np.concatenate([x[i] for x in parts]) for i in (0, 1))
-    if all(x.weights is None for x in parts):
+    if all(x.rarities is None for x in parts):
         return Places(runs, steps, np.concatenate([x.ids for x in parts]))
-    weights = [np.ones(len(x.ids), np.float32) if x.weights is None else x.weights for x in parts]
-    return Places(runs, steps, np.concatenate(ids), np.concatenate(weights))
+    rarities = [np.ones(len(x.ids)) if x.rarities is None else x.rarities for x in parts]
+    return Places(runs, steps, np.concatenate(ids), np.concatenate(rarities))
 
 
 def _checked(samplers: Any) -> list[Sampler[Any]]:

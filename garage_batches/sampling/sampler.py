@@ -1,7 +1,8 @@
 """What everything that draws at random shares."""
 
+import contextlib
 from collections.abc import Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
@@ -17,9 +18,17 @@ from garage_batches.core.errors import place
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.schema import trusted
-from garage_batches.core.table import Table
+from garage_batches.core.table import Table, runs_of
 from garage_batches.core.transfer import hand_over, resolve_device
 from garage_batches.core.types import ArrayLike, Device, Index, Parametrized, Seed
+from garage_batches.sampling import live
+
+if TYPE_CHECKING:
+    from garage_batches.collect.ring import Ring
+    from garage_batches.collect.ring_index import RingIndex
+
+BETA = 0.4
+"""How far importance weights undo priorities, by default."""
 
 B = TypeVar("B", covariant=True)
 Fields = dict[str, Nest]
@@ -40,12 +49,15 @@ class Seeded(Parametrized):
 
 
 class Places(NamedTuple):
-    """Where drawn items are in their source, as `Draw` has them. No `weights` stands for ones."""
+    """Where drawn items are in their source, as `Draw` has them.
+
+    If they were drawn by priority, `rarities` has the least of their chances over each one's.
+    """
 
     runs: Rows
     steps: Rows
     ids: Rows
-    weights: NDArray[np.float32] | None = None
+    rarities: NDArray[np.float64] | None = None
 
 
 @attrs.frozen(eq=False)
@@ -78,6 +90,7 @@ class Sampler(Seeded, Generic[B]):
     """Whether all items are equally likely."""
     _is_live: bool = False
     """Whether its items or their chances change as it is used, so that a copy would go stale."""
+    _num_prioritized: int = 0
 
     def __init__(self, seed: Seed, device: Device | None) -> None:
         self._rng = np.random.default_rng(seed)
@@ -121,15 +134,17 @@ class Sampler(Seeded, Generic[B]):
 
     def draw(self, batch_size: int) -> Draw[B]:
         """As `sample`, with where each item came from."""
-        count = positive("batch_size", batch_size)
-        return self._as_draw(*self._drawn_fields(self._rng, count, places=True))
+        return self._weighted_draw(positive("batch_size", batch_size), BETA)
 
-    def _as_draw(self, fields: Fields, places: Places | None) -> Draw[B]:
+    def _weighted_draw(self, count: int, beta: float) -> Draw[B]:
+        fields, places = self._drawn_fields(self._rng, count, places=True)
         assert places is not None
-        runs, steps, ids, weights = places
-        weights = np.ones(len(ids), np.float32) if weights is None else weights
+        runs, steps, ids, rarities = places
+        weights = np.ones(count, np.float32) if rarities is None else np.float32(rarities**beta)
         device = self._device or device_of_fields(fields)
-        return Draw(self._batch(fields), runs, steps, ids, to_device(weights, device))
+        return Draw(
+            self._batch(fields), runs, steps, ids, to_device(weights, device) if device else weights
+        )
 
     def __getitem__(self, key: Index) -> B:
         """Select by integer, slice, indices or mask, in the source's order. Nothing is drawn."""
@@ -152,6 +167,9 @@ class StepSampler(Sampler[B]):
     """The steps that anchor an item, as runs inside the source's."""
     _cumulative: NDArray[np.float64] | None = None
     """The running sum of the items' chances, which ends at exactly 1, or None if all are equal."""
+    _ring: "Ring"
+    """That of a live source, in place of `_anchors`."""
+    _followed: Table | None = None
 
     def _margins(self, index: RunIndex) -> tuple[Any, Any]:
         """How many of each run's first steps anchor no item, and how many of its last."""
@@ -161,22 +179,71 @@ class StepSampler(Sampler[B]):
         """The fields of the items that are anchored at these rows of these runs."""
         raise NotImplementedError
 
+    def _follow(self, table: Table) -> None:
+        """Suit the layout of a live source's columns, which is new."""
+        raise NotImplementedError
+
+    def _open(self, source: Any, purpose: str) -> Table:
+        """Take a source, and give its table. That of a live one has no runs."""
+        if not isinstance(source, live.LiveSource):
+            self._source = runs_of(source, purpose)
+            table: Table = self._source._table
+            return table
+        self._source, self._is_live = source, True
+        with source._lock:
+            self._ring = source._settled()
+            return self._ring.table
+
     def _find_anchors(self) -> None:
         index = self._source._table.index
         self._anchors = index.trimmed(*self._margins(index))
         self._anchors.locate(np.zeros(0, np.int64))  # builds its tables once, before any fork
 
     def __len__(self) -> int:
-        return self._anchors.num_steps
+        if not self._is_live:
+            return self._anchors.num_steps
+        with self._source._lock:
+            runs = self._settle().all_runs()
+        return runs.trimmed(*self._margins(runs)).num_steps
+
+    def __getitem__(self, key: Index) -> B:
+        """Select by integer, slice, indices or mask, in the source's order. Nothing is drawn."""
+        with self._source._lock if self._is_live else contextlib.nullcontext():
+            return super().__getitem__(key)
 
     def _fields(self, items: Rows) -> Fields:
-        return self._at(self._source._table, *self._anchors.locate(items))
+        if not self._is_live:
+            return self._at(self._source._table, *self._anchors.locate(items))
+        with self._source._lock:
+            return self._live_fields(live.numbered(self._settle(), self._margins, lambda _: items))
 
     def _drawn_fields(
         self, rng: np.random.Generator, count: int, *, places: bool
     ) -> tuple[Fields, Places | None]:
+        if self._is_live:
+            with self._source._lock:
+                anchors = live.drawn(self._settle(), self._margins, rng, count)
+                return self._live_fields(anchors), self._live_places(anchors) if places else None
         items = self._draw(rng, count)
         return self._placed_fields(items) if places else (self._fields(items), None)
+
+    def _settle(self) -> "RingIndex":
+        """A live source's index as it stands. The caller holds its lock."""
+        index: RingIndex = self._source._settled().index
+        return index
+
+    def _live_fields(self, anchors: live.Anchors) -> Fields:
+        if (table := self._ring.table) is not self._followed:
+            self._follow(table)
+            self._followed = table
+        return self._at(table.over(anchors.runs), anchors.owners, anchors.rows)
+
+    def _live_places(self, anchors: live.Anchors, slots: Rows | None = None) -> Places:
+        index, (runs, owners, rows) = self._ring.index, anchors
+        ids = index.ids_of(index.slots_of(rows, 1) if slots is None else slots)
+        return Places(
+            index.positions(runs.run_rows.take(owners)), rows - runs.firsts.take(owners), ids
+        )
 
     def _draw(self, rng: np.random.Generator, count: int) -> Rows:
         if self._cumulative is None:
@@ -193,6 +260,11 @@ class StepSampler(Sampler[B]):
         """Draw each item in proportion to its anchor's weight. `source` is as it was given."""
         if weights is None:
             return
+        if self._is_live:
+            raise ValueError(
+                "weights has a number for each step, but a TrajectoryBuffer's steps keep changing. "
+                "Use Prioritized, or sample from buffer.to_trajectories()."
+            )
         per_step = to_host(real_array("weights", weights))
         if isinstance(source, SegmentBatch) and per_step.shape == source.shape:
             per_step = per_step[source._flags.valids]

@@ -28,6 +28,7 @@ from garage_batches.core.schema import contents, trusted
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import RunSource, Table, runs_of
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
+from garage_batches.sampling.live import LiveSource
 from garage_batches.sampling.sampler import Fields, Places, StepSampler, shapes_of
 from garage_batches.transforms.frame_stack import FrameStack, Stacks
 
@@ -56,7 +57,8 @@ def n_step(
     next observation. Sutton and Barto (2018), "Reinforcement Learning: An Introduction", chapter 7.
     """
     sampler: TransitionSampler[ObsT, ActT, ArrayT] = object.__new__(TransitionSampler)
-    sampler._prepare(batch, n_steps, fraction("gamma", gamma), None)  # which allows an empty batch
+    source = runs_of(batch, "n_step()") if isinstance(batch, LiveSource) else batch
+    sampler._prepare(source, n_steps, fraction("gamma", gamma), None)  # which allows an empty batch
     return trusted(TimeStepBatch, sampler._env_spec, sampler._every_item())
 
 
@@ -68,8 +70,9 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     made when they are drawn, so the source is never copied.
 
     Args:
-        source: A run batch, a `Dataset`, or a segment (its valid steps, which are copied once).
-            Without `n_steps` and `frames`, also a `TimeStepBatch`.
+        source: A run batch, a `Dataset`, a `TrajectoryBuffer` (as it is at each draw), or a segment
+            (its valid steps, which are copied once). Without `n_steps` and `frames`, also a
+            `TimeStepBatch`.
         seed: An integer, or a `np.random.Generator` to draw from.
         n_steps: The most steps that a transition spans, as in `n_step`.
         gamma: The discount, which `n_steps` above 1 needs. If it is given, so are `discounts`.
@@ -84,7 +87,9 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self,
-        source: BatchBase[ObsT, ActT, ArrayT] | RunSource[ObsT, ActT, ArrayT],
+        source: BatchBase[ObsT, ActT, ArrayT]
+        | RunSource[ObsT, ActT, ArrayT]
+        | LiveSource[ObsT, ActT, ArrayT],
         *,
         seed: Seed = None,
         n_steps: int = 1,
@@ -96,7 +101,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self: "TransitionSampler[Any, Any, Tensor]",
-        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any],
+        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any] | LiveSource[Any, Any, Any],
         *,
         seed: Seed = None,
         n_steps: int = 1,
@@ -107,7 +112,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     ) -> None: ...
     def __init__(
         self,
-        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any],
+        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any] | LiveSource[Any, Any, Any],
         *,
         seed: Seed = None,
         n_steps: int = 1,
@@ -118,7 +123,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     ) -> None:
         super().__init__(seed, device)
         self._prepare(source, n_steps, gamma, frames)
-        if not len(self):
+        if not self._is_live and not len(self):
             raise ValueError("The source is empty, so there are no transitions to sample.")
         self._weigh(weights, source)
 
@@ -136,31 +141,41 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
                     "The batch has discounts already, and its transitions may span several steps, "
                     "so gamma cannot be applied to it."
                 )
-            self._source, rewards = source, source.rewards
+            self._source, rewards, device = source, source.rewards, device_of(source.rewards)
         else:
             purpose = (
                 "Stacking frames" if frames else "An n-step sum" if n_steps > 1 else "Sampling"
             )
-            self._source = runs_of(source, purpose)
-            self._find_anchors()
-            table = self._source._table
+            table = self._open(source, purpose)
             self._stacks = None if frames is None else Stacks(table, frames)
-            rewards = table.steps["rewards"]
+            rewards, device = table.steps["rewards"], table.device
             self._copied = [name for name in table.steps if name not in _computed(n_steps, frames)]
-            _report_fragments(table.index, n_steps)
-            n_steps = min(n_steps, int(table.index.lengths.max(initial=2)))
+            if self._is_live:
+                n_steps = min(n_steps, source.capacity)
+            else:
+                self._find_anchors()
+                _report_fragments(table.index, n_steps)
+                n_steps = min(n_steps, int(table.index.lengths.max(initial=2)))
         self._env_spec, self._n_steps = (self._stacks or source).env_spec, n_steps
+        self._gamma = None if gamma is None else fraction("gamma", gamma)
+        self._prepare_sums(rewards, device)
+
+    def _follow(self, table: Table) -> None:
+        self._prepare_sums(table.steps["rewards"], table.device)
+
+    def _prepare_sums(self, rewards: Array, device: Any) -> None:
         dtype = numpy_dtype(rewards.dtype)
         self._dtype = np.dtype("f8" if dtype.kind == "f" and dtype.itemsize > 4 else "f4")
-        self._gamma = None if gamma is None else fraction("gamma", gamma)
         if self._gamma is not None:
-            powers = (self._gamma ** np.arange(n_steps + 1)).astype(self._dtype)
-            self._powers = to_device(powers, device_of(rewards))
+            powers = (self._gamma ** np.arange(self._n_steps + 1)).astype(self._dtype)
+            self._powers = to_device(powers, device)
             # Rewards that count for nothing are left out, because 0 * inf is NaN.
             self._offsets = np.flatnonzero(powers[:-1])
 
     def _margins(self, index: RunIndex) -> tuple[Any, Any]:
-        return 0, index.unknown_futures
+        # Only a live source has runs that begin in mid-episode, with no frames before them.
+        heads = self._stacks.lookback_steps(index) if self._stacks and self._is_live else 0
+        return heads, index.unknown_futures
 
     def __len__(self) -> int:
         return len(self._source) if self._unordered else super().__len__()
@@ -216,11 +231,14 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         return fields
 
     def _window_sums(self, table: Table, rows: Rows, lasts: Rows) -> Array:
-        powers, sums = self._powers[: len(self._offsets)], []
+        offsets = self._offsets
+        if self._is_live and len(offsets) > _LONG_SUM:  # which no run may come near
+            offsets = offsets[: (lasts - rows).max(initial=0) + 1]
+        powers, sums = self._powers[: len(offsets)], []
         size = max(1, _BLOCK // len(powers))
         for start in range(0, len(rows) or 1, size):
             block = slice(start, start + size), None
-            positions = rows[block] + self._offsets
+            positions = rows[block] + offsets
             rewards = take(table.steps["rewards"], np.minimum(positions, lasts[block]))
             rewards, inside = astype(rewards, self._dtype), positions <= lasts[block]
             rewards = library(rewards).where(to_device(inside, table.device), rewards, 0)

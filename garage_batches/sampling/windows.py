@@ -12,11 +12,12 @@ from garage_batches.batches.windows import WindowBatch
 from garage_batches.core.arguments import choose, is_integer, positive
 from garage_batches.core.arrays import Array, Rows, is_tensor, take_fields, to_device, to_host
 from garage_batches.core.errors import DataWarning, KeyPath, place, warn
-from garage_batches.core.nest import Nest, leaves, map_with_paths, member
+from garage_batches.core.nest import MAX_DEPTH, Nest, leaves, map_with_paths, member
 from garage_batches.core.run_index import RunIndex, Window
 from garage_batches.core.schema import schema
-from garage_batches.core.table import RunSource, Table, overwrite, runs_of
+from garage_batches.core.table import RunSource, Table, overwrite
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
+from garage_batches.sampling.live import LiveSource
 from garage_batches.sampling.sampler import Fields, StepSampler, shapes_of
 
 MAX_OFFSET = 1_000_000
@@ -35,7 +36,8 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     whatever the length of its run.
 
     Args:
-        source: A run batch, a `Dataset`, or a segment (its valid steps, which are copied once).
+        source: A run batch, a `Dataset`, a `TrajectoryBuffer` (as it is at each draw), or a segment
+            (its valid steps, which are copied once).
         length: Gather every field at the anchor and the `length - 1` steps after it.
         offsets: In place of `length`, the steps to gather for each field by name, counted from
             the anchor: `{"observations": [-1, 0], "actions": range(16)}`. For a Dict or infos,
@@ -55,7 +57,9 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self,
-        source: RunSource[ObsT, ActT, ArrayT] | SegmentBatch[ObsT, ActT, ArrayT],
+        source: RunSource[ObsT, ActT, ArrayT]
+        | SegmentBatch[ObsT, ActT, ArrayT]
+        | LiveSource[ObsT, ActT, ArrayT],
         length: int | None = None,
         *,
         offsets: Mapping[str, Offsets] | None = None,
@@ -68,7 +72,7 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self: "WindowSampler[Any, Any, Tensor]",
-        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any],
+        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any] | LiveSource[Any, Any, Any],
         length: int | None = None,
         *,
         offsets: Mapping[str, Offsets] | None = None,
@@ -80,7 +84,7 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     ) -> None: ...
     def __init__(
         self,
-        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any],
+        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any] | LiveSource[Any, Any, Any],
         length: int | None = None,
         *,
         offsets: Mapping[str, Offsets] | None = None,
@@ -92,15 +96,14 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     ) -> None:
         super().__init__(seed, device)
         choose("padding", padding, None, "zero", "repeat")
-        self._source = runs_of(source, "WindowSampler")
-        table = self._source._table
+        table = self._open(source, "WindowSampler")
         self._env_spec, self._padding = table.env_spec, padding
-        self._offsets = _offsets(length, offsets, table)
+        self._offsets = _offsets(length, offsets, table, any_infos=self._is_live)
         groups: dict[bytes, tuple[Rows, list[KeyPath]]] = {}
         for path, steps in leaves(self._offsets):
             groups.setdefault(steps.tobytes(), (steps, []))[1].append(path)
         self._groups = list(groups.values())
-        if not table.index.num_steps:
+        if not (self._is_live or table.index.num_steps):
             raise ValueError("The source is empty, so there are no windows to sample.")
         reach = np.concatenate([[0], *(steps for steps, _ in self._groups)])
         before, after = _most_padding(padding, max_padding)
@@ -108,9 +111,13 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
             max(-int(reach.min()) - before, 0),
             max(int(reach.max()) - after, 0),
         )
-        _report_short_runs(table.index.lengths, self._back + self._ahead + 1, padding)
-        self._find_anchors()
+        if not self._is_live:
+            _report_short_runs(table.index.lengths, self._back + self._ahead + 1, padding)
+            self._find_anchors()
         self._weigh(weights, source)
+
+    def _follow(self, table: Table) -> None:
+        _offsets(None, self._offsets, table)  # refuses the keys of infos that have not come
 
     def _margins(self, index: RunIndex) -> tuple[Any, Any]:
         return self._back, self._ahead
@@ -183,8 +190,8 @@ def _observation_reads(
     return reads
 
 
-def _offsets(length: Any, offsets: Any, table: Table) -> dict[str, Nest]:
-    """The steps to gather, by field and then perhaps by key."""
+def _offsets(length: Any, offsets: Any, table: Table, any_infos: bool = False) -> dict[str, Nest]:
+    """The steps to gather, by field and perhaps by key. With `any_infos`, those may yet come."""
     if (length is None) == (offsets is None):
         raise ValueError("WindowSampler takes either length or offsets, and not both.")
     if length is not None:
@@ -202,6 +209,8 @@ def _offsets(length: Any, offsets: Any, table: Table) -> dict[str, Nest]:
     def by_key(given: Any, available: Nest, path: KeyPath) -> Nest:
         if not isinstance(given, Mapping):
             return _steps(place("offsets", path), given)
+        if any_infos and str(path[0]).endswith("infos") and len(path) <= MAX_DEPTH:
+            available = dict.fromkeys(given)
         keys = list(available) if isinstance(available, dict) else []
         if not given or not set(given) <= set(keys):
             odd = [key for key in given if key not in keys]

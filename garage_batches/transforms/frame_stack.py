@@ -26,6 +26,7 @@ from garage_batches.core.casts import copy_to_numpy
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.layout import RowType, union
 from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.run_index import RunIndex
 from garage_batches.core.schema import Field, contents, trusted
 from garage_batches.core.spaces import leaf_specs
 from garage_batches.core.table import Table, overwrite
@@ -235,6 +236,11 @@ class Stacks:
                 "from_reset",
                 row=run,
             )
+
+    def lookback_steps(self, index: RunIndex) -> Rows:
+        """How many of each run's first steps have stacks that need frames from before it."""
+        steps: Rows = ~index.from_reset * (self._frames.size - 1)
+        return steps
 
     def at(self, table: Table, runs: NDArray[Any], rows: Rows) -> Nest:
         """The stacks that end at these rows. One past a run's last is its final observation."""

@@ -1,0 +1,340 @@
+"""Where the runs lie in a ring of observations. All of it is on the host.
+
+A *slot* holds one observation and, unless a run begins there, the step that led to it. Slots are
+filled in the order that steps come, whatever their environment, so all share the capacity. A
+slot's *id* counts the slots filled before it, and names that step for good.
+
+A *lane* is one environment's observations. They have consecutive *rows* that only grow, so a run
+is a range of rows as in any table, and the step at a row is in the slot of the row after it.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.collect.autoreset import Mask
+from garage_batches.core.arrays import Rows, grown, nonzero, offsets_of, ranges
+from garage_batches.core.run_index import Ending, RunIndex, endings_of
+from garage_batches.core.step_type import TERMINAL
+
+LANE_BITS = 40
+"""A row is its lane shifted by so many bits, plus a count from 1."""
+
+# A run's record: the rows of its first and final observations, how many runs its lane had before
+# it, its `Ending`, and two flags of a `RunIndex`.
+FIRST, FINAL, NUMBER, ENDING, FROM_RESET, MISSING = range(6)
+# For each lane: its oldest row, its next row, its number of runs, and its open run's record or -1.
+OLDEST, NEXT, RUNS, OPEN = range(4)
+# For each slot: its row, and its run's record.
+ROW, RECORD = range(2)
+
+Writes = list[tuple[Any, Any, Any]]
+"""Assignments `array[where] = values`. Making them twice does no harm."""
+
+
+class Calls(NamedTuple):
+    """What the index must know of T calls of N lanes. The arrays are [T, N].
+
+    Attributes:
+        lanes: Which lanes.
+        valids: True where there is a step.
+        step_types: Their types.
+        from_reset: True where a step is taken from a reset.
+        joins: [N], whether each lane may go on with its open run.
+        whole: For runs that are not to be continued, their index.
+    """
+
+    lanes: slice
+    valids: Mask
+    step_types: NDArray[np.int8]
+    from_reset: Mask
+    joins: Mask | bool
+    whole: RunIndex | None = None
+
+
+class Placement(NamedTuple):
+    """Where calls go, less what is too much for the ring to hold.
+
+    Attributes:
+        sources: For each slot to fill, the row-major position of its step among the calls.
+        beginnings: The positions in `sources` where a run begins, with that step's observation.
+        ends: The positions in `sources` of the steps that end an episode.
+        records: The record of each new run.
+        writes: The changes to the index's arrays.
+        state: Its new `total`, `lanes` and spare records.
+    """
+
+    sources: Rows
+    beginnings: Rows
+    ends: Rows
+    records: Rows
+    writes: Writes
+    state: tuple[int, Rows, Rows]
+
+
+class _RowMap:
+    """The slot of each row. Each lane has a ring of its own here, whose size is its mask plus 1."""
+
+    def __init__(self, sizes: Rows, rows: Rows, filled: int) -> None:
+        self.masks: Rows = 2 ** np.ceil(np.log2(sizes * 1.2 + 8)).astype(np.int64) - 1
+        self._starts = offsets_of(
+            self.masks + 17
+        )  # powers of two apart, they would share a cache set
+        self.slots = np.zeros(self._starts[-1], np.min_scalar_type(-len(rows)))
+        self.slots[self.places(rows[:filled])] = np.arange(filled)
+
+    def places(self, rows: Rows) -> Rows:
+        lanes = rows >> LANE_BITS
+        places: Rows = rows & self.masks.take(lanes)
+        places += self._starts.take(lanes)
+        return places
+
+
+class RingIndex:
+    """The runs in `capacity` slots.
+
+    Attributes:
+        total: How many slots have been filled, and so the next id.
+        lanes: [4, lanes], by `OLDEST` and so on.
+        slots: [capacity, 2], by `ROW` and `RECORD`.
+        records: [at least the runs held, 6], by `FIRST` and so on. They are reused.
+    """
+
+    def __init__(self, capacity: int, num_lanes: int) -> None:
+        self.capacity, self.total = capacity, 0
+        self.lanes = np.zeros((4, num_lanes), np.int64)
+        self.lanes[OLDEST] = self.lanes[NEXT] = (np.arange(num_lanes) << LANE_BITS) + 1
+        self.lanes[OPEN] = -1
+        self.slots = np.zeros((capacity, 2), np.int64)
+        self.records = np.zeros((0, 6), np.int64)
+        self._spare = np.zeros(0, np.int64)
+        self._shifts = 0, self._spare  # at that total, each lane's positions less its numbers
+        self._map_rows(np.full(num_lanes, capacity // num_lanes))
+
+    @property
+    def filled(self) -> int:
+        """The number of slots in use, which are the first."""
+        return min(self.total, self.capacity)
+
+    def _map_rows(self, sizes: Rows) -> None:
+        """Make the map anew, with room for so many rows in each lane. One lane needs none."""
+        self._map = _RowMap(sizes, self.slots[:, ROW], self.filled) if len(sizes) > 1 else None
+
+    def check_and_map(self) -> None:
+        """Make the map for arrays that were read from a file, or raise a ValueError."""
+        oldest, following, counts, opened = self.lanes
+        rows, records = self.slots[: self.filled].T
+        order, sizes = rows.argsort(), following - oldest
+        sound = (
+            (sizes >= 0).all()
+            and sum(sizes.tolist()) == self.filled
+            and np.array_equal(oldest >> LANE_BITS, np.arange(len(oldest)))
+            and np.array_equal(rows[order], ranges(oldest, following))
+            and (len(sizes) > 1 or np.array_equal(rows, self.ids_of(np.arange(len(rows))) + 1))
+            and np.array_equal(np.unique(records), np.arange(len(self.records)))
+        )
+        if sound:  # the runs must also follow one another, and end with their lanes
+            firsts, finals, numbers, endings, *_ = self.records[self.records[:, FINAL].argsort()].T
+            lanes = finals >> LANE_BITS
+            held = np.maximum(firsts, oldest[lanes])
+            later = lanes.searchsorted(lanes, "right") - np.arange(len(lanes))
+            sound = (
+                np.array_equal(
+                    self.records[records[order], FINAL], finals.repeat(finals - held + 1)
+                )
+                and np.array_equal(rows[order], ranges(held, finals + 1))
+                and np.array_equal(numbers, counts[lanes] - later)
+                and np.array_equal(firsts >> LANE_BITS, lanes)
+                and ((endings >= Ending.CUT) & (endings <= Ending.TIMED_OUT)).all()
+                and (self.records[opened[opened >= 0], FINAL] == following[opened >= 0] - 1).all()
+            )
+        if not sound:
+            raise ValueError("its runs do not fit its slots")
+        self._map_rows(np.maximum(sizes, self.capacity // len(sizes)))
+
+    def slots_of(self, rows: Rows, shift: int = 0) -> Rows:
+        """The slot of each of these rows plus `shift`, all of which are held."""
+        if self._map is None:  # a row is then 1 more than its id
+            ids = rows if shift == 1 else rows + (shift - 1)
+            return ids if self.total <= self.capacity else ids % self.capacity
+        return self._map.slots.take(self._map.places(rows + shift if shift else rows))
+
+    def ids_of(self, slots: Rows) -> Rows:
+        """The id of what each of these slots holds."""
+        return self.total - 1 - (self.total - 1 - slots.astype(np.int64)) % self.capacity
+
+    def holds(self, ids: Rows) -> Mask:
+        """Whether the step of each id is still held, with the observation it was taken from."""
+        rows = self.slots.take(ids % self.capacity, 0)[:, ROW]
+        in_ring = ids >= self.total - self.filled
+        held: Mask = in_ring & (rows > self._oldest(rows))
+        return held
+
+    def runs(self, records: Rows) -> RunIndex:
+        """What is held of these runs, which may be no step. Their run rows are their records."""
+        entries = self.records.take(records, 0)
+        firsts = entries[:, FIRST]
+        held = np.maximum(firsts, self._oldest(firsts))
+        flags = entries[:, FROM_RESET] > held - firsts, entries[:, MISSING].astype(bool)
+        endings = entries[:, ENDING].astype(np.int8)
+        return RunIndex(held, entries[:, FINAL] - held, records, endings, *flags)
+
+    def _oldest(self, rows: Rows) -> Any:
+        """The oldest row that is held of each of these rows' lanes."""
+        return self.lanes[OLDEST].take(rows >> LANE_BITS) if self._map else self.lanes[OLDEST, 0]
+
+    def runs_at(self, slots: Rows) -> tuple[RunIndex, Rows]:
+        """A run for each slot, and the row of its step: outside the run, if it has none."""
+        entries = self.slots.take(slots, 0)
+        return self.runs(entries[:, RECORD].copy()), entries[:, ROW] - 1
+
+    def all_runs(self) -> RunIndex:
+        """Every run of which a step is held, by lane and then by age."""
+        finals = self.records[:, FINAL]
+        held = nonzero(finals > self._oldest(finals))
+        return self.runs(held[finals[held].argsort()])
+
+    def are_open(self, runs: RunIndex) -> Mask:
+        """Whether each of these runs may yet grow."""
+        are_open: Mask = self.lanes[OPEN].take(runs.firsts >> LANE_BITS) == runs.run_rows
+        return are_open
+
+    def positions(self, records: Rows) -> Rows:
+        """Where these runs are in `all_runs`, at a cost that does not depend on their number."""
+        if self._shifts[0] != self.total:
+            gone, spent = self._runs_gone()
+            self._shifts = self.total, (self.lanes[RUNS] - gone - spent).cumsum() - self.lanes[RUNS]
+        entries = self.records.take(records, 0)
+        positions: Rows = entries[:, NUMBER] + self._shifts[1].take(entries[:, FIRST] >> LANE_BITS)
+        return positions
+
+    @property
+    def num_steps(self) -> int:
+        """The number of steps held: one less than the observations, for each run that has any."""
+        return self.filled - int((self.lanes[RUNS] - self._runs_gone()[0]).sum())
+
+    def _runs_gone(self) -> tuple[Rows, Mask]:
+        """For each lane, how many runs are gone, and whether the next has only its final row."""
+        oldest, gone = self.lanes[OLDEST], self.lanes[RUNS].copy()
+        spent, lanes = np.zeros(len(gone), bool), nonzero(oldest < self.lanes[NEXT])
+        records = self.records[self.slots[self.slots_of(oldest[lanes]), RECORD]]
+        gone[lanes], spent[lanes] = records[:, NUMBER], records[:, FINAL] == oldest[lanes]
+        return gone, spent
+
+    def place(self, calls: Calls) -> Placement:
+        """Work out where the calls go. What the index says does not change until `apply`."""
+        lanes, valids = self.lanes.copy(), calls.valids
+        own = lanes[:, calls.lanes]
+        own[OPEN] = np.where(calls.joins, own[OPEN], -1)
+        begins = calls.from_reset.copy()
+        begins[0] |= own[OPEN] < 0
+        if calls.whole:
+            begins[calls.whole.firsts] = True
+        begins &= valids
+        sizes = np.add(valids, begins, dtype=np.int64)  # a run's first step takes two slots
+        sources = np.arange(sizes.size).repeat(sizes.ravel())
+        sizes[0] += own[NEXT] - 1
+        reached = _accumulated(np.add, sizes)  # the row of each call's next observation
+        rows, own[NEXT] = reached.take(sources), reached[-1] + 1
+        firsts, ends = nonzero(begins), nonzero(calls.step_types >= TERMINAL)
+        beginnings = sources.searchsorted(firsts)
+        rows[beginnings] -= 1
+
+        new, spare = self._spare_records(len(firsts))
+        writes: Writes = []
+        if len(new):
+            writes.append((self.records, new, _new_records(calls, own, firsts, rows[beginnings])))
+        records = np.concatenate((own[OPEN], new))
+        runs = np.zeros(begins.shape, np.int64)  # each call's, as a position in `records`
+        runs[0] = np.arange(own.shape[1])
+        runs.put(firsts, np.arange(own.shape[1], len(records)))
+        runs = _accumulated(np.maximum, runs)
+        owners = records.take(runs.take(sources))
+        writes.append((self.records[:, FINAL], owners, rows))  # the last of each run's stays
+        if len(ends):
+            endings = endings_of(calls.step_types.ravel().take(ends))
+            writes.append((self.records[:, ENDING], records[runs.take(ends)], endings))
+            records[runs.take(ends)] = -1
+            ends = sources.searchsorted(ends, "right") - 1
+        own[OPEN] = -1 if calls.whole else records.take(runs[-1])
+
+        total, excess = self.total + len(rows), max(len(rows) - self.capacity, 0)
+        self._overwrite(lanes, total, rows[:excess])
+        if excess:
+            rows, owners, sources = rows[excess:], owners[excess:], sources[excess:]
+            beginnings, ends = (x[x >= excess] - excess for x in (beginnings, ends))
+        for slots, part in self.spans(total - len(rows), total):
+            writes += (
+                (self.slots, (slots, ROW), rows[part]),
+                (self.slots, (slots, RECORD), owners[part]),
+            )
+            if self._map:
+                places = self._map.places(rows[part])
+                writes.append((self._map.slots, places, np.arange(slots.start, slots.stop)))
+        return Placement(sources, beginnings, ends, new, writes, (total, lanes, spare))
+
+    def _overwrite(self, lanes: Rows, total: int, never_held: Rows) -> None:
+        """Move on the `lanes` past the rows that are lost when `total` slots have been filled."""
+        start, stop = self.total - self.filled, min(total - self.capacity, self.total)
+        if total > self.capacity:
+            old = [self.slots[slots, ROW] for slots, _ in self.spans(start, stop)]
+            lost = np.concatenate([*old, never_held]) >> LANE_BITS
+            lanes[OLDEST] += np.bincount(lost, minlength=lanes.shape[1])
+            lanes[OPEN][lanes[OLDEST] == lanes[NEXT]] = -1
+        sizes = lanes[NEXT] - lanes[OLDEST]
+        if self._map and np.count_nonzero(sizes > self._map.masks):
+            self._map_rows(np.maximum(sizes, self.lanes[NEXT] - self.lanes[OLDEST]))
+
+    def _spare_records(self, count: int) -> tuple[Rows, Rows]:
+        """So many records that no slot refers to, and the others."""
+        if count > len(self._spare):
+            finals = self.records[:, FINAL]
+            spare = nonzero(finals < self._oldest(finals))
+            # With a third of them spare, the next search is as far off as this one is long.
+            size = max(len(finals), 3 * (len(finals) - len(spare) + count) // 2 + 16)
+            spare = np.concatenate((spare, np.arange(len(finals), size)))
+            self.records, self._spare = grown(self.records, size), spare
+        return self._spare[:count], self._spare[count:]
+
+    def spans(self, start: int, stop: int) -> list[tuple[slice, slice]]:
+        """The slots of a range of ids as one or two slices, each with its part of that range."""
+        slot, count = start % self.capacity, stop - start
+        if (room := self.capacity - slot) >= count:
+            return [(slice(slot, slot + count), slice(None))]
+        return [
+            (slice(slot, slot + room), slice(room)),
+            (slice(0, count - room), slice(room, None)),
+        ]
+
+    def apply(self, placement: Placement) -> None:
+        """Take in the calls. It may be done again, after an interrupt."""
+        for array, where, values in placement.writes:
+            array[where] = values
+        self.total, self.lanes, self._spare = placement.state
+
+
+def _new_records(calls: Calls, own: Rows, firsts: Rows, rows: Rows) -> Rows:
+    """Those of the runs that begin at these calls and rows. The lanes `own` count them."""
+    records, lanes, order = (
+        np.zeros((len(rows), 6), np.int64),
+        firsts % own.shape[1],
+        rows.argsort(),
+    )
+    in_order = lanes[order]
+    records[order, NUMBER] = (
+        own[RUNS, in_order] + np.arange(len(rows)) - in_order.searchsorted(in_order)
+    )
+    records[:, FIRST], records[:, FROM_RESET] = rows, calls.from_reset.take(firsts)
+    records[:, MISSING] = calls.whole.missing_finals if calls.whole else False
+    own[RUNS] += np.bincount(lanes, minlength=own.shape[1])
+    return records
+
+
+def _accumulated(combine: np.ufunc, x: Rows) -> Rows:
+    """`combine.accumulate(x)` in place. numpy's own is slow on a few long rows."""
+    if len(x) * 8 > x.shape[1] and len(x) > 1:
+        return combine.accumulate(x, 0, out=x)
+    for t in range(1, len(x)):
+        combine(x[t], x[t - 1], out=x[t])
+    return x

@@ -1,0 +1,326 @@
+"""A replay buffer that knows its episodes."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from numpy.typing import NDArray
+
+from garage_batches.batches.runs import RunBatch, TrajectoryBatch
+from garage_batches.batches.segments import SegmentBatch
+from garage_batches.collect.autoreset import Autoreset, Mask
+from garage_batches.collect.policy import check_info
+from garage_batches.collect.ring import Ring
+from garage_batches.collect.ring_index import Calls
+from garage_batches.collect.step_buffer import StepBuffer, ordinary_tensors
+from garage_batches.collect.step_storage import Steps, StepStorage
+from garage_batches.core.arguments import positive, type_of
+from garage_batches.core.arrays import (
+    Array,
+    astype,
+    numpy_dtype,
+    put,
+    take,
+    to_device,
+    to_host,
+    widest_float,
+)
+from garage_batches.core.casts import holds
+from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
+from garage_batches.core.equality import spec_difference
+from garage_batches.core.errors import BatchError, DataWarning, warn
+from garage_batches.core.nest import EMPTY, leaves, map_leaves
+from garage_batches.core.schema import trusted
+from garage_batches.core.step_type import TERMINAL
+from garage_batches.core.table import RunSource
+from garage_batches.core.transfer import resolve_device
+from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, NestLike, ObsT, Tensor
+from garage_batches.sampling.live import LiveSource
+
+if TYPE_CHECKING:
+    from garage_batches.store.codecs import Compression
+    from garage_batches.store.system import PathLike
+
+MAX_CAPACITY = 1 << 36
+MAX_ENVS = 1 << 22
+
+# Calls wait until they take about this many bytes, are this many, or are to be read. Moving them to
+# the ring together costs little more than moving one.
+_WAITING_BYTES, _WAITING_CALLS = 1 << 20, 256
+
+
+class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
+    """The latest steps of some environments, in their runs: a source for the samplers.
+
+    Each observation is stored once, and the oldest make way. Values are checked and copied as in
+    `SegmentBuilder`, in the spaces' dtypes. A call that is refused or interrupted goes in whole or
+    not at all. One thread may add while others sample.
+
+    Args:
+        env_spec: The spec of one environment.
+        capacity: The most observations to hold, over all environments. T steps of a run take T + 1.
+        num_envs: N, or None for one environment whose values have no batch axis.
+        autoreset_mode: As in `SegmentBuilder`. A single environment is by default reset by hand.
+        device: Where to keep the steps, as tensors. By default, in numpy.
+        compression: For the frames of a buffer in numpy, as in `save`.
+    """
+
+    @overload
+    def __init__(
+        self: "TrajectoryBuffer[SpecObsT, SpecActT, NDArray[Any]]",
+        env_spec: EnvSpec[SpecObsT, SpecActT],
+        capacity: int,
+        *,
+        num_envs: int | None = None,
+        autoreset_mode: AutoresetMode | str | None = None,
+        device: None = None,
+        compression: "Compression" = None,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "TrajectoryBuffer[Any, Any, Tensor]",
+        env_spec: EnvSpec[Any, Any],
+        capacity: int,
+        *,
+        num_envs: int | None = None,
+        autoreset_mode: AutoresetMode | str | None = None,
+        device: Device,
+        compression: None = None,
+    ) -> None: ...
+    def __init__(
+        self,
+        env_spec: EnvSpec[Any, Any],
+        capacity: int,
+        *,
+        num_envs: int | None = None,
+        autoreset_mode: AutoresetMode | str | None = None,
+        device: Device | None = None,
+        compression: "Compression" = None,
+    ) -> None:
+        from garage_batches.store.codecs import codecs_for  # the store lies above this package
+
+        envs = 1 if num_envs is None else positive("num_envs", num_envs)
+        if envs > MAX_ENVS:
+            raise ValueError(f"num_envs is {envs:,}, but the limit is {MAX_ENVS:,}.")
+        if not 2 * envs <= positive("capacity", capacity) <= MAX_CAPACITY:
+            raise ValueError(
+                f"capacity is {capacity:,}, but must be from {2 * envs:,} to {MAX_CAPACITY:,}. It "
+                "counts the observations of all environments, and one step takes two."
+            )
+        if device is not None and compression is not None:
+            raise ValueError(
+                "Compressed frames are kept on the host. Give the device to the sampler instead."
+            )
+        if num_envs is None and autoreset_mode is None:
+            autoreset_mode = AutoresetMode.DISABLED
+        autoreset = Autoreset(envs, autoreset_mode)
+        autoreset.single = num_envs is None
+        self._device = None if device is None else resolve_device(device)
+        with ordinary_tensors(self._device):
+            steps = self._steps = StepBuffer(env_spec, autoreset, np.float32, self._device)
+            codecs = [codec for _, codec in leaves(codecs_for(compression, env_spec))]
+            room = _WAITING_BYTES // (8 if any(codecs) else 1) // steps.call_bytes
+            steps.storage = steps.next_storage(min(max(room, 1), _WAITING_CALLS))
+            # Whole runs have a lane of their own, unless they can follow a lone environment's.
+            self._ring = Ring(steps.fields, int(capacity), envs + (envs > 1), codecs)
+        self._joins: Mask = np.ones(envs, bool)  # where the open run is the one that `add` is in
+        self._lock = threading.RLock()
+
+    @property
+    def env_spec(self) -> EnvSpec[ObsT, ActT]:
+        """The spec of what it holds."""
+        return self._steps.fields.env_spec
+
+    @property
+    def capacity(self) -> int:
+        """The most observations that it holds."""
+        return self._ring.index.capacity
+
+    @property
+    def num_steps(self) -> int:
+        """The number of steps held."""
+        with self._lock:
+            return self._settled().index.num_steps
+
+    def start(self, observations: NestLike, *, mask: ArrayLike | None = None) -> None:
+        """Take the observations that `env.reset` returned. A run in mid-episode is cut.
+
+        After `env.reset(options={"reset_mask": mask})`, pass that `mask`.
+        """
+        with self._lock, ordinary_tensors(self._device):
+            if self._ring.unfinished or self._steps.cut_by(mask).any():
+                self._settled()
+            self._steps.reset(observations, mask)
+
+    def add(
+        self,
+        actions: NestLike,
+        observations: NestLike,
+        rewards: ArrayLike,
+        terminated: ArrayLike,
+        truncated: ArrayLike | None,
+        infos: Mapping[Any, object] | Sequence[Mapping[Any, object]] | None = None,
+        *,
+        agent_infos: Mapping[str, object] | None = None,
+    ) -> None:
+        """Take one call of `env.step`: its actions, then what it returned, as `SegmentBuilder`."""
+        check_info(agent_infos)
+        with self._lock:
+            steps = self._steps
+            if steps.storage.filled == steps.storage.length:
+                self._settled()
+            steps.add(actions, (observations, rewards, terminated, truncated, infos), agent_infos)
+
+    def extend(self, batch: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any]) -> None:
+        """Copy in a run batch, a `Dataset` (shard by shard), or a segment of its environments.
+
+        A segment's row continues its environment's open run if it does not begin at a reset, and
+        its first observation is that run's last. Otherwise the open run is cut. Rewards are kept
+        in float32, until some come in float64.
+        """
+        if not isinstance(batch, (RunSource, SegmentBatch)):
+            why = ", whose steps have no order: see ReplayBuffer" * hasattr(batch, "discounts")
+            raise TypeError(f"extend() needs runs or a segment, but got a {type_of(batch)}{why}.")
+        source: Any = batch
+        if difference := spec_difference(self.env_spec, source.env_spec):
+            message = f"The buffer and the batch have different specs: {difference}."
+            raise BatchError(message, "env_spec")
+        for part in (
+            [source] if isinstance(source, (RunBatch, SegmentBatch)) else source.iter_shards()
+        ):
+            with self._lock, ordinary_tensors(self._device):
+                self._settled()
+                try:
+                    if isinstance(part, RunBatch):
+                        self._add_runs(part)
+                    else:
+                        self._add_segment(part)
+                finally:
+                    self._ring.finish()  # now, before the caller can change the batch's tensors
+
+    def _add_runs(self, batch: RunBatch[Any, Any, Any]) -> None:
+        if not len(batch):
+            return
+        index, runs = batch._table.index, batch[:]  # a view, on which to derive next observations
+        valids, from_reset = np.ones((index.num_steps, 1), bool), np.zeros(index.num_steps, bool)
+        from_reset[index.firsts] = index.from_reset
+        step_types = to_host(runs.step_types).astype(np.int8)[:, None]
+        calls = Calls(slice(-1, None), valids, step_types, from_reset[:, None], False, index)
+        steps = self._stored(runs)
+        self._ring.unfinished = self._ring.prepare(calls, steps, runs.episode_infos_by_episode)
+
+    def _add_segment(self, segment: SegmentBatch[Any, Any, Any]) -> None:
+        steps, envs = self._steps, self._steps.fields.num_envs
+        if len(segment) != envs:
+            raise BatchError(
+                f"The segment has {len(segment)} environments, but the buffer has {envs}. Make it "
+                f"with num_envs={len(segment)}, or pass segment.to_trajectories(), whose runs are "
+                "cut where the segment ends."
+            )
+        step_types, valids, from_reset = segment._flags
+        first, last = (
+            steps.observations.cast(map_leaves(lambda x, t=t: x[:, t], segment.observations))
+            for t in (0, -1)
+        )
+        change = None
+        if valids.any():
+            joins = self._ring.ends_with(first) & ~from_reset
+            starts = to_host(segment.episode_starts)
+            calls = Calls(slice(envs), valids.T, step_types.T.astype(np.int8), starts.T, joins)
+            in_time_order = np.maximum(valids.cumsum() - 1, 0).reshape(envs, -1).T.ravel()
+            change = self._ring.prepare(calls, self._stored(segment.to_time_steps()[in_time_order]))
+        # `add` goes on from the segment's end, in the environments whose own steps these are.
+        own = self._equal(first, steps.storage.latest()) | (not steps.started)
+        ended, autoreset = step_types[:, -1] >= TERMINAL, steps.autoreset
+        pending = ended & self._equal(last, steps.observations.cast(segment.last_observations))
+        pending &= autoreset.mode is not AutoresetMode.SAME_STEP
+        fresh = np.where(own, (ended & ~pending) | ~valids[:, -1], autoreset.fresh)
+        pending = autoreset.or_nobody(np.where(own, pending, autoreset.pending))
+        storage = StepStorage(steps.fields, steps.storage.length, fresh, steps.storage)
+        for latest, x in zip(storage.latest(), last, strict=True):
+            put(latest, own.nonzero()[0], take(x, own.nonzero()[0]))
+        ring, state = self._ring, (change, own, storage, True, pending, fresh)
+        a, s = autoreset, steps  # one statement, so that Ctrl-C cannot come between its parts
+        ring.unfinished, self._joins, s.storage, s.started, a.pending, a.fresh = state
+
+    def _equal(self, observations: list[Array], others: list[Array]) -> Mask:
+        equal = self._steps.observations.equal_rows(observations, others)
+        return np.all([np.ones_like(self._joins), *map(to_host, equal)], 0)  # type: ignore[no-any-return]
+
+    def _stored(self, batch: Any) -> Steps:
+        """A flat batch's steps in the buffer's dtypes, and on its device."""
+        rewards, steps = batch.rewards, self._steps
+        wide = numpy_dtype(rewards.dtype) == np.float64 or not holds(np.dtype(np.float32), rewards)
+        dtype = np.dtype(widest_float(self._device) if wide else np.float32)
+        if not holds(dtype, rewards):
+            warn(f"rewards has values that {dtype} cannot hold, so they are rounded.", DataWarning)
+        return Steps(
+            steps.observations.cast(batch.observations),
+            steps.observations.cast(batch.next_observations),
+            steps.actions.cast(batch.actions),
+            to_device(astype(rewards, dtype), self._device),
+            {"env_infos": batch.env_infos, "agent_infos": batch.agent_infos},
+        )
+
+    def _settled(self) -> Ring:
+        ring, steps = self._ring, self._steps
+        if ring.unfinished or steps.storage.filled:
+            with ordinary_tensors(self._device):
+                ring.finish()
+                if (storage := steps.storage).filled:
+                    calls = Calls(slice(len(self._joins)), *storage.flags(), self._joins)
+                    change = ring.prepare(calls, storage.to_steps(calls.valids), EMPTY)
+                    state = change, steps.next_storage(storage.length), self._joins | True
+                    ring.unfinished, steps.storage, self._joins = state
+                    ring.finish()
+        return ring
+
+    def to_trajectories(self) -> TrajectoryBatch[ObsT, ActT, ArrayT]:
+        """A copy of what is held, by environment and then by age. An open run is cut.
+
+        A run whose beginning was overwritten does not begin at a reset. With several environments,
+        the runs that `extend` was given whole come last.
+        """
+        with self._lock:
+            ring = self._settled()
+            fields = ring.table.over(ring.index.all_runs()).read()
+        for name in ("lengths", "from_reset"):
+            fields[name] = to_device(fields[name], self._device)
+        return trusted(TrajectoryBatch, self.env_spec, fields)
+
+    def save(self, path: "PathLike") -> None:
+        """Store what is held, and where each environment stands, in the folder `path`.
+
+        As with `save` of a batch, the folder holds the old data or the new whatever happens.
+        Nothing is pickled, and frames stay as they were compressed. Other threads wait meanwhile.
+        """
+        from garage_batches.collect.checkpoint import save_buffer  # which needs the store
+
+        with self._lock:
+            self._settled()
+            save_buffer(self, path)
+
+    @classmethod
+    def load(cls, path: "PathLike", *, device: Device | None = None) -> Self:
+        """The buffer that was saved in `path`: where it was, or on `device`.
+
+        `add` goes on with the open runs. If the environments were reset, call `start` first.
+
+        Raises:
+            StorageError: A file is missing or damaged, or the folder holds something else.
+        """
+        from garage_batches.collect.checkpoint import load_buffer
+
+        buffer: Self = load_buffer(cls, path, device)
+        return buffer
+
+    def __repr__(self) -> str:
+        return f"TrajectoryBuffer(steps={self.num_steps}, capacity={self.capacity})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A TrajectoryBuffer and its samplers cannot be pickled or copied: a copy, as in a "
+            "loader's worker, would go stale. Use num_workers=0, and save() for a checkpoint."
+        )
