@@ -173,7 +173,9 @@ class BatchDataset(IterableDataset[MovedT]):
 
         def make(number: int) -> Any:
             if self._num_batches is None:
-                batch = sampler._gather(share[bounds[number] : bounds[number + 1]], device)
+                items = share[bounds[number] : bounds[number + 1]]
+                # A full buffer holds fewer steps when its runs get shorter.
+                batch = sampler._gather(items % len(sampler) if sampler._is_live else items, device)
             else:
                 batch = sampler._sample(np.random.default_rng(seed(number)), size, device)
             if self._transform is None:

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import garage_batches as gb
 from tests.builders import SCALAR_SPEC
-from tests.torch.test_dataset import dataset, epoch, forked, loader, needs_fork, torch
+from tests.sampling.plain import numbered
+from tests.torch.test_dataset import BatchDataset, dataset, epoch, forked, loader, needs_fork, torch
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
@@ -120,12 +121,28 @@ def test_a_stateful_loader_goes_on_where_it_stood(workers, persistent, taken):
 
 
 @needs_fork
-def test_workers_refuse_a_sampler_that_changes():
-    data = dataset(2, num_batches=3)
-    data._sampler._is_live = True
-    assert len(epoch(loader(data))) == 3
-    with pytest.raises(ValueError, match=r"would go stale\. Use num_workers=0"):
-        epoch(forked(data, 1))
+def test_only_the_main_process_serves_a_sampler_that_changes():
+    buffer = gb.TrajectoryBuffer(SCALAR_SPEC, 12)
+    live, fixed = gb.TransitionSampler(buffer), gb.TransitionSampler(numbered([1]))
+    served = [
+        BatchDataset(sampler, 2, num_batches=1)
+        for sampler in (live, gb.Mixture([fixed, live], [1, 1]), gb.Prioritized(fixed))
+    ]
+    buffer.extend(numbered([1]))
+    for data in served:
+        assert epoch(loader(data)) == [[1, 1]]
+        with pytest.raises(ValueError, match=r"would go stale\. Use num_workers=0"):
+            epoch(forked(data, 1))
+
+
+def test_a_pass_over_a_buffer_outlives_a_fall_in_its_size():
+    buffer = gb.TrajectoryBuffer(SCALAR_SPEC, 12)
+    data = BatchDataset(gb.TransitionSampler(buffer), 4, shuffle=False)
+    assert epoch(data) == []
+    buffer.extend(numbered([11]))
+    assert next(batches := iter(data)).observations.tolist() == [1, 2, 3, 4]
+    buffer.extend(numbered([1] * 6))
+    assert epoch(batches) == [[4001, 5001, 1, 1001], [2001, 3001, 4001]]
 
 
 @pytest.mark.parametrize("start", [-1, 6, 1.0, None])
