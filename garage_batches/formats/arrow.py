@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.errors import KeyPath, StorageError, require
-from garage_batches.core.nest import MAX_DEPTH, Nest, map_with_paths
+from garage_batches.core.nest import MAX_DEPTH, Nest, map_with_paths, member
 from garage_batches.formats.columns import FileColumn, block_rows
+from garage_batches.formats.handles import Handle
 
 
 def from_arrow(array: Any, field: Any, depth: int = 0) -> Nest:
@@ -31,7 +31,7 @@ def from_arrow(array: Any, field: Any, depth: int = 0) -> Nest:
         array = array.combine_chunks()
     if pa.types.is_struct(array.type):
         members = zip(array.type, array.flatten(), strict=True)
-        return {sub.name: from_arrow(member, sub, depth + 1) for sub, member in members}
+        return {sub.name: from_arrow(x, sub, depth + 1) for sub, x in members}
     x = _to_numpy(array, pa)
     shape = (field.metadata or {}).get(b"shape")
     if shape is None or x.dtype.kind == "O":
@@ -80,6 +80,32 @@ def to_arrow(name: str, x: NDArray[Any]) -> tuple[Any, Any]:
     return pa.field(name, array.type, metadata={"shape": shape} if shape else None), array
 
 
+class _File:
+    """An open Parquet file.
+
+    Attributes:
+        cursors: By column, its last block, the first row of that, and the blocks that follow.
+    """
+
+    def __init__(self, path: str, stack: contextlib.ExitStack) -> None:
+        self._open = functools.partial(
+            require("pyarrow.parquet", "parquet").ParquetFile,
+            stack.enter_context(require("pyarrow", "parquet").OSFile(path)),
+            buffer_size=1 << 16,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        self.parquet = self._open()
+        self.cursors: dict[object, tuple[NDArray[Any], int, Iterator[NDArray[Any]]]] = {}
+
+    def batches(self, name: str, group: int, rows: int) -> Iterator[Any]:
+        """One column from the start of a row group on, so many rows at a time."""
+        # A file object has one batch size for all its iterators, so each needs its own.
+        file = self._open(metadata=self.parquet.metadata)
+        groups = range(group, file.num_row_groups)
+        return iter(file.iter_batches(rows, groups, [name], use_threads=False) if groups else ())
+
+
 class Parquet:
     """A local Parquet file, read a little at a time and checked against the checksums it has.
 
@@ -90,15 +116,9 @@ class Parquet:
 
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
         self._pa = require("pyarrow", "parquet")
-        self._open = functools.partial(
-            require("pyarrow.parquet", "parquet").ParquetFile,
-            stack.enter_context(self._pa.OSFile(str(path))),
-            buffer_size=1 << 16,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
-        self._file = self._open()
-        self.schema, footer = self._file.schema_arrow, self._file.metadata
+        self._handle = Handle(path, _File, stack)
+        with self._handle.opened() as file:
+            self.schema, footer = file.parquet.schema_arrow, file.parquet.metadata
         sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
         self.offsets = [0, *itertools.accumulate(sizes)]
         if sum(sizes) != footer.num_rows:
@@ -106,75 +126,75 @@ class Parquet:
 
     def read(self) -> Any:
         """The whole arrow table."""
-        return self._file.read()
+        with self._handle.opened() as file:
+            return file.parquet.read()
 
     def columns(self) -> dict[str, Nest]:
         """Its columns by name. A struct is a dict of them."""
         columns = {}
         for field in self.schema:
-            sample = next(self._file.iter_batches(1, None, [field.name], use_threads=False), None)
+            with self._handle.opened() as file:
+                sample = next(file.batches(field.name, 0, 1), None)
             first = sample[field.name] if sample else self._pa.nulls(0, field.type)
-            column = functools.partial(_Column, self, field)
+            column = functools.partial(_Column, self._handle, self.offsets, field)
             columns[field.name] = map_with_paths(column, from_arrow(first, field))
         return columns
-
-    def blocks(self, field: Any, group: int, rows: int) -> Iterator[Nest]:
-        """One column from the start of a row group on, so many rows at a time."""
-        # A file object has one batch size for all its iterators, so each needs its own.
-        file = self._open(metadata=self._file.metadata)
-        groups = range(group, len(self.offsets) - 1)
-        for batch in file.iter_batches(rows, groups, [field.name], use_threads=False):
-            yield from_arrow(batch[field.name], field)
 
 
 class _Column(FileColumn):
     """Reads on from where it stopped, or else from the start of a row group."""
 
-    def __init__(self, file: Parquet, field: Any, path: KeyPath, first: NDArray[Any]) -> None:
-        self._file, self._field, self._path = file, field, path
-        self.shape = (file.offsets[-1], *first.shape[1:])
+    def __init__(
+        self,
+        handle: Handle[_File],
+        offsets: list[int],
+        field: Any,
+        path: KeyPath,
+        first: NDArray[Any],
+    ) -> None:
+        self._handle, self._offsets, self._field, self._path = handle, offsets, field, path
+        self.shape = (offsets[-1], *first.shape[1:])
         self.dtype = np.dtype(str) if first.dtype.kind == "U" else first.dtype
-        self._blocks: Iterator[NDArray[Any]] = iter(())
-        self._start, self._block = -1, first[:0]
         # Only a look at every row tells whether lists are ragged, or text has nulls.
         may_vary = self.dtype.kind == "U" or (
             first.ndim > 1 and not hasattr(field.type, "list_size")
         )
-        if may_vary and not all(map(self._is_regular, self._blocks_from(0))):
-            self.shape, self.dtype = self.shape[:1], np.dtype(object)
+        with handle.opened() as file:
+            if may_vary and not all(map(self._is_regular, self._blocks_from(file, 0))):
+                self.shape, self.dtype = self.shape[:1], np.dtype(object)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         x = np.empty((stop - start, *self.shape[1:]), self.dtype)
-        pieces = self._pieces(start, stop)
-        if self.dtype.kind in "UO":  # the widest text is not known beforehand
-            return np.concatenate([x[:0], *(piece for _, piece in pieces)])
-        for rows, piece in pieces:
-            if np.ma.isMaskedArray(piece):
-                x = np.ma.asarray(x)
-            x[rows] = piece
+        with self._handle.opened() as file:
+            pieces = self._pieces(file, start, stop)
+            if self.dtype.kind in "UO":  # the widest text is not known beforehand
+                return np.concatenate([x[:0], *(piece for _, piece in pieces)])
+            for rows, piece in pieces:
+                if np.ma.isMaskedArray(piece):
+                    x = np.ma.asarray(x)
+                x[rows] = piece
         return x
 
-    def _pieces(self, start: int, stop: int) -> Iterator[tuple[slice, NDArray[Any]]]:
-        group = bisect.bisect(self._file.offsets, start) - 1
-        first = self._file.offsets[group]
-        if start < self._start or self._start + len(self._block) < first:
-            self._blocks = self._blocks_from(group)
-            self._start, self._block = first, self._block[:0]
+    def _pieces(self, file: _File, start: int, stop: int) -> Iterator[tuple[slice, NDArray[Any]]]:
+        group = bisect.bisect(self._offsets, start) - 1
+        fresh = np.empty(0), self._offsets[group], self._blocks_from(file, group)
+        block, first, blocks = file.cursors.pop(self, fresh)  # a failed read leaves none
+        if start < first or first + len(block) < self._offsets[group]:
+            block, first, blocks = fresh
         row = start
         while row < stop:
-            piece = self._block[row - self._start : stop - self._start]
-            if len(piece):
+            if len(piece := block[row - first : stop - first]):
                 yield slice(row - start, row - start + len(piece)), piece
                 row += len(piece)
                 continue
-            block = next(self._blocks, None)
-            if block is None or not self._is_regular(block):
+            if (following := next(blocks, None)) is None or not self._is_regular(following):
                 raise StorageError(f"{self._field.name} lacks some of its {self.shape[0]:,} rows.")
-            self._start, self._block = self._start + len(self._block), block
+            block, first = following, first + len(block)
+        file.cursors[self] = block, first, blocks
 
-    def _blocks_from(self, group: int) -> Iterator[NDArray[Any]]:
-        for nest in self._file.blocks(self._field, group, block_rows(self)):
-            yield functools.reduce(operator.getitem, self._path, nest)
+    def _blocks_from(self, file: _File, group: int) -> Iterator[NDArray[Any]]:
+        for batch in file.batches(self._field.name, group, block_rows(self)):
+            yield member(from_arrow(batch[self._field.name], self._field), self._path)
 
     def _is_regular(self, block: NDArray[Any]) -> bool:
         return block.shape[1:] == self.shape[1:] and block.dtype.kind == self.dtype.kind

@@ -13,10 +13,13 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import MAX_DEPTH, Nest
 from garage_batches.core.table import Column, is_encoded
 from garage_batches.formats.errors import refusal, wrong_size
+from garage_batches.store.backend import verify_rows
 
 NO_ROWS: Rows = np.zeros(0, np.int64)
 
 _BLOCK_BYTES = 1 << 20
+# Reading this much that is not wanted costs about as much as another call.
+_GAP_BYTES = 1 << 16
 
 
 class FileColumn(abc.ABC):
@@ -40,33 +43,70 @@ class FileColumn(abc.ABC):
             row = rows.item()
             return self.read(row, row + 1).reshape(*rows.shape, *self.shape[1:]).copy()
         wanted, order = np.unique(rows, return_inverse=True)
-        groups = np.split(wanted, np.flatnonzero(np.diff(wanted // block_rows(self))) + 1)
+        is_far = (np.diff(wanted) - 1) * row_bytes(self) > _GAP_BYTES
+        groups = np.split(wanted, np.flatnonzero(is_far | np.diff(wanted // block_rows(self))) + 1)
         found = [self.read(int(g[0]), int(g[-1]) + 1)[g - g[0]] for g in groups]
         join: Any = np.ma.concatenate if any(map(np.ma.isMaskedArray, found)) else np.concatenate
         taken: NDArray[Any] = join(found)[order.reshape(rows.shape)]
         return taken
 
 
+class InMemory(FileColumn):
+    """An array as a column. What is read from it is a copy, so the array stays its owner's."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """These rows."""
+        return (self._array[start:stop] if self.shape else self._array).copy()
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        """A slice of rows, or those at indices."""
+        return super().take(rows) if isinstance(rows, slice) else self._array[rows]
+
+
 class Selection(FileColumn):
     """Some rows of another column, which are read when asked for."""
 
     def __init__(self, column: Column, rows: Rows) -> None:
-        self._column, self._rows = column, rows
+        self._column, self._rows, self.encoded = column, rows, is_encoded(column)
         self.shape, self.dtype = (len(rows), *column.shape[1:]), column.dtype
         self._held: tuple[int, NDArray[Any]] | None = None
 
     def hold(self, start: int, values: NDArray[Any]) -> None:
-        """Keep rows from `start` on that were read anyway, since a stream cannot go back."""
+        """Keep rows from `start` on until the next read, since a stream cannot go back."""
         self._held = start, values
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """These rows of the selection."""
-        if self._held is not None:
-            first, values = self._held
+        held, self._held = self._held, None
+        if held is not None:
+            first, values = held
             if first <= start and stop <= first + len(values):
                 return values[start - first : stop - first]
-        rows: NDArray[Any] = take(self._column, self._rows[start:stop])
-        return rows
+        rows = self._rows[start:stop]
+        x: NDArray[Any] = take(self._column, _as_slice(rows) or rows)
+        return x
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        """A slice of rows, or those at indices and no others."""
+        if isinstance(rows, slice):
+            return super().take(rows)
+        if self._held is not None and (span := _as_slice(rows)):
+            return self.read(span.start, span.stop).copy()
+        x: NDArray[Any] = take(self._column, self._rows[rows])
+        return x
+
+    def verify(self, rows: slice | Rows, done: set[object]) -> None:
+        """Check the checksums of these rows, if the column has any."""
+        verify_rows(self._column, self._rows[rows], done)
+
+
+def _as_slice(rows: Rows) -> slice | None:
+    if rows.ndim == 1 and len(rows) and (np.diff(rows) == 1).all():
+        return slice(int(rows[0]), int(rows[-1]) + 1)
+    return None
 
 
 class Remainder(FileColumn):
@@ -80,8 +120,15 @@ class Remainder(FileColumn):
         self._column, self._extra_rows = column, extra_rows
         self._kept_before = extra_rows - np.arange(len(extra_rows))
         self.shape = (column.shape[0] - len(extra_rows), *column.shape[1:])
-        self.dtype = column.dtype
+        self.dtype, self.encoded = column.dtype, is_encoded(column)
         self.extras = Selection(column, extra_rows)
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        """A slice of rows, or those at indices and no others."""
+        if isinstance(rows, slice):
+            return super().take(rows)
+        x: NDArray[Any] = take(self._column, rows + self._kept_before.searchsorted(rows, "right"))
+        return x
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """These rows. The extra rows among them, and just after them, are read along."""
@@ -97,7 +144,7 @@ class Remainder(FileColumn):
 def is_image(column: Column) -> bool:
     """Whether a column is encoded, or its rows have several axes and the size of a picture."""
     shape, dtype = column.shape[1:], column.dtype
-    least = 64 if dtype.itemsize == 1 else 256
+    least = 1024 if dtype.kind == "f" else 64 if dtype.itemsize == 1 else 256
     is_large = len(shape) > 1 and math.prod(shape) >= least
     return is_encoded(column) or (is_large and dtype.kind in "biuf")
 

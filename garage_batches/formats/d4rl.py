@@ -137,5 +137,6 @@ FORMAT = Format(
     missing_final="drop",
     guesses_endings=True,
     suffixes=(".hdf5", ".h5"),
+    compares_images=True,
     one_layout=True,
 )

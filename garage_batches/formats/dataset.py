@@ -27,6 +27,7 @@ def _open(location: Location, _: Options) -> Source:
             len(dataset),
             dataset.env_spec,
             metadata=dataset.metadata,
+            unread_parts=lambda: iter([Part.of(dataset._table)]),
         )
     batch = load(location.path)
     part = _runs(batch.to_trajectories()) if isinstance(batch, SegmentBatch) else _steps(batch)

@@ -15,9 +15,12 @@ from numpy.typing import NDArray
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import MAX_DEPTH, Nest
 from garage_batches.formats.columns import FileColumn
+from garage_batches.formats.handles import Handle
 
 SIGNATURE = b"\x89HDF"
 _METADATA_CACHE_BYTES = 1 << 21
+_CHUNK_CACHE_BYTES = 1 << 20
+_MAX_OPEN_ARRAYS = 32
 
 
 def _with_small_cache(file: Any) -> Any:
@@ -28,15 +31,41 @@ def _with_small_cache(file: Any) -> Any:
     return file
 
 
+class _File:
+    """An open file, and the arrays in it that were used last."""
+
+    def __init__(self, path: str, stack: contextlib.ExitStack) -> None:
+        self.h5py = require("h5py", "hdf5")
+        file = self.h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
+        self.root = _with_small_cache(stack.enter_context(file))
+        self._arrays: dict[bytes, Any] = {}
+
+    def array(self, name: bytes) -> Any:
+        """The array of this full name, which has been checked."""
+        if (array := self._arrays.get(name)) is None:
+            self.keep(name, array := self.h5py.h5o.open(self.root.id, name))
+        return array
+
+    def keep(self, name: bytes, array: Any) -> None:
+        """Keep an array open, in place of the oldest, since each has a cache."""
+        self._arrays[name] = array
+        if len(self._arrays) > _MAX_OPEN_ARRAYS:
+            del self._arrays[next(iter(self._arrays))]
+
+
 class Hdf5(Mapping[str, Nest]):
-    """An open file's top-level keys. Each gives a column, or a dict for a group."""
+    """The top-level keys of a file. Each gives a column, or a dict for a group."""
 
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
         self._h5py = require("h5py", "hdf5")
-        self._file = _with_small_cache(stack.enter_context(self._h5py.File(path, "r")))
-        self._names = dict.fromkeys(self._file)
-        self._size = path.stat().st_size
-        self.attributes: Mapping[str, Any] = self._file.attrs
+        self._handle = Handle(path, _File, stack)
+        self._enter("")
+
+    def _enter(self, prefix: str) -> None:
+        self._prefix = prefix
+        self.attributes: Mapping[str, Any] = _Attributes(self._handle, f"/{prefix}")
+        with self._handle.opened() as file:
+            self._names = dict.fromkeys(file.root[f"/{prefix}"])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -50,34 +79,47 @@ class Hdf5(Mapping[str, Nest]):
     def __getitem__(self, name: str) -> Nest:
         if name not in self:
             raise KeyError(name)
-        return self._open(self._file.id, name.encode(), name, set())
+        where = self._prefix + name
+        with self._handle.opened() as file:
+            return self._open(file, file.root.id, where.encode(), where, set())
 
     def group(self, name: str) -> "Hdf5":
         """One of its groups, of which nothing is opened yet."""
         if name not in self:
             raise KeyError(name)
-        link = self._file.get(name, getlink=True)
-        if type(link) is not self._h5py.HardLink or not hasattr(self._file[name], "keys"):
-            raise StorageError(f"{name} is a link or an array, where a group should be.")
+        where = self._prefix + name
+        with self._handle.opened() as file:
+            member = self._member(file.root.id, where.encode(), where)
+            if not isinstance(member, self._h5py.h5g.GroupID):
+                raise StorageError(f"{where} is an array, where a group should be.")
         group = copy.copy(self)
-        group._file = self._file[name]
-        group._names, group.attributes = dict.fromkeys(group._file), group._file.attrs
+        group._enter(f"{where}/")
         return group
 
     def attribute(self, name: str, key: str) -> Any:
         """An attribute of one of the top-level entries, or None."""
-        if not self._h5py.h5a.exists(self._file.id, key.encode(), obj_name=name.encode()):
-            return None
-        return self._file[name].attrs[key]
+        where = self._prefix + name
+        with self._handle.opened() as file:
+            self._refuse_link(file.root.id, where.encode(), where)
+            if not self._h5py.h5a.exists(file.root.id, key.encode(), obj_name=where.encode()):
+                return None
+            return file.root[where].attrs[key]
 
     # h5py's own objects cost more to make than a short episode takes to read, hence the low level.
-    def _open(self, group: Any, name: bytes, where: str, seen: set[Any]) -> Nest:
+    def _member(self, group: Any, name: bytes, where: str) -> Any:
+        self._refuse_link(group, name, where)
+        return self._h5py.h5o.open(group, name)
+
+    def _refuse_link(self, group: Any, name: bytes, where: str) -> None:
         if group.links.get_info(name).type != self._h5py.h5l.TYPE_HARD:
             raise StorageError(f"{where} is a link, and links are not followed.")
-        member = self._h5py.h5o.open(group, name)
+
+    def _open(self, file: _File, group: Any, name: bytes, where: str, seen: set[Any]) -> Nest:
+        member = self._member(group, name, where)
         if not isinstance(member, self._h5py.h5g.GroupID):
-            column = _Column(member, self._h5py)
+            column = _Column(self._handle, where.encode(), member)
             self._check_storage(member, column.shape, where)
+            file.keep(where.encode(), member)
             return column
         if where.count("/") > MAX_DEPTH or member in seen:
             raise StorageError(
@@ -85,7 +127,9 @@ class Hdf5(Mapping[str, Nest]):
                 f"{MAX_DEPTH} levels."
             )
         seen.add(member)
-        return {k.decode(): self._open(member, k, f"{where}/{k.decode()}", seen) for k in member}
+        return {
+            k.decode(): self._open(file, member, k, f"{where}/{k.decode()}", seen) for k in member
+        }
 
     def _check_storage(self, dataset: Any, shape: tuple[int, ...], where: str) -> None:
         """Refuse data that lies elsewhere, or that HDF5 would make up from a fill value."""
@@ -98,28 +142,51 @@ class Hdf5(Mapping[str, Nest]):
             whole = dataset.get_num_chunks() >= math.prod(-(-size // part) for size, part in sizes)
         else:
             wanted = math.prod(shape) * dataset.get_type().get_size()
-            whole = not shape or wanted <= dataset.get_storage_size() <= self._size
+            whole = not shape or wanted <= dataset.get_storage_size() <= self._handle.size
         if not whole:
             raise StorageError(f"{where} claims the shape {shape}, but the file holds less.")
 
 
+class _Attributes(Mapping[str, Any]):
+    def __init__(self, handle: Handle[_File], name: str) -> None:
+        self._handle, self._name = handle, name
+
+    def __iter__(self) -> Iterator[str]:
+        with self._handle.opened() as file:
+            return iter(list(file.root[self._name].attrs))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, key: str) -> Any:
+        with self._handle.opened() as file:
+            return file.root[self._name].attrs[key]
+
+
 class _Column(FileColumn):
-    def __init__(self, dataset: Any, h5py: Any) -> None:
-        dtype = dataset.dtype
+    def __init__(self, handle: Handle[_File], name: bytes, array: Any) -> None:
+        dtype = array.dtype
         self._text = (dtype.metadata or {}).get("vlen") in (str, bytes)
-        self._dataset, self._h5py = dataset, h5py
-        self.shape = dataset.shape or ()
+        self._handle, self._name = handle, name
+        self.shape = array.shape or ()
         self.dtype = np.dtype(str) if self._text else dtype
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         rows = slice(start, stop) if self.shape else ()
-        if self._text:
-            return np.array(self._h5py.Dataset(self._dataset).asstr("utf-8")[rows], str)
-        if self.shape[:1] != (stop - start,) or self.dtype.kind not in "biuf":
-            return np.asarray(self._h5py.Dataset(self._dataset)[rows])
-        x = np.empty(self.shape, self.dtype)
-        self._dataset.read(self._h5py.h5s.ALL, self._h5py.h5s.ALL, x)
-        return x
+        with self._handle.opened() as file:
+            h5py, array = file.h5py, file.array(self._name)
+            if self._text:
+                return np.array(h5py.Dataset(array).asstr("utf-8")[rows], str)
+            if not self.shape or self.dtype.kind not in "biuf":
+                return np.asarray(h5py.Dataset(array)[rows])
+            x = np.empty((stop - start, *self.shape[1:]), self.dtype)
+            if x.shape == self.shape:
+                array.read(h5py.h5s.ALL, h5py.h5s.ALL, x)
+            elif x.size:
+                wanted = array.get_space()
+                wanted.select_hyperslab((start, *[0] * (x.ndim - 1)), x.shape)
+                array.read(h5py.h5s.create_simple(x.shape), wanted, x)
+            return x
 
 
 @contextlib.contextmanager

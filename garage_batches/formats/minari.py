@@ -1,7 +1,6 @@
 """Minari's data sets: read from HDF5, arrow or parquet, and written in HDF5."""
 
 import contextlib
-import io
 import json
 import os
 import re
@@ -27,8 +26,9 @@ from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import MID
 from garage_batches.core.table import Column
 from garage_batches.formats import arrow, hdf5
-from garage_batches.formats.columns import FileColumn, flagged, pick, size_of
+from garage_batches.formats.columns import InMemory, flagged, pick, size_of
 from garage_batches.formats.errors import as_storage_error, check_interrupt, wrong_size
+from garage_batches.formats.images import Images
 from garage_batches.formats.minari_spec import ROLES, read_spec, spec_metadata
 from garage_batches.formats.own_fields import (
     OWN,
@@ -285,30 +285,17 @@ def _fits_beside(value: Nest, rows: NDArray[Any]) -> bool:
     return is_row and RowType.of(value).joins(RowType.of(rows))
 
 
-def _decoded(_: KeyPath, leaf: Leaf, column: Column) -> Column:
+def _decoded(path: KeyPath, leaf: Leaf, column: Column) -> Column:
     """A column's pixels, if it has the bytes of images in their place."""
     is_image = leaf.dtype == np.uint8 and len(leaf.shape) in (2, 3) and min(leaf.shape[:2]) >= 32
     if column.dtype.kind == "O":  # bytes, or arrays of differing lengths
         is_encoded = len(column.shape) == 1
     else:
         is_encoded = len(column.shape) == 2 and column.shape[1] != leaf.low.size
-    return _Jpegs(column, leaf) if is_image and is_encoded else column
-
-
-class _Jpegs(FileColumn):
-    def __init__(self, column: Column, leaf: Leaf) -> None:
-        self._column = column
-        self.shape, self.dtype = (column.shape[0], *leaf.shape), leaf.dtype
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        pillow = require("PIL.Image", "minari")
-        pixels = np.empty((stop - start, *self.shape[1:]), self.dtype)
-        for row, data in enumerate(take(self._column, slice(start, stop))):
-            with pillow.open(io.BytesIO(memoryview(data)), formats=["JPEG"]) as image:
-                if (image.height, image.width) != self.shape[1:3]:
-                    raise StorageError(f"An image has the size {image.size}, unlike its space.")
-                pixels[row] = np.asarray(image).reshape(self.shape[1:])
-        return pixels
+    if not (is_image and is_encoded):
+        return column
+    column = InMemory(column) if isinstance(column, np.ndarray) else column
+    return Images(column, place("the images", path), "minari", leaf.shape)
 
 
 # Writing

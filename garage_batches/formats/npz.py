@@ -1,7 +1,9 @@
 """`.npz` archives as nests of columns, read as a stream and never unpickled."""
 
 import contextlib
+import functools
 import math
+import struct
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -9,31 +11,44 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest
-from garage_batches.formats.columns import FileColumn, nested
+from garage_batches.formats.columns import FileColumn, nested, row_bytes
+from garage_batches.formats.handles import Handle
 
 SIGNATURE = b"PK"
 # Deflate cannot shrink data further than this.
 _MAX_RATIO = 1032
+_SKIP_BYTES = 1 << 20
+# A member's header, which ends with the sizes of the two fields that follow it.
+_HEADER = struct.Struct("<26xHH")
+
+
+class _Archive:
+    """An open archive, and how far each of its members has been read."""
+
+    def __init__(self, path: str, stack: contextlib.ExitStack) -> None:
+        self.file = stack.enter_context(Path(path).open("rb"))  # noqa: SIM115
+        self.zip = stack.enter_context(zipfile.ZipFile(self.file))
+        self.member = functools.cache(lambda entry: stack.enter_context(self.zip.open(entry)))
 
 
 def open_npz(path: Path, stack: contextlib.ExitStack) -> dict[str, Nest]:
     """The archive's arrays by name. A slash in a name makes a group."""
-    archive = stack.enter_context(zipfile.ZipFile(path))
-    columns = {}
-    for entry in archive.infolist():
-        if entry.filename.endswith(".npy"):
-            most = min(entry.compress_size, path.stat().st_size)
-            most *= _MAX_RATIO if entry.compress_type else 1
-            member = stack.enter_context(archive.open(entry))
-            columns[entry.filename[:-4]] = _Column(member, min(entry.file_size, most))
+    handle, columns = Handle(path, _Archive, stack), {}
+    with handle.opened() as archive:
+        for entry in archive.zip.infolist():
+            if entry.filename.endswith(".npy"):
+                columns[entry.filename[:-4]] = _Column(handle, entry, archive.member(entry))
     return nested(columns)
 
 
 class _Column(FileColumn):
-    def __init__(self, member: Any, size: int) -> None:
-        self._member = member
+    def __init__(self, handle: Handle[_Archive], entry: zipfile.ZipInfo, member: Any) -> None:
+        self._handle, self._entry = handle, entry
+        most = min(entry.compress_size, handle.size) * (_MAX_RATIO if entry.compress_type else 1)
+        size = min(entry.file_size, most)
         old = np.lib.format.read_magic(member) == (1, 0)
         header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         self.shape, self._fortran, self.dtype = header(member)
@@ -53,11 +68,29 @@ class _Column(FileColumn):
             return np.array(self._whole[start:stop] if self.shape else self._whole, order="C")
         return self._values(start * math.prod(self.shape[1:]), (stop - start, *self.shape[1:]))
 
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        """Rows at indices are read from where they lie, unless the member is compressed."""
+        is_plain = not (self._entry.compress_type or self._fortran) and self.dtype.kind in "biuf"
+        if isinstance(rows, slice) or not is_plain:
+            return super().take(rows)
+        x = np.empty((rows.size, *self.shape[1:]), self.dtype)
+        with self._handle.opened() as archive:
+            archive.file.seek(self._entry.header_offset)
+            skipped = sum(_HEADER.unpack(archive.file.read(_HEADER.size)))
+            start, size = archive.file.tell() + skipped + self._start, row_bytes(self)
+            for i, row in enumerate(rows.ravel().tolist()):
+                archive.file.seek(start + row * size)
+                x[i] = np.frombuffer(archive.file.read(size), self.dtype).reshape(self.shape[1:])
+        return x.reshape(*rows.shape, *self.shape[1:])
+
     def _values(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
         # Readers go through a column in order, and zipfile checks its CRC on reaching the end.
         position = self._start + start * self.dtype.itemsize
-        if position < self._member.tell():
-            self._member.seek(0)
-        self._member.read(position - self._member.tell())
-        data = self._member.read(math.prod(shape) * self.dtype.itemsize)
+        with self._handle.opened() as archive:
+            member = archive.member(self._entry)
+            if position < member.tell():
+                member.seek(0)
+            while member.read(min(position - member.tell(), _SKIP_BYTES)):
+                pass
+            data = member.read(math.prod(shape) * self.dtype.itemsize)
         return np.frombuffer(data, self.dtype).reshape(shape)

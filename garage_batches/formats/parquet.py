@@ -148,5 +148,6 @@ FORMAT = Format(
     _write,
     missing_final="drop",
     suffixes=(".parquet",),
+    compares_images=True,
     one_layout=True,
 )

@@ -16,7 +16,7 @@ from garage_batches.core.run_index import Ending, RunIndex
 from garage_batches.core.schema import Field, schema
 from garage_batches.core.spaces import make_leaf
 from garage_batches.core.table import Table
-from garage_batches.formats.columns import NO_ROWS, Remainder
+from garage_batches.formats.columns import NO_ROWS, InMemory, Remainder
 from garage_batches.formats.errors import refusal, wrong_size
 
 FIELDS = (
@@ -79,7 +79,7 @@ def make_part(
     offsets = offsets_of(lengths + ("rewards" in extra_rows))
     origins, found = origins_of(offsets), list(findings)
     if "rewards" not in columns:
-        columns = {**columns, "rewards": np.broadcast_to(np.float32(0), index.num_steps)}
+        columns = {**columns, "rewards": InMemory(np.broadcast_to(np.float32(0), offsets[-1]))}
         found.append(Finding("note", "no-rewards", "The data set has no rewards, so all are 0."))
     steps: dict[str, Nest] = {}
     runs: dict[str, Nest] = {}

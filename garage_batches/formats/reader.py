@@ -1,6 +1,7 @@
 """Reading any format: as a stream of chunks, as a stream of checked batches, or whole."""
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -16,19 +17,19 @@ from garage_batches.audit.values import OUT_OF_BOUNDS, Chunk, invalid_values
 from garage_batches.batches.concatenate import join_all
 from garage_batches.batches.runs import TrajectoryBatch, no_episodes, size_in_bytes
 from garage_batches.core.arguments import choose
-from garage_batches.core.arrays import take_rows
+from garage_batches.core.arrays import take
 from garage_batches.core.env_spec import EnvSpec, episode_limit, require_spec
 from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError, warn
-from garage_batches.core.nest import Nest, leaves, map_leaves
-from garage_batches.core.run_index import RunIndex
+from garage_batches.core.layout import RowType
+from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves
 from garage_batches.core.schema import trusted
-from garage_batches.core.table import Table
+from garage_batches.core.table import Column, Table, is_encoded
 from garage_batches.core.types import ActT, ObsT
 from garage_batches.formats import minari
-from garage_batches.formats.columns import row_bytes
+from garage_batches.formats.columns import is_image, row_bytes
 from garage_batches.formats.errors import as_storage_error, check_interrupt, interruptible, refusal
+from garage_batches.formats.loading import Loader
 from garage_batches.formats.mapping import Columns, check_columns
-from garage_batches.formats.parts import FIELDS
 from garage_batches.formats.registry import FORMATS, detect
 from garage_batches.formats.repair import dropped_rows, repair
 from garage_batches.formats.source import (
@@ -40,14 +41,16 @@ from garage_batches.formats.source import (
     Options,
     UnknownEnding,
 )
-from garage_batches.formats.spaces import fit, infer_spec
+from garage_batches.formats.spaces import infer_spec
 from garage_batches.store.metadata import SEEDS, check_metadata
 from garage_batches.store.system import PathLike, resolve
 
 OnInvalid = Literal["raise", "skip"]
 
+HELD_BYTES = 1 << 28
+"""A `Dataset` holds a column in memory unless it is larger than this, or is of images."""
+
 _SKIP = Remedy("{} leaves out each such episode.", "on_invalid", "skip")
-_BY_NAME = {field.name: field for field in FIELDS}
 # About what a batch takes besides its arrays.
 _BATCH_BYTES = 4096
 
@@ -147,6 +150,7 @@ class Reader:
             require_spec(env_spec)
         limit = episode_limit(max_episode_length) or getattr(env_spec, "max_episode_length", None)
         options = Options(ends, limit, columns, missing_final, unknown_ending, split)
+        self.in_memory = False
         self.path = _find(path)
         with contextlib.ExitStack() as stack:
             with as_storage_error(self.path):
@@ -161,7 +165,9 @@ class Reader:
             self._stack = stack.pop_all()
         self.format, self.env_spec, self.episodes = found.name, env_spec, source.episodes
         self._source, self._format, self._options = source, found, options
-        self._stored_metadata, self._lost_reward = self.metadata, 0.0
+        self._stored_metadata = self.metadata
+        # What the current pass has dropped and kept so far, and how many rows it expects.
+        self._lost_reward, self._kept, self._rows_at_a_guess = 0.0, [NOWHERE], 0
         self.findings = Findings()
         self.on_progress: Callable[[int], object] = lambda episodes: None
 
@@ -171,18 +177,35 @@ class Reader:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    def tables(self, episode: int | None = None) -> Iterator[tuple[Table, Places]]:
+        """Like `chunks`, but the images stay unread. `episode` picks one stored episode's runs."""
+        return self._tables(Loader(self.path, self.env_spec, is_image), CHUNK_BYTES, episode)
+
     def chunks(self, chunk_bytes: int = CHUNK_BYTES) -> Iterator[Chunk]:
         """Every run that has the right shapes, whatever its values."""
-        self.findings, start = Findings(self._source.findings), np.zeros(3, np.int64)
-        self._lost_reward = 0.0
-        with as_storage_error(self.path):
-            for part in self._source.parts():
-                for finding in part.findings:
-                    moved = attrs.evolve(finding, places=finding.places + start)
-                    self.findings.add(self.with_remedy(moved))
-                if all(finding.severity != "error" for finding in part.findings):
-                    yield from self._chunks_of(part.table, part.origins + start, chunk_bytes)
-                start[:2] += len(part.origins), part.rows
+        tables = self._tables(Loader(self.path, self.env_spec), chunk_bytes)
+        return itertools.starmap(_chunk, tables)
+
+    def checked_tables(self, on_invalid: OnInvalid) -> Iterator[Table]:
+        """The runs of `batches`, with unread images, and with large columns left in their files."""
+
+        def stays(column: Column) -> bool:
+            """Floats must be read if their NaNs decide which episodes there are."""
+            may_skip = on_invalid == "skip" and column.dtype.kind == "f" and not is_encoded(column)
+            return is_image(column) and not may_skip
+
+        def is_large(column: Column) -> bool:
+            return is_image(column) or row_bytes(column) * self._rows_at_a_guess > HELD_BYTES
+
+        loader = Loader(self.path, self.env_spec, stays)
+        for table, origins in self._tables(loader, CHUNK_BYTES):
+            valid = self._valid(_chunk(table, origins), on_invalid)
+            steps = {"env_infos": EMPTY, "agent_infos": EMPTY, **table.steps}
+            runs = {"episode_infos_by_episode": EMPTY, **table.runs}
+            yield Table(
+                self.env_spec, table.index.select(valid), loader.unload(steps, is_large), runs
+            )
+        self._finish(on_invalid)
 
     def batches(
         self, on_invalid: OnInvalid, chunk_bytes: int = CHUNK_BYTES
@@ -192,13 +215,15 @@ class Reader:
         waiting: list[Any] = []
         size, count = 0, 0
         with as_storage_error(self.path):
-            for chunk, valid in self._checked(self.chunks(chunk_bytes), on_invalid):
+            for chunk in self.chunks(chunk_bytes):
+                valid = self._valid(chunk, on_invalid)
                 waiting.append(chunk.batch if valid.all() else chunk.batch[valid])
                 if len(waiting[-1]):
                     size += size_in_bytes(waiting[-1]) + _BATCH_BYTES
                 if size >= chunk_bytes // 2:
                     yield join_all(waiting)
                     waiting, size, count = [], 0, count + 1
+            self._finish(on_invalid)
             if size or not count:
                 yield join_all(waiting or [no_episodes(self.env_spec).to_trajectories()])
 
@@ -215,54 +240,96 @@ class Reader:
             elif finding.severity == "warning":
                 warn(message, BoundsWarning if finding.kind == OUT_OF_BOUNDS else DataWarning)
 
-    def _chunks_of(self, table: Table, origins: Places, chunk_bytes: int) -> Iterator[Chunk]:
-        size = sum(row_bytes(x) for _, x in leaves(dict(table.steps)) if x is not None)
+    def _tables(
+        self, loader: Loader, chunk_bytes: int, episode: int | None = None
+    ) -> Iterator[tuple[Table, Places]]:
+        self.findings, start = Findings(self._source.findings), np.zeros(3, np.int64)
+        self._lost_reward, self._kept = 0.0, [NOWHERE]
+        parts = (loader.stays and self._source.unread_parts) or self._source.parts
+        with as_storage_error(self.path):
+            for part in parts():
+                table, origins = part.table, part.origins + start
+                self._rows_at_a_guess = part.rows * self.episodes // max(len(origins), 1)
+                for finding in part.findings:
+                    moved = attrs.evolve(finding, places=finding.places + start)
+                    self.findings.add(self.with_remedy(moved))
+                start[:2] += len(origins), part.rows
+                if episode is not None:
+                    if start[0] <= episode:
+                        continue
+                    chosen = origins[:, 0] == episode
+                    table, origins = table.select(chosen), origins[chosen]
+                if all(finding.severity != "error" for finding in part.findings):
+                    yield from self._spans(table, origins, loader, chunk_bytes)
+                if episode is not None:
+                    return
+
+    def _spans(
+        self, table: Table, origins: Places, loader: Loader, chunk_bytes: int
+    ) -> Iterator[tuple[Table, Places]]:
+        columns = [x for _, x in leaves(dict(table.steps)) if x is not None]
+        size = sum(row_bytes(x) for x in columns if not (loader.stays and loader.stays(x)))
         for span in table.index.spans(chunk_bytes // max(size, 32)):
             check_interrupt()
             try:
-                chunk = self._chunk(table.select(span), origins[span])
+                repaired = self._repaired(loader.load(table.select(span)), origins[span])
             except BatchError as error:
                 where = origins[span], error.field, error.path
                 self.findings.add(Finding("error", "shape", str(error), *where))
             else:
-                yield chunk
+                yield repaired
+                del repaired  # before the next is read
             self.on_progress(int(origins[span, 0].max(initial=-1)) + 1)
 
-    def _chunk(self, table: Table, origins: Places) -> Chunk:
-        loaded = _loaded(table, self.env_spec)
-        table, origins, findings, lost = repair(loaded, origins, self._options, self._format)
+    def _repaired(self, table: Table, origins: Places) -> tuple[Table, Places]:
+        table, origins, findings, lost = repair(table, origins, self._options, self._format)
         self.findings.add(*findings)
         if lost:
             self._lost_reward += lost
             total, known = dropped_rows(self._lost_reward, origins), self.findings.by_key
             known[total.key] = attrs.evolve(known[total.key], message=total.message)
-        return Chunk(trusted(TrajectoryBatch, self.env_spec, table.read()), origins)
+        return table, origins
 
-    def _checked(
-        self, chunks: Iterator[Chunk], on_invalid: OnInvalid
-    ) -> Iterator[tuple[Chunk, NDArray[np.bool_]]]:
-        """Each chunk, and which of its runs are valid. The seeds then follow those."""
-        origins = [NOWHERE]
-        for chunk in chunks:
-            found = list(invalid_values(chunk))
-            self.findings.add(*found)
-            self._refuse_errors(on_invalid)
-            valid = np.ones(len(chunk.origins), bool)
-            for finding in found:
-                if finding.severity == "error":
-                    valid &= ~np.isin(chunk.origins[:, 0], finding.places[:, 0])
-            origins.append(chunk.origins[valid])
-            yield chunk, valid
+    def _valid(self, chunk: Chunk, on_invalid: OnInvalid) -> NDArray[np.bool_]:
+        """Which of its runs are valid. The others are refused, or else skipped."""
+        found = list(invalid_values(chunk))
+        self.findings.add(*found)
+        self._refuse_errors(on_invalid)
+        valid = np.ones(len(chunk.origins), bool)
+        for finding in found:
+            if finding.severity == "error":
+                valid &= ~np.isin(chunk.origins[:, 0], finding.places[:, 0])
+        self._kept.append(chunk.origins[valid])
+        return valid
+
+    def _finish(self, on_invalid: OnInvalid) -> None:
+        """End a pass. From now on the seeds are those of its runs."""
         self._refuse_errors(on_invalid)
         if isinstance(seeds := self._stored_metadata.get(SEEDS), list):
-            starts = np.concatenate(origins).tolist()
-            seeds = [seeds[e] if e < len(seeds) and step == 0 else None for e, _, step in starts]
-            self.metadata = check_metadata({**self._stored_metadata, SEEDS: seeds})
+            starts = np.concatenate(self._kept).tolist()
+            kept = [seeds[e] if e < len(seeds) and step == 0 else None for e, _, step in starts]
+            if kept != seeds + [None] * (len(kept) - len(seeds)):
+                self.metadata = check_metadata({**self._stored_metadata, SEEDS: kept})
 
     def _refuse_errors(self, on_invalid: OnInvalid) -> None:
         for finding in self.findings if on_invalid == "raise" else ():
             if finding.severity == "error":
                 raise refusal(attrs.evolve(finding, remedy=_SKIP))
+
+
+def _chunk(table: Table, origins: Places) -> Chunk:
+    """A table's runs. A column that is still in its file becomes an array of no rows."""
+
+    def rows_of(columns: Mapping[str, Nest], rows: Any) -> Nest:
+        return map_leaves(
+            lambda x: take(x, rows) if isinstance(x, np.ndarray) else RowType.of(x).zeros((0,)),
+            dict(columns),
+        )
+
+    index = table.index
+    fields = rows_of(table.steps, index.rows()) | rows_of(table.runs, index.run_rows)
+    fields |= {"lengths": index.lengths.copy(), "from_reset": index.from_reset.copy()}
+    return Chunk(trusted(TrajectoryBatch, table.env_spec, fields), origins)
 
 
 def _check_options(options: Options, format: Format) -> None:
@@ -282,28 +349,3 @@ def _find(path: PathLike) -> Path:
     if ".." not in given.parts and os.path.isdir(minari.home() / given / "data"):
         return minari.home() / given
     raise StorageError(f"{given} does not exist, and is not the id of a local Minari data set.")
-
-
-def _loaded(table: Table, env_spec: EnvSpec) -> Table:
-    """A table's runs in memory, with the nests and shapes of the spec."""
-
-    def load(columns: Mapping[str, Nest], rows: Any) -> dict[str, Nest]:
-        arrays = {}
-        for name, nest in columns.items():
-            if nest is not None:
-                field, nest = _BY_NAME[name], map_leaves(_native, take_rows(nest, rows))
-                specs = field.specs(env_spec)
-                arrays[name] = nest if specs is None else fit(specs, nest, field.argument)
-        return arrays
-
-    index = table.index
-    return Table(
-        env_spec,
-        RunIndex.end_to_end(index.lengths, index.endings, index.from_reset),
-        load(table.steps, index.rows()),
-        load(table.runs, index.run_rows),
-    )
-
-
-def _native(x: NDArray[Any]) -> NDArray[Any]:
-    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))

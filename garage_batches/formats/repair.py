@@ -21,7 +21,7 @@ from garage_batches.core.run_index import MISSING_FINAL, Ending
 from garage_batches.core.schema import Field
 from garage_batches.core.step_type import FIRST, MID, TERMINAL
 from garage_batches.core.table import Table, missing_finals
-from garage_batches.formats.columns import NO_ROWS, Selection, block_rows
+from garage_batches.formats.columns import NO_ROWS, Selection, block_rows, is_image
 from garage_batches.formats.parts import FIELDS
 from garage_batches.formats.source import Format, MissingFinal, Options, UnknownEnding
 
@@ -55,7 +55,7 @@ def repair(table: Table, origins: Places, options: Options, format: Format) -> R
     runs.drop_empty("An episode has no steps, and is left out.", "stored")
     limit = table.env_spec.max_episode_length
     runs.settle_endings(limit, options.unknown_ending, format.guesses_endings)
-    cuts = runs.cut_at_breaks()
+    cuts = runs.cut_at_breaks(format.compares_images)
     runs.collapse_repeated_fields()
     runs.settle_starts()
     runs.unmark_finals(cuts)
@@ -118,14 +118,15 @@ class _Runs:
             self._report("unknown-ending", message, places, severity, case=choice, remedy=remedy)
         self._edit(endings=endings)
 
-    def cut_at_breaks(self) -> Rows:
+    def cut_at_breaks(self, compares_images: bool) -> Rows:
         """Cut runs where the next observations or the step numbers show that rows are missing.
 
         The next observations give the final ones. Returns the rows after which a run was cut.
         """
         following, jumps = self.steps.pop("next_observations", None), NO_ROWS
         if following is not None:
-            jumps = self._changes(following, self.steps["observations"])
+            seen = self.steps["observations"]
+            jumps = self._changes(following, seen, self._doubtful(seen) & compares_images)
             message = "A row has no end flag, but its next observation is not that of the next row."
             self._report("unflagged-break", f"{message} The run is cut there.", self._at(jumps))
         cuts = np.union1d(jumps, self._gaps(jumps, following is not None))
@@ -135,13 +136,26 @@ class _Runs:
             self._add("last_observations", _selected(following, self.index.lasts))
         return cuts
 
+    def _doubtful(self, observations: Nest) -> NDArray[np.bool_]:
+        """The rows at which only images could show a break: steps skip, or nothing else moves."""
+        doubtful = np.zeros(self.rows, bool)
+        if any(is_image(x) for _, x in leaves(observations)):
+            if "step" in self.steps:
+                doubtful[self._skips()] = True
+            else:
+                moves = self._changes(observations, observations, doubtful)
+                doubtful = ~np.isin(np.arange(self.rows), moves)
+        return doubtful
+
+    def _skips(self) -> Rows:
+        step = take(self.steps["step"], slice(0, self.rows))
+        return np.flatnonzero(step[1:] != step[:-1] + 1)
+
     def _gaps(self, jumps: Rows, has_following: bool) -> Rows:
         """The other rows after which the step numbers skip, unless the observations join up."""
         if "step" not in self.steps:
             return NO_ROWS
-        step = take(self.steps["step"], slice(0, self.rows))
-        gaps = np.flatnonzero(step[1:] != step[:-1] + 1)
-        gaps = np.setdiff1d(gaps, np.union1d(self.index.lasts, jumps))
+        gaps = np.setdiff1d(self._skips(), np.union1d(self.index.lasts, jumps))
         if len(gaps) and has_following:
             # An observation that never changes would join up whatever is missing.
             moves = self._changes(self.steps["observations"], self.steps["observations"])
@@ -278,16 +292,11 @@ class _Runs:
         self.runs = _selected(self.runs, self.index.run_rows) | {name: nest}
         self._edit(run_rows=np.arange(len(self.index)))
 
-    def _changes(self, before: Nest, after: Nest) -> Rows:
+    def _changes(self, before: Nest, after: Nest, images: NDArray[np.bool_] | None = None) -> Rows:
         """The rows at which `before` is not what `after` is in the next row of the same run."""
-        changed = np.zeros(self.rows, bool)
-        for (_, x), (_, y) in zip(leaves(before), leaves(after), strict=True):
-            for start in range(0, self.rows - 1, size := block_rows(x)):
-                stop = min(start + size, self.rows - 1)
-                a, b = take(x, slice(start, stop)), take(y, slice(start + 1, stop + 1))
-                changed[start:stop] |= _differ(a, b)
-        changed[self.index.lasts] = False
-        return np.flatnonzero(changed)
+        within = np.ones(self.rows, bool)
+        within[self.index.lasts] = False
+        return changes(before, after, within, within if images is None else within & images)
 
     def _edit(self, **changes: NDArray[Any]) -> None:
         self.index = attrs.evolve(self.index, **changes)
@@ -309,6 +318,21 @@ class _Runs:
     ) -> None:
         if len(places):
             self.findings.append(Finding(severity, kind, message, places, **more))
+
+
+def changes(before: Nest, after: Nest, rows: NDArray[np.bool_], images: NDArray[np.bool_]) -> Rows:
+    """Those `rows` at which `before` is not what `after` is in the next row.
+
+    Images are compared only at the rows `images`.
+    """
+    changed = np.zeros(len(rows), bool)
+    for (_, x), (_, y) in zip(leaves(before), leaves(after), strict=True):
+        wanted = images if is_image(x) else rows
+        for start in range(0, len(rows) - 1, size := block_rows(x)):
+            if wanted[start : (stop := min(start + size, len(rows) - 1))].any():
+                a, b = take(x, slice(start, stop)), take(y, slice(start + 1, stop + 1))
+                changed[start:stop] |= _differ(a, b) & wanted[start:stop]
+    return np.flatnonzero(changed)
 
 
 def _selected(nest: Nest, rows: Rows) -> Nest:

@@ -85,6 +85,8 @@ class Source(NamedTuple):
         findings: What the reader noticed about the data set as a whole.
         remedies: By the kind of finding, an option that would mend it in this data set.
         metadata: Its provenance, as JSON. Under `SEEDS` is a seed or None for each stored episode.
+        unread_parts: Stands in for `parts` in a pass that leaves the images unread, if that
+            would read them.
     """
 
     parts: Callable[[], Iterator[Part]]
@@ -95,6 +97,7 @@ class Source(NamedTuple):
     findings: Sequence[Finding] = ()
     remedies: Mapping[str, Remedy] = EMPTY
     metadata: Metadata = NO_METADATA
+    unread_parts: Callable[[], Iterator[Part]] | None = None
 
     @classmethod
     def of(cls, part: Part, env_spec: EnvSpec | None = None) -> "Source":
@@ -136,6 +139,8 @@ class Format:
         guesses_endings: Whether `Ending.UNKNOWN` is by default guessed from the time limit, with
             a warning. Otherwise it is a cut, with a note, in a run that is short of the limit.
         suffixes: Those of the destinations for which the command writes this format.
+        compares_images: Whether a break between runs may show only in the next observations'
+            images, which must then be read to open a file.
         is_folder: Whether `write` makes a folder, rather than a file.
         plain_dtypes: Whether `write` must be given only numbers and text, in native byte order.
         one_layout: Whether every batch for `write` must have the same keys and dtypes.
@@ -149,6 +154,7 @@ class Format:
     missing_final: MissingFinal = "repeat"
     guesses_endings: bool = False
     suffixes: tuple[str, ...] = ()
+    compares_images: bool = False
     is_folder: bool = False
     plain_dtypes: bool = True
     one_layout: bool = False

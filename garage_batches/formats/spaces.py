@@ -101,15 +101,11 @@ def match_groups(
     return match(specs, nest, name, at_leaf, adapt=respell)
 
 
-def fit(specs: Nest, nest: Nest, name: str) -> Nest:
-    """Give arrays their space's nest and shapes, and integers that were stored as floats back."""
-
-    def fit_leaf(path: KeyPath, leaf: Leaf, x: NDArray[Any]) -> NDArray[Any]:
-        if x.ndim <= 2 and math.prod(x.shape[1:]) == math.prod(leaf.shape):
-            x = x.reshape(len(x), *leaf.shape)
-        if x.dtype.kind == "f" and leaf.dtype.kind in "iub" and holds(np.dtype(np.int64), x):
-            x = x.astype(np.int64)
-        check_leaf(leaf, x[:0], name, path)
-        return x
-
-    return match_groups(specs, nest, name, fit_leaf)
+def fit(leaf: Leaf, x: NDArray[Any], name: str, path: KeyPath) -> NDArray[Any]:
+    """Give an array its space's shape, and integers that were stored as floats back."""
+    if x.ndim <= 2 and math.prod(x.shape[1:]) == math.prod(leaf.shape):
+        x = x.reshape(len(x), *leaf.shape)
+    if x.dtype.kind == "f" and leaf.dtype.kind in "iub" and holds(np.dtype(np.int64), x):
+        x = x.astype(np.int64)
+    check_leaf(leaf, x[:0], name, path)
+    return x
