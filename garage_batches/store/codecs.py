@@ -66,7 +66,7 @@ class Codec:
 
     def decode_into(
         self,
-        records: Sequence[bytes],
+        records: Sequence[bytes | memoryview],
         numbers: Iterable[int],
         x: NDArray[Any],
         slots: Iterable[int],
@@ -95,7 +95,7 @@ class Codec:
     def _encode(self, value: Any) -> bytes:
         raise NotImplementedError
 
-    def _decode(self, data: bytes, out: NDArray[Any]) -> str | None:
+    def _decode(self, data: bytes | memoryview, out: NDArray[Any]) -> str | None:
         """Fill `out`, or say what is wrong with the data."""
         raise NotImplementedError
 
@@ -126,7 +126,7 @@ class _Zstd(Codec):
         data: bytes = _zstd_contexts().compress(raw)
         return data
 
-    def _decode(self, data: bytes, out: NDArray[Any]) -> str | None:
+    def _decode(self, data: bytes | memoryview, out: NDArray[Any]) -> str | None:
         try:
             if (size := _zstandard().frame_content_size(data)) == out.nbytes and size:
                 size = _zstd_contexts().reader(data).readinto(out)
@@ -151,7 +151,7 @@ class _Jpeg(Codec):
         data: bytes = _simplejpeg().encode_jpeg(image, JPEG_QUALITY, *colours, fastdct=False)
         return data
 
-    def _decode(self, data: bytes, out: NDArray[Any]) -> str | None:
+    def _decode(self, data: bytes | memoryview, out: NDArray[Any]) -> str | None:
         image = _channels_last(out)
         direct = image.flags.c_contiguous and image.dtype == np.uint8
         try:
@@ -179,16 +179,16 @@ class _Text(Codec):
             return b"s" + value.encode("utf-8", "surrogatepass")
         return b"b" + value if isinstance(value, bytes) else b"0"
 
-    def _decode(self, data: bytes, out: NDArray[Any]) -> str | None:
+    def _decode(self, data: bytes | memoryview, out: NDArray[Any]) -> str | None:
         tag, kind = data[:1], out.dtype.kind
         value: Any = 0
         if tag == b"s" and kind != "S":
             try:
-                value = data[1:].decode("utf-8", "strict" if kind == "T" else "surrogatepass")
+                value = str(data[1:], "utf-8", "strict" if kind == "T" else "surrogatepass")
             except UnicodeError:
                 return "is not Unicode"
         elif tag == b"b" and kind in "OS":
-            value = data[1:]
+            value = bytes(data[1:])
         elif data != b"0" or kind != "O":
             return f"is not a string that {out.dtype} holds"
         if kind in "SU" and len(value) * (4 if kind == "U" else 1) > out.itemsize:

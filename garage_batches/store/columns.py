@@ -21,7 +21,12 @@ from garage_batches.core.layout import RowType
 from garage_batches.store import system
 from garage_batches.store.codecs import TEXT
 from garage_batches.store.files import ArrayFile
-from garage_batches.store.shards import Shard, decode_rows, open_array, verify_file
+from garage_batches.store.records import RecordFile
+from garage_batches.store.shards import Shard, check_size, open_array, verify_file
+
+MAPPED_RECORD_BYTES = 1 << 26
+"""A column's record files are mapped, which is faster for small frames, up to this size in all.
+Larger ones are read, so that sampling does not bring them into the process's resident memory."""
 
 
 class ShardAxis:
@@ -169,8 +174,7 @@ class MappedColumn:
 class RecordColumn:
     """As `MappedColumn`, where some shards have the leaf as records.
 
-    Those are read rather than mapped, so sampling does not bring their files into the process's
-    memory. Each `take` decodes a row once, however often it is asked for.
+    Each `take` decodes a row once, however often it is asked for.
     """
 
     def __init__(self, axis: ShardAxis, row_type: RowType, sources: Sequence[Any]) -> None:
@@ -181,6 +185,16 @@ class RecordColumn:
         self._spans = MappedColumn(axis, first.npy.stored, [x and x.npy for x in self._files])
         others = [not has_codec(x) and x for x in sources]
         self._others = None if all(self._files) else MappedColumn(axis, row_type, others)
+        self._records: dict[int, RecordFile] = {}
+        pairs = zip(axis.shards, self._files, strict=True)
+        self._sizes = [shard.sizes[file.records_name] if file else 0 for shard, file in pairs]
+        self._offsets = (
+            offsets_of(-(-np.array(self._sizes) // system.PAGE_BYTES)) * system.PAGE_BYTES
+        )
+        self._space = None
+        if 0 < self._offsets[-1] <= MAPPED_RECORD_BYTES:
+            with contextlib.suppress(OSError):
+                self._space = system.AddressSpace(int(self._offsets[-1]))
 
     def take(self, rows: slice | Rows, /) -> NDArray[Any]:
         """A slice of rows, or those at indices of any shape, in a new array."""
@@ -192,9 +206,9 @@ class RecordColumn:
         spans, bounds = self._spans.take(distinct), distinct.searchsorted(axis.starts)
         for number in np.flatnonzero(bounds[1:] > bounds[:-1]).tolist():
             if file := self._files[number]:
-                at, shard = slice(bounds[number], bounds[number + 1]), axis.shards[number]
-                within = distinct[at] - axis.starts[number]
-                decode_rows(axis.folder, shard, file, within, spans[at], x, slots[at])
+                at = slice(bounds.item(number), bounds.item(number + 1))
+                records = self._records.get(number) or self._open(number, file)
+                records.decode(distinct[at] - axis.bounds[number], spans[at], x, slots[at])
         if len(distinct) < len(flat):
             firsts = slots[inverse]
             repeats = np.flatnonzero(firsts != np.arange(len(flat)))
@@ -205,6 +219,17 @@ class RecordColumn:
         """Check the checksums of the files that hold these rows. Records have their own."""
         for column in filter(None, (self._spans, self._others)):
             column.verify(rows, done)
+
+    def _open(self, number: int, file: ArrayFile) -> RecordFile:
+        folder = f"{self._axis.folder}/{self._axis.shards[number].name}"
+        size, offset, mapped = self._sizes[number], self._offsets.item(number), None
+        if self._space and size and system.can_map():
+            path = f"{folder}/{file.records_name}"
+            with system.failing_as("read", path), system.open_file(path) as opened:
+                check_size(path, system.size_of(opened.fileno()), size)
+                self._space.place(opened, offset)
+            mapped = self._space.memory[offset : offset + size].data
+        return self._records.setdefault(number, RecordFile(folder, file, size, mapped))
 
 
 def has_codec(source: Any) -> bool:

@@ -4,7 +4,7 @@ The leaf's `.npy` file then holds *spans*: where each record starts and stops.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ def write_records(path: Path, file: ArrayFile, arrays: Iterable[NDArray[Any]]) -
 
     def pieces() -> Iterator[bytes]:
         for x in arrays:
-            for record in records_of(file, x, len(sizes)):
+            for record in _records_of(file, x, len(sizes)):
                 sizes.append(len(record))
                 yield record
 
@@ -36,7 +36,7 @@ def write_records(path: Path, file: ArrayFile, arrays: Iterable[NDArray[Any]]) -
     return np.stack([offsets[:-1], offsets[1:]], 1)
 
 
-def records_of(file: ArrayFile, x: NDArray[Any], first: int) -> Iterator[bytes]:
+def _records_of(file: ArrayFile, x: NDArray[Any], first: int) -> Iterator[bytes]:
     """The records of some rows of a file, the first of which has the number `first`."""
     assert file.codec
     values: Iterable[Any] = x.flat
@@ -46,35 +46,46 @@ def records_of(file: ArrayFile, x: NDArray[Any], first: int) -> Iterator[bytes]:
     return (file.codec.encode(value, number) for number, value in enumerate(values, first))
 
 
-def read_records(
-    path: str, file: ArrayFile, size: int, rows: Rows, spans: Rows, x: NDArray[Any], slots: Rows
-) -> None:
-    """Decode rows of a record file of `size` bytes into `x[slots]`. `x` must be contiguous."""
-    assert file.codec
-    if x.dtype != file.row_type.dtype:  # the data set's other shards need a wider one
-        own = np.empty((len(rows), *file.stored.shape), file.row_type.dtype)
-        read_records(path, file, size, rows, spans, own, np.arange(len(rows)))
-        x[slots] = own
-        return
-    record_type = file.record_type
-    count = math.prod(file.stored.shape[: file.outer_axes])  # the records in a row
-    if file.outer_axes:
-        x = x.reshape(len(x) * count, *record_type.shape)
-        rows, slots = ((y[:, None] * count + np.arange(count)).ravel() for y in (rows, slots))
-    # No codec makes a frame nearly so much larger. An unsound span is read as an empty record.
-    longest = size if file.codec is TEXT else 16 * record_type.row_bytes + 4096
-    step, spans = _READ_BYTES // (record_type.row_bytes + 256) + 1, spans.reshape(-1, 2)
-    for first in range(0, len(rows), step):
-        at = slice(first, first + step)
-        sound = [
-            x if 0 <= x[0] < x[1] <= size and x[1] - x[0] <= longest else [0, 0]
-            for x in spans[at].tolist()
-        ]
-        records = system.read_spans(path, sound)
-        try:
-            file.codec.decode_into(records, rows[at].tolist(), x, slots[at].tolist())
-        except RecordError as error:
-            raise StorageError(
-                f"{path} is damaged, or else its offsets in {file.name} are: row "
-                f"{rows[first + error.index] // count} {error}."
-            ) from None
+class RecordFile:
+    """A record file of `size` bytes, to decode rows from. `mapped` views it, if it is mapped."""
+
+    def __init__(
+        self, folder: str, file: ArrayFile, size: int, mapped: memoryview | None = None
+    ) -> None:
+        self._path, self._file, self._size = f"{folder}/{file.records_name}", file, size
+        self._mapped, record_bytes = mapped, file.record_type.row_bytes
+        self._per_row = math.prod(file.stored.shape[: file.outer_axes])
+        self._per_read = _READ_BYTES // (record_bytes + 256) + 1
+        # No codec makes a frame nearly so much larger.
+        self._longest = size if file.codec is TEXT else 16 * record_bytes + 4096
+
+    def decode(self, rows: Rows, spans: Rows, x: NDArray[Any], slots: Rows) -> None:
+        """Decode rows, whose records lie at these spans, into `x[slots]`. `x` is contiguous."""
+        file, count = self._file, self._per_row
+        assert file.codec
+        if x.dtype != file.row_type.dtype:  # the data set's other shards need a wider one
+            own = np.empty((len(rows), *file.stored.shape), file.row_type.dtype)
+            self.decode(rows, spans, own, np.arange(len(rows)))
+            x[slots] = own
+            return
+        if file.outer_axes:
+            x, spans = x.reshape(len(x) * count, *file.record_type.shape), spans.reshape(-1, 2)
+            rows, slots = ((y[:, None] * count + np.arange(count)).ravel() for y in (rows, slots))
+        for first in range(0, len(rows), self._per_read):
+            at = slice(first, first + self._per_read)
+            records = self._read(spans[at].tolist())
+            try:
+                file.codec.decode_into(records, rows[at].tolist(), x, slots[at].tolist())
+            except RecordError as error:
+                raise StorageError(
+                    f"{self._path} is damaged, or else its offsets in {file.name} are: row "
+                    f"{rows[first + error.index] // count} {error}."
+                ) from None
+
+    def _read(self, spans: list[list[int]]) -> Sequence[bytes | memoryview]:
+        """A span that cannot be right gives an empty record."""
+        mapped, size, longest = self._mapped, self._size, self._longest
+        if mapped is not None:
+            return [mapped[a:b] if 0 <= a < b <= size else b"" for a, b in spans]
+        sound = [(a, b) if 0 <= a < b <= min(size, a + longest) else (0, 0) for a, b in spans]
+        return system.read_spans(self._path, sound)

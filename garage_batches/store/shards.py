@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.concatenate import join_all
 from garage_batches.batches.constructor import adopt, check_arguments, report_out_of_bounds
-from garage_batches.core.arrays import Rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.layout import RowType, conform
@@ -24,7 +23,7 @@ from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.store import system
 from garage_batches.store.files import ArrayFile, Fields, FileSet, with_codecs
 from garage_batches.store.parts import Part, files_of, size_of_rows, split
-from garage_batches.store.records import read_records, write_records
+from garage_batches.store.records import RecordFile, write_records
 from garage_batches.store.system import failing_as
 
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{32}")
@@ -119,7 +118,7 @@ def check_sizes(folder: Path, shards: Sequence[Shard]) -> None:
     for shard, sizes in zip(shards, file_sizes(shards), strict=True):
         for name, size in sizes.items():
             with failing_as("read", path := f"{folder}/{shard.name}/{name}"):
-                _check_size(path, system.size_of(path), size)
+                check_size(path, system.size_of(path), size)
 
 
 def file_sizes(shards: Sequence[Shard]) -> Iterator[dict[str, int]]:
@@ -135,7 +134,8 @@ def file_sizes(shards: Sequence[Shard]) -> Iterator[dict[str, int]]:
         yield sizes | shard.sizes
 
 
-def _check_size(path: str, found: int, size: int) -> None:
+def check_size(path: str, found: int, size: int) -> None:
+    """Refuse a file whose size is not the one that the manifest calls for."""
     if found != size:
         raise StorageError(
             f"{path} is damaged: it has {found:,} bytes, but the manifest calls for a file of "
@@ -148,7 +148,7 @@ def open_array(path: str, file: ArrayFile, rows: int) -> Iterator[FileIO]:
     """Open an array's file at its first row, if its size and header are the ones expected."""
     header, stored = file.header(rows), file.stored
     with failing_as("read", path), system.open_file(path) as opened:
-        _check_size(path, system.size_of(opened.fileno()), len(header) + rows * stored.row_bytes)
+        check_size(path, system.size_of(opened.fileno()), len(header) + rows * stored.row_bytes)
         if opened.read(len(header)) != header:
             raise StorageError(
                 f"{path} is damaged: its header does not describe the {stored.dtype} array of "
@@ -181,17 +181,10 @@ def _read_encoded(
     start = 0
     for shard in shards:
         rows, spans = np.arange(shard.rows[axis]), read_array(folder, [shard], axis, file.npy)
-        decode_rows(folder, shard, file, rows, spans, x, start + rows)
+        records = RecordFile(f"{folder}/{shard.name}", file, shard.sizes[file.records_name])
+        records.decode(rows, spans, x, start + rows)
         start += len(rows)
     return x
-
-
-def decode_rows(
-    folder: Path, shard: Shard, file: ArrayFile, rows: Rows, spans: Rows, x: NDArray[Any], at: Rows
-) -> None:
-    """Decode rows of one shard, whose records lie at these spans, into `x[at]`."""
-    name = file.records_name
-    read_records(f"{folder}/{shard.name}/{name}", file, shard.sizes[name], rows, spans, x, at)
 
 
 def verify_file(folder: Path, shard: Shard, axis: str, file: ArrayFile) -> None:

@@ -117,7 +117,7 @@ def open_file(path: Path | str) -> FileIO:
     return FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
 
 
-def read_spans(path: str, spans: Iterable[list[int]]) -> list[bytes]:
+def read_spans(path: str, spans: Iterable[tuple[int, int]]) -> list[bytes]:
     """The bytes of a file from each start to each stop, or as many of them as it has."""
     with failing_as("read", path):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)

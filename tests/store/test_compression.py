@@ -17,7 +17,7 @@ import garage_batches as gb
 from garage_batches import strategies as gbst
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import leaves, map_leaves
-from garage_batches.store import codecs
+from garage_batches.store import codecs, columns
 from garage_batches.store.manifest import read_manifest
 from tests.store.samples import assert_identical, manifest_of, pictures, write_shards
 
@@ -108,7 +108,7 @@ def test_jpeg_is_close_and_leaves_the_rest_exact(shape, tmp_path):
         assert all(np.array_equal(found[key], wanted[key]) for key in ("state", "depth"))
 
 
-def test_shards_with_and_without_compression_are_read_together(tmp_path):
+def test_shards_with_and_without_compression_are_read_together(tmp_path, access):
     versions = []
     for run, compression in zip(PICTURES, [None, "zstd", None], strict=True):
         write_shards(tmp_path, [run], compression=compression)
@@ -118,6 +118,16 @@ def test_shards_with_and_without_compression_are_read_together(tmp_path):
     assert_identical(gb.Dataset(tmp_path)[[2, 1, 0, 1]], PICTURES[[2, 1, 0, 1]])
     gb.save(gb.Dataset(tmp_path), tmp_path)
     assert (manifest_of(tmp_path)["version"], gb.load(tmp_path)) == (1, PICTURES)
+
+
+def test_compressed_shards_of_other_dtypes_are_widened(tmp_path):
+    def deeper(observations):
+        return observations | {"depth": observations["depth"].astype(np.int64)}
+
+    fields = {x: deeper(getattr(PICTURES[1], x)) for x in ("observations", "last_observations")}
+    write_shards(tmp_path, [PICTURES[0], PICTURES[1].evolve(**fields)], compression="zstd")
+    assert_identical(gb.Dataset(tmp_path)[::-1], gb.load(tmp_path)[::-1])
+    assert gb.load(tmp_path).observations["depth"][:, 0, 2].tolist() == [0, 2, 6, 8, 10]
 
 
 def test_replaced_record_files_are_deleted(tmp_path):
@@ -195,12 +205,18 @@ def test_shards_end_by_the_size_before_compression(tmp_path):
     assert [len(batch) for batch in gb.Dataset(tmp_path).iter_shards()] == [2, 1]
 
 
+@pytest.fixture(params=["mapped", "read"])
+def access(request, monkeypatch):
+    if request.param == "read":
+        monkeypatch.setattr(columns, "MAPPED_RECORD_BYTES", 0)
+
+
 def sampled(folder):
     gb.TransitionSampler(gb.Dataset(folder))[:]
 
 
 @pytest.mark.parametrize("compression", ["zstd", "jpeg"])
-def test_a_changed_bit_in_a_frame_is_refused_by_file_and_row(tmp_path, compression):
+def test_a_changed_bit_in_a_frame_is_refused_by_file_and_row(tmp_path, compression, access):
     gb.save(PICTURES, tmp_path, compression=compression)
     (file,) = tmp_path.glob("*/observations.0.bin")
     data, stops = file.read_bytes(), np.load(file.with_suffix(".npy"))[:, 1]
@@ -222,7 +238,7 @@ def test_a_changed_bit_in_a_frame_is_refused_by_file_and_row(tmp_path, compressi
         lambda spans: (spans[3, 0], 2**62),
     ],
 )
-def test_a_damaged_offset_never_gives_another_frame(tmp_path, damage):
+def test_a_damaged_offset_never_gives_another_frame(tmp_path, damage, access):
     gb.save(PICTURES, tmp_path, compression="zstd")
     (file,) = tmp_path.glob("*/observations.0.npy")
     spans = np.load(file)
@@ -232,14 +248,14 @@ def test_a_damaged_offset_never_gives_another_frame(tmp_path, damage):
         sampled(tmp_path)
 
 
-def test_a_record_file_that_is_cut(tmp_path):
+def test_a_record_file_that_is_cut(tmp_path, access):
     gb.save(PICTURES, tmp_path, compression="zstd")
     dataset = gb.Dataset(tmp_path)
     (file,) = tmp_path.glob("*/observations.0.bin")
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(gb.StorageError, match="the manifest calls for"):
         gb.Dataset(tmp_path)
-    with pytest.raises(gb.StorageError, match="row 8 does not match"):
+    with pytest.raises(gb.StorageError, match=f"{re.escape(str(file))} is damaged"):
         dataset[2]
 
 
