@@ -15,7 +15,7 @@ from garage_batches.store.spec_json import MAX_ENTRIES
 
 # Pillow's modes, by the channels and the dtype that they give. Before 10.3, 16-bit grey was "I".
 _MODES = {(1, "uint8"): "L", (2, "uint8"): "LA", (3, "uint8"): "RGB", (4, "uint8"): "RGBA"}
-_MODES[1, "uint16"] = "I;16"
+_MODES |= {(1, "uint16"): "I;16", (1, "float32"): "RGBA"}
 # The modes that become each of those with no loss.
 _WIDENS_TO = {"L": ("1",), "RGB": ("1", "L", "P"), "RGBA": ("1", "L", "P", "RGB"), "I;16": ("I",)}
 
@@ -32,7 +32,7 @@ class Images(FileColumn):
         extra: The extra to name if Pillow is missing.
         shape: (height, width) or (height, width, channels). By default, the height and width in
             the first image's header, with three channels.
-        dtype: uint8, or uint16 for grey PNGs.
+        dtype: uint8, uint16 for grey PNGs, or float32 if a PNG's four channels are its bytes.
         reverse_channels: Whether the encoder took red for blue, as OpenCV does when given RGB.
     """
 
@@ -57,7 +57,7 @@ class Images(FileColumn):
         if mode is None or min(shape) < 1 or math.prod(shape) > MAX_ENTRIES:
             raise StorageError(
                 f"{name} claims images of {self.dtype}{list(shape)}. An image has 1 to 4 channels "
-                f"of uint8 or one of uint16, and at most {MAX_ENTRIES:,} values."
+                f"of uint8 or one of uint16 or float32, and at most {MAX_ENTRIES:,} values."
             )
         self._mode = mode
 
@@ -78,7 +78,10 @@ class Images(FileColumn):
     def _decode_all(self, encoded: NDArray[Any], rows: Rows) -> NDArray[Any]:
         pixels = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for frame, data, row in zip(pixels, encoded, rows.tolist(), strict=True):
-            decoded = self._decode(data, f"Row {row:,} of {self._name}").reshape(frame.shape)
+            decoded = self._decode(data, f"Row {row:,} of {self._name}")
+            if self.dtype.kind == "f":
+                decoded = decoded.view("<f4")
+            decoded = decoded.reshape(frame.shape)
             frame[...] = decoded[..., ::-1] if self._reverse_channels else decoded
         return pixels
 

@@ -1,18 +1,43 @@
 """Every format. Reading, writing, detection and the command's choices all follow from this list."""
 
 from garage_batches.core.errors import StorageError
-from garage_batches.formats import d3rlpy, d4rl, dataset, imitation, minari, parquet, sb2
+from garage_batches.formats import (
+    aloha,
+    d3rlpy,
+    d4rl,
+    dataset,
+    episode_npz,
+    imitation,
+    lerobot,
+    maniskill,
+    minari,
+    ogbench,
+    parquet,
+    rlds,
+    robomimic,
+    sb2,
+    zarr,
+)
 from garage_batches.formats.source import Format, Location
+from garage_batches.store import system
 
-# Detection asks them in this order.
+# Detection asks them in this order. ALOHA's files have a key that would make them D4RL's.
 _ALL = (
     dataset.FORMAT,
+    lerobot.FORMAT,
     minari.FORMAT,
+    aloha.FORMAT,
     d3rlpy.FORMAT,
     d4rl.FORMAT,
     imitation.FORMAT,
     sb2.FORMAT,
     parquet.FORMAT,
+    rlds.FORMAT,
+    zarr.FORMAT,
+    robomimic.FORMAT,
+    maniskill.FORMAT,
+    episode_npz.FORMAT,
+    ogbench.FORMAT,
 )
 
 FORMATS = {format.name: format for format in _ALL}
@@ -30,9 +55,17 @@ def by_suffix() -> dict[str, str]:
 
 def detect(location: Location) -> Format:
     """The format of a file or a folder, by its contents."""
-    for format in FORMATS.values():
+    names = sorted(system.names_in(location.path)) if location.path.is_dir() else []
+    formats = list(FORMATS.values())
+    if minari.METADATA in names and not {"0", "data", "main_data.hdf5"}.intersection(names):
+        formats.sort(key=lambda format: format is minari.FORMAT)  # any folder may have such a file
+    for format in formats:
         if format.detect(location):
             return format
     if location.path.is_dir():
-        raise StorageError(f"The folder has neither manifest.json nor Minari's {minari.METADATA}.")
+        raise StorageError(
+            f"The folder has neither manifest.json nor Minari's {minari.METADATA} nor LeRobot's "
+            "meta/info.json, and is of no other known format. If it holds data sets, pass one of "
+            f"them: {names!s:.300}."
+        )
     raise StorageError(f"Its keys, {list(location.keys)!s:.200}, are those of no known format.")

@@ -1,14 +1,13 @@
 """Columns of PNG and JPEG bytes."""
 
-import io
-
 import numpy as np
 import pytest
 
 import garage_batches as gb
 from garage_batches.formats.images import Images
+from tests.formats.builders import encode
 
-Image = pytest.importorskip("PIL.Image")
+pytest.importorskip("PIL.Image")
 
 FRAMES = np.random.default_rng(0).integers(0, 256, (4, 6, 8, 3), np.uint8)
 
@@ -23,12 +22,6 @@ class Rows:
     def take(self, rows):
         self.asked += np.arange(len(self.rows))[rows].tolist()
         return self.rows[rows]
-
-
-def encode(frame, format="PNG"):
-    file = io.BytesIO()
-    Image.fromarray(frame).save(file, format)
-    return file.getvalue()
 
 
 def test_each_row_that_is_asked_for_is_decoded_once():

@@ -1,0 +1,89 @@
+"""ALOHA's and ACT's folders of `episode_N.hdf5`."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from garage_batches.audit.findings import Finding
+from garage_batches.core.errors import KeyPath, StorageError
+from garage_batches.core.nest import Nest, map_with_paths
+from garage_batches.core.run_index import Ending
+from garage_batches.core.table import Column
+from garage_batches.formats import hdf5
+from garage_batches.formats.episodes import (
+    HDF5_SUFFIXES,
+    as_metadata,
+    episode,
+    files_in,
+    usual_names,
+)
+from garage_batches.formats.errors import as_storage_error
+from garage_batches.formats.images import Images
+from garage_batches.formats.mapping import map_columns
+from garage_batches.formats.parts import Part
+from garage_batches.formats.source import Format, Location, Options, Source
+
+
+def _is_episode(path: Path) -> bool:
+    return bool(re.fullmatch("episode_[0-9]+", path.stem))
+
+
+def _detect(location: Location) -> bool:
+    """One episode's file will do. A D4RL file may have any extra keys, but has `terminals`."""
+    if not location.start.startswith(hdf5.SIGNATURE):
+        return any(map(_is_episode, files_in(location.path, *HDF5_SUFFIXES)))
+    if not (location.has("action") and location.has("observations")) or location.has("terminals"):
+        return False
+    seen = location.keys["observations"]
+    return isinstance(seen, dict) and ("qpos" in seen or "images" in seen)
+
+
+def _open(location: Location, options: Options) -> Source:
+    found = files_in(location.path, *HDF5_SUFFIXES)
+    paths = list(filter(_is_episode, found)) or found or [location.path.absolute()]
+    if paths[0].is_dir():
+        raise StorageError("The folder has no episode_N.hdf5.")
+    findings = []
+    if others := [path.name for path in found if _is_episode(paths[0]) and not _is_episode(path)]:
+        message = f"Only episode_N.hdf5 is read, so {others!s:.200} are left out."
+        findings.append(Finding("warning", "skipped", message))
+    with as_storage_error(paths[0]):
+        metadata = as_metadata(getattr(Location(paths[0], location.stack).keys, "attributes", {}))
+    return Source(
+        lambda: (_episode(path, location, options) for path in paths),
+        len(paths),
+        findings=findings,
+        metadata=metadata,
+    )
+
+
+def _holds_bytes(column: Column) -> bool:
+    """Whether each row is a string of bytes, or has more of them than a vector would."""
+    if len(column.shape) == 1:
+        return column.dtype.kind in "OS"
+    return len(column.shape) == 2 and column.dtype == np.uint8 and column.shape[1] >= 64
+
+
+def _episode(path: Path, location: Location, options: Options) -> Part:
+    def decoded(at: KeyPath, x: Nest) -> Nest:
+        name = "/".join(map(str, at))
+        if "image" not in name or not _holds_bytes(x):
+            return x
+        # The cameras give RGB, which OpenCV's encoder takes for BGR.
+        return Images(x, f"{name} in {path.name}", "hdf5", reverse_channels=True)
+
+    with as_storage_error(path):
+        named = dict(map_with_paths(decoded, dict(Location(path, location.stack).keys)))
+        named.pop("compress_len", None)  # an image says itself where it ends
+        defaults = usual_names(
+            named,
+            options.columns,
+            observations=["observations"],
+            actions=["action", "actions"],
+            rewards=["reward", "rewards"],
+        )
+        return episode(map_columns(named, defaults, options.columns), Ending.UNKNOWN)
+
+
+FORMAT = Format("aloha", _detect, _open, options=("columns",))

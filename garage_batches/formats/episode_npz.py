@@ -1,0 +1,113 @@
+"""Folders with one `.npz` for each episode, as DreamerV2, DrQ-v2 and ExORL write them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from garage_batches.audit.findings import Finding
+from garage_batches.core.arrays import take
+from garage_batches.core.errors import StorageError
+from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.run_index import Ending
+from garage_batches.formats import npz
+from garage_batches.formats.columns import NO_ROWS, Remainder, flagged
+from garage_batches.formats.episodes import (
+    ending_of,
+    episode,
+    files_in,
+    flag_rows,
+    rows_of,
+    unclaimed,
+    usual_names,
+)
+from garage_batches.formats.errors import as_storage_error
+from garage_batches.formats.mapping import map_columns
+from garage_batches.formats.parts import Part
+from garage_batches.formats.source import Format, Location, Options, Source
+
+# Time, id, the next chunk's id and length. DreamerV2's names have one id.
+_CHUNK_NAME = re.compile(r"\d{8}T\d{6}(F\d+)?-\w+-\w+-\d+\.npz")
+_FLAGS = ("is_first", "is_last", "is_terminal")
+_NOT_OBSERVED = re.compile(r"discount|logprob|log_.*")
+_OF_TABLES = ("done", "dones", "terminal", "terminals", "episode", "next_observation", "next_obs")
+
+
+def _detect(location: Location) -> bool:
+    if not location.start.startswith(npz.SIGNATURE):
+        return bool(files_in(location.path, ".npz"))
+    is_episode = location.has("action") and location.has("discount", "is_first")
+    return is_episode and not location.has(*_OF_TABLES)
+
+
+def _open(location: Location, options: Options) -> Source:
+    paths = files_in(location.path, ".npz") or [location.path.absolute()]
+    if paths[0].is_dir():
+        raise StorageError("The folder has no .npz files.")
+    if chunk := next((path for path in paths if _CHUNK_NAME.fullmatch(path.name)), None):
+        raise _chunks(f"{chunk.name} is named like")
+    return Source(lambda: (_episode(path, location, options) for path in paths), len(paths))
+
+
+def _chunks(evidence: str) -> StorageError:
+    return StorageError(
+        f"{evidence} one of DreamerV3's replay chunks, which are not read: they are linked pieces "
+        "of a stream, with actions in other rows than an episode's. Load them with DreamerV3, "
+        "and pass read a dict of arrays."
+    )
+
+
+def _episode(path: Path, location: Location, options: Options) -> Part:
+    """Row 0 is the reset. Each later row has the action that led to it, and that step's reward."""
+    with as_storage_error(path):
+        named = dict(Location(path, location.stack).keys)
+        flags = {key: named.pop(key) for key in _FLAGS if key in named}
+        fields = map_columns(named, _defaults(named, options), options.columns)
+        rows = rows_of(fields["actions"])
+        if "stepid" in named or flag_rows(flags, "is_first", rows).any():
+            raise _chunks("It has step ids, or a reset after its first row, like")
+        ending, findings = _ending(flags, named.get("discount"), rows)
+        if rows and rows_of(fields["observations"]) == rows:
+            _drop_reset_row(fields)
+        return episode(fields, ending, findings)
+
+
+def _defaults(named: dict[str, Nest], options: Options) -> dict[str, Any]:
+    """DrQ-v2 has one array of observations. Dreamer stores each member under its own key."""
+    names = usual_names(named, options.columns, actions=["action"], rewards=["reward"])
+    seen = next((name for name in ("observation", "obs") if name in named), None)
+    rest = unclaimed(named, names, options.columns)
+    rest = {key: name for key, name in rest.items() if not _NOT_OBSERVED.fullmatch(key)}
+    if not (seen or rest):
+        return names | usual_names(named, options.columns, observations=["observation"])
+    return names | {"observations": seen or rest}
+
+
+def _ending(flags: dict[str, Nest], discount: Nest, rows: int) -> tuple[Ending, list[Finding]]:
+    zero = NO_ROWS if discount is None else flagged(discount, "discount", rows, 0)
+    terminals = np.union1d(flag_rows(flags, "is_terminal", rows), zero[(zero > 0) | (rows == 1)])
+    otherwise = Ending.CUT if "is_last" in flags else Ending.UNKNOWN
+    return ending_of(rows, terminals, flag_rows(flags, "is_last", rows), otherwise)
+
+
+def _drop_reset_row(fields: dict[str, Nest]) -> None:
+    def rest(nest: Nest) -> Nest:
+        return map_leaves(lambda x: Remainder(x, np.zeros(1, np.int64)) if x.shape else x, nest)
+
+    for name in [name for name in ("actions", "rewards") if name in fields]:
+        for _, x in leaves(fields[name]):
+            if x.shape and x.dtype.kind in "biuf" and np.nan_to_num(take(x, slice(0, 1))).any():
+                raise StorageError(
+                    f"Row 0 must be the reset, but its {name} are not zero. If each row has the "
+                    "action that was taken from it, join the files into a dict of arrays with an "
+                    "episode column, and pass that to read."
+                )
+        fields[name] = rest(fields[name])
+    if "agent_infos" in fields:
+        fields["agent_infos"] = rest(fields["agent_infos"])
+    if "discount" in fields.get("env_infos", {}):
+        fields["env_infos"]["discount"] = rest(fields["env_infos"]["discount"])
+
+
+FORMAT = Format("episode_npz", _detect, _open, options=("columns",))

@@ -1,0 +1,98 @@
+"""ManiSkill's trajectories, of versions 2 and 3: an HDF5 file with a `.json` beside it."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from garage_batches.audit.findings import Finding
+from garage_batches.core.errors import StorageError
+from garage_batches.core.nest import Nest
+from garage_batches.core.run_index import Ending
+from garage_batches.formats.episodes import (
+    as_metadata,
+    ending_of,
+    episode,
+    flag_rows,
+    in_order,
+    read_json,
+    require_hdf5,
+    rows_of,
+    sole_hdf5,
+    stated,
+    usual_names,
+)
+from garage_batches.formats.mapping import map_columns
+from garage_batches.formats.parts import Part
+from garage_batches.formats.source import Format, Location, Options, Source
+from garage_batches.store.metadata import SEEDS
+
+_NAME = re.compile("traj_[0-9]+")
+
+
+def _detect(location: Location) -> bool:
+    found = sole_hdf5(location)
+    return found is not None and any(map(_NAME.fullmatch, found.keys))
+
+
+def _open(location: Location, options: Options) -> Source:
+    path, file = require_hdf5(location)
+    names = in_order(filter(_NAME.fullmatch, file))
+    if not names:
+        raise StorageError(f"It has no group traj_N. Its keys are {list(file)!s:.200}.")
+    metadata, findings = _metadata(path.with_suffix(".json"), names)
+    if isinstance(env_id := stated(metadata, "env_info", "env_id"), str):
+        metadata["env_id"] = env_id
+    limit = stated(metadata, "env_info", "max_episode_steps")
+    return Source(
+        lambda: (_trajectory(file.group(name), options) for name in names),
+        len(names),
+        max_episode_length=limit if type(limit) is int and limit > 0 else None,
+        findings=findings,
+        metadata=metadata,
+    )
+
+
+def _metadata(path: Path, names: list[str]) -> tuple[dict[str, Any], list[Finding]]:
+    """The `.json`, with the seeds and their control mode in place of its list of episodes."""
+    if not path.exists():
+        message = f"There is no {path.name}, which would give the time limit and the seeds."
+        return {}, [Finding("note", "skipped", message, field=path.name)]
+    try:
+        contents = read_json(path)
+        listed = {f"traj_{entry['episode_id']}": entry for entry in contents.pop("episodes", ())}
+    except (StorageError, KeyError, TypeError):
+        message = f"{path.name} cannot be read, so the time limit and the seeds are left out."
+        return {}, [Finding("warning", "skipped", message, field=path.name)]
+    seeds = (listed.get(name, {}).get("episode_seed") for name in names)
+    metadata = as_metadata(contents) | {SEEDS: [s if type(s) is int else None for s in seeds]}
+    if len(modes := {str(entry.get("control_mode")) for entry in listed.values()} - {"None"}) == 1:
+        metadata["control_mode"] = modes.pop()
+    message = (
+        f"{path.name} lists {len(listed):,} episodes, which are not the {len(names):,} in the "
+        "file. Those in the file are read."
+    )
+    stale = [Finding("warning", "conflict", message, field=path.name)]
+    return metadata, stale if listed.keys() != set(names) else []
+
+
+def _trajectory(group: Mapping[str, Nest], options: Options) -> Part:
+    """The published demonstrations have no `obs`. Version 2 has no end flags."""
+    named = dict(group)
+    flags = {key: named.pop(key) for key in ("terminated", "truncated") if key in group}
+    defaults = usual_names(
+        named,
+        options.columns,
+        observations=["obs", "env_states"],
+        actions=["actions"],
+        rewards=["rewards"],
+    )
+    if defaults.get("observations") != "obs":
+        named.pop("obs", None)
+    fields = map_columns(named, defaults, options.columns)
+    steps, otherwise = rows_of(fields["actions"]), Ending.CUT if flags else Ending.UNKNOWN
+    terminals, timeouts = (flag_rows(flags, key, steps) for key in ("terminated", "truncated"))
+    return episode(fields, *ending_of(steps, terminals, timeouts, otherwise))
+
+
+FORMAT = Format("maniskill", _detect, _open, options=("columns",))

@@ -1,0 +1,33 @@
+"""OGBench's flat `.npz`. It cannot be told from a faulty D4RL file, so is never detected."""
+
+import numpy as np
+
+from garage_batches.core.run_index import Ending
+from garage_batches.formats.columns import NO_ROWS, flagged, pick, size_of
+from garage_batches.formats.episodes import usual_names
+from garage_batches.formats.mapping import map_columns
+from garage_batches.formats.parts import make_part, split
+from garage_batches.formats.source import Format, Location, Options, Source
+
+
+def _open(location: Location, options: Options) -> Source:
+    """`terminals` marks an end of any kind, on a row that only gives the final observation."""
+    (flags,) = pick(location.keys, "terminals").values()
+    named = {name: x for name, x in location.keys.items() if name != "terminals"}
+    rows = size_of(flags, "terminals")
+    lasts = flagged(flags, "terminals", rows)
+    lengths, endings = split(rows, lasts, lasts, NO_ROWS)
+    endings = np.where(endings == Ending.CUT, Ending.CUT, Ending.UNKNOWN)
+    defaults = usual_names(
+        named,
+        options.columns,
+        observations=["observations"],
+        actions=["actions"],
+        rewards=["rewards"],
+    )
+    fields = map_columns(named, defaults, options.columns)
+    extra_rows = dict.fromkeys([*fields, "rewards"], "last")
+    return Source.of(make_part(lengths - 1, endings, fields, extra_rows=extra_rows))
+
+
+FORMAT = Format("ogbench", lambda _: False, _open, options=("columns",))

@@ -1,0 +1,137 @@
+"""robomimic's HDF5 files, and those of robosuite, LIBERO, MimicGen and Isaac Lab."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from garage_batches.audit.findings import Finding
+from garage_batches.core.errors import StorageError
+from garage_batches.core.nest import leaves
+from garage_batches.core.run_index import Ending
+from garage_batches.formats.episodes import (
+    as_metadata,
+    episode,
+    in_order,
+    one_row,
+    require_hdf5,
+    sole_hdf5,
+    stated,
+    usual_names,
+)
+from garage_batches.formats.hdf5 import Hdf5
+from garage_batches.formats.mapping import map_columns
+from garage_batches.formats.parts import Part
+from garage_batches.formats.source import Format, Location, Options, Source
+from garage_batches.store.metadata import SEEDS
+
+
+def _detect(location: Location) -> bool:
+    if not (found := sole_hdf5(location)) or not found.has("data"):
+        return False
+    try:
+        data = require_hdf5(found)[1].group("data")
+    except StorageError:
+        return False
+    return "env_args" in data.attributes or any(re.fullmatch("demo_[0-9]+", name) for name in data)
+
+
+def _open(location: Location, options: Options) -> Source:
+    _, file = require_hdf5(location)
+    if "data" not in file:
+        raise StorageError(f"It lacks the group data. Its keys are {list(file)!s:.200}.")
+    data = file.group("data")
+    names, findings = _masked(file, in_order(data), options.split)
+    metadata = _metadata(data, names)
+
+    def parts() -> Iterator[Part]:
+        total, rows = metadata.get("total"), 0
+        for name in names:
+            part = _demo(data, name, metadata.get("problem_info"), options)
+            rows += part.rows
+            if name == names[-1] and options.split is None and total not in (None, rows):
+                message = f"total is {total!s:.60}, but there are {rows:,} rows. All are read."
+                stale = Finding("warning", "conflict", message, field="total")
+                part = part._replace(findings=[*part.findings, stale])
+            yield part
+
+    return Source(parts, len(names), findings=findings, metadata=metadata)
+
+
+def _metadata(data: Hdf5, names: list[str]) -> dict[str, Any]:
+    """The attributes of `data`. Raw robosuite files have `env_info` in place of `env_args`."""
+    metadata: dict[str, Any] = as_metadata(data.attributes)
+    env_id = stated(metadata, "env_args", "env_name") or stated(metadata, "env_info", "env_name")
+    settings = stated(metadata, "env_args", "env_kwargs") or stated(metadata, "env_info")
+    if env_id and isinstance(env_id, str):
+        metadata["env_id"] = env_id
+    if isinstance(fps := stated(settings, "control_freq"), (int, float)):
+        metadata.setdefault("fps", fps)
+    seeds = [as_metadata(data.attribute(name, "seed")) for name in names]
+    if any(type(seed) is int for seed in seeds):
+        metadata[SEEDS] = [seed if type(seed) is int else None for seed in seeds]
+    return metadata
+
+
+def _masked(file: Hdf5, names: list[str], split: str | None) -> tuple[list[str], list[Finding]]:
+    """The demos that a mask lists, or all of them."""
+    masks: Any = file.group("mask") if "mask" in file else {}
+    if split is None:
+        message = f"All demos are read. split takes any of the masks {list(masks)!s:.200}."
+        return names, [Finding("note", "splits", message)] if masks else []
+    if split not in masks:
+        raise StorageError(f"It has no mask {split!r:.60}. Its masks are {list(masks)!s:.500}.")
+    mask = masks[split]
+    if isinstance(mask, dict) or len(mask.shape) != 1 or mask.dtype.kind not in "SUf":
+        raise StorageError(f"mask/{split} is not a list of names.")
+    listed = set(mask.take(slice(0, mask.shape[0])).astype(str).tolist())
+    absent = in_order(listed.difference(names))
+    message = f"mask/{split} lists demos that the file lacks: {absent!s:.200}."
+    findings = [Finding("warning", "conflict", message, field="mask")] if absent else []
+    return [name for name in names if name in listed], findings
+
+
+def _demo(data: Hdf5, name: str, problem: Any, options: Options) -> Part:
+    """`dones` may mean success, the last step or either, so it is only an info."""
+    demo = data.group(name)
+    named = dict(demo)
+    infos = {"initial_state": named.pop("initial_state")} if "initial_state" in named else {}
+    defaults = usual_names(
+        named,
+        options.columns,
+        observations=["obs", "states"],
+        actions=["actions"],
+        rewards=["rewards"],
+    )
+    findings, seen = [], defaults.get("observations")
+    if seen == "obs" and "next_obs" in named:
+        defaults["next_observations"] = "next_obs"
+    fields = map_columns(
+        named, defaults, options.columns, next_name=lambda name: re.sub("^obs", "next_obs", name)
+    )
+    keys = [
+        {path for path, _ in leaves(fields.get(field, fields["observations"]))}
+        for field in ("observations", "next_observations")
+    ]
+    if keys[0] != keys[1]:
+        del fields["next_observations"]
+        message = "next_obs has other keys than obs, and is left out."
+        findings.append(Finding("warning", "skipped", message, field="next_obs"))
+    # LIBERO's observations and Isaac Lab's states were recorded after the step.
+    is_late = problem and seen == "obs" and "next_obs" not in named
+    if is_late or (infos and seen == "states"):
+        message = (
+            "Each row's observation was recorded after its action. They stay paired as they are "
+            "stored, as LIBERO's own training pairs them."
+        )
+        findings.append(Finding("warning", "late-observations", message, field="observations"))
+    if isinstance(success := demo.attributes.get("success"), (bool, np.bool_)):
+        infos["success"] = one_row(success)
+    task = stated(as_metadata(demo.attributes.get("ep_meta")), "lang")
+    if isinstance(task := task or stated(problem, "language_instruction"), str):
+        infos["task"] = one_row(task)
+    return episode(fields | {"episode_infos": infos}, Ending.UNKNOWN, findings)
+
+
+FORMAT = Format("robomimic", _detect, _open, options=("columns", "split"))

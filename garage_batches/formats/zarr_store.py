@@ -1,0 +1,165 @@
+"""Zarr stores, in a folder or a zip file, as columns.
+
+A store names its own codecs, and one of those is pickle. So an array's description is checked here
+first, and zarr is given that copy.
+"""
+
+import collections
+import contextlib
+import json
+import math
+import os
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.core.arrays import Rows
+from garage_batches.core.errors import StorageError, require
+from garage_batches.formats.columns import FileColumn
+from garage_batches.formats.errors import as_storage_error
+
+# These only ever turn bytes into numbers.
+_CODECS = {
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"),
+    *("adler32", "crc32", "crc32c", "fletcher32"),
+    *("bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
+    *("bytes", "sharding_indexed", "transpose"),
+}
+_NUMBERS = re.compile(r"[<>|][biuf]\d+|bool|(u?int|float)\d+")
+_DESCRIPTIONS = (".zarray", "zarr.json")
+_CHUNK = re.compile(r"(.+?)/(c[./])?\d+([./]\d+)*")
+_MAX_DESCRIPTION_BYTES = 1 << 24
+_MAX_CHUNK_BYTES = 1 << 31
+
+
+class Store:
+    """An open store.
+
+    Attributes:
+        descriptions: The JSON of each array, by its path in the store.
+        attributes: Those of the root group.
+    """
+
+    def __init__(self, path: Path, root: str, stack: contextlib.ExitStack) -> None:
+        """`root` is the store's folder inside a zip file, with a slash at its end, or empty."""
+        self._zarr, self.path, self._root = require("zarr", "zarr"), path, root
+        self._groups: dict[int, Any] = {}
+        stack.callback(self._close)
+        with contextlib.ExitStack() as files:
+            top: Any = path
+            if path.is_file():
+                top = zipfile.Path(files.enter_context(zipfile.ZipFile(path)), root)
+            self._names = [n.removeprefix(root) for n in file_names(path) if n.startswith(root)]
+            self.descriptions = {}
+            for name in sorted(self._names):
+                folder, _, last = name.rpartition("/")
+                if last in _DESCRIPTIONS and "shape" in (node := _read_json(top / name)):
+                    self.descriptions[folder] = node
+            self.attributes = {}
+            if ".zattrs" in self._names:
+                self.attributes = _read_json(top / ".zattrs")
+            elif "zarr.json" in self._names:
+                self.attributes = _read_json(top / "zarr.json").get("attributes", {})
+        chunks = filter(None, map(_CHUNK.fullmatch, self._names))
+        self._chunk_counts = collections.Counter(match[1] for match in chunks)
+
+    def column(self, name: str) -> "Array":
+        """One of `descriptions`.
+
+        Raises:
+            StorageError: It is not numbers in the usual codecs, or has no data.
+        """
+        node = self.descriptions[name]
+        for codec in _codecs(node):
+            if codec.removeprefix("numcodecs.") not in _CODECS:
+                why = "Pickles are never loaded" if "pickle" in codec else "That is never run"
+                raise StorageError(
+                    f"{name} needs the codec {codec!r:.60}. {why}. Rewrite it with Blosc or zstd."
+                )
+        dtype = str(node.get("dtype", node.get("data_type")))
+        if not _NUMBERS.fullmatch(dtype) or node.get("storage_transformers"):
+            raise StorageError(f"{name} holds {dtype:.60}, and not plain numbers.")
+        return Array(self, name, self._chunk_counts[name])
+
+    def open(self, name: str) -> Any:
+        """zarr's array. Each process has its own, as a forked zip file shares its position."""
+        if (pid := os.getpid()) not in self._groups:
+            stores = self._zarr.storage
+            kind = stores.LocalStore if self.path.is_dir() else stores.ZipStore
+            self._groups[pid] = self._zarr.open_group(
+                kind(self.path, read_only=True), mode="r", path=self._root, use_consolidated=False
+            )
+        at = self._groups[pid].store_path / name
+        return self._zarr.Array.from_dict(at, self.descriptions[name])
+
+    def _close(self) -> None:
+        if (group := self._groups.pop(os.getpid(), None)) is not None:
+            group.store.close()
+
+
+def file_names(path: Path) -> list[str]:
+    """The paths of all the files in a folder or a zip file."""
+    if path.is_file():
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    inside = ((Path(at).relative_to(path).parts, names) for at, _, names in os.walk(path))
+    return ["/".join((*parts, name)) for parts, names in inside for name in names]
+
+
+def _read_json(path: Any) -> Any:
+    with path.open("rb") as file:
+        return json.loads(file.read(_MAX_DESCRIPTION_BYTES))
+
+
+def _codecs(node: Any) -> Iterator[str]:
+    """The names of an array's codecs, in either version's spelling, and of those inside them."""
+    for key in ("compressor", "filters", "codecs", "index_codecs"):
+        listed = node.get(key) or []
+        for codec in listed if isinstance(listed, list) else [listed]:
+            codec = codec if isinstance(codec, dict) else {"name": codec}
+            yield from (str(codec[key]) for key in ("id", "name") if key in codec)
+            yield from _codecs(codec.get("configuration") or {})
+
+
+class Array(FileColumn):
+    """A zarr array. A `take` decodes each chunk that it touches once.
+
+    Attributes:
+        absent: The number of chunks that have no file. zarr reads them as the fill value.
+    """
+
+    def __init__(self, store: Store, name: str, chunk_count: int) -> None:
+        self._store, self._name = store, name
+        self._opened = os.getpid(), (array := store.open(name))
+        self.shape, self.dtype = array.shape, np.dtype(array.dtype)
+        self.encoded = len(self.shape) > 3
+        file_shape = array.shards or array.chunks
+        grid = math.prod(-(-a // b) for a, b in zip(self.shape, file_shape, strict=True))
+        self.absent = max(grid - chunk_count, 0)
+        if math.prod(array.chunks) * self.dtype.itemsize > _MAX_CHUNK_BYTES:
+            raise StorageError(f"{name} has chunks over the limit of {_MAX_CHUNK_BYTES:,} bytes.")
+        made_up = self.absent * math.prod(file_shape) * self.dtype.itemsize
+        if made_up > _MAX_CHUNK_BYTES or (self.encoded and self.absent and not chunk_count):
+            raise StorageError(f"{name} lacks the files of {self.absent:,} of its {grid:,} chunks.")
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """These rows."""
+        return self._select(slice(start, stop) if self.shape else ())
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        """A slice of rows, or those at indices."""
+        if isinstance(rows, slice) or not rows.size:
+            return super().take(rows)
+        wanted, order = np.unique(rows, return_inverse=True)
+        return self._select(wanted).take(order.reshape(rows.shape), 0)
+
+    def _select(self, rows: Any) -> NDArray[Any]:
+        with as_storage_error(self._store.path / self._name):
+            if self._opened[0] != os.getpid():
+                self._opened = os.getpid(), self._store.open(self._name)
+            return np.asarray(self._opened[1].oindex[rows])

@@ -1,0 +1,131 @@
+"""Folders of `.npz` episodes, OGBench's files, and the folders that imitation writes."""
+
+import json
+
+import numpy as np
+import pytest
+
+import garage_batches as gb
+from tests.builders import MID, TERMINAL, TIMEOUT
+from tests.formats import builders
+from tests.formats.builders import WRITTEN, episode_npz, frames
+from tests.formats.files import endings, read_warned
+
+DRQ = dict.fromkeys(["state", "image", "is_first", "is_last", "is_terminal"]) | {
+    "observation": lambda s: s,
+    "discount": lambda s: np.float32(s != 12),
+    "physics": lambda s: -s,
+}
+
+
+def test_a_row_has_the_action_that_led_to_it(tmp_path):
+    batch = gb.read(episode_npz(tmp_path, {"log_success": lambda s: s[:, 0]}))
+    assert batch.observations["state"].ravel().tolist() == [0, 1, 2, 10, 11]
+    assert np.array_equal(batch.last_observations["image"], frames([3, 12]))
+    assert batch.actions.ravel().tolist() == [0.5, 1.5, 2.5, 10.5, 11.5]
+    assert (batch.rewards.tolist(), endings(batch)) == ([1, 2, 3, 11, 12], [TIMEOUT, TERMINAL])
+    assert batch.env_infos["log_success"].tolist() == [1, 2, 3, 11, 12]
+    assert gb.read(tmp_path / "20240101T000000_10_3.npz") == batch[1:]
+
+
+def test_a_discount_of_zero_terminates(tmp_path):
+    batch = gb.read(episode_npz(tmp_path, DRQ))
+    assert (batch.last_observations.ravel().tolist(), endings(batch)) == ([3, 12], [MID, TERMINAL])
+    assert batch.env_infos["discount"].ravel().tolist() == [1, 1, 1, 1, 0]
+    assert list(batch.episode_infos_by_episode) == ["physics"]
+    assert endings(gb.read(tmp_path, unknown_ending="timeout")) == [TIMEOUT, TERMINAL]
+
+
+def test_actions_with_no_row_for_the_reset_are_not_moved(tmp_path):
+    plain = {"action": lambda s: s[:-1] + 0.5, "reward": lambda s: s[:-1, 0] + 1}
+    batch = gb.read(episode_npz(tmp_path, DRQ | plain | {"discount": None}))
+    assert batch.actions.tolist() == (batch.observations + 0.5).tolist()
+    assert batch.rewards.tolist() == [1, 2, 3, 11, 12]
+
+
+def test_rows_that_do_not_begin_with_a_reset_are_refused(tmp_path):
+    with pytest.raises(gb.StorageError, match=r"_2_4.npz: Row 0 must be the reset"):
+        gb.read(episode_npz(tmp_path, {"action": lambda s: s + 0.5}))
+
+
+def test_dreamer_v3_chunks_are_refused(tmp_path):
+    first = episode_npz(tmp_path) / "20240101T000000_2_4.npz"
+    chunk = first.rename(tmp_path / f"20240101T000000F123456-{'a' * 22}-{'0' * 22}-4.npz")
+    for path in (tmp_path, chunk):
+        with pytest.raises(gb.StorageError, match="DreamerV3"):
+            gb.read(path)
+    chunk.rename(tmp_path / f"20240101T000000-{'a' * 32}-4.npz")
+    assert len(gb.read(tmp_path)) == 2
+    with pytest.raises(gb.StorageError, match="DreamerV3"):
+        gb.read(episode_npz(tmp_path, {"is_first": lambda s: s[:, 0] % 2 == 0}))
+
+
+def test_objects_in_an_episode_are_never_unpickled(tmp_path):
+    batch, warned = read_warned(episode_npz(tmp_path, DRQ | {"info": lambda s: [{}] * len(s)}))
+    assert "info" not in batch.env_infos and "never unpickled" in warned
+
+
+def test_ogbench_gives_the_transitions_of_its_own_loader():
+    batch = gb.read(WRITTEN / "ogbench.npz", format="ogbench")
+    with np.load(WRITTEN / "ogbench_loaded.npz") as loaded:
+        for name in ("observations", "actions", "next_observations"):
+            assert np.array_equal(getattr(batch, name), loaded[name])
+        assert np.array_equal(batch.env_infos["qpos"], loaded["qpos"])
+    assert (batch.lengths.tolist(), endings(batch)) == ([3, 2], [MID, MID])
+    assert not batch.rewards.any()
+
+
+def test_ogbench_is_never_guessed():
+    with pytest.raises(gb.StorageError, match="rewards"):
+        gb.read(WRITTEN / "ogbench.npz")
+
+
+def test_a_folder_that_imitation_saved(tmp_path):
+    batch, warned = read_warned(builders.imitation(tmp_path))
+    assert batch.observations[:, 0].tolist() == [0, 1, 2, 10, 11]
+    assert batch.last_observations.tolist() == [[3, -3], [12, 8]]
+    assert (batch.actions.tolist(), batch.rewards.tolist()) == ([0, 1, 0, 0, 1], [0, 1, 2, 0, 1])
+    assert endings(batch) == [TERMINAL, MID]
+    assert {key: x.tolist() for key, x in batch.env_infos.items()} == {"lives": [3, 2, 1, 3, 2]}
+    assert "'at' is not a plain number" in warned
+
+
+def test_imitation_pixels_with_no_rewards():
+    pytest.importorskip("pyarrow")
+    batch = gb.read(WRITTEN / "imitation_pixels", unknown_ending="timeout")
+    assert batch.observations.dtype == np.uint8
+    assert batch.last_observations.ravel().tolist() == list(range(96, 144))
+    assert (batch.rewards.tolist(), endings(batch)) == ([0, 0], [TIMEOUT])
+
+
+def rewrite(folder, **columns):
+    pa = pytest.importorskip("pyarrow")
+    (path,) = folder.glob("*.arrow")
+    table = pa.ipc.open_stream(path.read_bytes()).read_all()
+    kept = {name: table[name] for name in table.column_names} | columns
+    table = pa.table({name: x for name, x in kept.items() if x is not None})
+    with pa.ipc.new_stream(str(path), table.schema) as writer:
+        writer.write_table(table)
+    return folder
+
+
+def test_the_time_limit_info_says_why_an_imitation_episode_ended(tmp_path):
+    infos = [[json.dumps({"TimeLimit.truncated": x}) for x in run] for run in ([0, 0, 1], [0, 0])]
+    folder = rewrite(builders.imitation(tmp_path), infos=infos, terminal=[True, True])
+    batch = gb.read(folder)
+    rewrite(folder, rews=None)  # what was read does not lie in the file
+    assert (endings(batch), batch.rewards.sum()) == ([TIMEOUT, TERMINAL], 4)
+
+
+def test_another_huggingface_set_is_refused_with_its_columns(tmp_path):
+    with pytest.raises(gb.StorageError, match=r"HuggingFace data set with the columns \['obs'"):
+        gb.read(rewrite(builders.imitation(tmp_path), acts=None))
+
+
+def test_state_json_cannot_name_a_file_elsewhere(tmp_path):
+    folder = builders.imitation(tmp_path)
+    next(folder.glob("*.arrow")).rename(tmp_path / "outside.arrow")
+    state = {"_data_files": [{"filename": "../outside.arrow"}]}
+    (folder / "state.json").write_text(json.dumps(state))
+    with pytest.raises(gb.StorageError, match="not in the folder"):
+        gb.read(folder)
