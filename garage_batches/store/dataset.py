@@ -1,7 +1,6 @@
 """Reading stored data: all at once, or in place."""
 
 import functools
-import importlib.util
 import itertools
 import os
 import weakref
@@ -294,8 +293,6 @@ def _open(path: Any, options: dict[str, object]) -> Backend:
     implied = all(x is None or (name, x) in _IMPLIED_OPTIONS for name, x in options.items())
     if implied and isinstance(path, (str, os.PathLike)) and is_stored(resolve(path)):
         return StoredFolder(path)
-    if importlib.util.find_spec("garage_batches.formats.in_place") is None:  # TRANSITIONAL
-        return StoredFolder(path, **options)
     from garage_batches.formats.in_place import open_in_place  # which imports this module
 
     return open_in_place(path, **options)

@@ -38,8 +38,8 @@ def pin_stored(folder: Path) -> system.Pin:
     with system.failing_as("read", folder):
         if system.exists(folder) and not (system.exists(folder / MANIFEST) or is_stored(folder)):
             raise StorageError(
-                f"{folder} is not a folder with a {MANIFEST}. read() takes other libraries' "
-                "formats, and garage-batches convert stores them."
+                f"{folder} is not a folder with a {MANIFEST}. read() and Dataset take other "
+                "libraries' formats, and garage-batches convert stores them."
             )
         return system.Pin(folder)
 

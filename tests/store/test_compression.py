@@ -152,7 +152,7 @@ def decoded(monkeypatch):
     records, decode = [], codecs.Codec.decode_into
 
     def spy(codec, given, *arguments):
-        records.extend(given)
+        records.extend(map(bytes, given))
         return decode(codec, given, *arguments)
 
     monkeypatch.setattr(codecs.Codec, "decode_into", spy)

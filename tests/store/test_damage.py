@@ -167,6 +167,8 @@ def test_a_newer_version_is_neither_read_nor_replaced(folder):
 
 
 def test_what_is_not_a_stored_folder(folder):
-    assert_refused(folder / "absent", "absent: No such file")
-    assert_refused(folder / "manifest.json", "manifest.json is not a folder")
-    assert_refused(folder.parent, "is not a folder with a manifest.json")
+    assert_refused(folder / "absent", "absent: No such file", [gb.load])
+    assert_refused(folder / "manifest.json", "manifest.json is not a folder", [gb.load])
+    assert_refused(folder.parent, "is not a folder with a manifest.json", [gb.load])
+    for path in (folder / "absent", folder / "manifest.json", folder.parent):
+        assert_refused(path, path, [gb.Dataset])

@@ -160,3 +160,15 @@ def test_transitions_are_not_a_dataset(tmp_path):
     gb.save(EPISODES.to_time_steps(), tmp_path)
     with pytest.raises(gb.StorageError, match=r"holds a TimeStepBatch.*load\(\)"):
         gb.Dataset(tmp_path)
+
+
+def test_a_stored_folder_takes_the_options_of_read(folder):
+    assert gb.Dataset(folder, format="dataset", ends=None, on_invalid="raise")[:] == EPISODES
+    limited = gb.Dataset(folder, max_episode_length=9)
+    assert limited.env_spec.max_episode_length == 9
+    assert (
+        pickle.loads(pickle.dumps(limited.select([1])))[:]
+        == gb.read(folder, max_episode_length=9)[1]
+    )
+    with pytest.raises(TypeError, match="max_length"):
+        gb.Dataset(folder, max_length=9)
