@@ -131,8 +131,10 @@ def test_only_the_main_process_serves_a_sampler_that_changes():
     buffer.extend(numbered([1]))
     for data in served:
         assert epoch(loader(data)) == [[1, 1]]
+        batches = iter(forked(data, 1))
         with pytest.raises(ValueError, match=r"would go stale\. Use num_workers=0"):
-            epoch(forked(data, 1))
+            next(batches)
+        batches._shutdown_workers()  # left to the garbage collector, this takes 5 seconds
 
 
 def test_a_pass_over_a_buffer_outlives_a_fall_in_its_size():
