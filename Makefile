@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-pythons test-gpu bench
+.PHONY: demo test test-pythons test-gpu test-lerobot bench
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ test-pythons: $(BIN)/tox
 
 test-gpu: $(BIN)/tox
 	$(BIN)/tox run -e gpu
+
+test-lerobot: $(BIN)/tox
+	$(BIN)/tox run -e lerobot
 
 bench: $(BIN)/tox
 	$(BIN)/tox run -e bench

@@ -110,11 +110,11 @@ class Cameras:
         for name, clips in self.filmed_by.items():
             found = [clips.clips.get(episode) for episode in episodes.ids.tolist()]
             odd = {
-                i: clip for i, clip in enumerate(found) if clip and clip.count != len(clip.frames)
+                i: clip for i, clip in enumerate(found) if clip and clip.size != len(clip.frames)
             }
             if clip := next(iter(odd.values()), None):
                 message = (
-                    f"The camera {name} has {clip.count:,} frames for {len(clip.frames):,} rows. "
+                    f"The camera {name} has {clip.size:,} frames for {len(clip.frames):,} rows. "
                     "Each row has the frame nearest to its timestamp."
                 )
                 yield from warning_at(

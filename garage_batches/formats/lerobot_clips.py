@@ -23,12 +23,12 @@ class Clip(NamedTuple):
     Attributes:
         file: The video's place among those of its camera.
         frames: The frame of each row, or `NO_FRAME`.
-        count: The number of frames in that part.
+        size: The number of frames in that part.
     """
 
     file: int
     frames: Rows
-    count: int
+    size: int
 
 
 class Clips:
@@ -124,7 +124,7 @@ class Clips:
         in_place = np.isnan(starts) | (abs(starts * video.rate - firsts) < 0.5)
         bounds = np.stack([firsts, firsts + lengths], 1)
         starts = np.where(np.isnan(starts), firsts / self._folder.fps, starts)
-        times = np.zeros(0)
+        times: Any = None
         if lengths.sum() != video.count or not in_place.all():  # the header alone does not tell
             times = video.timeline.ticks * video.timeline.tick
             ordered = np.append(np.sort(starts), np.inf)

@@ -123,7 +123,7 @@ class Folder:
 
     def _records(self, key: str, stem: str, pattern: str) -> dict[int, dict[str, Any]]:
         """The rows of the Parquet files that fit a pattern, or else of a JSON Lines file."""
-        records = {}
+        records: dict[int, dict[str, Any]] = {}
         tables = sorted(filter(Path.is_file, (self.path / "meta").glob(pattern)))
         for path in tables or filter(Path.is_file, [self.path / f"meta/{stem}.jsonl"]):
             with as_storage_error(path):

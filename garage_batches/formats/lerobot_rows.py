@@ -52,9 +52,11 @@ class Episodes(NamedTuple):
 
     def select(self, runs: slice | NDArray[np.bool_]) -> "Episodes":
         """Some of the episodes."""
-        offsets = offsets_of(self.lengths)
-        is_span = isinstance(runs, slice)
-        rows = slice(*offsets[[runs.start, runs.stop]]) if is_span else runs.repeat(self.lengths)
+        rows: slice | NDArray[np.bool_]
+        if isinstance(runs, slice):
+            rows = slice(*offsets_of(self.lengths)[[runs.start, runs.stop]])
+        else:
+            rows = runs.repeat(self.lengths)
         return self._replace(
             ids=self.ids[runs],
             lengths=self.lengths[runs],
@@ -124,12 +126,14 @@ def _tasks(
     """By `task_index`, or else a column of text, or else what is stated of the episodes."""
     is_text = isinstance(x := arrays.get(TASK), np.ndarray) and (x.dtype.kind, x.ndim) == ("U", 1)
     column = arrays.pop(TASK) if is_text else None
-    if is_numbers(indices := arrays.get("task_index")) and (folder.tasks or column is None):
+    indices: Any = arrays.get("task_index")
+    if is_numbers(indices) and (folder.tasks or column is None):
         keys, rows = np.unique(np.ma.filled(indices, -1).ravel(), return_inverse=True)
         texts = [folder.tasks.get(key) for key in keys.tolist()]
         if None in texts:
             message = f"The tasks lack task_index {keys[texts.index(None)]}, so its text is empty."
             findings.append(Finding("warning", "stale-metadata", message, field=TASK))
+        texts = [text or "" for text in texts]
     elif column is not None:
         keys, rows = np.unique(column, return_inverse=True)
         texts = keys.tolist()

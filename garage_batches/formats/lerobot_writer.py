@@ -306,9 +306,10 @@ class _Writer:
         # The names of the entries, such as joints, carry over from another LeRobot data set.
         stated = self._export.metadata.get("features")
         stated = stated.get(name) if isinstance(stated, dict) else None
-        fits = isinstance(stated, dict) and stated.get("shape", shape) == shape
+        if not isinstance(stated, dict) or stated.get("shape", shape) != shape:
+            stated = {}
         dtype = "string" if x.dtype.kind == "U" else x.dtype.name
-        return {"dtype": dtype, "shape": shape, "names": stated.get("names") if fits else None}
+        return {"dtype": dtype, "shape": shape, "names": stated.get("names")}
 
     def write_metadata(self) -> None:
         """Write what is known only at the end."""

@@ -25,6 +25,8 @@ MAX_DECODERS = 32
 NO_FRAME = -1
 """The frame number of a row that its video does not reach."""
 
+_LONGEST_RETRY = 2000
+
 # FFmpeg would otherwise follow a playlist under a video's name to the files that it lists.
 _PLAIN_FILES = {"format_whitelist": "mov,matroska", "protocol_whitelist": "file"}
 
@@ -57,10 +59,14 @@ class Video:
         self.path = path.absolute()
         with as_storage_error(self.path):
             self._identity = _identity(self.path)
-            with self.open(decoding=False) as container:
-                stream = container.streams.video[0]
-                self.size: tuple[int, int] = stream.height, stream.width
-                self.count, self.rate = int(stream.frames), float(stream.average_rate or 0)
+            for decoding in (False, True):  # MPEG-4 Part 2 has its size only in its frames
+                with self.open(decoding=decoding) as container:
+                    stream = container.streams.video[0]
+                    self.size: tuple[int, int] = stream.height, stream.width
+                    self.count, self.rate = int(stream.frames), float(stream.average_rate or 0)
+                if all(self.size):
+                    return
+            raise StorageError("Its frames have no size.")
 
     def open(self, *, decoding: bool) -> Any:
         """PyAV's container. Unless it is for `decoding`, FFmpeg may not try out a frame."""
@@ -171,7 +177,7 @@ class _Decoder:
 
     def __init__(self, video: Video) -> None:
         av = require("av", "video")
-        self._timeline = video.timeline
+        self._timeline, self._invalid_data = video.timeline, av.InvalidDataError
         self._container = video.open(decoding=True)
         self._stream = self._container.streams.video[0]
         self._stream.codec_context.thread_count = 1
@@ -185,7 +191,7 @@ class _Decoder:
         self._pixels: NDArray[np.uint8] = np.empty(0, np.uint8)
 
     def frame(self, number: int) -> NDArray[np.uint8]:
-        """The pixels of a frame, until the next call."""
+        """The pixels of a frame, which the caller must not change."""
         ticks, _, keys = self._timeline
         if not 0 <= number < len(ticks):
             raise StorageError(f"The video's {len(ticks):,} frames do not reach it.")
@@ -194,9 +200,11 @@ class _Decoder:
             if not keys[key] - 1 <= self._position < number:
                 self._seek(key)
             frame = self._advance(number)
-            if frame is None:  # it may be shown before a key frame that it is stored after
-                self._seek(max(key - 1, 0))
-                frame = self._advance(number)
+            # In an open group of pictures, a frame rests on some before its key frame.
+            for earlier in (key - 1, 0):
+                if frame is None and 0 <= earlier < key and number - keys[earlier] < _LONGEST_RETRY:
+                    self._seek(earlier)
+                    frame = self._advance(number)
             if frame is None:
                 raise StorageError(f"The video is damaged or cut short at frame {number:,}.")
             self._position, self._pixels = number, self._to_rgb(frame).to_ndarray()
@@ -211,11 +219,12 @@ class _Decoder:
     def _advance(self, number: int) -> Any:
         """Decode up to a frame. None if it does not come, or one that it may rest on is damaged."""
         tick = int(self._timeline.ticks[number])
-        for frame in self._decoded:
-            if frame.is_corrupt or frame.pts is None or frame.pts > tick:
-                break
-            if frame.pts == tick:
-                return frame
+        with contextlib.suppress(self._invalid_data):
+            for frame in self._decoded:
+                if frame.is_corrupt or frame.pts is None or frame.pts > tick:
+                    break
+                if frame.pts == tick:
+                    return frame
         return None
 
     def close(self) -> None:
@@ -255,7 +264,9 @@ class _Pool:
 
     def after_fork(self) -> None:
         """A child shares its open files' positions with its parent, so it opens its own."""
-        self._lock, self._idle = threading.RLock(), []
+        self._lock = threading.RLock()
+        while self._idle:
+            self._idle.pop()[1].close()
 
 
 _pool = _Pool()
