@@ -55,7 +55,7 @@ class ActionEntries:
         ]
         seen = {path: _flat(x) for name, path, _, x in floats if name == "observations"}
         constants, copies = {}, {}
-        for path, leaf, x in (rest for name, *rest in floats if name == "actions"):
+        for _, path, leaf, x in (found for found in floats if found[0] == "actions"):
             # An entry whose bounds are equal is meant to stay.
             free = leaf.low != leaf.high
             constants[path] = np.where(free, _constants(_flat(x)).reshape(leaf.shape), np.nan)
@@ -118,20 +118,20 @@ def _constants(x: NDArray[Any]) -> NDArray[np.float64]:
 
 def _copies(actions: NDArray[Any], seen: NDArray[Any], firsts: NDArray[np.int64]) -> _Copies:
     """Only changes within a run count. Without them, the last action would equal this one."""
-    equal = _same(_sample(actions)[:, :, None], _sample(seen)[:, None]).all(0)
+    equal = _same(_sample(actions)[:, :, None], _sample(seen)[:, None])
     changes = np.zeros(len(equal), np.int64)
     for entry in np.flatnonzero(equal.any(1)):
         column, others = actions[:, entry], np.flatnonzero(equal[entry])
-        equal[entry, others] = _same(column[:, None], seen[:, others]).all(0)
+        equal[entry, others] = _same(column[:, None], seen[:, others])
         changed = column[1:] != column[:-1]
         changes[entry] = changed.sum() - changed[firsts[1:] - 1].sum()
     return _Copies(equal, changes)
 
 
 def _same(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:
-    """Equality in single precision, since a file may keep the copy at another."""
+    """Whether every row is equal in single precision, since a file may keep the copy at another."""
     with np.errstate(over="ignore"):
-        return np.asarray(a.astype(np.float32) == b.astype(np.float32))
+        return np.asarray((a.astype(np.float32) == b.astype(np.float32)).all(0))
 
 
 def _named(field: str, path: KeyPath, entries: NDArray[Any], size: int) -> str:

@@ -53,7 +53,7 @@ def _is_camera(leaf: Leaf) -> bool:
 
 def faulty_cameras(chunk: Chunk) -> Iterator[Finding]:
     """Each stretch of a run in which a camera is black, or still while something else changes."""
-    recorded = [(f.name, *rest) for f, *rest in recorded_leaves(chunk.batch)]
+    recorded = [(f.name, path, leaf, x) for f, path, leaf, x in recorded_leaves(chunk.batch)]
     seen = [(path, leaf, x) for name, path, leaf, x in recorded if name == "observations"]
     offsets = chunk.batch._table.index.offsets
     for path, leaf, x in seen:

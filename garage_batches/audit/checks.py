@@ -17,6 +17,7 @@ from garage_batches.audit.values import (
     Chunk,
     extreme_values,
     invalid_values,
+    noted_finals,
     recorded_leaves,
     repeated_finals,
 )
@@ -67,7 +68,11 @@ class Audit:
     def of(cls, batch: RunBatch[Any, Any, Any], origins: Places | None = None) -> Self:
         """Audit a batch of numpy arrays. Without `origins`, `merge` numbers its runs and rows."""
         chunk = Chunk.of(batch) if origins is None else Chunk(batch, origins)
-        repeated = repeated_finals(chunk.at_ends(batch._table.index.missing_finals))
+        index = batch._table.index
+        repeated = [
+            *repeated_finals(chunk.at_ends(index.missing_finals & ~index.unknown_futures)),
+            *noted_finals(chunk.at_ends(index.unknown_futures)),
+        ]
         found = Findings([*invalid_values(chunk), *repeated, *extreme_values(chunk)])
         found.add(*faulty_cameras(chunk))
         edges = _edges(batch)
@@ -194,6 +199,8 @@ def _digests(batch: RunBatch[Any, Any, Any]) -> NDArray[np.uint64]:
         for x in arrays:
             rows = x[start:stop]
             text = x.dtype.kind in "UTO"
-            digest.update(ascii(rows.tolist()).encode() if text else np.ascontiguousarray(rows))
+            digest.update(
+                ascii(rows.tolist()).encode() if text else rows.ravel().view(np.uint8).data
+            )
         digests += digest.digest()[:8]
     return np.frombuffer(digests, np.uint64)

@@ -1,6 +1,6 @@
 """What is wrong with the values in some runs: NaN, values outside a space, stand-ins."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import attrs
@@ -8,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding, Places, later, locate, origins_of
-from garage_batches.batches.runs import RunBatch
+from garage_batches.batches.runs import RunBatch, TrajectoryBatch
+from garage_batches.core.arrays import take
 from garage_batches.core.errors import BatchError, KeyPath, place
-from garage_batches.core.nest import in_order_of, leaves
+from garage_batches.core.layout import RowType
+from garage_batches.core.nest import Nest, in_order_of, leaves, map_leaves
 from garage_batches.core.run_index import MISSING_FINAL
-from garage_batches.core.schema import Field, schema
+from garage_batches.core.schema import Field, schema, trusted
 from garage_batches.core.spaces import Leaf
+from garage_batches.core.table import Table
 from garage_batches.core.values import check_leaf, is_text
 
 OUT_OF_BOUNDS = "out-of-bounds"
@@ -35,6 +38,21 @@ class Chunk(NamedTuple):
     def of(cls, batch: RunBatch[Any, Any, Any]) -> Self:
         """A batch that is a data set of its own."""
         return cls(batch, origins_of(batch._table.index.offsets))
+
+    @classmethod
+    def of_table(cls, table: Table, origins: Places) -> Self:
+        """A table's runs. A column that is still in its file becomes an array of no rows."""
+
+        def rows_of(columns: Mapping[str, Nest], rows: Any) -> Nest:
+            return map_leaves(
+                lambda x: take(x, rows) if isinstance(x, np.ndarray) else RowType.of(x).zeros((0,)),
+                dict(columns),
+            )
+
+        index = table.index
+        fields = rows_of(table.steps, index.rows()) | rows_of(table.runs, index.run_rows)
+        fields |= {"lengths": index.lengths.copy(), "from_reset": index.from_reset.copy()}
+        return cls(trusted(TrajectoryBatch, table.env_spec, fields), origins)
 
     def at_ends(self, runs: NDArray[Any]) -> Places:
         """The places of these runs' last steps."""
@@ -106,3 +124,13 @@ def repeated_finals(places: Places) -> Iterator[Finding]:
             f"repeated, and episode_infos[{MISSING_FINAL!r}] is set."
         )
         yield Finding("warning", "missing-final-observation", message, places, case="repeat")
+
+
+def noted_finals(places: Places) -> Iterator[Finding]:
+    """The same as a note, for runs that end in any way and were kept whole on purpose."""
+    if len(places):
+        message = (
+            "A final observation was not recorded. The last one is repeated, and "
+            f"episode_infos[{MISSING_FINAL!r}] is set."
+        )
+        yield Finding("note", "missing-final-observation", message, places, case="repeat")

@@ -1,11 +1,15 @@
 """The command line's grammar."""
 
 import argparse
+import contextlib
 import functools
-from typing import NoReturn
+import json
+import math
+from typing import Any, NoReturn
 
 import garage_batches
 from garage_batches.cli import outputs, reports
+from garage_batches.cli.show import show
 from garage_batches.cli.terminal import complain
 from garage_batches.formats.registry import FORMATS, by_suffix, writable
 
@@ -22,21 +26,64 @@ def _at_least(least: int, text: str) -> int:
     return int(text)
 
 
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (rate := float(text)) < math.inf:
+            return int(rate) if rate.is_integer() else rate
+    raise argparse.ArgumentTypeError(f"needs a number above 0, not {text!r}")
+
+
+def _by_key(text: str) -> dict[str, Any]:
+    """A JSON object, or `a=x,b=y,z,c=` for `{"a": "x", "b": ["y", "z"], "c": null}`."""
+    if text.lstrip().startswith("{"):
+        try:
+            return dict(json.loads(text))
+        except (ValueError, RecursionError) as error:
+            raise argparse.ArgumentTypeError(f"is not JSON: {error}") from None
+    lists: dict[str, list[str]] = {}
+    for item in text.split(","):
+        key, is_pair, value = item.partition("=")
+        if is_pair and key not in lists:
+            lists[key] = latest = [value]
+        elif is_pair or not lists:
+            raise argparse.ArgumentTypeError(
+                f"needs KEY=VALUE, once for each key, or a JSON object, not {text!r}"
+            )
+        else:
+            latest.append(item)
+    return {key: x if len(x) > 1 else x[0] or None for key, x in lists.items()}
+
+
+def _compression(text: str) -> str | dict[str, Any]:
+    return _by_key(text) if "=" in text or "{" in text else text
+
+
+class _Merge(argparse.Action):
+    """An option by key may be given in several parts."""
+
+    def __call__(self, _: Any, arguments: Any, value: Any, flag: str | None = None) -> None:
+        if (before := getattr(arguments, self.dest)) is not None:
+            if isinstance(before, str) or isinstance(value, str) or before.keys() & value.keys():
+                raise argparse.ArgumentError(self, "can be repeated only with other keys")
+            value = before | value
+        setattr(arguments, self.dest, value)
+
+
 def parser() -> argparse.ArgumentParser:
     """The parser. Each subcommand sets `run`, which takes the arguments and gives the status."""
     root = _Parser(prog="garage-batches", description="Inspect, convert and record RL data sets.")
     root.add_argument("--version", action="version", version=garage_batches.__version__)
     commands = root.add_subparsers(required=True, metavar="COMMAND")
     subparsers = []
-    for run in (reports.info, reports.check, outputs.convert, outputs.collect):
+    for run in (reports.info, reports.check, show, outputs.convert, outputs.collect):
         subparsers.append(
             commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         )
         subparsers[-1].set_defaults(run=run)
-    info, check, convert, collect = subparsers
-    positive = functools.partial(_at_least, 1)
+    info, check, draw, convert, collect = subparsers
+    natural, positive = (functools.partial(_at_least, least) for least in (0, 1))
 
-    for command in (info, check, convert):
+    for command in (info, check, draw, convert):
         add = command.add_argument
         add(
             "path",
@@ -46,9 +93,31 @@ def parser() -> argparse.ArgumentParser:
         add("--format", choices=FORMATS, help="the format to read (default: detected)")
         add("--env", metavar="ENV_ID", help="take spaces and time limit from this environment")
         add("--ends", choices=["terminals", "timeouts"], help="split a flat file at this flag only")
+        add(
+            "--columns",
+            type=_by_key,
+            action=_Merge,
+            metavar="FIELD=NAME,...",
+            help="the file's columns for each field, as in observations=x,y,actions=a, or as JSON",
+        )
+        add(
+            "--missing-final",
+            choices=["drop", "repeat"],
+            help="with no final observation, drop a run's last row, or repeat its observation",
+        )
+        add(
+            "--unknown-ending",
+            choices=["cut", "terminated", "timeout"],
+            help="how episodes ended, where the file does not say",
+        )
+        add("--split", metavar="NAME", help="an RLDS split or a robomimic mask")
     for command in (info, check):
         command.add_argument("--json", action="store_true", help="print JSON")
     info.add_argument("--plot", metavar="FILE", help="draw returns, lengths and endings")
+
+    add = draw.add_argument
+    add("--episode", type=natural, default=0, metavar="N", help="counted from 0 (default: 0)")
+    add("--out", required=True, metavar="FILE", help="a .png for film strips, or an .mp4")
 
     add = convert.add_argument
     add("out", metavar="DST", help="a new file or folder")
@@ -64,13 +133,20 @@ def parser() -> argparse.ArgumentParser:
     add("--episodes", type=positive, required=True, metavar="N", help="how many to record")
     add("--out", required=True, metavar="PATH", help="a new file or folder")
     add("--policy", metavar="module:name", help="gives an observation's action (default: random)")
-    add("--seed", type=functools.partial(_at_least, 0), metavar="S", help="makes a run repeatable")
+    add("--seed", type=natural, metavar="S", help="makes a run repeatable")
 
     default = ", ".join(f"{name} for {suffix}" for suffix, name in by_suffix().items())
     for command in (convert, collect):
-        command.add_argument(
-            "--to", choices=writable(), help=f"the format (default: {default}, else dataset)"
+        add = command.add_argument
+        add("--to", choices=writable(), help=f"the format (default: {default}, else dataset)")
+        add(
+            "--compression",
+            type=_compression,
+            action=_Merge,
+            metavar="CODEC",
+            help="zstd (exact) or jpeg (lossy) for frames, or by key, as in top=jpeg,depth=zstd",
         )
+        add("--fps", type=_rate, help="steps a second, for the metadata; lerobot needs it")
     for command in subparsers:
         command.add_argument(
             "--max-episode-length", type=positive, metavar="T", help="the time limit"

@@ -6,14 +6,26 @@ import pkgutil
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 
-from garage_batches.cli.terminal import WrongCall, describe, progress
+from garage_batches.cli.terminal import WrongCall, as_wrong_call, describe, progress
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.formats.errors import InvalidData
 from garage_batches.formats.reader import Reader
+
+# The arguments of `read` that are options of the same name.
+_OPTIONS = (
+    "format",
+    "max_episode_length",
+    "ends",
+    "columns",
+    "missing_final",
+    "unknown_ending",
+    "split",
+)
 
 
 @contextlib.contextmanager
@@ -23,13 +35,9 @@ def open_reader(arguments: Namespace) -> Iterator[Reader]:
     if arguments.env:
         with make_env(arguments) as env:
             env_spec = EnvSpec.from_env(env)
-    limit = arguments.max_episode_length
-    try:
-        reader = Reader(arguments.path, arguments.format, env_spec, limit, arguments.ends)
-    except ValueError as error:
-        if type(error) is not ValueError:
-            raise
-        raise WrongCall(error) from error
+    options = {name: getattr(arguments, name) for name in _OPTIONS}
+    with as_wrong_call():
+        reader = Reader(arguments.path, env_spec=env_spec, **options)
     with reader, progress(reader.episodes) as reader.on_progress:
         try:
             yield reader
@@ -37,6 +45,12 @@ def open_reader(arguments: Namespace) -> Iterator[Reader]:
             if error.finding.remedy:
                 error.args = (f"{reader.path}: {describe(error.finding)}",)
             raise
+
+
+def size_on_disk(path: Path) -> int:
+    """The bytes of a file, or of all the files in a folder."""
+    files = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    return sum(file.stat().st_size for file in (path, *files) if file.is_file())
 
 
 def make_env(arguments: Namespace) -> Any:

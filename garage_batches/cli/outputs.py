@@ -1,36 +1,55 @@
 """The commands that write a data set: `convert` and `collect`."""
 
 import contextlib
+import json
 import shutil
 import tempfile
 import time
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from garage_batches.cli.inputs import find_policy, make_env, open_reader
-from garage_batches.cli.terminal import WrongCall, describe, one_line, progress
+from garage_batches.cli.inputs import find_policy, make_env, open_reader, size_on_disk
+from garage_batches.cli.terminal import (
+    WrongCall,
+    as_wrong_call,
+    complain,
+    describe,
+    in_bytes,
+    one_line,
+    progress,
+)
 from garage_batches.collect.collector import Collector
-from garage_batches.core.errors import BatchError, StorageError
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import BatchError, DataWarning, StorageError
+from garage_batches.core.nest import leaves
 from garage_batches.formats import dataset
 from garage_batches.formats.errors import check_interrupt, interruptible
 from garage_batches.formats.reader import OnInvalid, Reader
 from garage_batches.formats.registry import by_suffix
 from garage_batches.formats.writer import write_stream
 from garage_batches.store import system
+from garage_batches.store.codecs import Compression, codecs_for, is_image_like
+from garage_batches.store.metadata import SEEDS, Metadata, check_metadata
 from garage_batches.store.writer import DatasetWriter
 
 # These name formats that are not written, so a folder is surely not what is meant.
 _OTHER_SUFFIXES = (".npz", ".npy", ".csv", ".json", ".pkl")
 _FLUSH_SECONDS = 30
+_MANY_TIMES = 4
+_LEROBOT = "lerobot"
 
 
 def convert(arguments: Namespace) -> int:
     """Write a data set in another format, a little at a time."""
     out, format = _destination(arguments)
     with open_reader(arguments) as reader:
-        sizes = _copy(reader, arguments.on_invalid, out, format)
+        added = _described(arguments, format, reader.env_spec, reader.metadata)
+        if arguments.compression is None and format != _LEROBOT:
+            _warn_of_growth(reader, format)
+        sizes = _copy(reader, arguments.on_invalid, out, format, added, arguments.compression)
     reader.warn(describe)
     return _done(out, format, *sizes)
 
@@ -43,15 +62,19 @@ def collect(arguments: Namespace) -> int:
         # Seeded like the environment, the random actions would repeat its random numbers.
         env.action_space.seed(None if arguments.seed is None else arguments.seed + 1)
         collector = Collector(env, policy or (lambda _: env.action_space.sample()), arguments.seed)
+        spec = collector.env_spec
+        metadata = _provenance(env, arguments.seed) | _described(arguments, format, spec, {})
+        stored = {"metadata": metadata, "compression": arguments.compression}
         # A policy or a format that cannot work should fail at once, and leave nothing behind.
         first = _episode(collector, 0)
-        with tempfile.TemporaryDirectory() as trial:
+        with tempfile.TemporaryDirectory() as trial, warnings.catch_warnings():
+            warnings.simplefilter("ignore", DataWarning)  # the real write gives them
             write_stream(
-                lambda: [first.to_trajectories()], first.env_spec, Path(trial, "a"), format
+                lambda: [first.to_trajectories()], spec, Path(trial, "a"), format, **stored
             )
         # The inner block uses up an interrupt, so that the finished episodes are still converted.
         with _recording(out, format) as folder, interruptible():
-            sizes = _record(collector, first, arguments.episodes, folder)
+            sizes = _record(collector, first, arguments.episodes, folder, stored)
     return _done(out, format, *sizes)
 
 
@@ -68,7 +91,7 @@ def _recording(out: Path, format: str) -> Iterator[Path]:
     finally:
         try:
             with Reader(folder) as reader:
-                _copy(reader, "raise", out, format)
+                _copy(reader, "raise", out, format, {})
         except (StorageError, ImportError) as error:
             raise StorageError(f"{error} The episodes are kept in {folder}.") from error
         shutil.rmtree(folder)
@@ -84,10 +107,58 @@ def _destination(arguments: Namespace) -> tuple[Path, str]:
         raise WrongCall(
             f"{out.suffix} files are not written. Use {', '.join(formats)} or a folder."
         )
-    return out, format or dataset.FORMAT.name
+    format = format or dataset.FORMAT.name
+    if arguments.compression is not None and format != dataset.FORMAT.name:
+        raise WrongCall(f"--compression is for the package's own folders, not for {format}.")
+    return out, format
 
 
-def _copy(reader: Reader, on_invalid: OnInvalid, out: Path, format: str) -> list[int]:
+def _described(arguments: Namespace, format: str, spec: EnvSpec, known: Metadata) -> dict[str, Any]:
+    """The metadata that the options add, once it is clear that they suit the data."""
+    with as_wrong_call():
+        codecs = codecs_for(arguments.compression, spec)
+    if arguments.compression is not None and not any(codec for _, codec in leaves(codecs)):
+        complain("warning", "--compression has no effect, as no observation is like an image.")
+    if arguments.fps:
+        return {"fps": arguments.fps}
+    if format == _LEROBOT and not isinstance(known.get("fps"), (int, float)):
+        raise WrongCall("LeRobot needs the number of steps a second. Give it, as in --fps 30.")
+    return {}
+
+
+def _provenance(env: Any, seed: int | None) -> dict[str, Any]:
+    """What makes the environment again. Only the first reset is seeded."""
+    metadata = {"env_id": env.spec.id} | ({} if seed is None else {"seed": seed, SEEDS: [seed]})
+    try:
+        return metadata | dict(check_metadata({"env_spec": json.loads(env.spec.to_json())}))
+    except (ValueError, TypeError) as error:
+        complain("warning", f"The environment's spec is not recorded, as it is not JSON: {error}")
+        return metadata
+
+
+def _warn_of_growth(reader: Reader, format: str) -> None:
+    specs = (leaf for _, leaf in leaves(reader.env_spec._observation_leaves))
+    if not (frame_bytes := sum(leaf.low.nbytes for leaf in specs if is_image_like(leaf))):
+        return
+    size = frame_bytes * sum(table.index.num_steps for table, _ in reader.tables())
+    if size >= _MANY_TIMES * (source := max(size_on_disk(reader.path), 1)):
+        where = "" if format == dataset.FORMAT.name else " in a folder of the format dataset"
+        complain(
+            "warning",
+            f"Uncompressed, the frames will take about {in_bytes(size)}, {size // source:,} times "
+            f"the source's {in_bytes(source)}. --compression zstd (exact) or --compression jpeg "
+            f"(lossy) keeps them small{where}.",
+        )
+
+
+def _copy(
+    reader: Reader,
+    on_invalid: OnInvalid,
+    out: Path,
+    format: str,
+    added: Metadata,
+    compression: Compression = None,
+) -> list[int]:
     sizes = [0, 0]
 
     def batches() -> Any:
@@ -96,13 +167,18 @@ def _copy(reader: Reader, on_invalid: OnInvalid, out: Path, format: str) -> list
             sizes[:] = sizes[0] + len(batch), sizes[1] + batch.num_steps
             yield batch
 
-    write_stream(batches, reader.env_spec, out, format)
+    def metadata() -> Metadata:  # the seeds follow the runs that the pass has given
+        return {**reader.metadata, **added}
+
+    write_stream(batches, reader.env_spec, out, format, metadata=metadata, compression=compression)
     return sizes
 
 
-def _record(collector: Collector, first: Any, episodes: int, out: Path) -> tuple[int, int]:
+def _record(
+    collector: Collector, first: Any, episodes: int, out: Path, stored: dict[str, Any]
+) -> tuple[int, int]:
     with (
-        DatasetWriter(out, collector.env_spec, fill_missing=True) as writer,
+        DatasetWriter(out, collector.env_spec, fill_missing=True, **stored) as writer,
         progress(episodes) as tell,
     ):
         flushed = time.monotonic()

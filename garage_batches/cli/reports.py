@@ -1,5 +1,6 @@
 """The commands that report on a data set: `info` and `check`."""
 
+import itertools
 import json
 from argparse import Namespace
 from typing import Any
@@ -7,22 +8,26 @@ from typing import Any
 from garage_batches.audit.checks import Audit
 from garage_batches.audit.findings import Finding, Findings
 from garage_batches.audit.statistics import Statistics
-from garage_batches.audit.values import invalid_values
-from garage_batches.cli.inputs import open_reader
+from garage_batches.audit.values import Chunk, invalid_values
+from garage_batches.cli.inputs import open_reader, size_on_disk
 from garage_batches.cli.plot import new_figure, plot
-from garage_batches.cli.terminal import complain, describe, one_line
+from garage_batches.cli.terminal import complain, describe, in_bytes, one_line, shortened
 from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import schema
+from garage_batches.formats import dataset
 from garage_batches.formats.errors import InvalidData
+from garage_batches.store.manifest import read_manifest
+
+_MOST_ENTRIES = 20
 
 
 def info(arguments: Namespace) -> int:
-    """Show spaces, sizes, endings, returns and lengths."""
+    """Show spaces, sizes, endings, returns, lengths and metadata."""
     figure = new_figure(arguments.plot) if arguments.plot else None
     parts, infos = [], {}
     with open_reader(arguments) as reader:
-        for chunk in reader.chunks():
+        for chunk in itertools.starmap(Chunk.of_table, reader.tables()):
             parts.append(Statistics.of(chunk.batch))
             reader.findings.add(*invalid_values(chunk))
             for field in (field for field in schema(type(chunk.batch)) if field.holds == "infos"):
@@ -32,6 +37,7 @@ def info(arguments: Namespace) -> int:
         if finding.severity != "note":
             complain("warning", describe(finding))
     statistics, spec = Statistics.merge(parts), reader.env_spec
+    is_ours = reader.format == dataset.FORMAT.name
     facts: dict[str, Any] = {
         "path": str(reader.path),
         "format": reader.format,
@@ -40,6 +46,9 @@ def info(arguments: Namespace) -> int:
         "max_episode_length": spec.max_episode_length,
         **statistics.as_dict(),
         "infos": infos,
+        "metadata": reader.metadata,
+        "bytes_on_disk": size_on_disk(reader.path),
+        "bytes_by_field": read_manifest(reader.path).sizes_on_disk() if is_ours else None,
     }
     if figure:
         plot(figure, statistics, one_line(reader.path.name), arguments.plot)
@@ -56,7 +65,20 @@ def _table(facts: dict[str, Any]) -> str:
         return "none" if value is None else one_line(value)
 
     facts = facts | {"endings": show(facts["endings"]).replace("_", " ")}
-    return "\n".join(f"{name.replace('_', ' '):<20}{show(value)}" for name, value in facts.items())
+    metadata, total = facts.pop("metadata"), facts.pop("bytes_on_disk")
+    sizes = sorted((facts.pop("bytes_by_field") or {}).items(), key=lambda pair: -pair[1])
+    entries = itertools.islice(metadata.items(), _MOST_ENTRIES)
+    lines = {name.replace("_", " "): [show(value)] for name, value in facts.items()}
+    lines["size on disk"] = [
+        in_bytes(total),
+        *(f"{in_bytes(n):>7}  {one_line(at)}" for at, n in sizes),
+    ]
+    lines["metadata"] = [
+        shortened(f"{key:.40}: {json.dumps(x, ensure_ascii=False)}", 100) for key, x in entries
+    ] or ["none"]
+    if len(metadata) > _MOST_ENTRIES:
+        lines["metadata"].append(f"and {len(metadata) - _MOST_ENTRIES:,} more; --json has them all")
+    return "\n".join(f"{name:<20}" + f"\n{'':20}".join(texts) for name, texts in lines.items())
 
 
 def check(arguments: Namespace) -> int:
@@ -67,8 +89,10 @@ def check(arguments: Namespace) -> int:
             audit = Audit.merge(Audit.of(*chunk) for chunk in reader.chunks())
         sizes = audit.statistics.as_dict()
         report |= {"format": reader.format, "episodes": sizes["episodes"], "steps": sizes["steps"]}
-        found = reader.findings.by_key | {f.key: reader.with_remedy(f) for f in audit.findings()}
-        findings = list(Findings(found.values()))
+        # What the reader has reported, the audit may see again, but without knowing the cause.
+        known = {(f.kind, f.field, f.path, f.case) for f in reader.findings}
+        new = (f for f in audit.findings() if (f.kind, f.field, f.path, f.case) not in known)
+        findings = list(Findings([*reader.findings, *map(reader.with_remedy, new)]))
     except InvalidData as error:
         findings = [error.finding]
     except StorageError as error:
