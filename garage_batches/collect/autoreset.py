@@ -85,7 +85,7 @@ class Autoreset:
         nobody = self._nobody = np.zeros(num_envs, bool)
         self.pending = self.fresh = nobody
         self._plain = Call(nobody, nobody, np.arange(0), nobody, nobody, nobody, False, None, None)
-        self._declared = mode is not None
+        self._no_flags, self._declared = nobody.tobytes(), mode is not None
         self._obeys_masks = self._reset_clears_pending = True
         self._assumed_a_reset = self._lacks_finals = self._warned = False
         self._resetting_again = nobody
@@ -179,11 +179,16 @@ class Autoreset:
         """
         if truncated is None:
             return self._read_older(terminated, infos)
-        skipped, ended = self.pending, terminated | truncated
-        ends = ended.nonzero()[0]
+        skipped = self.pending
         resets = skipped is not self._nobody
-        if not (len(ends) or resets or infos):
-            return self._plain
+        # Comparing bytes is several times quicker than numpy on a few flags.
+        if terminated.tobytes() == self._no_flags == truncated.tobytes():
+            if not (resets or infos):
+                return self._plain
+            ended, ends = self._nobody, self._plain.ends
+        else:
+            ended = terminated | truncated
+            ends = ended.nonzero()[0]
         if self.mode is not _SAME_STEP and differ and len(ends):
             self._check_finals(ended, ends, infos, differ)
         if self.mode is not _SAME_STEP and resets:

@@ -27,6 +27,7 @@ from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.schema import STEP_TYPE, trusted
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import MID
+from garage_batches.core.transfer import resolve_device
 from garage_batches.core.values import check_leaf
 from garage_batches.store.folder import pin_stored
 from garage_batches.store.manifest import read_manifest
@@ -127,15 +128,24 @@ def load_buffer(cls: Any, path: PathLike, device: Any) -> Any:
             settings = json.loads(json.dumps(manifest.metadata[KEY]))  # in plain dicts and lists
             if expect(settings["version"], int) > VERSION:
                 raise StorageError(f"{folder} was saved by a later release. Upgrade the package.")
-            arguments = _arguments(settings)
-        device = settings.get("device") if device is None else device
-        with _as_damage(folder) if device is None else contextlib.nullcontext():
-            buffer = cls(**arguments, device=device)
+            saved_on = settings["device"]
+        device = _present(saved_on, folder) if device is None else resolve_device(device)
         with _as_damage(folder):
+            buffer = cls(**_arguments(settings), device=device)
             _restore(buffer, settings, tables)
         return buffer
     finally:
         pin.release()
+
+
+def _present(device: Any, folder: PathLike) -> Any:
+    try:
+        return None if device is None else resolve_device(device)
+    except (ImportError, RuntimeError, TypeError) as error:
+        raise StorageError(
+            f"{folder} was saved on the device {device!r:.40}, which cannot be used here. Name "
+            'another, as in load(path, device="cpu").'
+        ) from error
 
 
 @contextlib.contextmanager

@@ -21,8 +21,8 @@ from garage_batches.core.arrays import (
     to_host,
     zeros_on,
 )
-from garage_batches.core.errors import KeyPath
-from garage_batches.core.layout import RowType, is_mark
+from garage_batches.core.errors import KeyPath, StorageError
+from garage_batches.core.layout import is_mark
 from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Table
@@ -40,8 +40,9 @@ class RingColumn:
 
     def take(self, rows: slice | Rows, /) -> Array:
         """These rows, in a new array."""
-        rows = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-        return self._read(self._find(rows))
+        return self._read(
+            self._find(np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows)
+        )
 
     def _read(self, slots: Rows) -> Array:
         x = take(self._array, slots)
@@ -58,15 +59,20 @@ class FrameColumn(RingColumn):
     ) -> None:
         super().__init__(records, find, None)
         self.shape, self.dtype = (len(records), *leaf.shape), leaf.dtype
-        self._decode, self._row_type = codec.decode, RowType(leaf.dtype, leaf.shape)
+        self._codec = codec
 
     def _read(self, slots: Rows) -> Array:
         frames = np.empty((slots.size, *self.shape[1:]), self.dtype)
-        order, latest, frame = slots.argsort(None), -1, None
-        for position, slot in zip(order.tolist(), slots.take(order).tolist(), strict=True):
-            if slot != latest:
-                latest, frame = slot, self._decode(self._array[slot], self._row_type)
-            frames[position] = frame
+        wanted = slots.ravel().tolist()
+        places = dict(zip(wanted, range(len(wanted)), strict=True))  # where each frame is decoded
+        records = self._array[list(places)].tolist()
+        try:
+            self._codec.decode_into(records, [0] * len(records), frames, places.values())
+        except ValueError as error:
+            raise StorageError(f"A frame that was loaded into the buffer {error}.") from None
+        for position, slot in enumerate(wanted):
+            if places[slot] != position:
+                frames[position] = frames[places[slot]]
         return frames.reshape(slots.shape + self.shape[1:])
 
 

@@ -158,11 +158,12 @@ class RingIndex:
         if self._map is None:  # a row is then 1 more than its id
             ids = rows if shift == 1 else rows + (shift - 1)
             return ids if self.total <= self.capacity else ids % self.capacity
-        return self._map.slots.take(self._map.places(rows + shift if shift else rows))
+        places = self._map.places(rows + shift if shift else rows)
+        return self._map.slots.take(places).astype(np.int64)
 
     def ids_of(self, slots: Rows) -> Rows:
         """The id of what each of these slots holds."""
-        return self.total - 1 - (self.total - 1 - slots.astype(np.int64)) % self.capacity
+        return self.total - 1 - (self.total - 1 - slots) % self.capacity
 
     def holds(self, ids: Rows) -> Mask:
         """Whether the step of each id is still held, with the observation it was taken from."""

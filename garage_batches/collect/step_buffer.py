@@ -21,6 +21,7 @@ from garage_batches.core.nest import Nest
 from garage_batches.core.spaces import make_leaf
 
 _BOOL = np.dtype(bool)
+_FALSE, _TRUE = np.array([False]), np.array([True])  # a single environment's, never written
 _FLAG = make_leaf("bool", _BOOL, False, True, "iub")
 _INFOS = ("env_infos", "agent_infos", "episode_infos")
 _NO_CONTEXT = contextlib.nullcontext()
@@ -188,9 +189,10 @@ class StepBuffer:
             self.fields.omissions[name].keys.add((call.final_key,))
 
     def _flag(self, name: str, value: Any) -> Mask:
-        if type(value) is np.ndarray and value.dtype is _BOOL and value.shape == self._flag_shape:
+        if self._flag_shape is None:
+            if type(value) is bool or type(value) is np.bool_:
+                return _TRUE if value else _FALSE
+        elif type(value) is np.ndarray and value.dtype is _BOOL and value.shape == self._flag_shape:
             return value
-        if type(value) is bool and self.autoreset.single:
-            return np.array([value])
         (x,) = self._flags[name].receive(value)
         return to_host(x).astype(bool)

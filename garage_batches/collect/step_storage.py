@@ -105,10 +105,9 @@ class StepStorage:
         """Add these rows to the final observations of the next call."""
         start, stop = self.num_finals, self.num_finals + len(rows)
         for i, x in enumerate(observations):
-            x = take(x, rows)
             if stop > len(self._finals[i]):
                 self._finals[i] = arrays.grown(self._finals[i], stop + stop // 2)
-            self._finals[i][start:stop] = x
+            self._finals[i][start:stop] = take(x, rows)
         self.num_finals = stop
 
     def write_flags_and_infos(self, call: Call, agent_infos: Any) -> None:

@@ -195,8 +195,10 @@ class QuickCheck:
         if type(bounds) is bool:
             return bounds
         low, high = bounds
-        if type(low) is not np.ndarray:  # argmin finds a NaN too, and costs a fraction of min
-            fits: bool = x.item(x.argmin()) >= low
+        if type(low) is not np.ndarray:
+            if x.size == 1:
+                return bool(low <= x.item() <= high)
+            fits: bool = x.item(x.argmin()) >= low  # argmin finds a NaN too, and costs far less
             return fits and (high == math.inf or x.item(x.argmax()) <= high)
         if shape[0] < self._num_envs:
             low, high = low[:1], high[:1]

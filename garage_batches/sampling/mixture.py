@@ -14,7 +14,8 @@ from garage_batches.core.arrays import Rows, offsets_of, take_rows, to_host
 from garage_batches.core.casts import real_array
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, place
-from garage_batches.core.nest import Nest
+from garage_batches.core.layout import layout_of
+from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import contents
 from garage_batches.core.types import ArrayLike, Seed
 from garage_batches.sampling.sampler import (
@@ -68,6 +69,15 @@ class Mixture(Sampler[B]):
                 "draw's ids. Draw from each of several by itself."
             )
 
+    @functools.cached_property
+    def _alike(self) -> bool:
+        """Whether all give numpy arrays of one layout, now and always, and so simply join."""
+        if self._is_live:
+            return False
+        parts = [sampler._fields(np.arange(0)) for sampler in self._samplers]
+        layouts = list(map(layout_of, parts))
+        return not any(map(device_of_fields, parts)) and layouts.count(layouts[0]) == len(layouts)
+
     def draw(self, batch_size: int, *, beta: float = BETA) -> Draw[B]:
         """As `sample`, with where each item came from. `beta` is for a `Prioritized` member."""
         return self._weighted_draw(positive("batch_size", batch_size), fraction("beta", beta))
@@ -96,9 +106,11 @@ class Mixture(Sampler[B]):
             parts.append(fields)
             found.append(where)
             start = stop
-        return self._joined(parts), _joined_places(found) if places else None
+        return self._joined(parts), _joined_places(found, self._num_prioritized) if places else None
 
     def _joined(self, parts: list[Fields]) -> Fields:
+        if self._alike:
+            return {name: _concatenated([part[name] for part in parts]) for name in parts[0]}
         devices = list(map(device_of_fields, parts))
         if len(set(devices)) > 1:
             device = self._device or next(filter(None, devices))
@@ -108,11 +120,17 @@ class Mixture(Sampler[B]):
         return join_fields(self._batch_type, self._env_spec, parts, fill_missing=True)
 
 
-def _joined_places(parts: list[Any]) -> Places:
-    """Only items with importance weights keep their ids. `update` ignores negative ones."""
+def _concatenated(nests: list[Nest]) -> Nest:
+    if type(nests[0]) is np.ndarray:
+        return np.concatenate(nests)
+    return nests[0] and map_leaves(lambda *xs: np.concatenate(xs), *nests)
+
+
+def _joined_places(parts: list[Any], num_prioritized: int) -> Places:
+    """Beside a `Prioritized`, only its items keep their ids. `update` ignores negative ones."""
     ids = [x.ids if x.rarities is not None else ~x.ids for x in parts]
     runs, steps = (np.concatenate([x[i] for x in parts]) for i in (0, 1))
-    if all(x.rarities is None for x in parts):
+    if not num_prioritized:
         return Places(runs, steps, np.concatenate([x.ids for x in parts]))
     rarities = [np.ones(len(x.ids)) if x.rarities is None else x.rarities for x in parts]
     return Places(runs, steps, np.concatenate(ids), np.concatenate(rarities))

@@ -36,6 +36,8 @@ from garage_batches.transforms.frame_stack import FrameStack, Stacks
 _BLOCK = 1 << 16
 # Past this many steps, summing every transition's rewards at once beats a window for each.
 _LONG_SUM = 32
+# numpy adds fewer than this many in order, along either axis, and a short inner axis is slow.
+_SHORT_SUM = 8
 _ONE_STEP: Any = slice(1, 2)
 
 
@@ -236,13 +238,17 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
             offsets = offsets[: (lasts - rows).max(initial=0) + 1]
         powers, sums = self._powers[: len(offsets)], []
         size = max(1, _BLOCK // len(powers))
+        if across := len(powers) < _SHORT_SUM and table.device is None:
+            offsets, powers = offsets[:, None], powers[:, None]
         for start in range(0, len(rows) or 1, size):
-            block = slice(start, start + size), None
+            block = (
+                np.s_[None, start : start + size] if across else np.s_[start : start + size, None]
+            )
             positions = rows[block] + offsets
             rewards = take(table.steps["rewards"], np.minimum(positions, lasts[block]))
             rewards, inside = astype(rewards, self._dtype), positions <= lasts[block]
             rewards = library(rewards).where(to_device(inside, table.device), rewards, 0)
-            sums.append((rewards * powers).sum(1))
+            sums.append((rewards * powers).sum(0 if across else 1))
         return sums[0] if len(sums) == 1 else library(sums[0]).concatenate(sums)
 
     def _every_item(self) -> Fields:
