@@ -19,6 +19,15 @@ def without_a_spec(path: Path) -> None:
     assert_type(batch.rewards, NDArray[Any])
     gb.read(path, ends="dones")  # type: ignore[arg-type]
     gb.read(path, on_invalid="drop")  # type: ignore[arg-type]
+    gb.read(path, missing_final="keep")  # type: ignore[arg-type]
+    gb.read(path, unknown_ending="truncated")  # type: ignore[arg-type]
+
+
+def tables(arrays: dict[str, NDArray[np.float32]], path: Path) -> None:
+    gb.read(arrays, columns={"observations": {"arm": ["x", "y"]}, "actions": "a", "rewards": None})
+    gb.read(path, missing_final="repeat", unknown_ending="timeout", split="train")
+    gb.read(path, columns={"actions": 3})  # type: ignore[dict-item]
+    gb.write(gb.Dataset(path), "set", format="lerobot", metadata={"fps": 10})
 
 
 def with_a_spec(spec: gb.EnvSpec[Seen, NDArray[np.int64]]) -> None:

@@ -17,6 +17,8 @@ from garage_batches.core.nest import MAX_DEPTH, Nest, map_with_paths, member
 from garage_batches.formats.columns import FileColumn, block_rows
 from garage_batches.formats.handles import Handle
 
+SIGNATURE = b"PAR1"
+
 
 def from_arrow(array: Any, field: Any, depth: int = 0) -> Nest:
     """A dict for a struct, else an array, of objects if its rows are ragged or bytes.

@@ -192,6 +192,19 @@ def flagged(column: Column, name: str, rows: int, value: int | None = None) -> R
     return np.concatenate(found)
 
 
+def id_changes(episodes: Column) -> Rows:
+    """The rows after which the episode is another."""
+    found, previous = [NO_ROWS], None
+    for start, x in blocks(episodes):
+        if np.ma.is_masked(x):
+            raise StorageError("episode holds nulls.")
+        if previous is not None and previous != x[0]:
+            found.append(np.array([start - 1]))
+        found.append(start + np.flatnonzero(x[1:] != x[:-1]))
+        previous = x[-1]
+    return np.concatenate(found)
+
+
 def pick(keys: Mapping[str, Nest], *names: str) -> dict[str, Nest]:
     """The entries that a format requires."""
     if missing := [name for name in names if name not in keys]:

@@ -9,8 +9,9 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.formats.columns import flagged, pick, scalar, size_of
+from garage_batches.formats.mapping import replaced, required
 from garage_batches.formats.own_fields import member_name
-from garage_batches.formats.parts import Part, make_part, odd_flags, split, warning_at
+from garage_batches.formats.parts import Part, make_part, odd_flags, pop_flags, split, warning_at
 from garage_batches.formats.source import Format, Location, Options, Source
 
 
@@ -30,13 +31,16 @@ def _open(location: Location, options: Options) -> Source:
         count += 1
     message = f"num_episodes is {claimed:,}, but there are {count:,}. All of them are read."
     stale = [Finding("warning", "conflict", message, field="num_episodes")]
-    return Source(lambda: _episodes(keys, count), count, findings=stale if count > claimed else [])
+    return Source(
+        lambda: _episodes(keys, count, options), count, findings=stale if count > claimed else []
+    )
 
 
 def _flat(keys: Mapping[str, Nest], options: Options) -> Part:
-    columns = pick(keys, "observations", "actions", "rewards", "terminals")
-    rows = size_of(columns["rewards"], "rewards")
-    terminals = lasts = flagged(columns.pop("terminals"), "terminals", rows)
+    columns = required(keys, options.columns, "observations", "actions", "rewards", "terminals")
+    columns = replaced(columns, keys, options.columns, "terminals")
+    rows, terminals, _ = pop_flags(columns)
+    lasts = terminals
     if "episode_terminals" in keys:
         lasts = flagged(keys["episode_terminals"], "episode_terminals", rows)
     timeouts = np.setdiff1d(lasts, terminals)
@@ -59,7 +63,7 @@ def _flat(keys: Mapping[str, Nest], options: Options) -> Part:
     )
 
 
-def _episodes(keys: Mapping[str, Nest], count: int) -> Iterator[Part]:
+def _episodes(keys: Mapping[str, Nest], count: int, options: Options) -> Iterator[Part]:
     def entry(name: str) -> Nest:
         names = itertools.takewhile(keys.__contains__, (f"{name}_{i}" for i in itertools.count()))
         members = {member_name(i): keys[key] for i, key in enumerate(names)}
@@ -69,7 +73,8 @@ def _episodes(keys: Mapping[str, Nest], count: int) -> Iterator[Part]:
         columns = {n: entry(f"{n}_{episode}") for n in ("observations", "actions", "rewards")}
         length = size_of(columns["rewards"], f"rewards_{episode}")
         ending = Ending.TERMINATED if scalar(keys, f"terminated_{episode}") else Ending.TIMED_OUT
+        columns = replaced(columns, columns, options.columns)
         yield make_part(np.array([length]), np.array([ending]), columns)
 
 
-FORMAT = Format("d3rlpy", _detect, _open, options=("ends",), missing_final="drop")
+FORMAT = Format("d3rlpy", _detect, _open, options=("ends", "columns"), missing_final="drop")

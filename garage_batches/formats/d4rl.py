@@ -13,7 +13,8 @@ from garage_batches.core.run_index import Ending
 from garage_batches.core.spaces import space_kind
 from garage_batches.core.step_type import FIRST, MID
 from garage_batches.formats import hdf5
-from garage_batches.formats.columns import NO_ROWS, flagged, pick, scalar, size_of
+from garage_batches.formats.columns import NO_ROWS, flagged, pick, scalar
+from garage_batches.formats.mapping import replaced, required
 from garage_batches.formats.own_fields import (
     OWN,
     escaped,
@@ -21,8 +22,9 @@ from garage_batches.formats.own_fields import (
     flat_rows,
     own_columns,
     unescaped,
+    warning_of_stand_ins,
 )
-from garage_batches.formats.parts import make_part, split
+from garage_batches.formats.parts import FLAGS, make_part, pop_flags, split
 from garage_batches.formats.source import Export, Format, Location, Options, Source
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 
@@ -32,24 +34,23 @@ _KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_ob
 def _open(location: Location, options: Options) -> Source:
     """Episodes end at either flag. With no `timeouts` they also end at the limit, as in D4RL."""
     keys = location.keys
-    columns = pick(keys, "observations", "actions", "rewards", "terminals")
-    rows = size_of(columns["rewards"], "rewards")
-    terminals = flagged(columns.pop("terminals"), "terminals", rows)
-    timeouts = flagged(keys["timeouts"], "timeouts", rows) if "timeouts" in keys else NO_ROWS
-    if "next_observations" in keys:
-        columns["next_observations"] = keys["next_observations"]
+    columns = required(keys, options.columns, *_KEYS[:4])
+    columns |= {name: keys[name] for name in _KEYS[4:] if name in keys}
     columns["env_infos"], findings = _infos(keys)
-    cuts, env_spec = NO_ROWS, None
-    if OWN in keys:
-        own = keys[OWN]
+    own, env_spec, metadata = keys.get(OWN), None, {}
+    if own is not None:
         env_spec = spec_from_json(json.loads(scalar(own, "env_spec")))
-        cuts = np.intersect1d(timeouts, _cuts(own, rows))
+        metadata = json.loads(scalar(own, "metadata")) if "metadata" in own else {}
         columns = unescaped(columns | own_columns(own))
         if "step" in own:
             columns["step"] = own["step"]
+    columns = replaced(columns, keys, options.columns, *FLAGS)
+    has_timeouts = "timeouts" in columns
+    rows, terminals, timeouts = pop_flags(columns)
+    cuts = NO_ROWS if own is None else np.intersect1d(timeouts, _cuts(own, rows))
     ends = {"terminals": terminals, "timeouts": timeouts, None: np.union1d(terminals, timeouts)}
     lasts = ends[options.ends]
-    limit = None if "timeouts" in keys else options.max_episode_length
+    limit = None if has_timeouts else options.max_episode_length
     if limit:
         lasts = np.union1d(lasts, _at_limit(split(rows, lasts, terminals, timeouts)[0], limit))
     lengths, endings = split(rows, lasts, terminals, np.setdiff1d(timeouts, cuts))
@@ -57,7 +58,8 @@ def _open(location: Location, options: Options) -> Source:
         endings[lengths == limit] = Ending.UNKNOWN
     findings += flag_findings(lengths, terminals, timeouts, columns, cuts)
     source = Source.of(make_part(lengths, endings, columns, findings, repeated=True), env_spec)
-    return source._replace(remedies={} if options.ends else _remedies(terminals, timeouts))
+    remedies = {} if options.ends else _remedies(terminals, timeouts)
+    return source._replace(remedies=remedies, metadata=metadata).less_spaces(options.columns)
 
 
 def _infos(keys: Mapping[str, Nest]) -> tuple[dict[str, Nest], list[Finding]]:
@@ -110,7 +112,9 @@ def _write(export: Export) -> None:
     count = 0
     with hdf5.create(export.path) as file:
         file[f"{OWN}/env_spec"] = json.dumps(spec_to_json(export.env_spec))
-        for batch in export.batches:
+        if export.metadata:
+            file[f"{OWN}/metadata"] = json.dumps(export.metadata)
+        for batch in warning_of_stand_ins(export.batches, "D4RL's layout"):
             index = batch._table.index
             for flat in flat_rows(batch):
                 runs = flat.pop("episode")
@@ -130,10 +134,10 @@ def _write(export: Export) -> None:
 
 FORMAT = Format(
     "d4rl",
-    lambda location: location.has("timeouts", "observations"),
+    lambda location: all(map(location.has, _KEYS[:4])),
     _open,
     _write,
-    options=("ends",),
+    options=("ends", "columns"),
     missing_final="drop",
     guesses_endings=True,
     suffixes=(".hdf5", ".h5"),

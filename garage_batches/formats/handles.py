@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from garage_batches.core.errors import StorageError
+from garage_batches.formats.refusals import FETCH, LFS_POINTER
 
 MAX_OPEN = 64
 """With more files open than this, the one that was used longest ago is closed."""
@@ -67,10 +68,15 @@ class Handle(Generic[T]):
             if self not in pool.open:
                 if len(pool.open) >= MAX_OPEN:
                     pool.close(next(iter(pool.open)))
+                self._refuse_pointer()
                 with contextlib.ExitStack() as stack:
                     pool.open[self] = self._open(self._path, stack), stack.pop_all()
             pool.open.move_to_end(self)
             yield pool.open[self][0]
+
+    def _refuse_pointer(self) -> None:
+        if self.size < 1024 and Path(self._path).read_bytes().startswith(LFS_POINTER):
+            raise StorageError(FETCH)
 
     def _stat(self) -> tuple[int, int]:
         status = os.stat(self._path)

@@ -10,7 +10,7 @@ from garage_batches.core.arrays import Rows, take
 from garage_batches.core.casts import common_dtype
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import MAX_DEPTH, Nest, leaves
-from garage_batches.formats.columns import FileColumn, is_image
+from garage_batches.formats.columns import FileColumn, is_image, pick
 
 Names: TypeAlias = str | Sequence[str] | Mapping[str, "Names"]
 """One column, several that are stacked into one vector, or a dict of those."""
@@ -80,7 +80,7 @@ def map_columns(
         if not isinstance(names, str):
             if field.endswith("infos"):
                 return {name: resolve(name, field) for name in names}
-            return _Stacked({name: resolve(name, field) for name in names})
+            return _Stacked(names, [resolve(name, field) for name in names])
         if (nest := _find(named, names)) is None:
             raise StorageError(f"It has no column {names!r:.80} for {field}. {listing(named)}")
         used.update(id(x) for _, x in leaves(nest))
@@ -92,12 +92,30 @@ def map_columns(
         if not isinstance(fields.get(field, {}), dict):
             fields[field] = {chosen[field]: fields[field]}
     if "env_infos" not in fields and "env_infos" not in columns:
-        for name in _names(defaults.get("observations")):
+        for name in names_in(defaults.get("observations")):
             used.update(id(x) for _, x in leaves(_find(named, name)) if x is None or is_image(x))
-        for name in _names(defaults.get("next_observations")):
+        for name in names_in(defaults.get("next_observations")):
             used.update(id(x) for _, x in leaves(_find(named, name)))
         fields["env_infos"] = _without(named, used)
     return fields
+
+
+def replaced(
+    fields: Mapping[str, Nest], named: Mapping[str, Nest], columns: Columns | None, *flags: str
+) -> dict[str, Nest]:
+    """The fields of a format with fixed names, as `columns` changes them. It may name `flags`."""
+    if not columns:
+        return dict(fields)
+    chosen = map_columns(
+        named, {}, {"env_infos": None, **columns}, boundaries=flags, next_name="next_{}".format
+    )
+    gone = {*columns, *["next_observations"] * ("observations" in columns)}
+    return {field: nest for field, nest in fields.items() if field not in gone} | chosen
+
+
+def required(keys: Mapping[str, Nest], columns: Columns | None, *fields: str) -> dict[str, Nest]:
+    """The entries that a format requires, unless `columns` names others for them."""
+    return pick(keys, *(field for field in fields if field not in (columns or {})))
 
 
 def listing(named: Mapping[str, Nest]) -> str:
@@ -113,11 +131,12 @@ def _find(named: Mapping[str, Nest], name: str) -> Nest:
     return _find(named[group], rest) if isinstance(named.get(group), dict) else None
 
 
-def _names(names: Any) -> list[str]:
+def names_in(names: Any) -> list[str]:
+    """Every name in a value of `columns`, or in the whole of it."""
     if isinstance(names, str):
         return [names]
     members = names.values() if isinstance(names, Mapping) else names or ()
-    return [name for sub in members for name in _names(sub)]
+    return [name for sub in members for name in names_in(sub)]
 
 
 def _following(named: Mapping[str, Nest], names: Any, next_name: Callable[[str], str]) -> Any:
@@ -130,7 +149,7 @@ def _following(named: Mapping[str, Nest], names: Any, next_name: Callable[[str],
 
     has_all = all(
         next_name(name) != name and _find(named, next_name(name)) is not None
-        for name in _names(names)
+        for name in names_in(names)
     )
     return renamed(names) if has_all else None
 
@@ -147,11 +166,12 @@ def _without(nest: Mapping[str, Nest], used: set[int]) -> dict[str, Nest]:
 class _Stacked(FileColumn):
     """Columns of numbers side by side, each flattened, in a dtype that holds them all."""
 
-    def __init__(self, named: Mapping[str, Nest]) -> None:
+    def __init__(self, names: Sequence[str], columns: list[Nest]) -> None:
+        named = dict(zip(names, columns, strict=True))
         for name, x in named.items():
             if isinstance(x, dict) or not x.shape or x.dtype.kind not in "biuf":
                 raise StorageError(f"{name} cannot be stacked, as it is not a column of numbers.")
-        self._columns = list(named.values())
+        self._columns = columns
         sizes = {name: x.shape[0] for name, x in named.items()}
         if len(set(sizes.values())) > 1:
             raise StorageError(f"Columns with these numbers of rows cannot be stacked: {sizes}.")

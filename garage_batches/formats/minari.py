@@ -1,6 +1,7 @@
 """Minari's data sets: read from HDF5, arrow or parquet, and written in HDF5."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -29,6 +30,8 @@ from garage_batches.formats import arrow, hdf5
 from garage_batches.formats.columns import InMemory, flagged, pick, size_of
 from garage_batches.formats.errors import as_storage_error, check_interrupt, wrong_size
 from garage_batches.formats.images import Images
+from garage_batches.formats.mapping import Columns, replaced
+from garage_batches.formats.minari_metadata import from_minari, seeds_of, to_minari
 from garage_batches.formats.minari_spec import ROLES, read_spec, spec_metadata
 from garage_batches.formats.own_fields import (
     OWN,
@@ -38,6 +41,7 @@ from garage_batches.formats.own_fields import (
     numbered,
     own_columns,
     unescaped,
+    warning_of_stand_ins,
 )
 from garage_batches.formats.parts import Part, make_part
 from garage_batches.formats.source import Export, Format, Location, Options, Source
@@ -79,7 +83,7 @@ def _detect(location: Location) -> bool:
 # Reading
 
 
-def _open(location: Location, _: Options) -> Source:
+def _open(location: Location, options: Options) -> Source:
     """A set's folder, its data folder, or a file in that. No environment is ever built."""
     path = location.path
     folder = _data_folder(path) or (path if path.is_dir() else path.parent)
@@ -113,12 +117,22 @@ def _open(location: Location, _: Options) -> Source:
                     keys = _hdf5_episode(episodes, f"episode_{i}", own_file, found)
                 else:
                     keys = _arrow_episode(folder / str(i), storage)
-                part = _part(keys, env_spec, kinds, found)
+                part = _part(keys, env_spec, options.columns, kinds, found)
             steps += part.rows
             stale = _stale_total(metadata, "total_steps", steps) if i == ids[-1] else []
             yield part._replace(findings=[*part.findings, *stale])
 
-    return Source(parts, len(ids), env_spec, limit, spaces, findings)
+    def seed(i: int) -> int | None:
+        if storage == "hdf5":
+            value = episodes.attribute(f"episode_{i}", "seed")
+        else:
+            file = folder / str(i) / METADATA
+            value = _read_json(file).get("seed") if file.is_file() else None
+        return int(value) if isinstance(value, int | np.integer) else None
+
+    source = Source(parts, len(ids), env_spec, limit, spaces, findings)
+    source = source._replace(metadata=from_minari(metadata), seeds=lambda: list(map(seed, ids)))
+    return source.less_spaces(options.columns)
 
 
 def _open_hdf5(path: Path, stack: contextlib.ExitStack) -> Any:
@@ -181,6 +195,7 @@ def _arrow_episode(folder: Path, storage: str) -> dict[str, Nest]:
 def _part(
     keys: Mapping[str, Nest],
     env_spec: EnvSpec | None,
+    chosen: Columns | None,
     kinds: dict[KeyPath, Any],
     found: list[Finding],
 ) -> Part:
@@ -210,6 +225,12 @@ def _part(
     if OWN in keys:
         at_reset = _reconciled(own.get("episode_infos", {}), at_reset, (), found)
     columns |= own | {"episode_infos": at_reset}
+    if chosen:
+        # An info has a row for the reset, which only the observations have a place for.
+        named = {name: columns[name] for name in ("observations", "actions", "rewards")}
+        for field, names in chosen.items():
+            rows = infos if field == "observations" else columns["env_infos"]
+            columns = replaced(columns, named | {"infos": rows}, {field: names})
     return make_part(
         lengths, np.array([ending]), columns, found, extra_rows={"observations": "last"}
     )
@@ -303,17 +324,20 @@ def _decoded(path: KeyPath, leaf: Leaf, column: Column) -> Column:
 
 def _write(export: Export) -> None:
     """Images are not compressed."""
-    metadata: dict[str, Any] = spec_metadata(export.env_spec)
+    metadata: dict[str, Any] = to_minari(export.metadata) | spec_metadata(export.env_spec)
+    seeds = iter(seeds_of(export.metadata))
     folder, export_id = export.path / "data", system.random_name()
     system.make_folder(folder, parents=True)
     episodes = steps = 0
     with contextlib.ExitStack() as stack:
         file, own_file = stack.enter_context(hdf5.create(folder / _MAIN_FILE)), None
-        for run in (run for batch in export.batches for run in batch):
+        for run in itertools.chain.from_iterable(warning_of_stand_ins(export.batches, "Minari")):
             check_interrupt()
             own, own_name, rows = _own_fields(run), f"{export_id}-{episodes}", run.num_steps + 1
             group = file.create_group(f"episode_{episodes}", track_order=True)
             group.attrs.update(id=episodes, total_steps=run.num_steps)
+            if (seed := next(seeds, None)) is not None:
+                group.attrs["seed"] = seed
             group.attrs[OWN] = own_name if own else ""
             hdf5.append(group, _episode(run), chunk_rows=rows)
             if own:
@@ -371,4 +395,4 @@ def _after_reset(infos: Nest, reset: Nest) -> Nest:
     return np.concatenate([reset, infos])
 
 
-FORMAT = Format("minari", _detect, _open, _write, is_folder=True)
+FORMAT = Format("minari", _detect, _open, _write, options=("columns",), is_folder=True)

@@ -13,6 +13,7 @@ from garage_batches.core.env_spec import EnvSpec, episode_limit
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import MAX_DEPTH
 from garage_batches.core.spaces import leaf_specs, space_kind
+from garage_batches.formats.minari_metadata import limit_in
 from garage_batches.formats.own_fields import OWN
 from garage_batches.formats.spaces import check_row_size
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
@@ -31,7 +32,7 @@ def read_spec(
     metadata: Mapping[str, Any],
 ) -> tuple[EnvSpec | None, int | None, dict[str, Any], list[Finding]]:
     """The whole spec if there is one, the time limit, the spaces by field, and any conflicts."""
-    limit = episode_limit(json.loads(metadata.get("env_spec") or "{}").get("max_episode_steps"))
+    limit = episode_limit(limit_in(metadata))
     texts = {role: text for role in ROLES if (text := metadata.get(f"{role}_space"))}
     if OWN not in metadata:
         known = {f"{role}s": _space_from_json(json.loads(text)) for role, text in texts.items()}

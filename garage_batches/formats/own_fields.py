@@ -4,7 +4,7 @@ They are found in the schema, so every writer carries a new field, and a file wi
 default.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,7 +13,9 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.batches.runs import TrajectoryBatch, size_in_bytes
 from garage_batches.core.arrays import Rows, take_rows
+from garage_batches.core.errors import DataWarning, warn
 from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.core.schema import contents, schema
 from garage_batches.core.step_type import TERMINAL, TIMEOUT
 from garage_batches.formats.columns import NO_ROWS, flagged
@@ -93,6 +95,23 @@ def flat_rows(batch: TrajectoryBatch[Any, Any]) -> Iterator[dict[str, Nest]]:
             if (nest := fields[field.name]) is not None:
                 columns[field.argument] = take_rows(nest, piece if field.axis == "step" else runs)
         yield columns
+
+
+def warning_of_stand_ins(
+    batches: Iterable[TrajectoryBatch[Any, Any]], format: str
+) -> Iterator[TrajectoryBatch[Any, Any]]:
+    """The batches, and then a warning if other libraries would bootstrap from a stand-in."""
+    count = 0
+    for batch in batches:
+        count += int(batch._table.index.unknown_futures.sum())
+        yield batch
+    if count:
+        warn(
+            f"{format} has no missing final observations, so other libraries will take the "
+            f"repeated one for real in {count:,} runs that did not terminate. This package keeps "
+            f"the mark, {MISSING_FINAL!r}. Reading the source with missing_final='drop' avoids it.",
+            DataWarning,
+        )
 
 
 def member_name(index: int) -> str:

@@ -11,20 +11,16 @@ from typing import BinaryIO
 import numpy as np
 
 from garage_batches.audit.findings import Finding
-from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest
-from garage_batches.core.table import Column
 from garage_batches.formats import arrow
 from garage_batches.formats.columns import (
-    NO_ROWS,
-    blocks,
-    flagged,
+    id_changes,
     is_numbers,
     nested,
     pick,
-    size_of,
 )
+from garage_batches.formats.mapping import names_in, replaced, required
 from garage_batches.formats.own_fields import (
     OWN,
     escaped,
@@ -33,7 +29,7 @@ from garage_batches.formats.own_fields import (
     own_columns,
     unescaped,
 )
-from garage_batches.formats.parts import make_part, split
+from garage_batches.formats.parts import FLAGS, make_part, pop_flags, split
 from garage_batches.formats.source import Export, Format, Location, Options, Source
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 
@@ -42,8 +38,20 @@ from garage_batches.store.spec_json import spec_from_json, spec_to_json
 # and a tool that saves the table again leaves it behind.
 _TAG = b"garage_batches footer crc32"
 
+_REQUIRED = ("observations", "actions", "rewards", *FLAGS)
 
-def _open(location: Location, _: Options) -> Source:
+
+def _detect(location: Location) -> bool:
+    """Any other Parquet file is a table."""
+    if not location.start.startswith(arrow.SIGNATURE):
+        return False
+    schema = arrow.Parquet(location.path, location.stack).schema
+    _check_footer(location.path)
+    groups = {name.partition("/")[0] for name in schema.names}
+    return OWN.encode() in (schema.metadata or {}) or groups >= {"episode", *_REQUIRED}
+
+
+def _open(location: Location, options: Options) -> Source:
     """A file that we wrote, or that another program has filtered and saved again."""
     file = arrow.Parquet(location.path, location.stack)
     _check_footer(location.path)
@@ -54,35 +62,24 @@ def _open(location: Location, _: Options) -> Source:
             named[empty] = {}
     keys = unescaped(nested(named))
     pick(keys, "episode")
-    columns = pick(keys, "observations", "actions", "rewards", "terminals", "timeouts")
-    rows = size_of(columns["rewards"], "rewards")
-    terminals, timeouts = (flagged(columns.pop(n), n, rows) for n in ("terminals", "timeouts"))
-    lasts = np.concatenate([_changes(keys["episode"]), terminals, timeouts])
-    lengths, endings = split(rows, lasts, terminals, timeouts)
+    columns = required(keys, options.columns, *_REQUIRED)
     columns |= {name: keys[name] for name in ("next_observations", "env_infos") if name in keys}
     columns |= own_columns(keys)
     if is_numbers(keys.get("step")):
         columns["step"] = keys["step"]
+    known = {*columns, *names_in(options.columns), "episode", *FLAGS, "__index_level_0__"}
+    columns = replaced(columns, keys, options.columns, *FLAGS)
+    rows, terminals, timeouts = pop_flags(columns)
+    lasts = np.concatenate([id_changes(keys["episode"]), terminals, timeouts])
+    lengths, endings = split(rows, lasts, terminals, timeouts)
     findings = flag_findings(lengths, terminals, timeouts, columns)
     for name in keys:
-        if name not in (*columns, "episode", "terminals", "timeouts", "__index_level_0__"):
+        if name not in known:
             message = f"The column {name} is not read. As env_infos/{name} it would be."
             findings.append(Finding("note", "skipped", message, field=name))
     part = make_part(lengths, endings, columns, findings, repeated=True)
-    return Source.of(part, spec_from_json(own["env_spec"]) if own else None)
-
-
-def _changes(episodes: Column) -> Rows:
-    """The rows after which the episode is another."""
-    found, previous = [NO_ROWS], None
-    for start, x in blocks(episodes):
-        if np.ma.is_masked(x):
-            raise StorageError("episode holds nulls.")
-        if previous is not None and previous != x[0]:
-            found.append(np.array([start - 1]))
-        found.append(start + np.flatnonzero(x[1:] != x[:-1]))
-        previous = x[-1]
-    return np.concatenate(found)
+    source = Source.of(part, spec_from_json(own["env_spec"]) if own else None)
+    return source._replace(metadata=own.get("metadata", {})).less_spaces(options.columns)
 
 
 def _write(export: Export) -> None:
@@ -98,7 +95,8 @@ def _write(export: Export) -> None:
                 pairs = [arrow.to_arrow(name, x) for name, x in named.items() if name not in empty]
                 fields, arrays = zip(*pairs, strict=True)
                 if writer is None:
-                    own = json.dumps({"env_spec": spec, "empty": empty})
+                    described = {"metadata": export.metadata} if export.metadata else {}
+                    own = json.dumps({"env_spec": spec, "empty": empty} | described)
                     file = stack.enter_context(pa.OSFile(str(export.path), "wb"))
                     options = {"use_dictionary": False, "write_page_checksum": True}
                     writer = pq.ParquetWriter(file, pa.schema(fields, {OWN: own}), **options)
@@ -143,9 +141,10 @@ def _check_footer(path: Path) -> None:
 
 FORMAT = Format(
     "parquet",
-    lambda location: location.start.startswith(b"PAR1"),
+    _detect,
     _open,
     _write,
+    options=("columns",),
     missing_final="drop",
     suffixes=(".parquet",),
     compares_images=True,

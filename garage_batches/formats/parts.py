@@ -16,7 +16,7 @@ from garage_batches.core.run_index import Ending, RunIndex
 from garage_batches.core.schema import Field, schema
 from garage_batches.core.spaces import make_leaf
 from garage_batches.core.table import Table
-from garage_batches.formats.columns import NO_ROWS, InMemory, Remainder
+from garage_batches.formats.columns import NO_ROWS, InMemory, Remainder, flagged, size_of
 from garage_batches.formats.errors import refusal, wrong_size
 
 FIELDS = (
@@ -25,6 +25,7 @@ FIELDS = (
     Field("next_observations", "next_observations", "step", "observation"),
     Field("step", "step", "step", make_leaf("step number", np.float64, -np.inf, np.inf, "fiub")),
 )
+FLAGS = ("terminals", "timeouts")
 _BY_ARGUMENT = {field.argument: field for field in FIELDS}
 
 # A file's table gets its spec from the reader, which may first have to infer one from the columns.
@@ -139,6 +140,17 @@ def _readable(
     elif path or not is_info:
         return nest
     return None if path else {}
+
+
+def pop_flags(columns: dict[str, Nest]) -> tuple[int, Rows, Rows]:
+    """The number of rows in a flat file, and those at which each of `FLAGS` is set."""
+    if (name := next((name for name in ("rewards", *FLAGS) if name in columns), None)) is None:
+        raise StorageError("It has neither rewards nor end flags. Read it with format='table'.")
+    rows = size_of(columns[name], name)
+    terminals, timeouts = (
+        flagged(columns.pop(name), name, rows) if name in columns else NO_ROWS for name in FLAGS
+    )
+    return rows, terminals, timeouts
 
 
 def split(rows: int, lasts: Rows, terminals: Rows, timeouts: Rows) -> tuple[Rows, NDArray[Any]]:

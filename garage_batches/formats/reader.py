@@ -30,6 +30,7 @@ from garage_batches.formats.columns import is_image, row_bytes
 from garage_batches.formats.errors import as_storage_error, check_interrupt, interruptible, refusal
 from garage_batches.formats.loading import Loader
 from garage_batches.formats.mapping import Columns, check_columns
+from garage_batches.formats.memory import DataFrame, is_data
 from garage_batches.formats.registry import FORMATS, detect
 from garage_batches.formats.repair import dropped_rows, repair
 from garage_batches.formats.source import (
@@ -56,7 +57,7 @@ _BATCH_BYTES = 4096
 
 
 def read(
-    path: PathLike,
+    path: PathLike | Mapping[str, object] | DataFrame,
     *,
     format: str | None = None,
     env_spec: EnvSpec[ObsT, ActT] | None = None,
@@ -73,9 +74,11 @@ def read(
     Nothing is unpickled, and nothing that a file names is imported, opened or downloaded.
 
     Args:
-        path: A local file or folder, or the id of a local Minari data set.
-        format: "minari", "d4rl", "d3rlpy", "imitation", "sb2", "parquet", or "dataset" for what
-            `save` writes. By default it is detected from the contents.
+        path: A local file or folder, the id of a local Minari data set, a dict of arrays or a
+            DataFrame.
+        format: "minari", "d4rl", "d3rlpy", "imitation", "sb2", "parquet", "lerobot", "robomimic",
+            "maniskill", "aloha", "rlds", "zarr", "episode_npz", "ogbench", "table", or "dataset"
+            for what `save` writes. By default it is detected from the contents.
         env_spec: Replaces the file's spaces, or those that its arrays suggest.
         max_episode_length: The time limit. Where a file does not say why episodes ended, those
             whose rows reach it time out and the others terminate.
@@ -107,6 +110,7 @@ def read(
             missing_final=missing_final,
             unknown_ending=unknown_ending,
             split=split,
+            seeds=False,
         ) as reader,
     ):
         (batch,) = reader.batches(on_invalid, sys.maxsize // 2)
@@ -117,7 +121,10 @@ def read(
 class Reader:
     """An open data set, with the arguments of `read`. It can be passed over any number of times.
 
+    Without `seeds`, the metadata lacks them where they take time to read.
+
     Attributes:
+        in_memory: Whether it is a dict or a DataFrame. Then `path` is only a name for errors.
         format: The name of its format.
         episodes: The number of stored episodes.
         metadata: Its provenance. The seeds are those of the stored episodes, until a pass of
@@ -128,7 +135,7 @@ class Reader:
 
     def __init__(
         self,
-        path: PathLike,
+        path: PathLike | Mapping[str, object] | DataFrame,
         format: str | None = None,
         env_spec: EnvSpec | None = None,
         max_episode_length: int | None = None,
@@ -138,6 +145,7 @@ class Reader:
         missing_final: MissingFinal | None = None,
         unknown_ending: UnknownEnding | None = None,
         split: str | None = None,
+        seeds: bool = True,
     ) -> None:
         choose("format", format, None, *FORMATS)
         choose("ends", ends, None, "terminals", "timeouts")
@@ -150,18 +158,22 @@ class Reader:
             require_spec(env_spec)
         limit = episode_limit(max_episode_length) or getattr(env_spec, "max_episode_length", None)
         options = Options(ends, limit, columns, missing_final, unknown_ending, split)
-        self.in_memory = False
-        self.path = _find(path)
+        self.in_memory = is_data(path)
+        given: Any = path
+        self.path = Path(f"<{type(path).__name__}>") if self.in_memory else _find(given)
         with contextlib.ExitStack() as stack:
             with as_storage_error(self.path):
-                location = Location(self.path, stack)
-                found = FORMATS[format] if format else detect(location)
+                location = Location(self.path, stack, path if self.in_memory else None)
+                found = FORMATS[format] if format else _detect(location, columns)
+            _check_options(options, found)
+            with as_storage_error(self.path):
                 source = found.open(location, options)
                 env_spec = env_spec or source.env_spec or infer_spec(source)
                 if limit := limit or source.max_episode_length:
                     env_spec = attrs.evolve(env_spec, max_episode_length=limit)
-                self.metadata = check_metadata(source.metadata)
-            _check_options(options, found)
+                found_seeds = source.seeds() if seeds and source.seeds else []
+                known = {SEEDS: found_seeds} if any(x is not None for x in found_seeds) else {}
+                self.metadata = check_metadata({**source.metadata, **known})
             self._stack = stack.pop_all()
         self.format, self.env_spec, self.episodes = found.name, env_spec, source.episodes
         self._source, self._format, self._options = source, found, options
@@ -330,6 +342,13 @@ def _chunk(table: Table, origins: Places) -> Chunk:
     fields = rows_of(table.steps, index.rows()) | rows_of(table.runs, index.run_rows)
     fields |= {"lengths": index.lengths.copy(), "from_reset": index.from_reset.copy()}
     return Chunk(trusted(TrajectoryBatch, table.env_spec, fields), origins)
+
+
+def _detect(location: Location, columns: Columns | None) -> Format:
+    """A flat file is a table of its own kind once the caller says what marks its episodes."""
+    found = detect(location)
+    marks = (columns or {}).keys() & {"dones", "episode", "step"}
+    return FORMATS["table"] if marks and found.name in ("d4rl", "parquet", "sb2") else found
 
 
 def _check_options(options: Options, format: Format) -> None:

@@ -16,8 +16,10 @@ from garage_batches.formats import (
     rlds,
     robomimic,
     sb2,
+    table,
     zarr,
 )
+from garage_batches.formats.refusals import unknown_file
 from garage_batches.formats.source import Format, Location
 from garage_batches.store import system
 
@@ -38,6 +40,7 @@ _ALL = (
     maniskill.FORMAT,
     episode_npz.FORMAT,
     ogbench.FORMAT,
+    table.FORMAT,
 )
 
 FORMATS = {format.name: format for format in _ALL}
@@ -68,4 +71,4 @@ def detect(location: Location) -> Format:
             "meta/info.json, and is of no other known format. If it holds data sets, pass one of "
             f"them: {names!s:.300}."
         )
-    raise StorageError(f"Its keys, {list(location.keys)!s:.200}, are those of no known format.")
+    raise unknown_file(location.path, location.start)

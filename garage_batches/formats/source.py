@@ -14,7 +14,8 @@ from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import EMPTY, Nest
-from garage_batches.formats import hdf5, npz
+from garage_batches.formats import arrow, hdf5, memory, npz, refusals
+from garage_batches.formats.columns import nested
 from garage_batches.formats.mapping import Columns
 from garage_batches.formats.parts import Part
 from garage_batches.store.codecs import Compression
@@ -40,37 +41,47 @@ class Options(NamedTuple):
 
 
 class Location:
-    """A file or a folder that is to be read.
+    """A file or a folder that is to be read, or a table in memory.
 
     Attributes:
-        path: Where it is.
+        path: Where it is. For a table in memory, a name for it.
         stack: What closes the files that a reader opens, once the reading is over.
+        data: The dict of arrays or the DataFrame, if it is one.
         start: The first bytes of a file.
     """
 
-    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
-        if not (path.is_dir() or path.is_file()):
+    def __init__(self, path: Path, stack: contextlib.ExitStack, data: Any = None) -> None:
+        if data is None and not (path.is_dir() or path.is_file()):
             raise StorageError("It is neither a file nor a folder.")
-        self.path, self.stack, self.start = path, stack, b""
-        if path.is_file():
+        self.path, self.stack, self.data, self.start = path, stack, data, b""
+        if data is None and path.is_file():
             with path.open("rb") as file:
                 self.start = file.read(64)
 
     def has(self, *names: str) -> bool:
-        """Whether this is an HDF5 or `.npz` file with any of these keys."""
+        """Whether this is an HDF5 or `.npz` file, or a dict, with any of these keys."""
         is_archive = self.start.startswith((hdf5.SIGNATURE, npz.SIGNATURE))
-        return is_archive and any(name in self.keys for name in names)
+        return (is_archive or isinstance(self.data, Mapping)) and any(n in self.keys for n in names)
+
+    def is_table(self) -> bool:
+        """Whether it has `keys`."""
+        signatures = hdf5.SIGNATURE, npz.SIGNATURE, arrow.SIGNATURE
+        return self.data is not None or self.start.startswith(signatures)
 
     @functools.cached_property
     def keys(self) -> Mapping[str, Nest]:
-        """The columns and groups of what must be an HDF5 or `.npz` file."""
+        """The columns and groups of what must be an HDF5, `.npz` or Parquet file, or in memory."""
+        if self.data is not None:
+            return memory.columns_of(self.data)
         if self.start.startswith(hdf5.SIGNATURE):
             return hdf5.Hdf5(self.path, self.stack)
         if self.start.startswith(npz.SIGNATURE):
             return npz.open_npz(self.path, self.stack)
-        if self.start.startswith(b"version https://git-lfs"):
-            raise StorageError("It is a Git LFS pointer. Fetch the data with git lfs pull.")
-        raise StorageError("It is not an HDF5, .npz or Parquet file. Pickles are never loaded.")
+        if self.start.startswith(arrow.SIGNATURE):
+            return nested(arrow.Parquet(self.path, self.stack).columns())
+        if self.path.is_dir():
+            raise StorageError("It is a folder. Pass the file that holds the table.")
+        raise refusals.unknown_file(self.path, self.start)
 
 
 class Source(NamedTuple):
@@ -85,6 +96,7 @@ class Source(NamedTuple):
         findings: What the reader noticed about the data set as a whole.
         remedies: By the kind of finding, an option that would mend it in this data set.
         metadata: Its provenance, as JSON. Under `SEEDS` is a seed or None for each stored episode.
+        seeds: Reads those seeds, if that takes time and so is left until they are needed.
         unread_parts: Stands in for `parts` in a pass that leaves the images unread, if that
             would read them.
     """
@@ -97,12 +109,24 @@ class Source(NamedTuple):
     findings: Sequence[Finding] = ()
     remedies: Mapping[str, Remedy] = EMPTY
     metadata: Metadata = NO_METADATA
+    seeds: Callable[[], list[int | None]] | None = None
     unread_parts: Callable[[], Iterator[Part]] | None = None
 
     @classmethod
     def of(cls, part: Part, env_spec: EnvSpec | None = None) -> "Source":
         """A data set that is one table."""
         return cls(lambda: iter([part]), len(part.origins), env_spec)
+
+    def less_spaces(self, columns: Columns | None) -> "Source":
+        """The source without the spaces of the fields for which the caller has chosen columns."""
+        if not (columns or {}).keys() & {"observations", "actions"}:
+            return self
+        spaces, limit = self.spaces, self.max_episode_length
+        if (spec := self.env_spec) is not None:
+            spaces = {"observations": spec.observation_space, "actions": spec.action_space}
+            limit = limit or spec.max_episode_length
+        kept = {name: space for name, space in spaces.items() if name not in (columns or {})}
+        return self._replace(env_spec=None, spaces=kept, max_episode_length=limit)
 
 
 class Export(NamedTuple):

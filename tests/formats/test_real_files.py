@@ -1,6 +1,8 @@
 """Data sets that other people recorded, against figures taken from them with h5py and numpy."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ import garage_batches as gb
 from garage_batches.cli import main
 from tests.builders import MID, TERMINAL, TIMEOUT
 from tests.formats.files import endings, read_warned
+from tests.formats.test_in_place import assert_same_as_read
+from tests.formats.test_metadata import through_every_format
 
 h5py = pytest.importorskip("h5py")
 
@@ -102,3 +106,47 @@ def test_converting_changes_nothing_more(real_data, tmp_path, name, format):
     pytest.importorskip("pyarrow")
     assert main(["convert", str(real_data / name), str(tmp_path / "out"), "--to", format]) == 0
     assert gb.read(tmp_path / "out") == read_warned(real_data / name)[0]
+
+
+def test_repeating_the_final_observation_keeps_the_perfect_scores(real_data):
+    batch, _ = read_warned(real_data / SB2, missing_final="repeat", max_episode_length=500)
+    assert sorted(batch.total_rewards) == [27] + [500] * 99
+    assert "reward lost is 99 in all" in read_warned(real_data / SB2, max_episode_length=500)[1]
+
+
+@pytest.mark.parametrize("name", [MINARI, DOOR, ONE_ROW, NEW, OLD, IMITATION, SB2])
+def test_they_open_in_place_as_they_read(real_data, name):
+    assert_same_as_read(real_data / name)
+
+
+def test_a_robots_table_has_ten_episodes(real_data):
+    (path,) = (real_data / "d4rl/guda-physical").glob("*.hdf5")
+    for format in (None, "table"):
+        batch = gb.read(path, format=format)
+        assert batch.lengths.tolist() == [2000] * 10
+        assert batch.total_rewards.sum() == pytest.approx(232.7773, abs=1e-4)
+
+
+def test_the_manuals_recipe_reads_a_csv_file(real_data):
+    pytest.importorskip("pandas")
+    (path,) = (real_data / "csv/cartpole-arrays").glob("*.csv")
+    with pytest.raises(gb.StorageError, match="CSV"):
+        gb.read(path)
+    manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    (recipe,) = re.findall(r"```py\n(import pandas.*?)```", manual, re.DOTALL)
+    exec(recipe.replace('"steps.csv"', repr(str(path))), names := {"gb": gb, "np": np})
+    batch = names["batch"]
+    assert (len(batch), batch.num_steps, batch.rewards.sum()) == (100, 2427, 2427)
+    assert (batch.actions.sum(), batch.observations.shape) == (1203, (2427, 4))
+
+
+def test_a_copy_of_a_minari_set_has_its_environment_and_scores(real_data, tmp_path):
+    minari = pytest.importorskip("minari")
+    source = gb.Dataset(real_data / MINARI)
+    path = through_every_format(source, tmp_path)
+    ours, theirs = (minari.MinariDataset(x / "data") for x in (path, real_data / MINARI))
+    assert ours.env_spec == theirs.env_spec
+    assert ours.env_spec.id == "AdroitHandDoor-v1"
+    returns = np.array([-45.80706024169922, 2940.578369140625])
+    assert minari.get_normalized_score(ours, returns).tolist() == [0, 1]
+    assert gb.Dataset(path).metadata == source.metadata

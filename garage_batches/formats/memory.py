@@ -1,0 +1,57 @@
+"""A dict of arrays or a DataFrame as a nest of columns. pandas is never imported."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.core.arrays import is_tensor, to_host
+from garage_batches.core.errors import StorageError
+from garage_batches.core.nest import MAX_DEPTH, Nest
+from garage_batches.formats.columns import InMemory, nested
+
+
+class DataFrame(Protocol):
+    """A table with named columns, such as pandas'."""
+
+    @property
+    def columns(self) -> Any:
+        """The names."""
+
+    def __getitem__(self, name: Any, /) -> Any: ...
+
+
+def is_data(path: object) -> bool:
+    """Whether what was given for a path is the data itself."""
+    return isinstance(path, Mapping) or hasattr(path, "columns")
+
+
+def columns_of(data: Any, depth: int = 0) -> dict[str, Nest]:
+    """The columns by name. A slash in a name makes a group, as in an `.npz` file."""
+    if depth > MAX_DEPTH:
+        raise StorageError(f"It nests deeper than the limit of {MAX_DEPTH} levels.")
+    names = list(data if isinstance(data, Mapping) else getattr(data, "column_names", data.columns))
+    if len(set(map(str, names))) < len(names):
+        raise StorageError(f"Two of its columns have the same name: {names!s:.200}.")
+    members = ((str(name), data[name]) for name in names)
+    return nested(
+        {
+            name: columns_of(x, depth + 1) if isinstance(x, Mapping) else InMemory(_array(x))
+            for name, x in members
+        }
+    )
+
+
+def _array(values: Any) -> NDArray[Any]:
+    """An array of numbers or text if the cells make one, and else of objects."""
+    try:
+        x = to_host(values) if is_tensor(values) else np.asanyarray(values)
+        if x.dtype.kind not in "OT" or not x.ndim:
+            return x
+        cells = x.tolist()
+        packed = np.array(cells)
+    except ValueError:  # rows of differing shapes
+        return np.empty(len(values), object)
+    is_mixed = packed.dtype.kind == "U" and not all(isinstance(cell, str) for cell in cells)
+    return x if is_mixed else packed
