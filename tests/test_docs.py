@@ -16,7 +16,8 @@ PAGES = [
     if "```python" in page.read_text(encoding="utf-8")
 ]
 OPTIONAL = {"akro", "h5py", "matplotlib", "minari", "numba", "pandas", "PIL", "pyarrow", "ray"}
-OPTIONAL |= {"jax", "torch", "tqdm", "triton"}
+OPTIONAL |= {"av", "google_crc32c", "jax", "simplejpeg", "torch", "torchdata", "tqdm", "triton"}
+OPTIONAL |= {"zarr", "zstandard"}
 
 
 def run_page(page, namespace):

@@ -9,8 +9,8 @@ from garage_batches.batches.constructor import construct, copy_arguments
 from garage_batches.core.arrays import Array, device_of, dtype_name, is_tensor, to_device, to_host
 from garage_batches.core.casts import copy_to_numpy
 from garage_batches.core.equality import equal_objects
-from garage_batches.core.errors import BatchError, DataWarning, warn
-from garage_batches.core.nest import leaves, map_leaves, map_with_paths
+from garage_batches.core.errors import BatchError, DataWarning, KeyPath, warn
+from garage_batches.core.nest import MAX_DEPTH, leaves, map_leaves, map_with_paths
 from garage_batches.core.ownership import own
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, types_of
@@ -117,12 +117,25 @@ def _moved_back(batch: Any, device: Any, given: Mapping[str, Any]) -> Any:
     return trusted(type(batch), batch.env_spec, map_with_paths(restore, contents(moved)))
 
 
+def lists_as_arrays(infos: Mapping[str, Any], name: str, path: KeyPath = ()) -> dict[str, Any]:
+    """New infos, with each list copied to an array. What is no list is left for the checks."""
+
+    def convert(key: str, x: Any) -> Any:
+        if isinstance(x, dict) and len(path) < MAX_DEPTH:
+            return lists_as_arrays(x, name, (*path, key))
+        return copy_to_numpy(None, x, name, (*path, key)) if isinstance(x, list) else x
+
+    return {key: convert(key, x) for key, x in infos.items()}
+
+
 def with_infos(batch: B, name: str, arrays: dict[str, Any]) -> B:
     """The batch with arrays added to the infos field `name`, or replacing entries and marks."""
     field = next(field for field in schema(type(batch)) if field.name == name)
     fields = contents(batch)
     rewards = fields["rewards"]
     device = device_of(rewards)
+    if field.axis != "step":
+        arrays = lists_as_arrays(arrays, field.argument)
     entries: list[Entry] = []
     find_arrays(field, None, arrays, entries, tensors=True)
     size = tuple((rewards if field.axis == "step" else fields["lengths"]).shape)

@@ -149,8 +149,13 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
 
     def __getitem__(self, key: Index | tuple[Index, slice]) -> Self:
         """Select environments as in any batch. `segment[:, a:b]` also selects calls, as views."""
-        if not (isinstance(key, tuple) and len(key) == 2 and isinstance(key[1], slice)):
+        if not (isinstance(key, tuple) and len(key) == 2):
             return super().__getitem__(cast(Index, key))
+        if not isinstance(key[1], slice):
+            raise TypeError(
+                f"A segment's calls are selected with a slice, as in segment[:, 3:4], not with "
+                f"{key[1]!r:.80}."
+            )
         start, stop, step = key[1].indices(self.shape[1])
         if step != 1 or start >= stop:
             raise IndexError(

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from garage_batches.batches.concatenate import check_alike
+from garage_batches.batches.concatenate import WarnsOnInstance, check_alike
 from garage_batches.batches.fields import StepFields, batch_type
 from garage_batches.batches.indexing import resolve
 from garage_batches.core.arrays import Array, device_of, is_tensor, take_rows
@@ -62,6 +62,9 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
                 )
         parts = [contents(batch) for batch in batches if len(batch)] or [contents(first)]
         return trusted(cls, first.env_spec, join_windows(parts, first.env_spec, fill_missing))
+
+    if not TYPE_CHECKING:
+        concatenate = WarnsOnInstance(concatenate.__func__)
 
     def __len__(self) -> int:
         return len(self._mask)

@@ -91,7 +91,7 @@ def _refuse_odd_size(entries: list[Entry], sizes: Sizes, anchor: str | None) -> 
         # Each field has one vote, however many arrays it holds. The anchor wins a tie.
         ballots = dict.fromkeys([(anchor, implied), *found])
         votes = Counter(size for _, size in ballots if len(size) == len(implied))
-        size = votes.most_common(1)[0][0] if anchor and axis != "end" else implied
+        size = votes.most_common(1)[0][0] if anchor else implied
         if size != implied and anchor == "lengths" and axis == "step":
             message = f"lengths sums to {implied[0]}, but the other fields have {size[0]} steps."
             raise BatchError(message, "lengths")

@@ -222,7 +222,7 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
         return self._with("agent_infos", per_step)
 
     def with_episode_infos(self, **per_run: NestLike) -> Self:
-        """A view with these arrays in the episode infos, as `with_agent_infos`."""
+        """A view with these arrays or lists in the episode infos, as `with_agent_infos`."""
         return self._with("episode_infos_by_episode", per_run)
 
     def _with(self, name: str, values: Any) -> Self:

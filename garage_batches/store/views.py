@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.batches.edits import lists_as_arrays
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
 from garage_batches.core.arrays import Array, Rows, is_tensor, offsets_of, take, to_host
 from garage_batches.core.casts import copy_to_numpy
@@ -101,7 +102,9 @@ def with_observation_keys(keys: list[Any], table: Table) -> Table:
 def checked_values(name: str, values: Any, backend: Backend) -> Nest:
     """New values for a field, checked and taken over as a batch would. Tensors are copied."""
     field, entries = _FIELDS[name], list[Entry]()
-    if field.holds != "infos" and not isinstance(values, np.ndarray):
+    if field.axis != "step":
+        values = lists_as_arrays(values, field.argument)
+    elif field.holds != "infos" and not isinstance(values, np.ndarray):
         values = copy_to_numpy(field.holds, values, name)
     find_arrays(field, field.specs(backend.env_spec), values, entries, tensors=True)
     check_arrays(entries, {field.axis: (backend.rows[field.axis],)}, None)

@@ -81,3 +81,9 @@ def test_what_is_filled_is_on_the_parts_device(torch):
     parts = [{}, {"x": torch.ones(2, device="meta")}]
     joined = join(parts, [(1,), (2,)], "infos", device=torch.device("meta"))
     assert [(x.device.type, x.shape) for x in joined.values()] == [("meta", (3,))] * 2
+
+
+def test_layouts_with_rows_of_two_shapes_have_no_union():
+    parts = [{"a": FLOATS}, {"a": RowType(np.dtype("f4"), (3,))}]
+    with pytest.raises(gb.BatchError, match=r"\(2,\).* in batch 0, but .*\(3,\).* in batch 1"):
+        union(parts, "env_infos")

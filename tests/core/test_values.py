@@ -10,6 +10,7 @@ from garage_batches.core.values import QuickCheck
 SPACES = [
     spaces.Box(-np.inf, np.inf, (1,), np.float16),
     spaces.Box(-1.5, 2**30, (1,), np.float32),
+    spaces.Box(-np.inf, -2.5, (1,), np.float16),
     spaces.Box(2**30, np.inf, (1,), np.float32),
     spaces.Box(np.array([-np.inf, 0]), np.array([np.inf, 2.5]), dtype=np.float64),
     spaces.Box(0, 255, (1,), np.uint8),

@@ -209,3 +209,9 @@ def test_unlike_windows_are_not_joined():
         gb.WindowBatch.concatenate(plain, gb.WindowSampler(two_episodes(), 3)[:1])
     with pytest.raises(TypeError, match="argument 1 is of type EpisodeBatch"):
         gb.WindowBatch.concatenate(plain, two_episodes())
+
+
+def test_joining_on_an_instance_warns():
+    windows = gb.WindowSampler(two_episodes(), 2)
+    with pytest.warns(gb.DataWarning, match="leaves out a"):
+        windows[0].concatenate(windows[1])

@@ -104,6 +104,21 @@ def test_a_time_slice_needs_consecutive_calls(calls):
         segment()[:, calls]
 
 
+def test_one_call_is_selected_with_a_slice_too():
+    with pytest.raises(TypeError, match=r"segment\[:, 3:4\], not with 1"):
+        segment()[:, 1]
+
+
+def test_episode_infos_may_be_lists(tmp_path):
+    gb.save(two_episodes(), tmp_path / "data")
+    for source in (two_episodes(), gb.Dataset(tmp_path / "data")):
+        tagged = source.with_episode_infos(task=["a", "bc"], ids={"seed": [2**63 + 1, 3]})[:]
+        assert tagged.episode_infos_by_episode["task"].tolist() == ["a", "bc"]
+        assert tagged.episode_infos_by_episode["ids"]["seed"].tolist() == [2**63 + 1, 3]
+        with pytest.raises(gb.BatchError, match=r"episode_infos\['x'\] cannot become one array"):
+            source.with_episode_infos(x=[[1], [1, 2]])
+
+
 def test_with_episode_infos(device):
     batch = two_episodes(episode_infos={"id": [1, 2], "won": [0, 1], "_won": [False, True]})
     for source in (batch, batch.to(device)):
