@@ -104,7 +104,7 @@ def _as_run(name: str, table: Nest) -> TrajectoryBatch:
         "rewards": np.zeros(size, bool),
         "step_types": np.full(size, MID, np.int8),
         "lengths": np.array([size]),
-        "env_infos": {name: map_leaves(lambda x: to_host(x)[:], table)},  # views, to be frozen
+        "env_infos": {name: map_leaves(lambda x: to_host(x).copy(), table)},  # to be frozen
     }
     return trusted(TrajectoryBatch, _NO_SPACES, fields)
 

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 from pathlib import Path
@@ -12,8 +13,8 @@ from garage_batches.collect.ring_index import FINAL, NEXT, NUMBER, OPEN, RECORD,
 from garage_batches.store.manifest import seal
 from tests.builders import SCALAR_SPEC, two_episodes
 from tests.collect import saved_buffer
-from tests.collect.envs import MODES, NESTED, lists, seen
-from tests.collect.test_trajectory_buffer import PICTURES, counting, played
+from tests.collect.envs import MODES, NESTED, Sampled, lists, seen, vector
+from tests.collect.test_trajectory_buffer import PICTURES, counting, play, played
 from tests.interrupts import Interrupt
 
 load = gb.TrajectoryBuffer.load
@@ -37,7 +38,7 @@ def test_a_buffer_of_version_1_opens_and_goes_on():
     ("space", "compression", "mode"),
     [*zip([NESTED, spaces.Text(9), PICTURES], [None, None, "jpeg"], MODES, strict=True)],
 )
-def test_it_comes_back_exactly_from_several_shards(space, compression, mode, tmp_path, monkeypatch):
+def test_it_comes_back_exactly_and_both_go_on(space, compression, mode, tmp_path, monkeypatch):
     if compression:
         pytest.importorskip("simplejpeg")
     monkeypatch.setattr(checkpoint, "_SHARD_BYTES", 2000)
@@ -45,7 +46,9 @@ def test_it_comes_back_exactly_from_several_shards(space, compression, mode, tmp
     buffer.extend(segment.to_trajectories()[:1].with_episode_infos(task=np.array(["lift"])))
     buffer.save(tmp_path)
     assert len(list(tmp_path.glob("shard-*"))) > 4
-    assert load(tmp_path).to_trajectories() == buffer.to_trajectories()
+    assert (loaded := load(tmp_path)).to_trajectories() == buffer.to_trajectories()
+    play(vector([functools.partial(Sampled, space)] * 3, mode), 5, buffer, loaded)
+    assert loaded.to_trajectories() == buffer.to_trajectories()
 
 
 def test_only_what_is_held_is_saved(tmp_path):
