@@ -15,8 +15,10 @@ from garage_batches.store.codecs import is_image_like
 
 # Frames are compared about so many bytes at a time, which stay in cache.
 _BLOCK_BYTES = 1 << 18
-# A video codec moves the values of a repeated frame by up to so many levels of 255.
-_CODEC_NOISE = 8
+# In levels of 255, the most that a video codec adds to black, to one value of a repeated frame, and
+# to the mean of a tile of it.
+_BLACK_NOISE, _VALUE_NOISE, _TILE_NOISE = 8, 64, 6
+_TILE = 8
 # A grid whose bytes stay at or under this holds symbols, which may well not change.
 _GREATEST_SYMBOL = 16
 # A camera is reported after a third of its episode, but within these numbers of steps.
@@ -52,93 +54,123 @@ def _is_camera(leaf: Leaf) -> bool:
 
 
 def faulty_cameras(chunk: Chunk) -> Iterator[Finding]:
-    """Each stretch of a run in which a camera is black, or still while something else changes."""
-    recorded = [(f.name, path, leaf, x) for f, path, leaf, x in recorded_leaves(chunk.batch)]
-    seen = [(path, leaf, x) for name, path, leaf, x in recorded if name == "observations"]
+    """Each stretch of a run in which a camera is black, or still while the agent moves."""
     offsets = chunk.batch._table.index.offsets
-    for path, leaf, x in seen:
-        if not len(x) or not _is_camera(leaf):
-            continue
-        where, frames = place("observations", path), x.reshape(len(x), -1)
-        in_bytes, brightest = leaf.dtype == np.uint8, frames.max(1)
-        noise = _CODEC_NOISE * in_bytes
-        black = (brightest <= noise * _is_colour(leaf.shape)) & (frames.min(1) >= 0)
-        found = {"black": [start for start, *run in _stretches(black, offsets) if _is_long(*run)]}
-        # A goal is meant to stay the same.
-        if "goal" not in where.lower():
-            others = [other for at, _, other in seen if at != path]
-            acted = [x for name, _, _, x in recorded if name == "actions"]
+    cameras, signs = [], dict[str, list[NDArray[Any]]](observations=[], actions=[])
+    for field, path, leaf, x in recorded_leaves(chunk.batch):
+        if field.name in signs and x.size and x.dtype.kind in "biuf" and not is_picture(leaf):
+            signs[field.name].append(x.reshape(len(x), -1))
+        elif field.name == "observations" and x.size and _is_camera(leaf):
+            cameras.append((path, leaf.dtype == np.uint8, x))
+    for path, in_bytes, x in cameras:
+        where, pixels = place("observations", path), tuple(range(1, x.ndim))
+        brightest = x.max(pixels)
+        black = brightest <= _BLACK_NOISE * (in_bytes and _is_colour(x.shape[1:]))
+        if black.any():
+            black &= x.min(pixels) >= 0
+        rows = [start for start, steps, run in _stretches(black, offsets) if _is_long(steps, run)]
+        message = f"{where} is black for all of an episode, or a long stretch of it."
+        found = [("black-camera", message, rows)]
+        if "goal" not in where.lower():  # which is meant to stay the same
             lit = (brightest > _GREATEST_SYMBOL) if in_bytes else ~black
-            found["frozen"] = list(_frozen(frames, lit, noise, offsets, others, acted))
-        messages = {
-            "black": f"{where} is black for all of an episode, or a long stretch of it.",
-            "frozen": f"{where} repeats one frame for a long stretch, while the agent moves.",
-        }
-        for fault, rows in found.items():
+            freezes = _freezes(x, lit, offsets, in_bytes)
+            rows = [still.start for still, run in freezes if _moves(still, run, **signs)]
+            message = f"{where} repeats one frame for a long stretch, while the agent moves."
+            found.append(("frozen-camera", message, rows))
+        for kind, message, rows in found:
             if rows:
                 places = locate(chunk.origins, offsets, np.array(rows))
-                message = messages[fault]
-                yield Finding("warning", f"{fault}-camera", message, places, "observations", path)
+                yield Finding("warning", kind, message, places, "observations", path)
 
 
-def _is_long(steps: int, length: int) -> bool:
-    return steps >= _needed(length) or steps == length > 1
+def _is_long(steps: int, run: range) -> bool:
+    return steps >= _needed(run) or steps == len(run) > 1
 
 
-def _needed(length: int) -> int:
-    return min(max(length // 3, _FEWEST_STEPS), _ENOUGH_STEPS)
+def _needed(run: range) -> int:
+    return min(max(len(run) // 3, _FEWEST_STEPS), _ENOUGH_STEPS)
 
 
-def _stretches(mask: NDArray[Any], offsets: NDArray[np.int64]) -> Iterator[tuple[int, int, int]]:
-    """The first row and the size of each stretch of true rows within a run, and the run's size."""
-    if not mask.any():
-        return
-    bounds = np.union1d(offsets, np.flatnonzero(mask[1:] != mask[:-1]) + 1)
-    lengths = np.diff(offsets)[np.searchsorted(offsets, bounds[:-1], "right") - 1]
-    for (start, stop), length in zip(itertools.pairwise(bounds.tolist()), lengths, strict=True):
-        if mask[start]:
-            yield start, stop - start, int(length)
+def _stretches(mask: NDArray[Any], offsets: NDArray[np.int64]) -> Iterator[tuple[int, int, range]]:
+    """The first row and the size of each stretch of true rows within a run, and the run's rows."""
+    if mask.any():
+        bounds = np.union1d(offsets, np.flatnonzero(mask[1:] != mask[:-1]) + 1)
+        runs = np.searchsorted(offsets, bounds[:-1], "right") - 1
+        for (start, stop), run in zip(itertools.pairwise(bounds.tolist()), runs, strict=True):
+            if mask[start]:
+                yield start, stop - start, range(offsets[run], offsets[run + 1])
 
 
-def _frozen(
-    frames: NDArray[Any],
-    lit: NDArray[np.bool_],
-    noise: int,
-    offsets: NDArray[np.int64],
-    others: list[NDArray[Any]],
-    actions: list[NDArray[Any]],
-) -> Iterator[int]:
-    """The row at which each freeze begins."""
-    still, exact = _repeats(frames, noise)
-    still[offsets[:-1]] = False
-    for start, steps, length in _stretches(still & lit, offsets):
-        # Actions are weaker evidence than other observations: an agent may push against a wall.
-        needed = _needed(length)
-        if steps < (needed if others else max(needed, length // 2)):
-            continue
-        moves = np.zeros(steps, bool)
-        for x in others or actions:
-            moves |= [np.any(x[row] != x[row - 1]) for row in range(start, start + steps)]
-        if 2 * moves.sum() >= needed and exact[start : start + steps].any():
-            yield start - 1
+def _freezes(
+    x: NDArray[Any], lit: NDArray[np.bool_], offsets: NDArray[np.int64], in_bytes: bool
+) -> Iterator[tuple[range, range]]:
+    """The rows of each long stretch that shows one frame, and those of its run."""
+    alike = lit & (_changes(x.reshape(len(x), -1)) <= _VALUE_NOISE * in_bytes)
+    alike[offsets[:-1]] = False
+    for start, steps, run in _stretches(alike, offsets):
+        if steps >= _needed(run):
+            rows = range(start - 1, start + steps)
+            for still in _without_drift(x, rows) if in_bytes else [rows]:
+                if len(still) > _needed(run) and _is_one_frame(x, still):
+                    yield still, run
 
 
-def _repeats(frames: NDArray[Any], noise: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Whether each frame is the one before but for a codec's noise, and whether it is exactly so.
-
-    A sensor's noise reaches most pixels, and a codec's does not.
-    """
-    still, exact = np.zeros((2, len(frames)), bool)
-    size = max(1, _BLOCK_BYTES // frames[0].nbytes)
+def _changes(frames: NDArray[Any]) -> NDArray[np.float64]:
+    """The most that any value of each frame differs from the frame before."""
+    changes, size = np.zeros(len(frames)), max(1, _BLOCK_BYTES // frames[0].nbytes)
     for start in range(1, len(frames), size):
         now = frames[start : start + size]
-        before, rows = frames[start - 1 : start - 1 + len(now)], slice(start, start + size)
-        if not noise:
-            still[rows] = exact[rows] = (now == before).all(1)
-            continue
-        change = np.maximum(now, before) - np.minimum(now, before)
-        greatest = change.max(1)
-        exact[rows] = greatest == 0
-        for row in np.flatnonzero(greatest <= noise):
-            still[start + row] = 4 * np.count_nonzero(change[row]) <= change.shape[1]
-    return still, exact
+        before = frames[start - 1 : start - 1 + len(now)]
+        with np.errstate(all="ignore"):
+            change = np.maximum(now, before) - np.minimum(now, before)
+        changes[start : start + size] = change.max(1)
+    return changes
+
+
+def _without_drift(x: NDArray[Any], rows: range) -> Iterator[range]:
+    """Divide rows wherever the tiles' means have moved from those of the part's first frame."""
+    start, first = rows.start, _tile_means(x[rows.start])
+    for row in rows[1:]:
+        if np.abs((means := _tile_means(x[row])) - first).max() > _TILE_NOISE:
+            yield range(start, row)
+            start, first = row, means
+    yield range(start, rows.stop)
+
+
+def _tile_means(frame: NDArray[Any]) -> NDArray[Any]:
+    frame = np.moveaxis(frame, frame_axes(frame.shape), (0, 1))
+    height, width = (side // _TILE for side in frame.shape[:2])
+    bands = frame[: height * _TILE, : width * _TILE].reshape(height, _TILE, -1).sum(1, np.int32)
+    means: NDArray[Any] = bands.reshape(height, width, _TILE, -1).sum(2) / _TILE**2
+    return means
+
+
+def _is_one_frame(x: NDArray[Any], rows: range) -> bool:
+    """Whether frames that look alike are copies, going by the share of values that change.
+
+    A sensor's noise changes most values every time, and a small, faint object a few every time. A
+    codec changes none, or few, and then more at a key frame.
+    """
+    shares = [np.count_nonzero(x[row] != x[row - 1]) / x[row].size for row in rows[1:]]
+    return bool(np.median(shares) <= 0.25) and (min(shares) == 0 or max(shares) >= 0.05)
+
+
+def _moves(
+    still: range, run: range, observations: list[NDArray[Any]], actions: list[NDArray[Any]]
+) -> bool:
+    """Whether an array changes often in these rows, and by more than a sensor's jitter."""
+
+    def span(x: NDArray[Any], rows: range) -> float:
+        values = x[rows.start : rows.stop]
+        with np.errstate(all="ignore"):
+            return float(np.linalg.norm(values.max(0).astype(float) - values.min(0)))
+
+    if not (arrays := [x for x in observations if span(x, run)]):
+        # Actions are weaker evidence, as an agent may push against a wall.
+        arrays = actions if 2 * len(still) > len(run) else []
+    share = min(0.1, len(still) / len(run) / 2)
+    for x in arrays:
+        changes = (x[still.start + 1 : still.stop] != x[still.start : still.stop - 1]).any(1).sum()
+        if 2 * changes >= _needed(run) and span(x, still) >= share * span(x, run):
+            return True
+    return False

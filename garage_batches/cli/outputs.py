@@ -24,7 +24,7 @@ from garage_batches.cli.terminal import (
 from garage_batches.collect.collector import Collector
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, DataWarning, StorageError
-from garage_batches.core.nest import leaves
+from garage_batches.core.nest import leaves, member
 from garage_batches.formats import dataset
 from garage_batches.formats.errors import check_interrupt, interruptible
 from garage_batches.formats.reader import OnInvalid, Reader
@@ -47,8 +47,8 @@ def convert(arguments: Namespace) -> int:
     out, format = _destination(arguments)
     with open_reader(arguments) as reader:
         added = _described(arguments, format, reader.env_spec, reader.metadata)
-        if arguments.compression is None and format != _LEROBOT:
-            _warn_of_growth(reader, format)
+        if format != _LEROBOT:  # whose frames become video
+            _warn_of_growth(reader, format, arguments.compression)
         sizes = _copy(reader, arguments.on_invalid, out, format, added, arguments.compression)
     reader.warn(describe)
     return _done(out, format, *sizes)
@@ -136,16 +136,17 @@ def _provenance(env: Any, seed: int | None) -> dict[str, Any]:
         return metadata
 
 
-def _warn_of_growth(reader: Reader, format: str) -> None:
-    specs = (leaf for _, leaf in leaves(reader.env_spec._observation_leaves))
-    if not (frame_bytes := sum(leaf.low.nbytes for leaf in specs if is_image_like(leaf))):
+def _warn_of_growth(reader: Reader, format: str, compression: Compression) -> None:
+    specs, codecs = reader.env_spec._observation_leaves, codecs_for(compression, reader.env_spec)
+    raw = (leaf for path, leaf in leaves(specs) if not member(codecs, path))
+    if not (frame_bytes := sum(leaf.low.nbytes for leaf in raw if is_image_like(leaf))):
         return
     size = frame_bytes * sum(table.index.num_steps for table, _ in reader.tables())
     if size >= _MANY_TIMES * (source := max(size_on_disk(reader.path), 1)):
         where = "" if format == dataset.FORMAT.name else " in a folder of the format dataset"
         complain(
             "warning",
-            f"Uncompressed, the frames will take about {in_bytes(size)}, {size // source:,} times "
+            f"Uncompressed frames will take about {in_bytes(size)}, {size // source:,} times "
             f"the source's {in_bytes(source)}. --compression zstd (exact) or --compression jpeg "
             f"(lossy) keeps them small{where}.",
         )

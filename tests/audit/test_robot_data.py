@@ -86,11 +86,26 @@ def test_a_frozen_camera_is_found_through_a_codecs_noise_but_a_sensors_noise_is_
     assert audit({"top": frames, "state": floats(3)}) == {}
 
 
+def test_a_freeze_and_a_blackout_are_found_in_a_video(tmp_path):
+    pytest.importorskip("av")
+    pytest.importorskip("pyarrow")
+    y, x = np.mgrid[:48, :48]
+    waves = [np.sin(x / 3 + t) * np.cos(y / 5) for t in range(ROWS)]
+    frames = np.uint8(120 + np.multiply.outer(waves, [100, -60, 30])) + noise(48, 48, 3) % 9
+    frames[10:35], frames[100:] = frames[10], 0
+    batch = batch_of({"top": frames, "state": floats(3)})
+    with pytest.warns(gb.DataWarning, match="became video"):
+        gb.write(batch, tmp_path / "set", format="lerobot", metadata={"fps": 10})
+    found = {f.kind: f.as_dict() for f in Audit.of(gb.read(tmp_path / "set")).findings()}
+    assert (places(found["frozen-camera"]), places(found["black-camera"])) == ([(0, 10)], [(2, 20)])
+
+
 def test_a_pause_or_a_flash_is_no_fault():
     frames, state = noise(16, 16, 3), floats(3)
     frames[:6], frames[10:14] = frames[0], 0
     frames[34:46] = frames[34]  # over the end of an episode
-    frames[85:115], state[85:115] = frames[85], state[85]  # everything is at rest
+    frames[85:115], state[85:115] = frames[85], state[85]  # everything is at rest,
+    state += floats(3, 9) / 1000  # but for the sensors' jitter
     assert audit({"top": frames, "state": state}) == {}
 
 
