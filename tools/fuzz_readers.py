@@ -1,20 +1,24 @@
-"""Damage small files of every format at random, and read and check each one.
+"""Damage small files of every format at random, then read, open and check each one.
 
     python tools/fuzz_readers.py --seconds 600 --seed 0
 
 Any exception but StorageError, any crash and any hang is a failure, whose input is kept. Cases run
-in a worker process with 4 GB of address space. It needs h5py, pyarrow and minari.
+in a worker process with 4 GB of address space. It needs every format's extra, minari and
+the tests, which build some of the files.
 """
 
 import argparse
 import collections
 import contextlib
+import functools
 import io
+import itertools
 import json
 import multiprocessing
 import random
 import resource
 import shutil
+import sys
 import tempfile
 import time
 import traceback
@@ -23,12 +27,15 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
 import garage_batches as gb
 from garage_batches.cli import main as command
+from garage_batches.testing import assert_batches_equal
 
 HANG_SECONDS = 20
 ODD_VALUES = [None, -1, 0, 2**62, 1e400, 0.5, "", "x", [], [[]], {}, True, [2**40, 2**40]]
@@ -43,6 +50,9 @@ KEYS = {
     "d3rlpy-2": {f"{k}_0": x for k, x in ROWS.items()} | {"num_episodes": 1, "terminated_0": True},
     "imitation": {"obs": np.ones((8, 2)), "acts": ENDS * 1, "indices": [2], "terminal": ENDS[1:3]},
     "sb2": {"obs": np.ones((6, 2)), "actions": ENDS * 1, "rewards": ENDS, "episode_starts": ENDS},
+    "table-1": {"obs": np.ones((6, 2)), "act": ENDS * 1, "reward": ENDS, "done": ENDS}
+    | {"episode": np.arange(6) // 3, "step": np.arange(6) % 3},
+    "table-2": {"state": np.arange(6), "next_state": np.arange(1, 7), "action": ENDS, "rew": ENDS},
 }
 
 
@@ -63,7 +73,11 @@ def make_samples(folder):
     batch = gb.read(folder / "d4rl.h5")
     gb.save(batch, folder / "own-dataset")
     for format in ("minari", "d4rl", "parquet"):
-        gb.write(batch, folder / f"own-{format}", format=format)
+        metadata = {"episode_seeds": [1, 2], "env_id": "A-v0"}
+        gb.write(batch, folder / f"own-{format}", format=format, metadata=metadata)
+    pq.write_table(
+        pa.table({k: list(x) for k, x in KEYS["table-1"].items()}), folder / "any.parquet"
+    )
     space = spaces.Dict(image=spaces.Box(0, 255, (32, 32), np.uint8), word=spaces.Text(3))
     images = np.random.default_rng(0).integers(0, 256, (4, 32, 32), np.uint8)
     episode = EpisodeBuffer(
@@ -79,6 +93,29 @@ def make_samples(folder):
             folder / f"minari-{kind}", space, spaces.Discrete(3), None, kind
         )
         storage.update_episodes([episode, episode])
+    return dict.fromkeys(sorted(folder.iterdir()), ".") | built_by_tests(folder)
+
+
+def built_by_tests(folder):
+    """Folders with a data set in each, and the path to read within them."""
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from tests.formats import builders, lerobot_files
+
+    def own(batch):
+        return lambda path: gb.write(batch, path, format="lerobot", metadata={"fps": 10}) or path
+
+    makers = builders.BUILDERS | {
+        "lerobot-own-1": own(lerobot_files.filmed_runs([5, 3])),
+        "lerobot-own-2": own(lerobot_files.rich_runs()),
+    }
+    for version, camera in itertools.product(("v2.1", "v3.0"), ("video", "image", None)):
+        make = functools.partial(lerobot_files.lerobot_set, version=version, camera=camera)
+        makers[f"lerobot-{version}-{camera}"] = make
+    samples = {}
+    for name, make in makers.items():
+        (root := folder / f"built-{name}").mkdir()
+        samples[root] = make(root).relative_to(root)
+    return samples
 
 
 def damage_bytes(data, rng):
@@ -106,7 +143,7 @@ def damage_json(node, rng):
 
 def damage_keys(keys, rng):
     keys = dict(keys)
-    for name in rng.sample(list(keys), rng.choice([1, 1, 2])):
+    for name in rng.sample(list(keys), min(len(keys), rng.choice([1, 1, 2]))):
         shape = rng.choice(
             [np.shape(keys.pop(name))] * 4 + [(), (0,), (5,), (6, 0), (6, 1), (6, 2, 2)]
         )
@@ -119,6 +156,16 @@ def damage_keys(keys, rng):
     return keys
 
 
+def damage_arrays(path, rng):
+    with h5py.File(path, "a") as file:
+        names = []
+        file.visititems(lambda name, x: names.append(name) if hasattr(x, "dtype") else None)
+        name = rng.choice(names)
+        keys = damage_keys({name: file[name][()]}, rng)
+        del file[name]
+        file.update({k: x.astype("S") if x.dtype == "U1" else x for k, x in keys.items()})
+
+
 def make_case(sample, path, rng):
     if sample.stem in KEYS and rng.random() < 0.5:
         return save(path, damage_keys(KEYS[sample.stem], rng))
@@ -126,24 +173,36 @@ def make_case(sample, path, rng):
     file = rng.choice(
         sorted(f for f in (path, *path.rglob("*")) if f.is_file() and f.stat().st_size)
     )
-    if file.suffix == ".json" and rng.random() < 0.7:
+    if (file.suffix == ".json" or file.name in (".zarray", ".zattrs")) and rng.random() < 0.7:
         file.write_text(json.dumps(damage_json(json.loads(file.read_text()), rng)))
+    elif file.suffix in (".hdf5", ".h5") and file != path and rng.random() < 0.6:
+        damage_arrays(file, rng)
     elif file != path and rng.random() < 0.05:
         file.unlink()
     else:
         file.write_bytes(damage_bytes(file.read_bytes(), rng))
 
 
+def format_of(path):
+    return "ogbench" if "ogbench" in str(path) else None  # which is never detected
+
+
 def outcome(path):
+    format = format_of(path)
+    flags = ["--format", format] if format else []
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        command(["check", "--json", str(path)])
-        command(["info", str(path)])
+        command(["check", "--json", str(path), *flags])
+        command(["info", str(path), *flags])
     try:
-        batch = gb.read(path)
+        batch = gb.read(path, format=format)
     except gb.StorageError as error:
         assert path.name in str(error), error
+        with contextlib.suppress(gb.StorageError), gb.Dataset(path, format=format) as dataset:
+            dataset[:]
         return "refused"
     batch.evolve()  # what was read must pass the constructor
+    with gb.Dataset(path, format=format) as dataset:
+        assert_batches_equal(dataset[:], batch)
     return "read"
 
 
@@ -164,18 +223,20 @@ def main():
     warnings.simplefilter("ignore")
     rng, counts, worker = random.Random(arguments.seed), collections.Counter(), None
     folder = Path(tempfile.mkdtemp(prefix="fuzz-readers-"))
-    make_samples(folder)
-    samples, stop = sorted(folder.iterdir()), time.monotonic() + arguments.seconds
+    samples = make_samples(folder)
+    for sample, inner in samples.items():
+        gb.read(sample / inner, format=format_of(sample))  # undamaged, each must read
+    stop = time.monotonic() + arguments.seconds
     while time.monotonic() < stop:
         if worker is None:
             pipe, other_end = multiprocessing.Pipe()
             worker = multiprocessing.Process(target=work, args=(other_end,), daemon=True)
             worker.start()
             other_end.close()
-        sample = rng.choice(samples)
+        sample = rng.choice(list(samples))
         path = folder / f"case-{counts.total()}-{sample.name}"
         make_case(sample, path, rng)
-        pipe.send(path)
+        pipe.send(path / samples[sample])
         try:
             result = pipe.recv() if pipe.poll(HANG_SECONDS) else "hang"
         except EOFError:

@@ -26,6 +26,7 @@ from garage_batches.formats.own_fields import (
 )
 from garage_batches.formats.parts import FLAGS, make_part, pop_flags, split
 from garage_batches.formats.source import Export, Format, Location, Options, Source
+from garage_batches.store.metadata import NO_METADATA
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 
 _KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
@@ -37,10 +38,10 @@ def _open(location: Location, options: Options) -> Source:
     columns = required(keys, options.columns, *_KEYS[:4])
     columns |= {name: keys[name] for name in _KEYS[4:] if name in keys}
     columns["env_infos"], findings = _infos(keys)
-    own, env_spec, metadata = keys.get(OWN), None, {}
+    own, env_spec, metadata = keys.get(OWN), None, NO_METADATA
     if own is not None:
         env_spec = spec_from_json(json.loads(scalar(own, "env_spec")))
-        metadata = json.loads(scalar(own, "metadata")) if "metadata" in own else {}
+        metadata = json.loads(scalar(own, "metadata")) if "metadata" in own else metadata
         columns = unescaped(columns | own_columns(own))
         if "step" in own:
             columns["step"] = own["step"]

@@ -123,11 +123,16 @@ def _open(location: Location, options: Options) -> Source:
             yield part._replace(findings=[*part.findings, *stale])
 
     def seed(i: int) -> int | None:
-        if storage == "hdf5":
-            value = episodes.attribute(f"episode_{i}", "seed")
-        else:
-            file = folder / str(i) / METADATA
-            value = _read_json(file).get("seed") if file.is_file() else None
+        try:
+            if storage == "hdf5":
+                value = episodes.attribute(f"episode_{i}", "seed")
+            else:
+                file = folder / str(i) / METADATA
+                value = _read_json(file).get("seed") if file.is_file() else None
+        except (OSError, KeyError, TypeError, RuntimeError, StorageError):
+            message = f"The seed of episode {i} cannot be read, and is left out."
+            findings.append(Finding("warning", "skipped", message, field="seed"))
+            return None
         return int(value) if isinstance(value, int | np.integer) else None
 
     source = Source(parts, len(ids), env_spec, limit, spaces, findings)

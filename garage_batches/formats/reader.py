@@ -17,12 +17,9 @@ from garage_batches.audit.values import OUT_OF_BOUNDS, Chunk, invalid_values
 from garage_batches.batches.concatenate import join_all
 from garage_batches.batches.runs import TrajectoryBatch, no_episodes, size_in_bytes
 from garage_batches.core.arguments import choose
-from garage_batches.core.arrays import take
 from garage_batches.core.env_spec import EnvSpec, episode_limit, require_spec
 from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError, warn
-from garage_batches.core.layout import RowType
-from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves
-from garage_batches.core.schema import trusted
+from garage_batches.core.nest import EMPTY, leaves
 from garage_batches.core.table import Column, Table, is_encoded
 from garage_batches.core.types import ActT, ObsT
 from garage_batches.formats import minari
@@ -196,7 +193,7 @@ class Reader:
     def chunks(self, chunk_bytes: int = CHUNK_BYTES) -> Iterator[Chunk]:
         """Every run that has the right shapes, whatever its values."""
         tables = self._tables(Loader(self.path, self.env_spec), chunk_bytes)
-        return itertools.starmap(_chunk, tables)
+        return itertools.starmap(Chunk.of_table, tables)
 
     def checked_tables(self, on_invalid: OnInvalid) -> Iterator[Table]:
         """The runs of `batches`, with unread images, and with large columns left in their files."""
@@ -211,7 +208,7 @@ class Reader:
 
         loader = Loader(self.path, self.env_spec, stays)
         for table, origins in self._tables(loader, CHUNK_BYTES):
-            valid = self._valid(_chunk(table, origins), on_invalid)
+            valid = self._valid(Chunk.of_table(table, origins), on_invalid)
             steps = {"env_infos": EMPTY, "agent_infos": EMPTY, **table.steps}
             runs = {"episode_infos_by_episode": EMPTY, **table.runs}
             yield Table(
@@ -327,21 +324,6 @@ class Reader:
         for finding in self.findings if on_invalid == "raise" else ():
             if finding.severity == "error":
                 raise refusal(attrs.evolve(finding, remedy=_SKIP))
-
-
-def _chunk(table: Table, origins: Places) -> Chunk:
-    """A table's runs. A column that is still in its file becomes an array of no rows."""
-
-    def rows_of(columns: Mapping[str, Nest], rows: Any) -> Nest:
-        return map_leaves(
-            lambda x: take(x, rows) if isinstance(x, np.ndarray) else RowType.of(x).zeros((0,)),
-            dict(columns),
-        )
-
-    index = table.index
-    fields = rows_of(table.steps, index.rows()) | rows_of(table.runs, index.run_rows)
-    fields |= {"lengths": index.lengths.copy(), "from_reset": index.from_reset.copy()}
-    return Chunk(trusted(TrajectoryBatch, table.env_spec, fields), origins)
 
 
 def _detect(location: Location, columns: Columns | None) -> Format:

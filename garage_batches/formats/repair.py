@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding, Places, Remedy, Severity, later, locate
-from garage_batches.audit.values import repeated_finals
+from garage_batches.audit.values import noted_finals, repeated_finals
 from garage_batches.core.arrays import Rows, take
 from garage_batches.core.equality import equal_values
 from garage_batches.core.errors import KeyPath, place
@@ -26,6 +26,8 @@ from garage_batches.formats.parts import FIELDS
 from garage_batches.formats.source import Format, MissingFinal, Options, UnknownEnding
 
 _INFOS = "episode_infos_by_episode"
+_SETTLE = Remedy("{} would settle it.", "max_episode_length")
+_STATE = Remedy("If they terminated, read the data set with {}.", "unknown_ending", "terminated")
 _OUTCOMES = {
     "cut": (Ending.CUT, "cut", "is cut"),
     "terminated": (Ending.TERMINATED, "terminated", "terminates"),
@@ -112,7 +114,7 @@ class _Runs:
                 message += f" It times out if it has {limit:,} rows or more, and else {verb}."
             else:
                 message += f" It is taken as {outcome}."
-                remedy = None if given else Remedy("{} would settle it.", "max_episode_length")
+                remedy = None if given else _SETTLE if is_guess else _STATE
             severity: Severity = "warning" if is_guess else "note"
             places = self._at_ends(runs)
             self._report("unknown-ending", message, places, severity, case=choice, remedy=remedy)
@@ -264,14 +266,7 @@ class _Runs:
         self._edit(lengths=self.index.lengths - ~kept)
         self.drop_empty("A run of one row holds no whole step, and is left out.", "dropped")
         places = self._at_ends(self.index.missing_finals)
-        if rule == "drop":
-            self.findings += repeated_finals(places)
-        else:
-            message = (
-                "A final observation was not recorded. The last one is repeated, and "
-                f"episode_infos[{MISSING_FINAL!r}] is set."
-            )
-            self._report("missing-final-observation", message, places, "note", case="repeat")
+        self.findings += (repeated_finals if rule == "drop" else noted_finals)(places)
 
     def add_step_types(self) -> None:
         """The flags decide the ends. Stored step types tell only a FIRST start from a MID one."""

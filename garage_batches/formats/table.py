@@ -158,9 +158,11 @@ def _episodes(fields: dict[str, Nest], rows: int) -> tuple[Rows, NDArray[Any], l
     if len(bare) or not flags:
         endings[endings == Ending.CUT] = Ending.UNKNOWN
     # Beside one flag that gives a reason, an end with no such flag has the other reason.
-    done = {("terminals",): Ending.TIMED_OUT, ("timeouts",): Ending.TERMINATED}
+    done = Ending.COMPLETE
+    if ("terminals" in flags) != ("timeouts" in flags):
+        done = Ending.TIMED_OUT if "terminals" in flags else Ending.TERMINATED
     is_done = np.isin(lasts, np.setdiff1d(dones, np.union1d(terminals, timeouts)))
-    endings[is_done] = done.get(tuple(name for name in flags if name != "dones"), Ending.COMPLETE)
+    endings[is_done] = done
     findings = odd_flags(lengths, np.union1d(terminals, np.setdiff1d(dones, timeouts)), timeouts)
     message = "An episode's id comes back after other rows. If episodes are mixed, sort the rows."
     findings += warning_at("unordered", message, lengths, again)

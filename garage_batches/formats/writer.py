@@ -92,7 +92,7 @@ def write_stream(
     assert chosen.write is not None
     if compression is not None and chosen is not dataset.FORMAT:
         raise ValueError(f"compression is for the package's own folders, not for {format}.")
-    describe = metadata if callable(metadata) else lambda: metadata
+    describe: Callable[[], object] = metadata if callable(metadata) else lambda: metadata
     layout: dict[str, Nest] = {}
     while True:
         # An interrupt that is raised at the end of `interruptible` still discards what is staged.

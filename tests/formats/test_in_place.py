@@ -16,6 +16,7 @@ import garage_batches as gb
 from garage_batches import strategies as gbst
 from garage_batches.formats import arrow, handles, hdf5, npz, reader
 from garage_batches.testing import assert_batches_equal
+from tests.formats.builders import BUILDERS
 from tests.formats.files import d4rl, minari_set, save_keys
 from tests.formats.test_writing import ARRAYS, loadable
 
@@ -224,3 +225,10 @@ def test_the_tables_of_one_episode_keep_their_places(file):
         ((table, origins),) = opened.tables(episode=1)
     assert origins.tolist() == [[1, 2, 0]]
     assert np.array_equal(table.read()["observations"], [2, np.nan], equal_nan=True)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("missing_final", [None, "drop"])
+def test_the_robotics_formats_open_as_they_read(tmp_path, name, missing_final):
+    path = BUILDERS[name](tmp_path)
+    assert_same_as_read(path, format=name.partition("-")[0], missing_final=missing_final)
