@@ -77,10 +77,8 @@ class Codec:
             RecordError: A record is damaged, or does not hold a row of `x`.
         """
         checksums = list(map(zlib.crc32, records, numbers))
-        decode = self._decode
-        for index, (record, checksum, slot) in enumerate(
-            zip(records, checksums, slots, strict=True)
-        ):
+        decode, each = self._decode, zip(records, checksums, slots, strict=True)
+        for index, (record, checksum, slot) in enumerate(each):
             if checksum != _SOUND or len(record) < 5:
                 raise RecordError("does not match its checksum", index)
             if reason := decode(record[:-4], x[slot, ...]):

@@ -188,9 +188,8 @@ class RecordColumn:
         self._records: dict[int, RecordFile] = {}
         pairs = zip(axis.shards, self._files, strict=True)
         self._sizes = [shard.sizes[file.records_name] if file else 0 for shard, file in pairs]
-        self._offsets = (
-            offsets_of(-(-np.array(self._sizes) // system.PAGE_BYTES)) * system.PAGE_BYTES
-        )
+        pages = -(-np.array(self._sizes) // system.PAGE_BYTES)
+        self._offsets = offsets_of(pages) * system.PAGE_BYTES  # where each file would be mapped
         self._space = None
         if 0 < self._offsets[-1] <= MAPPED_RECORD_BYTES:
             with contextlib.suppress(OSError):

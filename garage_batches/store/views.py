@@ -20,7 +20,7 @@ from garage_batches.core.errors import BatchError
 from garage_batches.core.layout import RowType, filled
 from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
 from garage_batches.core.ownership import own
-from garage_batches.core.run_index import RunIndex
+from garage_batches.core.run_index import MISSING_FINAL, RunIndex
 from garage_batches.core.schema import schema
 from garage_batches.core.table import Table, is_encoded, missing_finals
 from garage_batches.core.validate import Entry, check_arrays, find_arrays
@@ -120,8 +120,10 @@ def with_values(name: str, values: Nest, table: Table) -> Table:
         stale = {f"_{key}" for key in values}
         values = FrozenDict({k: x for k, x in fields[name].items() if k not in stale} | values)
     fields[name], index = values, table.index
-    if fields is runs and (marked := missing_finals(values)) is not None:
-        index = attrs.evolve(index, missing_finals=marked)
+    if fields is runs and MISSING_FINAL in values:
+        index = RunIndex.end_to_end(
+            index.lengths, index.endings, index.from_reset, missing_finals(values)
+        )
     return Table(table.env_spec, index, steps, runs)
 
 

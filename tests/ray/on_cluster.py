@@ -101,11 +101,10 @@ def test_the_workers_decode_and_compress_frames(tmp_path):
 def test_the_workers_read_another_format_with_options(tmp_path, monkeypatch):
     pytest.importorskip("h5py")
     monkeypatch.setattr(sources, "BATCH_BYTES", 150)
-    batch = NUMBERED[NUMBERED.lengths < 4]
-    gb.write(batch, tmp_path / "a.hdf5", format="d4rl")
+    gb.write(NUMBERED.to_episodes(), tmp_path / "a.hdf5", format="d4rl")
     ds = gbr.read_dataset(tmp_path / "a.hdf5", format="d4rl", max_episode_length=9, concurrency=2)
     assert gathered(ds) == gb.read(tmp_path / "a.hdf5", max_episode_length=9)
-    assert ds.count() == 18
+    assert ds.count() == 16
 
 
 def test_signed_and_unsigned_64_bit_integers_pass_through(tmp_path):
