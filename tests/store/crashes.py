@@ -4,7 +4,7 @@ A job counts in `progress[0]` the changes that the store has confirmed. After an
 folder must be in that state or the next, and must take further writes.
 """
 
-import importlib.util
+import contextlib
 import mmap
 import os
 import shutil
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from gymnasium import spaces
 
 import garage_batches as gb
+from garage_batches.store.codecs import ZSTD
 from tests.builders import SCALAR_SPEC, TERMINAL, runs
 from tests.store.samples import manifest_of, shard_names
 
@@ -87,7 +88,8 @@ JOBS = {
     "append": Job(_append, [2, 3, 5]),
     "create": Job(_create, [None, 0, 2]),
 }
-if importlib.util.find_spec("zstandard"):
+with contextlib.suppress(ImportError):
+    ZSTD.require()  # now, so that no fault is injected into the import
     JOBS["compress"] = Job(_compress, [2, 4], KEYED)
 
 
