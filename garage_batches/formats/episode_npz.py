@@ -31,13 +31,15 @@ from garage_batches.formats.source import Format, Location, Options, Source
 _CHUNK_NAME = re.compile(r"\d{8}T\d{6}(F\d+)?-\w+-\w+-\d+\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
 _NOT_OBSERVED = re.compile(r"discount|logprob|log_.*")
-_OF_TABLES = ("done", "dones", "terminal", "terminals", "episode", "next_observation", "next_obs")
+# The keys that tell these files from tables, whose rows are aligned otherwise.
+_OF_EPISODES = ("discount", "is_first")
+_OF_TABLES = ("actions", "done", "dones", "terminal", "terminals", "next_observation", "next_obs")
 
 
 def _detect(location: Location) -> bool:
     if not location.start.startswith(npz.SIGNATURE):
         return bool(files_in(location.path, ".npz"))
-    is_episode = location.has("action") and location.has("discount", "is_first")
+    is_episode = location.has("action") and location.has(*_OF_EPISODES)
     return is_episode and not location.has(*_OF_TABLES)
 
 
@@ -62,6 +64,7 @@ def _episode(path: Path, location: Location, options: Options) -> Part:
     """Row 0 is the reset. Each later row has the action that led to it, and that step's reward."""
     with as_storage_error(path):
         named = dict(Location(path, location.stack).keys)
+        is_table = named.keys() & _OF_TABLES and not named.keys() & _OF_EPISODES
         flags = {key: named.pop(key) for key in _FLAGS if key in named}
         fields = map_columns(named, _defaults(named, options), options.columns)
         rows = rows_of(fields["actions"])
@@ -69,14 +72,22 @@ def _episode(path: Path, location: Location, options: Options) -> Part:
             raise _chunks("It has step ids, or a reset after its first row, like")
         ending, findings = _ending(flags, named.get("discount"), rows)
         if rows and rows_of(fields["observations"]) == rows:
+            if is_table or not _begins_with_zeros(fields):
+                raise StorageError(
+                    "Row 0 must be the reset, with a zero action and reward, but the file seems to "
+                    "have in each row the action that was taken from it. Join such files into a "
+                    "dict of arrays with an episode column, and pass that to read."
+                )
             _drop_reset_row(fields)
         return episode(fields, ending, findings)
 
 
 def _defaults(named: dict[str, Nest], options: Options) -> dict[str, Any]:
     """DrQ-v2 has one array of observations. Dreamer stores each member under its own key."""
-    names = usual_names(named, options.columns, actions=["action"], rewards=["reward"])
-    seen = next((name for name in ("observation", "obs") if name in named), None)
+    names = usual_names(
+        named, options.columns, actions=["action", "actions"], rewards=["reward", "rewards"]
+    )
+    seen = next((name for name in ("observation", "observations", "obs") if name in named), None)
     rest = unclaimed(named, names, options.columns)
     rest = {key: name for key, name in rest.items() if not _NOT_OBSERVED.fullmatch(key)}
     if not (seen or rest):
@@ -91,21 +102,21 @@ def _ending(flags: dict[str, Nest], discount: Nest, rows: int) -> tuple[Ending, 
     return ending_of(rows, terminals, flag_rows(flags, "is_last", rows), otherwise)
 
 
-def _drop_reset_row(fields: dict[str, Nest]) -> None:
-    def rest(nest: Nest) -> Nest:
-        return map_leaves(lambda x: Remainder(x, np.zeros(1, np.int64)) if x.shape else x, nest)
+def _begins_with_zeros(fields: dict[str, Nest]) -> bool:
+    """Some writers put NaN there instead."""
+    columns = (x for name in ("actions", "rewards") for _, x in leaves(fields.get(name, {})))
+    numbers = (x for x in columns if x.shape and x.dtype.kind in "biuf")
+    return not any(np.nan_to_num(take(x, slice(0, 1))).any() for x in numbers)
 
-    for name in [name for name in ("actions", "rewards") if name in fields]:
-        for _, x in leaves(fields[name]):
-            if x.shape and x.dtype.kind in "biuf" and np.nan_to_num(take(x, slice(0, 1))).any():
-                raise StorageError(
-                    f"Row 0 must be the reset, but its {name} are not zero. If each row has the "
-                    "action that was taken from it, join the files into a dict of arrays with an "
-                    "episode column, and pass that to read."
-                )
-        fields[name] = rest(fields[name])
-    if "agent_infos" in fields:
-        fields["agent_infos"] = rest(fields["agent_infos"])
+
+def _drop_reset_row(fields: dict[str, Nest]) -> None:
+    """The other infos say something of the reset, so `episode` keeps their first rows."""
+
+    def rest(x: Nest) -> Nest:
+        return Remainder(x, np.zeros(1, np.int64)) if x.shape else x
+
+    for name in fields.keys() & ("actions", "rewards", "agent_infos"):
+        fields[name] = map_leaves(rest, fields[name])
     if "discount" in fields.get("env_infos", {}):
         fields["env_infos"]["discount"] = rest(fields["env_infos"]["discount"])
 

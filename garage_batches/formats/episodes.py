@@ -20,11 +20,11 @@ from garage_batches.formats import hdf5
 from garage_batches.formats.columns import NO_ROWS, Remainder, flagged
 from garage_batches.formats.mapping import Columns, listing, map_columns
 from garage_batches.formats.parts import Part, make_part, warning_at
+from garage_batches.formats.refusals import FETCH, LFS_POINTER
 from garage_batches.formats.source import Location
 from garage_batches.store import system
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
-LFS_POINTER = b"version https://git-lfs"
 
 _MAX_JSON_BYTES = 1 << 28
 _MAX_METADATA_DEPTH = 32
@@ -102,7 +102,7 @@ def episode(fields: Mapping[str, Nest], ending: Ending, findings: Sequence[Findi
     the reset's, and goes to `episode_infos`.
     """
     steps = rows_of(fields["actions"])
-    infos, at_reset = split_resets(fields.get("env_infos", {}), steps)
+    infos, at_reset = _split_resets(fields.get("env_infos", {}), steps)
     fields = {
         **fields,
         "env_infos": infos,
@@ -113,12 +113,13 @@ def episode(fields: Mapping[str, Nest], ending: Ending, findings: Sequence[Findi
     return make_part(np.array([steps]), np.array([ending]), fields, findings, extra_rows=extra_rows)
 
 
-def split_resets(infos: Mapping[str, Nest], steps: int) -> tuple[dict[str, Nest], dict[str, Nest]]:
+def _split_resets(infos: Mapping[str, Nest], steps: int) -> tuple[dict[str, Nest], dict[str, Nest]]:
     """The steps' infos, and the first rows of those that have one row more."""
-    of_steps, of_reset = dict(infos), {}
+    of_steps = dict(infos)
+    of_reset: dict[str, Nest] = {}
     for key, x in infos.items():
         if isinstance(x, dict):
-            of_steps[key], reset = split_resets(x, steps)
+            of_steps[key], reset = _split_resets(x, steps)
             of_reset |= {key: reset} if reset else {}
         elif x.shape[:1] == (steps + 1,) and x.dtype.kind not in "OV":
             of_steps[key] = Remainder(x, np.zeros(1, np.int64))
@@ -153,7 +154,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise StorageError(f"{path.name} is missing, or over {_MAX_JSON_BYTES:,} bytes long.")
     text = path.read_bytes()
     if text.startswith(LFS_POINTER):
-        raise StorageError(f"{path.name} is a Git LFS pointer. Fetch the data with git lfs pull.")
+        raise StorageError(f"{path.name}: {FETCH}")
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
             return value

@@ -1,5 +1,6 @@
 """The rollouts of the imitation library: its HuggingFace folders, and its older `.npz` files."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding
+from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.formats.arrow import from_arrow
 from garage_batches.formats.columns import FileColumn, flagged, pick, size_of
-from garage_batches.formats.episodes import LFS_POINTER, read_json, rows_of
+from garage_batches.formats.episodes import read_json, rows_of
 from garage_batches.formats.errors import as_storage_error
 from garage_batches.formats.parts import Part, make_part
+from garage_batches.formats.refusals import FETCH, LFS_POINTER
 from garage_batches.formats.source import Format, Location, Options, Source
 from garage_batches.store import system
 
@@ -24,7 +27,8 @@ _STATE = "state.json"
 
 
 def _detect(location: Location) -> bool:
-    return location.has("acts") or (location.path / _STATE).is_file()
+    is_npz = location.has("acts") and location.has("indices")
+    return is_npz or (location.path / _STATE).is_file()
 
 
 def _open(location: Location, _: Options) -> Source:
@@ -67,7 +71,7 @@ def _open_folder(folder: Path) -> Source:
             raise StorageError(f"{_STATE} lists {name!r:.200}, which is not in the folder.")
         with as_storage_error(folder / name), pa.memory_map(str(folder / name)) as file:
             if file.read_at(len(LFS_POINTER), 0) == LFS_POINTER:
-                raise StorageError("It is a Git LFS pointer. Fetch the data with git lfs pull.")
+                raise StorageError(FETCH)
             for batch in pa.ipc.open_stream(file):
                 if not {"obs", "acts", "terminal"} <= set(names := batch.schema.names):
                     raise StorageError(
@@ -90,19 +94,28 @@ def _episode(row: Any) -> Part:
         if name in row.schema.names
     }
     texts = row["infos"][0].as_py() if "infos" in row.schema.names else None
-    infos, findings = _infos(texts or [])
+    steps = list(map(_plain, texts or ()))
+    infos, findings = _infos(steps)
     ending = Ending.COMPLETE if row["terminal"][0].as_py() else Ending.CUT
-    if ending == Ending.COMPLETE and "TimeLimit.truncated" in infos:
-        ending = Ending.TIMED_OUT if infos["TimeLimit.truncated"][-1] else Ending.TERMINATED
+    truncated = steps[-1].get("TimeLimit.truncated") if steps else None
+    if ending == Ending.COMPLETE and isinstance(truncated, int):
+        ending = Ending.TIMED_OUT if truncated else Ending.TERMINATED
     lengths, columns = np.array([rows_of(fields["actions"])]), fields | {"env_infos": infos}
     return make_part(
         lengths, np.array([ending]), columns, findings, extra_rows={"observations": "last"}
     )
 
 
-def _infos(texts: list[str]) -> tuple[dict[str, Nest], list[Finding]]:
-    """jsonpickle writes numbers as plain JSON. The rest names code to run, and is left out."""
-    steps = [step if isinstance(step := json.loads(text), dict) else {} for text in texts]
+def _plain(text: str) -> dict[str, Any]:
+    """A step's infos as JSON, which jsonpickle's text also is."""
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        if isinstance(infos := json.loads(text), dict):
+            return infos
+    return {"infos": text}
+
+
+def _infos(steps: list[dict[str, Any]]) -> tuple[dict[str, Nest], list[Finding]]:
+    """Only numbers are kept. jsonpickle writes most else as the names of code to run."""
     infos, findings = {}, []
     for key in dict.fromkeys(key for step in steps for key in step):
         values = [step.get(key) for step in steps]
@@ -126,7 +139,10 @@ class _Mapped(FileColumn):
         self._x, self.shape, self.dtype = x, x.shape, x.dtype
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        return np.array(self._x[start:stop])
+        return self.take(slice(start, stop))
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        return np.array(self._x[rows])
 
 
 FORMAT = Format("imitation", _detect, _open)

@@ -1,5 +1,7 @@
 """OGBench's flat `.npz`. It cannot be told from a faulty D4RL file, so is never detected."""
 
+from typing import Any
+
 import numpy as np
 
 from garage_batches.core.run_index import Ending
@@ -26,7 +28,7 @@ def _open(location: Location, options: Options) -> Source:
         rewards=["rewards"],
     )
     fields = map_columns(named, defaults, options.columns)
-    extra_rows = dict.fromkeys([*fields, "rewards"], "last")
+    extra_rows: Any = dict.fromkeys([*fields, "rewards"], "last")
     return Source.of(make_part(lengths - 1, endings, fields, extra_rows=extra_rows))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import Nest
+from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import Ending
 from garage_batches.formats import tfds, tfrecord
 from garage_batches.formats.columns import is_numbers, nested
@@ -107,7 +107,8 @@ def _records(
     numbers = {"SHARD_X_OF_Y": r"\d+-of-\d+", "SHARD_INDEX": r"\d+", "NUM_SHARDS": r"\d+"}
     if sum(piece in numbers for piece in pieces) > len(numbers):
         raise StorageError(f"The template {template!r:.200} has too many numbers.")
-    pattern = "".join(numbers.get(piece) or re.escape(known.get(piece, piece)) for piece in pieces)
+    fields = numbers | {key: re.escape(value) for key, value in known.items()}
+    pattern = "".join(fields.get(piece, re.escape(piece)) for piece in pieces)
     names = in_order(name for name in system.names_in(folder) if re.fullmatch(pattern, name))
     if not names:
         raise StorageError(f"The folder has no file of {split['name']!r} like {template!r:.200}.")
@@ -138,8 +139,8 @@ def _episode(
     )
     # Text is no part of a space, unless it is asked for.
     if isinstance(seen := named.get("observation"), dict):
-        numbers = [k for k, x in seen.items() if isinstance(x, dict) or x.dtype.kind not in "UO"]
-        defaults["observations"] = {key: f"observation/{key}" for key in numbers}
+        keys = ("/".join(map(str, path)) for path, x in leaves(seen) if x.dtype.kind not in "UO")
+        defaults["observations"] = nested({key: f"observation/{key}" for key in keys})
     fields = map_columns(named, defaults, options.columns)
     if instructions is not None and varies:
         fields["env_infos"] = fields.get("env_infos", {}) | {"task": instructions}

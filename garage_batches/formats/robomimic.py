@@ -123,7 +123,7 @@ def _demo(data: Hdf5, name: str, problem: Any, options: Options) -> Part:
     if is_late or (infos and seen == "states"):
         message = (
             "Each row's observation was recorded after its action. They stay paired as they are "
-            "stored, as LIBERO's own training pairs them."
+            "stored, so an action is not the one that was taken from its observation."
         )
         findings.append(Finding("warning", "late-observations", message, field="observations"))
     if isinstance(success := demo.attributes.get("success"), (bool, np.bool_)):

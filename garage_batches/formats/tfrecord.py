@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError, require
+from garage_batches.formats.refusals import FETCH, LFS_POINTER
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM_BYTES = 4
@@ -70,8 +71,8 @@ def records(path: Path) -> Iterator[Record]:
         while position < end:
             file.seek(position)
             header = file.read(_HEADER.size)
-            if header.startswith(b"version http"):
-                raise StorageError(f"{path.name} is a Git LFS pointer. Run git lfs pull.")
+            if header == LFS_POINTER[: _HEADER.size]:
+                raise StorageError(f"{path.name}: {FETCH}")
             size, checksum = _HEADER.unpack(header.ljust(_HEADER.size))
             where = f"The record at byte {position:,} of {path.name}"
             if checksum != _checksum(header[:8]):

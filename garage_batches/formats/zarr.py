@@ -6,6 +6,7 @@ import numpy as np
 
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows
+from garage_batches.core.casts import holds
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
@@ -67,10 +68,9 @@ def _lengths(store: Store) -> Rows:
     if column.absent:
         raise StorageError(f"{_ENDS} lacks the files of {column.absent:,} chunks.")
     ends = column.take(slice(0, size_of(column, _ENDS))).reshape(-1)
-    lengths = np.diff(ends.astype(np.int64), prepend=0) if ends.dtype.kind in "iu" else None
-    if lengths is None or (lengths < 0).any():
+    if not holds(np.dtype(np.int64), ends) or (ends[:1] < 0).any() or (ends[1:] < ends[:-1]).any():
         raise StorageError(f"{_ENDS} must be integers that never fall, but is {ends}.")
-    return lengths
+    return np.diff(ends.astype(np.int64), prepend=0).astype(np.int64)
 
 
 def _group(store: Store, prefix: str, findings: list[Finding]) -> dict[str, Nest]:

@@ -43,9 +43,14 @@ def test_actions_with_no_row_for_the_reset_are_not_moved(tmp_path):
     assert batch.rewards.tolist() == [1, 2, 3, 11, 12]
 
 
-def test_rows_that_do_not_begin_with_a_reset_are_refused(tmp_path):
+@pytest.mark.parametrize(
+    "changes",
+    [{"action": lambda s: s + 0.5}, {"is_first": None, "done": lambda s: s[:, 0] == 12}],
+    ids=["by its values", "by its keys"],
+)
+def test_a_table_in_each_file_is_refused(tmp_path, changes):
     with pytest.raises(gb.StorageError, match=r"_2_4.npz: Row 0 must be the reset"):
-        gb.read(episode_npz(tmp_path, {"action": lambda s: s + 0.5}))
+        gb.read(episode_npz(tmp_path, changes))
 
 
 def test_dreamer_v3_chunks_are_refused(tmp_path):
@@ -115,6 +120,14 @@ def test_the_time_limit_info_says_why_an_imitation_episode_ended(tmp_path):
     batch = gb.read(folder)
     rewrite(folder, rews=None)  # what was read does not lie in the file
     assert (endings(batch), batch.rewards.sum()) == ([TIMEOUT, TERMINAL], 4)
+
+
+def test_infos_that_name_code_are_left_out(tmp_path):
+    marker = tmp_path / "marker"
+    call = {"py/reduce": [{"py/function": "builtins.open"}, {"py/tuple": [str(marker), "w"]}]}
+    infos = [[json.dumps(call)] * 3, ["not JSON", None]]
+    batch, warned = read_warned(rewrite(builders.imitation(tmp_path), infos=infos))
+    assert not batch.env_infos and not marker.exists() and "'py/reduce' is not" in warned
 
 
 def test_another_huggingface_set_is_refused_with_its_columns(tmp_path):

@@ -127,7 +127,7 @@ def test_absent_shards_are_a_warning(tmp_path):
 def test_a_damaged_shard_is_named(tmp_path, damage, message):
     shard = rlds(tmp_path) / SHARD
     shard.write_bytes(damage(shard.read_bytes()))
-    with pytest.raises(gb.StorageError, match=f"{SHARD} .*{message}"):
+    with pytest.raises(gb.StorageError, match=f"{SHARD}.*{message}"):
         gb.read(tmp_path)
 
 
