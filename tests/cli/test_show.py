@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from gymnasium import spaces
 
 import garage_batches as gb
 from garage_batches.core.nest import leaves, map_leaves
+from tests.audit.test_robot_data import space
 from tests.builders import MID
 from tests.formats.files import d4rl
 
@@ -11,15 +11,6 @@ pytest.importorskip("matplotlib")
 Image = pytest.importorskip("PIL.Image")
 
 RED, GREEN, BLUE = (250, 3, 3), (3, 250, 3), (3, 3, 250)
-
-
-def space(x):
-    if isinstance(x, dict):
-        return spaces.Dict({key: space(sub) for key, sub in x.items()})
-    if x.dtype == np.int64:
-        return spaces.Discrete(9)
-    low, high = (0, 255) if x.dtype == np.uint8 else (-np.inf, np.inf)
-    return spaces.Box(low, high, x.shape[1:], x.dtype)
 
 
 def save(seen, actions=None, lengths=None, *, options=None, **fields):
