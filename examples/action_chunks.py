@@ -32,9 +32,8 @@ def load(folder, seed):
     train, val = gb.train_val_split(dataset, 0.1, seed=seed, lazy=True)
     states = gb.Normalizer.fit(train, keys=["state"])
     actions = gb.Normalizer.fit(train, "actions", method="minmax")
-    cameras = {
-        key: [0] for key, x in dataset.env_spec.observation_space.items() if len(x.shape) == 3
-    }
+    space = dataset.env_spec.observation_space
+    cameras = {key: [0] for key in space if len(space[key].shape) == 3}
     offsets = {"observations": cameras | {"state": [-1, 0]}, "actions": range(CHUNK)}
     windows = functools.partial(gb.WindowSampler, offsets=offsets, padding="repeat", seed=seed)
     transform = functools.partial(prepare, states, actions)
@@ -175,7 +174,7 @@ def main(folder=None, output=None, updates=None, short=False, seed=0):
         data = folder or output / "reach"
         if not folder and not data.exists():
             record(data, 60 if short else 300, seed)
-        trained = train(data, output / "checkpoint.pt", updates or (200 if short else 2000), seed)
+        trained = train(data, output / "checkpoint.pt", updates or (200 if short else 1000), seed)
     if not folder:
         # This frame stack is what the windows' offsets and padding gave in training.
         env = gb.FrameStack(2, padding="repeat").wrap(Reach())
@@ -191,4 +190,5 @@ if __name__ == "__main__":
     parser.add_argument("--updates", type=int, help="how many to make in all")
     parser.add_argument("--short", action="store_true", help="a few seconds of training")
     parser.add_argument("--seed", type=int, default=0)
+    torch.set_num_threads(1)  # the network is small, and the workers need the other cores
     main(**vars(parser.parse_args()))

@@ -1,7 +1,6 @@
 """Scaling observations or actions by statistics of the data."""
 
 import functools
-import json
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterable
@@ -17,14 +16,13 @@ from garage_batches.batches.fields import StepFields
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.batches.windows import WindowBatch
 from garage_batches.core import arrays
-from garage_batches.core.arguments import choose, positive, type_of
+from garage_batches.core.arguments import choose, type_of
 from garage_batches.core.arrays import Array, is_tensor, library
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.equality import equal_objects
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.narrowing import narrow
 from garage_batches.core.nest import (
-    FrozenDict,
     Nest,
     leaves,
     map_leaves,
@@ -38,14 +36,14 @@ from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import RunSource, runs_of
 from garage_batches.core.types import ActT, ObsT, Parametrized
+from garage_batches.transforms import normalizer_json
 from garage_batches.transforms.flatten import match_arrays, require_real
+from garage_batches.transforms.members import chosen_paths, shared_keys, with_members
 from garage_batches.transforms.statistics import Moments, chunks, moments, quantiles
 
 NestT = TypeVar("NestT")
 B = TypeVar("B", bound=StepFields[Any, Any, Any])
 
-_FORMAT = "garage_batches.Normalizer"
-_METHODS = ("standard", "minmax", "quantile")
 _STATISTICS = Moments._fields[1:]
 
 
@@ -150,7 +148,7 @@ class Normalizer(Parametrized, Generic[ObsT]):
                 names a member of a member. By default, all.
         """
         choose("field", field, "observations", "actions")
-        choose("method", method, *_METHODS)
+        choose("method", method, *normalizer_json.METHODS)
         if isinstance(batch, TimeStepBatch):
             env_spec, columns, index = batch.env_spec, getattr(batch, field), None
         else:
@@ -159,7 +157,7 @@ class Normalizer(Parametrized, Generic[ObsT]):
         if not (count := len(batch) if index is None else index.num_steps):
             raise ValueError("The batch is empty, so there is nothing to fit a Normalizer to.")
         specs = getattr(env_spec, f"_{field[:-1]}_leaves")
-        chosen = [()] if keys is None else _paths(keys, specs, field)
+        chosen = [()] if keys is None else chosen_paths(keys, specs, field)
 
         def measure(path: KeyPath, leaf: Leaf) -> Moments | None:
             if leaf.kind != "Box" or not any(path[: len(start)] == start for start in chosen):
@@ -295,13 +293,13 @@ class Normalizer(Parametrized, Generic[ObsT]):
             return spaces.Box(-np.inf, np.inf, shape, dtype.type)
 
         name, specs = f"{self.field[:-1]}_space", getattr(env_spec, f"_{self.field[:-1]}_leaves")
-        boxes = match(_shared_keys(self.mean, specs, self.field), specs, self.field, unbounded)
-        space = _with_members(getattr(env_spec, name), boxes)
+        boxes = match(shared_keys(self.mean, specs, self.field), specs, self.field, unbounded)
+        space = with_members(getattr(env_spec, name), boxes)
         self._specs[:] = [(env_spec, made := attrs.evolve(env_spec, **{name: space}))]
         return made
 
     def _apply(self, nest: Nest, inverse: bool) -> Nest:
-        found = match_arrays(_shared_keys(self.mean, nest, self.field), nest, self.field)
+        found = match_arrays(shared_keys(self.mean, nest, self.field), nest, self.field)
         return map_with_paths(lambda path, x: self._convert(inverse, path, x), found)
 
     def _convert(self, inverse: bool, path: KeyPath, x: Array) -> Array:
@@ -351,29 +349,15 @@ class Normalizer(Parametrized, Generic[ObsT]):
 
     def to_json(self) -> str:
         """The normalizer as JSON text, which `from_json` reads back exactly."""
-        saved = {"format": _FORMAT, "version": 1, "field": self.field, "count": self.count}
-        # A reader of version 1 goes by the mean and the variance, and ignores all the rest.
-        if self != Normalizer(self.field, self.count, self.mean, self.variance):
-            saved |= {"version": 2, "method": self.method}
-        return json.dumps(saved | {name: _encode(x) for name, x in self._statistics().items()})
+        plain = self == Normalizer(self.field, self.count, self.mean, self.variance)
+        method = None if plain else self.method
+        return normalizer_json.dumps(self.field, self.count, method, self._statistics())
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """Read what `to_json` wrote. Anything else is a ValueError."""
         try:
-            saved = json.loads(text)
-            choose("format", saved["format"], _FORMAT)
-            choose("version", saved["version"], 1, 2)
-            method: Any = "standard" if saved["version"] == 1 else saved["method"]
-            choose("method", method, *_METHODS)
-            mean = _decode(saved["mean"])
-            names = ["variance"] if saved.get("epsilon") is None else ["variance", "epsilon"]
-            names += [] if method == "standard" else ["low", "high"]
-            nests = {name: _decode(saved[name]) for name in names}
-            for name, nest in nests.items():
-                match(mean, nest, name, functools.partial(_check_statistic, name, nests))
-            count = positive("count", saved["count"])
-            return cls(str(saved["field"]), count, mean, method=method, **nests)
+            return cls(**normalizer_json.loads(text))
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise ValueError(f"The text is not a saved Normalizer: {error!r}") from error
 
@@ -401,54 +385,6 @@ def _map_boxes(fn: Callable[..., Any], *nests: Nest) -> Nest:
     return map_leaves(lambda *xs: None if xs[0] is None else np.asarray(fn(*xs)), *nests)
 
 
-def _paths(keys: Any, specs: Nest, field: str) -> list[KeyPath]:
-    """The members of a field that `keys` names."""
-    listed = list(keys) if np.iterable(keys) and not isinstance(keys, str) else [keys]
-    if not listed:
-        raise ValueError("keys is empty, so there is nothing to fit a Normalizer to.")
-    paths = [key if isinstance(key, tuple) else (key,) for key in listed]
-    for path in paths:
-        for depth, key in enumerate(path):
-            nest = member(specs, path[:depth])
-            known = [*range(len(nest))] if isinstance(nest, tuple) else []
-            known = list(nest) if isinstance(nest, dict) else known
-            if key not in known:
-                has = f"the keys {known}" if known else "no keys"
-                raise ValueError(f"keys names {key!r}, but {place(field, path[:depth])} has {has}.")
-    return paths
-
-
-def _shared_keys(statistics: Nest, nest: Nest, field: str, path: KeyPath = ()) -> Nest:
-    """`statistics` with only the keys that `nest` has. A key that it lacks itself is refused."""
-
-    def within(key: Any) -> Nest:
-        return _shared_keys(statistics[key], nest[key], field, (*path, key))
-
-    if isinstance(statistics, dict) and isinstance(nest, dict) and nest:
-        if odd := [key for key in nest if key not in statistics]:
-            raise BatchError(
-                f"{place(field, (*path, odd[0]))} is not in the space that the Normalizer was "
-                f"fitted to, whose members there are {list(statistics)}.",
-                field,
-                (*path, odd[0]),
-            )
-        return {key: within(key) for key in statistics if key in nest}
-    if isinstance(statistics, tuple) and isinstance(nest, tuple) and len(nest) == len(statistics):
-        return tuple(map(within, range(len(nest))))
-    return statistics
-
-
-def _with_members(space: Any, members: Nest) -> Any:
-    """`space` with the leaves of `members` that are not None in place of its own."""
-    if all(x is None for _, x in leaves(members)):
-        return space
-    if isinstance(members, dict):
-        return spaces.Dict([(k, _with_members(x, members[k])) for k, x in space.spaces.items()])
-    if isinstance(members, tuple):
-        return spaces.Tuple(map(_with_members, space.spaces, members))
-    return members
-
-
 def _restore_zero_padding(x: Array, y: Array, valid: Array) -> None:
     """Write zeros in `y`, which was made of the windows `x`, where `x` has zero padding."""
     # Few windows have padding, but to find them on a device the host would have to wait.
@@ -464,30 +400,3 @@ def _scale(shift: Array, spread: Array, epsilon: Array = 0) -> Array:
     """The spread, or 1 where that is at most the gap between adjacent floats."""
     gap = np.spacing(np.abs(shift) + spread) * (epsilon / np.finfo(np.float64).eps)
     return np.where(spread > 1.01 * gap, spread, 1.0)  # the margin is for rounding in the spread
-
-
-def _check_statistic(name: str, nests: Nest, path: KeyPath, mean: Array, x: Array) -> None:
-    if mean is None:
-        return
-    shape, most = ((), 1) if name == "epsilon" else (mean.shape, np.inf)
-    least = member(nests["low"], path) if name in ("low", "high") else 0
-    if np.shape(x) != shape or not np.all((x >= least) & (x < most)):
-        raise ValueError(f"{place(name, path)} is out of range or misshapen")
-
-
-def _encode(nest: Nest) -> Any:
-    if isinstance(nest, dict):
-        return {"dict": [[key, _encode(sub)] for key, sub in nest.items()]}
-    if isinstance(nest, tuple):
-        return {"tuple": [_encode(sub) for sub in nest]}
-    return None if nest is None else {"shape": nest.shape, "values": nest.ravel().tolist()}
-
-
-def _decode(saved: Any) -> Nest:
-    if saved is None:
-        return None
-    if "dict" in saved:
-        return FrozenDict({key: _decode(sub) for key, sub in saved["dict"]})
-    if "tuple" in saved:
-        return tuple(map(_decode, saved["tuple"]))
-    return np.asarray_chkfinite(saved["values"], np.float64).reshape(saved["shape"])
