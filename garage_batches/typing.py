@@ -18,6 +18,8 @@ from garage_batches.core.types import (
     Seed,
     Tensor,
 )
+from garage_batches.formats.mapping import Columns
+from garage_batches.formats.memory import DataFrame
 from garage_batches.sampling.live import LiveSource
 from garage_batches.sampling.sampler import Draw, Sampler
 from garage_batches.sampling.windows import Offsets
@@ -34,7 +36,9 @@ __all__ = [
     "ArrayLike",
     "Backend",
     "BatchBase",
+    "Columns",
     "Compression",
+    "DataFrame",
     "Device",
     "Draw",
     "Environment",
