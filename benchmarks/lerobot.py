@@ -7,9 +7,9 @@ give bytes. Those rows need `tox run -e lerobot -- python -m benchmarks.lerobot`
 
 - No camera: the states and actions of the 96 x 96 set, with its video undeclared.
 - 96 x 96: 513 rows of PushT in one AV1 video, and the same with embedded PNG images.
-- 640 x 480: 412 rows of a real arm in two AV1 videos. Bare PyAV keeps both open, and for each
-  sample seeks, decodes up to two neighbouring frames, and converts those to RGB. Ours come 8 at a
-  time, so that few samples share a frame.
+- 640 x 480: 412 rows of a real arm in two AV1 videos. Bare PyAV keeps both open, on one thread,
+  and for each sample seeks, decodes up to two neighbouring frames, and converts those to RGB. Ours
+  come 8 at a time, so that few samples share a frame.
 - Opening: 1,000 episodes in v2.1, each with a Parquet file and a video, against reading the
   Parquet files with pyarrow and opening the videos with PyAV.
 
@@ -70,6 +70,8 @@ def against_pyav(folder, size=8):
     with contextlib.ExitStack() as stack:
         ours, rng = sampler_of(stack.enter_context(gb.Dataset(folder))), np.random.default_rng(0)
         videos = [stack.enter_context(av.open(str(path))) for path in folder.rglob("*.mp4")]
+        for video in videos:
+            video.streams.video[0].thread_count = 1
         times = best_times(
             lambda: ours.sample(size),
             lambda: [bare_pair(videos[i % 2], rng) for i in range(size)],
@@ -94,7 +96,7 @@ def opening(folder, episodes=1000):
             av.open(str(path)).close()
 
     work = f"Open {episodes:,} episodes"
-    return race(work, lambda: gb.Dataset(folder).close(), "pyarrow and PyAV", bare, None, rounds=2)
+    return race(work, lambda: gb.Dataset(folder).close(), "pyarrow and PyAV", bare, None, rounds=1)
 
 
 def run():

@@ -46,7 +46,8 @@ class Cameras:
             chosen = [name for _, x in leaves(dict(columns)) for name in np.ravel(x).tolist()]
             names = [name for name in names if name in chosen]
         for name in names:
-            if name in stored.images and (data := _bytes(name, stored).take(slice(0, 1))[0]):
+            data = _bytes(name, stored).take(slice(0, 1))[0] if name in stored.images else None
+            if data and isinstance(data, bytes):
                 self.sizes[name], self._modes[name] = _header(name, data)
             elif (clips := Clips(folder, name, timestamps)).videos:
                 self.sizes[name], self.filmed_by[name] = clips.size, clips

@@ -121,7 +121,8 @@ class Clips:
         )
         if lengths.sum() == video.count and len(np.unique(starts)) < len(starts):
             starts[:] = np.nan  # they are placeholders
-        in_place = np.isnan(starts) | (abs(starts * video.rate - firsts) < 0.5)
+        rates = np.array([[video.rate], [self._folder.fps]])
+        in_place = np.isnan(starts) | (abs(starts * rates - firsts) < 0.5).any(0)
         bounds = np.stack([firsts, firsts + lengths], 1)
         starts = np.where(np.isnan(starts), firsts / self._folder.fps, starts)
         times: Any = None

@@ -69,7 +69,8 @@ class Folder:
             raise StorageError(f"It is of LeRobot's version 1. {_VERSIONS}")
         with as_storage_error(self.path / INFO):
             self.info: dict[str, Any] = expect(_parse(self._read(INFO)), dict)
-            version = str(self.info.get("codebase_version"))
+            by_layout = "v3.0" if (path / "meta/episodes").is_dir() else "v2.0"
+            version = str(self.info.get("codebase_version") or by_layout)
             if not re.match(r"v?[23](\.|$)", version):
                 raise StorageError(f"It is of LeRobot's version {version:.40}. {_VERSIONS}")
             self._templates = TEMPLATES if version.lstrip("v")[0] == "3" else _V2_TEMPLATES
@@ -94,7 +95,7 @@ class Folder:
         """
         template = self.info.get(template_name) or self._templates[template_name]
         pattern, expression, names = "", "", []
-        for text, name, _, _ in string.Formatter().parse(expect(template, str)):
+        for text, name, _, _ in string.Formatter().parse(str(template)):
             text += camera * (name == "video_key")
             pattern, expression = pattern + glob.escape(text), expression + re.escape(text)
             if name in _NUMBERS:

@@ -91,6 +91,7 @@ def read_episodes(folder: Folder, findings: list[Finding]) -> Episodes:
     """The episodes that the data files hold, whatever the metadata lists."""
     pa = require("pyarrow", "lerobot")
     tables, ids, groups, images = [], [], [], dict[str, None]()
+    shared = pa.schema([])
     for key, path in folder.files("data_path").items():
         check_interrupt()
         with open_parquet(path) as file:
@@ -105,6 +106,8 @@ def read_episodes(folder: Folder, findings: list[Finding]) -> Episodes:
             if len(table):
                 ids.append(_episode_ids(table, key))
                 tables.append(_without_extensions(table, pa))
+                # Here, so that the error for a column of another type names its file.
+                shared = pa.unify_schemas([shared, tables[-1].schema], promote_options="permissive")
                 groups += [RowGroup(path, i, size) for i, size in enumerate(sizes) if size]
     if not tables:
         raise StorageError("It has no data files with rows in them, where data_path says they are.")

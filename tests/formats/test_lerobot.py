@@ -219,6 +219,12 @@ def test_an_episode_in_two_files_is_refused(tmp_path):
         gb.read(tmp_path)
 
 
+def test_a_column_whose_type_changes_names_the_file(tmp_path):
+    lerobot_set(tmp_path, V2, camera=None, rows=lambda e, n: {"x": ["a"] * len(n) if e else n})
+    with pytest.raises(gb.StorageError, match=r"episode_000001\.parquet.*Field x"):
+        gb.read(tmp_path)
+
+
 def test_a_files_name_wins_over_its_episode_index(tmp_path):
     lerobot_set(tmp_path, V2, rows=lambda _, n: {"episode_index": 0 * n})
     assert_rows(gb.read(tmp_path), ROWS)
@@ -339,6 +345,11 @@ def test_frames_go_by_time_where_they_do_not(tmp_path, rate, count, expected):
 def test_a_shared_video_at_another_rate(tmp_path):
     save_video(video_file(lerobot_set(tmp_path, V3, [3, 2]), 0), range(10), rate=20)
     assert shown(read_warned(tmp_path)[0]) == [0, 2, 4, 6, 8]
+
+
+def test_a_shared_video_that_only_states_another_rate(tmp_path):
+    save_video(video_file(lerobot_set(tmp_path), 0), ROWS[:8], rate=30)
+    assert_rows(gb.read(tmp_path), ROWS)
 
 
 def test_an_episode_that_was_deleted_from_the_rows_but_not_from_the_video(tmp_path):

@@ -131,7 +131,8 @@ def test_own_fields_that_no_longer_fit_are_left_out(tmp_path, change):
     assert batch.last_observations["state"].tolist() == [[4], [103]]
 
 
-def test_statistics(tmp_path, in_small_files):
+def test_statistics(tmp_path, in_small_files, monkeypatch):
+    monkeypatch.setattr(lerobot_statistics, "_BLOCK_VALUES", 14)
     batch = filmed_runs([5, 3, 40])
     stats = meta(write_lossy(batch, tmp_path), "stats")
     x = batch.actions.astype(float)
