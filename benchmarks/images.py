@@ -9,11 +9,13 @@ Both are found under GARAGE_BATCHES_REAL_DATA, and their rows are skipped withou
 - views: opening, filtering by an episode info, splitting and attaching returns, with any decoding
   made an error. The peak memory is against that for the same steps with frames of 8 x 8.
 - memory, with `--gigabytes N` only: the peak resident memory, mapped files included, of a process
-  that writes so many raw gigabytes of camera frames with zstd, of one that converts them to JPEG,
-  and of one that samples both. It needs half that size on disk.
+  that writes so many raw gigabytes of camera frames with zstd, of `garage-batches convert` making
+  them JPEG, and of one that samples both. It needs half that size on disk.
 """
 
 import argparse
+import contextlib
+import io
 import multiprocessing
 import os
 import re
@@ -30,6 +32,7 @@ from gymnasium import spaces
 
 import garage_batches as gb
 from benchmarks.harness import Row, best_times, peak_bytes, race, report
+from garage_batches import cli
 from garage_batches.store import codecs
 
 REAL = Path(os.environ.get("GARAGE_BATCHES_REAL_DATA", "absent"))
@@ -158,7 +161,9 @@ def write(folder, gigabytes):
 
 
 def convert(folder, gigabytes):
-    gb.save(gb.Dataset(folder / "large zstd"), folder / "large jpeg", compression="jpeg")
+    source, target = str(folder / "large zstd"), str(folder / "large jpeg")
+    with contextlib.redirect_stdout(io.StringIO()):
+        assert cli.main(["convert", source, target, "--compression", "jpeg"]) == 0
 
 
 def sample(folder, gigabytes):

@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -30,6 +30,9 @@ from garage_batches.store.manifest import is_stored, read_manifest
 from garage_batches.store.metadata import Metadata
 from garage_batches.store.shards import read_shards
 from garage_batches.store.system import PathLike, resolve
+
+if TYPE_CHECKING:
+    from garage_batches.formats.memory import DataFrame
 
 # Rewards are summed so many steps at a time.
 _STEPS = 1 << 20
@@ -71,7 +74,9 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
         options: Those of `read`.
     """
 
-    def __init__(self, path: PathLike | Any, **options: object) -> None:
+    def __init__(
+        self, path: "PathLike | Mapping[str, object] | DataFrame", **options: object
+    ) -> None:
         self._hold(_open(path, options))
 
     def _hold(self, backend: Backend) -> None:

@@ -69,11 +69,13 @@ class ArrayFile:
         """What one of its records decodes to."""
         return RowType(self.row_type.dtype, self.stored.shape[self.outer_axes :])
 
-    @functools.cached_property
+    @property
     def npy(self) -> "ArrayFile":
         """The `.npy` file alone. With a codec, it has the start and the stop of each record."""
+        if not self.codec:
+            return self
         spans = RowType(np.dtype("<i8"), (*self.stored.shape[: self.outer_axes], 2))
-        return ArrayFile(self.name, spans) if self.codec else self
+        return ArrayFile(self.name, spans)
 
     @functools.cached_property
     def row_type(self) -> RowType:
