@@ -74,6 +74,7 @@ class Autoreset:
         pending: True where an episode has ended and no reset has followed.
         fresh: True where the latest observation is that of a reset.
         calls: The number of calls of `step` since all were reset.
+        plain: What `read` gives for every call that has no end, reset or info.
     """
 
     def __init__(self, num_envs: int, mode: AutoresetMode | str | None) -> None:
@@ -84,7 +85,7 @@ class Autoreset:
         # `pending` is this very array whenever it is all false, which saves looking through it.
         nobody = self._nobody = np.zeros(num_envs, bool)
         self.pending = self.fresh = nobody
-        self._plain = Call(nobody, nobody, np.arange(0), nobody, nobody, nobody, False, None, None)
+        self.plain = Call(nobody, nobody, np.arange(0), nobody, nobody, nobody, False, None, None)
         self._no_flags, self._declared = nobody.tobytes(), mode is not None
         self._obeys_masks = self._reset_clears_pending = True
         self._assumed_a_reset = self._lacks_finals = self._warned = False
@@ -184,8 +185,8 @@ class Autoreset:
         # Comparing bytes is several times quicker than numpy on a few flags.
         if terminated.tobytes() == self._no_flags == truncated.tobytes():
             if not (resets or infos):
-                return self._plain
-            ended, ends = self._nobody, self._plain.ends
+                return self.plain
+            ended, ends = self._nobody, self.plain.ends
         else:
             ended = terminated | truncated
             ends = ended.nonzero()[0]

@@ -236,10 +236,10 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
         if self._reset_policy and np.count_nonzero(self._autoreset.fresh):
             self._reset_policy(self._autoreset.fresh.copy())
         action, agent_infos = split_step(self._policy(self._observations))
-        stored = self._steps.act(action)
+        self._steps.act(action)
         if not self._wants_tensors:
             # The environment gets the very values that are stored, in arrays that it may change.
-            action = self._steps.actions.hand_out(stored)
+            action = self._steps.stored_actions()
         outcome = self._env.step(action)
         self._observations = outcome[0]
         return outcome, agent_infos

@@ -195,16 +195,22 @@ class InfoBuffer:
         dicts: dict[KeyPath, dict[str, Any]] = {(): {}}
         for path, marks in self._present.items():
             parent, key = dicts.get(path[:-1]), str(path[-1])
-            if parent is None or path in self._omissions.keys:
-                continue
-            if key[:1] == "_" and is_mark(key, self._keys_beside(path)):
-                self._omissions.add(path, f"has the name of the marks of {key[1:]!r}", whole=True)
-            elif (present := arrange(marks)).any():
+            if parent is not None and self._is_kept(path) and (present := arrange(marks)).any():
                 values = self._values.get(path)
                 parent[key] = dicts.setdefault(path, {}) if values is None else arrange(values)
                 if not (present if valids is None else present | ~valids).all():
                     parent[f"_{key}"] = present
         return dicts[()]
+
+    def _is_kept(self, path: KeyPath) -> bool:
+        key = str(path[-1])
+        if (
+            key[:1] == "_"
+            and path not in self._omissions.keys
+            and is_mark(key, self._keys_beside(path))
+        ):
+            self._omissions.add(path, f"has the name of the marks of {key[1:]!r}", whole=True)
+        return path not in self._omissions.keys
 
     def _keys_beside(self, path: KeyPath) -> list[str]:
         return [str(other[-1]) for other in self._present if other[:-1] == path[:-1]]

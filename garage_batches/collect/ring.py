@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from garage_batches.collect.autoreset import Mask
-from garage_batches.collect.info_buffer import InfoBuffer, Omissions
+from garage_batches.collect.info_buffer import InfoBuffer, Omissions, marks_in
 from garage_batches.collect.ring_index import FINAL, OPEN, Calls, Placement, RingIndex
 from garage_batches.collect.step_storage import Fields, Steps, as_text
 from garage_batches.core.arrays import (
@@ -22,7 +22,6 @@ from garage_batches.core.arrays import (
     zeros_on,
 )
 from garage_batches.core.errors import KeyPath, StorageError
-from garage_batches.core.layout import is_mark
 from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Table
@@ -100,7 +99,7 @@ class InfoRing(InfoBuffer):
         dicts: dict[KeyPath, dict[str, Any]] = {(): {}}
         for path in self._present:
             parent, values = dicts.get(path[:-1]), self._values.get(path)
-            if parent is not None and path not in self._omissions.keys:
+            if parent is not None and self._is_kept(path):
                 parent[str(path[-1])] = dicts.setdefault(path, {}) if values is None else values
         for path, present in self._present.items():
             if path in self._marked and path[-1] in dicts.get(path[:-1], ()):
@@ -112,8 +111,9 @@ def _without_marks(infos: Nest, path: KeyPath, found: dict[KeyPath, bool]) -> Ne
     """`found` gets the path of every key, and whether that has a mark."""
     if not isinstance(infos, dict):
         return infos
-    keys = [key for key in infos if not is_mark(key, infos)]
-    found |= {(*path, key): f"_{key}" in infos for key in keys}
+    marks = {f"_{key}" for key, x in marks_in(infos).items() if x.ndim == 1}
+    keys = [key for key in infos if key not in marks]
+    found |= {(*path, key): f"_{key}" in marks for key in keys}
     return {key: _without_marks(infos[key], (*path, key), found) for key in keys}
 
 

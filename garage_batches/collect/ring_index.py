@@ -238,8 +238,9 @@ class RingIndex:
         sizes[0] += own[NEXT] - 1
         reached = _accumulated(np.add, sizes)  # the row of each call's next observation
         rows, own[NEXT] = reached.take(sources), reached[-1] + 1
-        firsts, ends = nonzero(begins), nonzero(calls.step_types >= TERMINAL)
-        beginnings = sources.searchsorted(firsts)
+        firsts: Rows = nonzero(begins)
+        ends: Rows = nonzero(calls.step_types >= TERMINAL)
+        beginnings: Rows = np.searchsorted(sources, firsts)
         rows[beginnings] -= 1
 
         new, spare = self._spare_records(len(firsts))
@@ -254,7 +255,7 @@ class RingIndex:
         owners = records.take(runs.take(sources))
         writes.append((self.records[:, FINAL], owners, rows))  # the last of each run's stays
         if len(ends):
-            endings = endings_of(calls.step_types.ravel().take(ends))
+            endings = endings_of(calls.step_types.ravel()[ends])
             writes.append((self.records[:, ENDING], records[runs.take(ends)], endings))
             records[runs.take(ends)] = -1
             ends = sources.searchsorted(ends, "right") - 1

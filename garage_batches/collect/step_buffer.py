@@ -113,8 +113,8 @@ class StepBuffer:
             self.act(actions, checked is not None)
             self.observe(outcome, agent_infos, checked)
 
-    def act(self, actions: Nest, tensors_fit: bool = False) -> list[Array]:
-        """Take the actions of the next call. Returns views of them as they are stored."""
+    def act(self, actions: Nest, tensors_fit: bool = False) -> None:
+        """Take the actions of the next call."""
         if not self.started:
             raise RuntimeError(
                 "There is no first observation yet: a reset must come before a step."
@@ -132,9 +132,12 @@ class StepBuffer:
             received = self.actions.on_device(received)
         storage = self.storage
         for i, x in enumerate(received):
-            received[i] = row = storage.actions[i][storage.filled]
-            row[...] = x
-        return received
+            storage.actions[i][storage.filled] = x
+
+    def stored_actions(self) -> Nest:
+        """Copies of what `act` stored, in the form that the environment takes."""
+        storage = self.storage
+        return self.actions.hand_out([x[storage.filled] for x in storage.actions])
 
     def observe(
         self, outcome: tuple[Any, ...], agent_infos: Any, checked: Checked | None = None
@@ -165,7 +168,8 @@ class StepBuffer:
                 self._write_reported_finals(call, fit)
             elif len(call.ends):
                 storage.write_finals(returned, call.ends)
-            storage.write_flags_and_infos(call, agent_infos)
+            if agent_infos or call is not autoreset.plain:
+                storage.write_flags_and_infos(call, agent_infos)
             # One statement with no call in it, so that Ctrl-C cannot come between its parts.
             autoreset.pending, autoreset.fresh, storage.filled = call.pending, call.fresh, t + 1
         except BaseException:

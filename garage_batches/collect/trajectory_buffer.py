@@ -166,7 +166,8 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         agent_infos: Mapping[str, object] | None = None,
     ) -> None:
         """Take one call of `env.step`: its actions, then what it returned, as `SegmentBuilder`."""
-        check_info(agent_infos)
+        if agent_infos is not None:
+            check_info(agent_infos)
         with self._lock:
             steps = self._steps
             if steps.storage.filled == steps.storage.length:
@@ -232,8 +233,9 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
             in_time_order = np.maximum(valids.cumsum() - 1, 0).reshape(envs, -1).T.ravel()
             change = self._ring.prepare(calls, self._stored(segment.to_time_steps()[in_time_order]))
         # `add` goes on from the segment's end, in the environments whose own steps these are.
-        own = self._equal(first, steps.storage.latest()) | (not steps.started)
         ended, autoreset = step_types[:, -1] >= TERMINAL, steps.autoreset
+        own = self._equal(first, steps.storage.latest()) & ~(from_reset & autoreset.running())
+        own |= not steps.started
         pending = ended & self._equal(last, steps.observations.cast(segment.last_observations))
         pending &= autoreset.mode is not AutoresetMode.SAME_STEP
         fresh = np.where(own, (ended & ~pending) | ~valids[:, -1], autoreset.fresh)

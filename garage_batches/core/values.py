@@ -197,7 +197,7 @@ class QuickCheck:
         low, high = bounds
         if type(low) is not np.ndarray:
             if x.size == 1:
-                return bool(low <= x.item() <= high)
+                return low <= x.item() <= high  # type: ignore[no-any-return]
             fits: bool = x.item(x.argmin()) >= low  # argmin finds a NaN too, and costs far less
             return fits and (high == math.inf or x.item(x.argmax()) <= high)
         if shape[0] < self._num_envs:

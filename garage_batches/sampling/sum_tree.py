@@ -69,7 +69,10 @@ class SumTree:
 
 
 def _sum_arrays(below: Floats, level: Floats, nodes: Rows) -> None:
-    level[nodes] = _running_sums(below, nodes)[-1]
+    sums = below.take(nodes, 0).T.copy()
+    while len(sums) > 1:
+        sums = sums[: len(sums) // 2] + sums[len(sums) // 2 :]
+    level[nodes] = sums[0]
 
 
 def _descend_arrays(level: Floats, nodes: Rows, targets: Floats) -> None:
@@ -77,24 +80,20 @@ def _descend_arrays(level: Floats, nodes: Rows, targets: Floats) -> None:
 
     Rounding may leave a target at its node's whole sum. It then takes the last child with weight.
     """
-    sums = _running_sums(level, nodes)
-    np.minimum(targets, np.nextafter(sums[-1], 0), out=targets)
-    children = (sums > targets).argmax(0)
-    targets -= sums[children - 1, np.arange(len(nodes))] * (children > 0)
+    sums = level.take(nodes, 0).cumsum(1)
+    np.minimum(targets, np.nextafter(sums[:, -1], 0), out=targets)
+    children = (sums > targets[:, None]).argmax(1)
+    targets -= sums.take(np.arange(-1, sums.size - 1, _BRANCHES) + children) * (children > 0)
     nodes *= _BRANCHES
     nodes += children
 
 
-def _running_sums(level: Floats, nodes: Rows) -> Floats:
-    return level.take(nodes, 0).cumsum(1).T
-
-
 def _sum_loop(below: Floats, level: Floats, nodes: Rows) -> None:
     for node in nodes:
-        total = 0.0
-        for child in range(_BRANCHES):
-            total += below[node, child]
-        level[node] = total
+        x = below[node]
+        a, b = (x[0] + x[8]) + (x[4] + x[12]), (x[2] + x[10]) + (x[6] + x[14])
+        c, d = (x[1] + x[9]) + (x[5] + x[13]), (x[3] + x[11]) + (x[7] + x[15])
+        level[node] = (a + b) + (c + d)
 
 
 def _descend_loop(level: Floats, nodes: Rows, targets: Floats) -> None:

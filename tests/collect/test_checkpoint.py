@@ -46,7 +46,8 @@ def test_it_comes_back_exactly_and_both_go_on(space, compression, mode, tmp_path
     buffer.extend(segment.to_trajectories()[:1].with_episode_infos(task=np.array(["lift"])))
     buffer.save(tmp_path)
     assert len(list(tmp_path.glob("shard-*"))) > 4
-    assert (loaded := load(tmp_path)).to_trajectories() == buffer.to_trajectories()
+    loaded = load(tmp_path)
+    assert loaded.to_trajectories() == buffer.to_trajectories()
     play(vector([functools.partial(Sampled, space)] * 3, mode), 5, buffer, loaded)
     assert loaded.to_trajectories() == buffer.to_trajectories()
 

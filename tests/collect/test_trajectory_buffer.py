@@ -92,7 +92,7 @@ def segment_of(observations, from_reset):
     ("first", "from_reset", "expected"),
     [
         (2, False, [[0, 1, 2, 8, 9]]),
-        (2, True, [[0, 1, 2], [2, 8, 9]]),
+        (2, True, [[0, 1, 2], [2, 8], [2, 9]]),
         (7, False, [[0, 1, 2], [7, 8], [2, 9]]),
     ],
 )
@@ -168,6 +168,13 @@ def test_infos_that_come_and_go_are_marked_and_odd_ones_stop_nothing():
     buffer.add(0, 0.0, 0.0, False, False, {"a": [1, 2]})
     with pytest.warns(gb.DataWarning, match=r"env_infos\['a'\] holds .* left out"):
         assert set(buffer.to_trajectories().env_infos) == {"b", "_b"}
+
+
+def test_an_info_with_the_name_of_a_mark_is_left_out_aloud():
+    buffer = counting()
+    with pytest.warns(gb.DataWarning, match="has the name of the marks of 'a'"):
+        buffer.extend(runs([[0, 1]], [TERMINAL], env_infos={"a": [1], "_a": [2]}))
+    assert lists(buffer.to_trajectories().env_infos) == {"a": [1]}
 
 
 @pytest.mark.parametrize("length", [1, 3, 20, 40])
