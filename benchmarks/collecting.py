@@ -87,7 +87,10 @@ def collecting():
     sync = times_per_call(8, "sync", 31)
     few, many = (times_per_call(n, "vector_entry_point", 11) for n in (8, 1024))
     for i, name in enumerate(("segment", "episodes"), 1):
-        for work, times, target in (("8 sync", sync, 1.3), ("1,024 native", many, None)):
+        for work, times, target in (
+            ("8 sync", sync, 1.25 if name == "segment" else 1.3),
+            ("1,024 native", many, None),
+        ):
             label = f"`{name}`, {work} CartPoles, per call"
             yield median_round(label, times[:, [i, 0]], "bare stepping", target)
         at_many, at_few = (np.median(times[:, i] - times[:, 0]) for times in (many, few))

@@ -46,9 +46,9 @@ if TYPE_CHECKING:
 MAX_CAPACITY = 1 << 36
 MAX_ENVS = 1 << 22
 
-# Calls wait until they take about this many bytes, are this many, or are to be read. Moving them to
-# the ring together costs little more than moving one.
-_WAITING_BYTES, _WAITING_CALLS = 1 << 20, 256
+# Calls wait until they are read, are this many, or take a small part of the ring's size within
+# these bounds in bytes. Moving them to the ring together costs little more than moving one.
+_WAITING_CALLS, _WAITING_BYTES = 256, (1 << 17, 1 << 21)
 
 
 class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
@@ -121,7 +121,8 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         with ordinary_tensors(self._device):
             steps = self._steps = StepBuffer(env_spec, autoreset, np.float32, self._device)
             codecs = [codec for _, codec in leaves(codecs_for(compression, env_spec))]
-            room = _WAITING_BYTES // (8 if any(codecs) else 1) // steps.call_bytes
+            part = 0 if any(codecs) else int(capacity) * steps.call_bytes // envs // 40
+            room = min(max(part, _WAITING_BYTES[0]), _WAITING_BYTES[1]) // steps.call_bytes
             steps.storage = steps.next_storage(min(max(room, 1), _WAITING_CALLS))
             # Whole runs have a lane of their own, unless they can follow a lone environment's.
             self._ring = Ring(steps.fields, int(capacity), envs + (envs > 1), codecs)
