@@ -8,6 +8,8 @@ it, with the interpreter and any mapped pages included.
 Then a file of three very long episodes is converted in the same way. Those figures are what the
 peak exceeds that for a tiny file by, against the size of one episode.
 
+Last, a D4RL file of 0.6 GB of images is opened in place and sampled, with the same kind of figure.
+
 The first file has 0.3 GB. `--gigabytes 10` is the full size, and needs 25 GB of temporary space.
 """
 
@@ -28,6 +30,16 @@ from benchmarks.harness import Row, report
 _ROW_BYTES = 4 * (17 + 17 + 6 + 1) + 2
 _BLOCK = 100_000
 _CHAIN = ("parquet", "parquet", "minari", "parquet", "dataset", "parquet", "d4rl")
+_SAMPLE = """
+import sys
+import garage_batches as gb
+
+dataset = gb.Dataset(sys.argv[1])
+sampler = gb.TransitionSampler(dataset, seed=0)
+for _ in range(100):
+    sampler.sample(64)
+print(f"Sampled from {dataset.num_steps:,} steps")
+"""
 
 
 def write_source(path, gigabytes):
@@ -51,9 +63,9 @@ def write_source(path, gigabytes):
     return rows
 
 
-def peak(rows, *arguments):
+def peak(rows, *arguments, program=("-m", "garage_batches")):
     """The peak memory of a command, which must succeed and account for every row."""
-    command = [sys.executable, "-m", "garage_batches", *arguments]
+    command = [sys.executable, *program, *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         said = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
@@ -98,6 +110,18 @@ def long_episodes():
         yield Row(f"Memory, long episodes: {work}", excess, "an episode", size, target, "B")
 
 
+def in_place():
+    peaks = []
+    for steps in (2, 8_000):
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "source")
+            with concurrent.futures.ProcessPoolExecutor(1) as pool:
+                pool.submit(write_long_episodes, source, steps).result()
+            peaks.append(peak(3 * steps, source, program=("-c", _SAMPLE)))
+            size = source.stat().st_size
+    return Row("Memory: sample images in place", peaks[1] - peaks[0], "the file", size, 0.1, "B")
+
+
 def run(gigabytes=0.3):
     with tempfile.TemporaryDirectory() as folder:
         source, name = Path(folder, "source"), "d4rl"
@@ -113,6 +137,7 @@ def run(gigabytes=0.3):
             shutil.rmtree(source) if source.is_dir() else source.unlink()
             source, name = out, format
     yield from long_episodes()
+    yield in_place()
 
 
 if __name__ == "__main__":

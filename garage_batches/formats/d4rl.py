@@ -48,7 +48,7 @@ def _open(location: Location, options: Options) -> Source:
     columns = replaced(columns, keys, options.columns, *FLAGS)
     has_timeouts = "timeouts" in columns
     rows, terminals, timeouts = pop_flags(columns)
-    cuts = NO_ROWS if own is None else np.intersect1d(timeouts, _cuts(own, rows))
+    cuts = NO_ROWS if own is None else timeouts[np.isin(timeouts, _cuts(own, rows))]
     ends = {"terminals": terminals, "timeouts": timeouts, None: np.union1d(terminals, timeouts)}
     lasts = ends[options.ends]
     limit = None if has_timeouts else options.max_episode_length

@@ -38,7 +38,9 @@ class _OpenFiles(Backend):
     def __init__(self, path: Any, *, on_invalid: OnInvalid = "raise", **options: Any) -> None:
         choose("on_invalid", on_invalid, "raise", "skip")
         with contextlib.ExitStack() as stack, interruptible():
-            self.reader = reader = stack.enter_context(Reader(_absolute(path), **options))
+            self.reader = reader = stack.enter_context(
+                Reader(_absolute(path), **options, seeds=True)
+            )
             self.path = None if reader.in_memory else resolve(reader.path)
             with as_storage_error(reader.path):
                 self._files = _files(self.path)

@@ -34,13 +34,18 @@ def columns_of(data: Any, depth: int = 0) -> dict[str, Nest]:
     names = list(data if isinstance(data, Mapping) else getattr(data, "column_names", data.columns))
     if len(set(map(str, names))) < len(names):
         raise StorageError(f"Two of its columns have the same name: {names!s:.200}.")
-    members = ((str(name), data[name]) for name in names)
-    return nested(
-        {
-            name: columns_of(x, depth + 1) if isinstance(x, Mapping) else InMemory(_array(x))
-            for name, x in members
-        }
-    )
+    return nested({str(name): _nest(data[name], depth) for name in names})
+
+
+def _nest(values: Any, depth: int) -> Nest:
+    """A column, or a group for a dict, or for cells that are dicts of the same keys."""
+    if isinstance(values, Mapping):
+        return columns_of(values, depth + 1)
+    x = _array(values)
+    cells = x.tolist() if x.dtype.kind == "O" and x.ndim == 1 else []
+    if len(cells) and all(isinstance(c, Mapping) and c.keys() == cells[0].keys() for c in cells):
+        return columns_of({key: [cell[key] for cell in cells] for key in cells[0]}, depth + 1)
+    return InMemory(x)
 
 
 def _array(values: Any) -> NDArray[Any]:

@@ -128,7 +128,8 @@ class _Runs:
         following, jumps = self.steps.pop("next_observations", None), NO_ROWS
         if following is not None:
             seen = self.steps["observations"]
-            jumps = self._changes(following, seen, self._doubtful(seen) & compares_images)
+            images = self._doubtful(seen) if compares_images else np.zeros(self.rows, bool)
+            jumps = self._changes(following, seen, images)
             message = "A row has no end flag, but its next observation is not that of the next row."
             self._report("unflagged-break", f"{message} The run is cut there.", self._at(jumps))
         cuts = np.union1d(jumps, self._gaps(jumps, following is not None))

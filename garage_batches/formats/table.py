@@ -46,7 +46,7 @@ def _open(location: Location, options: Options) -> Source:
     names = _names(named, options.columns or {})
     fields = map_columns(named, {}, names, boundaries=BOUNDARIES)
     for name in ("observations", "actions"):
-        _refuse_printed_arrays(fields[name], name)
+        _refuse_odd_cells(fields[name], name)
     sizes = [x.shape[0] for _, x in leaves(fields.get("rewards", fields["actions"])) if x.shape]
     rows = size_of(fields["rewards"], "rewards") if "rewards" in fields else max(sizes, default=0)
     lengths, endings, findings = _episodes(fields, rows)
@@ -59,8 +59,13 @@ def _refuse_rllib(named: Mapping[str, Nest]) -> None:
         raise StorageError(refusals.RLLIB)
 
 
-def _refuse_printed_arrays(nest: Nest, name: str) -> None:
+def _refuse_odd_cells(nest: Nest, name: str) -> None:
     for _, x in leaves(nest):
+        if x.dtype.kind == "O":
+            raise StorageError(
+                f"The cells of {name} are missing, differ in shape, or are objects, which are "
+                "never unpickled."
+            )
         is_text = x.dtype.kind == "U" and len(x.shape) == 1 and x.shape[0]
         if is_text and take(x, slice(0, 1))[0].startswith(("[", "array(", "tensor(")):
             raise StorageError(

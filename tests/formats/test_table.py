@@ -226,3 +226,11 @@ def test_pickles_and_pointers_are_found_inside_other_files(tmp_path):
     (path / "data/main_data.hdf5").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(gb.StorageError, match="git lfs pull"):
         gb.read(path)
+
+
+def test_cells_that_are_dicts_give_a_dict_space():
+    cells = [{"x": [i, -i], "y": i / 2} for i in range(5)]
+    batch = gb.read(STEPS | {"states": cells}, columns={"episode": None})
+    assert (batch.observations["x"][3].tolist(), batch.observations["y"][3]) == ([3, -3], 1.5)
+    with pytest.raises(gb.StorageError, match="differ in shape"):
+        gb.read(STEPS | {"states": [[1], [1, 2], [1], [1], [1]]}, columns={"episode": None})
