@@ -1,5 +1,8 @@
 """Frozen, checked batches of reinforcement-learning experience."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from garage_batches import functional, legacy
 from garage_batches.batches.base import Batch
 from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
@@ -12,19 +15,13 @@ from garage_batches.collect.collector import Collector
 from garage_batches.collect.policy import PolicyStep
 from garage_batches.collect.recorder import Recorder
 from garage_batches.collect.replay import ReplayBuffer
-from garage_batches.collect.trajectory_buffer import TrajectoryBuffer
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError
 from garage_batches.core.step_type import StepType
-from garage_batches.formats.reader import read
-from garage_batches.formats.writer import write
 from garage_batches.sampling.minibatches import minibatches, sequence_minibatches, train_val_split
 from garage_batches.sampling.mixture import Mixture
-from garage_batches.sampling.prioritized import Prioritized
 from garage_batches.sampling.transitions import TransitionSampler, n_step
 from garage_batches.sampling.windows import WindowSampler
-from garage_batches.store.dataset import Dataset, load
-from garage_batches.store.writer import DatasetWriter, save
 from garage_batches.targets.batch_forms import (
     bootstrapped_returns,
     gae,
@@ -39,6 +36,36 @@ from garage_batches.transforms.flatten import flatten
 from garage_batches.transforms.frame_stack import FrameStack
 from garage_batches.transforms.normalizer import Normalizer
 from garage_batches.transforms.relabel import relabel_goals
+
+if TYPE_CHECKING:
+    from garage_batches.collect.trajectory_buffer import TrajectoryBuffer
+    from garage_batches.formats.reader import read
+    from garage_batches.formats.writer import write
+    from garage_batches.sampling.prioritized import Prioritized
+    from garage_batches.store.dataset import Dataset, load
+    from garage_batches.store.writer import DatasetWriter, save
+else:
+    # Importing these with the rest would double the time that the package's own modules take.
+    _ON_FIRST_USE = {
+        "Dataset": "store.dataset",
+        "DatasetWriter": "store.writer",
+        "Prioritized": "sampling.prioritized",
+        "TrajectoryBuffer": "collect.trajectory_buffer",
+        "load": "store.dataset",
+        "read": "formats.reader",
+        "save": "store.writer",
+        "write": "formats.writer",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}")
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_ON_FIRST_USE})
+
 
 legacy.register_old_modules()
 

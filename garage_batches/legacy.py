@@ -22,5 +22,15 @@ def register_old_modules() -> None:
         package = types.ModuleType(f"garage_batches.{old}")
         package.__path__ = []
         sys.modules[package.__name__] = package
-    for old, new in _MOVED.items():
-        sys.modules[f"garage_batches.{old}"] = importlib.import_module(f"garage_batches.{new}")
+    for old in _MOVED:
+        sys.modules[f"garage_batches.{old}"] = _Moved(f"garage_batches.{old}")
+
+
+class _Moved(types.ModuleType):
+    """An old module. The new one is imported when a class is asked for."""
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):  # which tools ask of every module
+            raise AttributeError(name)
+        new = _MOVED[self.__name__.removeprefix("garage_batches.")]
+        return getattr(importlib.import_module(f"garage_batches.{new}"), name)

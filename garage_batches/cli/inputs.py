@@ -15,6 +15,7 @@ from garage_batches.cli.terminal import WrongCall, as_wrong_call, describe, prog
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.formats.errors import InvalidData
 from garage_batches.formats.reader import Reader
+from garage_batches.store.system import files_in
 
 # The arguments of `read` that are options of the same name.
 _OPTIONS = (
@@ -48,9 +49,8 @@ def open_reader(arguments: Namespace) -> Iterator[Reader]:
 
 
 def size_on_disk(path: Path) -> int:
-    """The bytes of a file, or of all the files in a folder."""
-    files = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return sum(file.stat().st_size for file in (path, *files) if file.is_file())
+    """The bytes of a file, or of the files in a folder, less those in hidden folders."""
+    return sum(status.st_size for status in files_in(path).values())
 
 
 def make_env(arguments: Namespace) -> Any:

@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import shutil
-import tempfile
 import time
 import warnings
 from argparse import Namespace
@@ -67,11 +65,9 @@ def collect(arguments: Namespace) -> int:
         stored = {"metadata": metadata, "compression": arguments.compression}
         # A policy or a format that cannot work should fail at once, and leave nothing behind.
         first = _episode(collector, 0)
-        with tempfile.TemporaryDirectory() as trial, warnings.catch_warnings():
+        with system.temporary_folder() as trial, warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # the real write gives them
-            write_stream(
-                lambda: [first.to_trajectories()], spec, Path(trial, "a"), format, **stored
-            )
+            write_stream(lambda: [first.to_trajectories()], spec, trial / "a", format, **stored)
         # The inner block uses up an interrupt, so that the finished episodes are still converted.
         with _recording(out, format) as folder, interruptible():
             sizes = _record(collector, first, arguments.episodes, folder, stored)
@@ -94,7 +90,7 @@ def _recording(out: Path, format: str) -> Iterator[Path]:
                 _copy(reader, "raise", out, format, {})
         except (StorageError, ImportError) as error:
             raise StorageError(f"{error} The episodes are kept in {folder}.") from error
-        shutil.rmtree(folder)
+        system.remove_tree(folder)
 
 
 def _destination(arguments: Namespace) -> tuple[Path, str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from argparse import Namespace
 from typing import Any
 
@@ -65,6 +66,8 @@ def _table(facts: dict[str, Any]) -> str:
         return "none" if value is None else one_line(value)
 
     facts = facts | {"endings": show(facts["endings"]).replace("_", " ")}
+    # numpy names a text dtype by its bits.
+    facts["infos"] = {at: re.sub(r"^str\d+", "text", x) for at, x in facts["infos"].items()}
     metadata, total = facts.pop("metadata"), facts.pop("bytes_on_disk")
     sizes = sorted((facts.pop("bytes_by_field") or {}).items(), key=lambda pair: -pair[1])
     entries = itertools.islice(metadata.items(), _MOST_ENTRIES)

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from garage_batches.core.table import Table
 from garage_batches.formats.errors import as_storage_error, interruptible
 from garage_batches.formats.reader import OnInvalid, Reader
 from garage_batches.store.backend import Backend
-from garage_batches.store.system import resolve
+from garage_batches.store.system import files_in, resolve
 from garage_batches.store.views import joined
 
 
@@ -86,17 +85,10 @@ def _absolute(path: Any) -> Any:
     return Path(path).expanduser().absolute() if is_path else path
 
 
-def _files(path: Path | None) -> list[tuple[str, int, int]]:
-    """The name, size and time of change of a file, or of each in a folder."""
-
-    def walk(path: Path) -> Iterator[str]:
-        yield str(path)
-        for folder, folders, names in os.walk(path):
-            folders[:] = (name for name in folders if not name.startswith("."))  # such as .git
-            yield from (os.path.join(folder, name) for name in names)
-
-    found = ((name, os.stat(name)) for name in (walk(path) if path else ()) if os.path.isfile(name))
-    return sorted((name, status.st_size, status.st_mtime_ns) for name, status in found)
+def _files(path: Path | None) -> dict[str, tuple[int, int]]:
+    """The size and time of change of a file, or of each in a folder."""
+    found = files_in(path) if path else {}
+    return {name: (status.st_size, status.st_mtime_ns) for name, status in found.items()}
 
 
 def _joined(tables: list[Table], reader: Reader) -> Table:

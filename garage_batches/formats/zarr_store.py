@@ -22,6 +22,7 @@ from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError, require
 from garage_batches.formats.columns import FileColumn
 from garage_batches.formats.errors import as_storage_error
+from garage_batches.store.system import files_in
 
 # These only ever turn bytes into numbers.
 _CODECS = {
@@ -107,8 +108,7 @@ def file_names(path: Path) -> list[str]:
     if path.is_file():
         with zipfile.ZipFile(path) as archive:
             return archive.namelist()
-    inside = ((Path(at).relative_to(path).parts, names) for at, _, names in os.walk(path))
-    return ["/".join((*parts, name)) for parts, names in inside for name in names]
+    return list(files_in(path))
 
 
 def _read_json(path: Any) -> Any:

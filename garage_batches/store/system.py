@@ -1,4 +1,4 @@
-"""Every call that the store makes to the operating system: paths, locks, files and memory maps."""
+"""The calls to the operating system: paths, folders, locks, files and memory maps."""
 
 import contextlib
 import ctypes
@@ -65,6 +65,18 @@ def names_in(folder: Path | str) -> list[str]:
         return []
 
 
+def files_in(path: Path) -> dict[str, os.stat_result]:
+    """Every file at any depth in a folder, by its relative path, or a file itself, as "."."""
+    found = {".": path.stat()} if path.is_file() else {}
+    for folder, folders, names in os.walk(path):
+        folders[:] = (name for name in folders if not name.startswith("."))  # such as .git
+        inside = Path(folder).relative_to(path).parts
+        for name in names:
+            if os.path.isfile(file := os.path.join(folder, name)):
+                found["/".join((*inside, name))] = os.stat(file)
+    return found
+
+
 def size_of(file: str | int) -> int:
     """The size of a file, by path or descriptor. A folder or a pipe has size 0."""
     found = os.fstat(file) if isinstance(file, int) else os.stat(file)
@@ -96,6 +108,18 @@ def remove_folder(folder: Path, names: re.Pattern[str]) -> None:
             for name in filter(names.fullmatch, os.listdir(folder)):
                 (folder / name).unlink()
             folder.rmdir()
+
+
+def remove_tree(folder: Path) -> None:
+    """Delete a folder and all that it holds."""
+    shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """An empty folder, which is deleted when the block ends."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
 def sync(path: Path) -> None:

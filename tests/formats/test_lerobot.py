@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from garage_batches.formats import lerobot_rows, video
+from garage_batches.formats import video
+from garage_batches.formats.lerobot import rows as lerobot_rows
 from garage_batches.formats.reader import Reader
 from tests.builders import MID, TERMINAL, TIMEOUT
 from tests.formats.files import endings, read_warned

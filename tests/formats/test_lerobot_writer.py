@@ -8,7 +8,9 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
-from garage_batches.formats import lerobot_statistics, lerobot_writer, writer
+from garage_batches.formats import writer
+from garage_batches.formats.lerobot import statistics as lerobot_statistics
+from garage_batches.formats.lerobot import writer as lerobot_writer
 from garage_batches.formats.reader import Reader
 from tests.builders import MID, TERMINAL, TIMEOUT, runs, two_episodes
 from tests.formats.files import read_warned

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from garage_batches.formats import lerobot_writer, writer
+from garage_batches.formats import writer
+from garage_batches.formats.lerobot import writer as lerobot_writer
 from tests.formats.lerobot_files import filmed_runs, frames_of, numbers_in, rich_runs, row_numbers
 from tests.lerobot import reference
 

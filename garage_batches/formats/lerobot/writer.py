@@ -23,7 +23,7 @@ from garage_batches.core.nest import Nest, member
 from garage_batches.core.schema import Field, contents, schema
 from garage_batches.core.spaces import Leaf
 from garage_batches.formats.errors import check_interrupt
-from garage_batches.formats.lerobot_folder import (
+from garage_batches.formats.lerobot.folder import (
     COUNTERS,
     DONE,
     INFO,
@@ -35,7 +35,7 @@ from garage_batches.formats.lerobot_folder import (
     TEMPLATES,
     TRUNCATED,
 )
-from garage_batches.formats.lerobot_statistics import Statistics
+from garage_batches.formats.lerobot.statistics import Statistics
 from garage_batches.formats.own_fields import OWN, numbered
 from garage_batches.formats.source import Export
 from garage_batches.formats.video import Encoder, pixel_format

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding
 from garage_batches.formats.columns import is_numbers
-from garage_batches.formats.lerobot_folder import Folder
-from garage_batches.formats.lerobot_rows import Episodes
+from garage_batches.formats.lerobot.folder import Folder
+from garage_batches.formats.lerobot.rows import Episodes
 from garage_batches.formats.parts import warning_at
 
 _LONGEST_STEP = 1.5

@@ -1,4 +1,4 @@
-"""Reading back what `lerobot_writer` keeps beside the format's own columns."""
+"""Reading back what our writer keeps beside the format's own columns."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +11,8 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.formats.arrow import from_arrow
-from garage_batches.formats.lerobot_cameras import Cameras
-from garage_batches.formats.lerobot_folder import (
+from garage_batches.formats.lerobot.cameras import Cameras
+from garage_batches.formats.lerobot.folder import (
     COUNTERS,
     DONE,
     OWN_FOLDER,
@@ -23,7 +23,7 @@ from garage_batches.formats.lerobot_folder import (
     read_table,
     require_fetched,
 )
-from garage_batches.formats.lerobot_rows import Episodes
+from garage_batches.formats.lerobot.rows import Episodes
 from garage_batches.formats.own_fields import OWN
 from garage_batches.formats.parts import FIELDS
 from garage_batches.formats.video import Video

@@ -10,10 +10,10 @@ from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import leaves
 from garage_batches.core.table import Column
 from garage_batches.formats.images import Images
-from garage_batches.formats.lerobot_checks import listed
-from garage_batches.formats.lerobot_clips import Clips
-from garage_batches.formats.lerobot_folder import Folder
-from garage_batches.formats.lerobot_rows import Episodes, ImageBytes
+from garage_batches.formats.lerobot.checks import listed
+from garage_batches.formats.lerobot.clips import Clips
+from garage_batches.formats.lerobot.folder import Folder
+from garage_batches.formats.lerobot.rows import Episodes, ImageBytes
 from garage_batches.formats.mapping import Columns
 from garage_batches.formats.parts import warning_at
 from garage_batches.formats.video import Video, close_decoders

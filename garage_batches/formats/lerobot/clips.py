@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError
 from garage_batches.formats.errors import check_interrupt
-from garage_batches.formats.lerobot_folder import FileKey, Folder, require_fetched
+from garage_batches.formats.lerobot.folder import FileKey, Folder, require_fetched
 from garage_batches.formats.video import NO_FRAME, Video, VideoColumn
 
 Times = NDArray[np.float64]

@@ -14,7 +14,7 @@ from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.formats.arrow import from_arrow
 from garage_batches.formats.columns import is_numbers
 from garage_batches.formats.errors import check_interrupt
-from garage_batches.formats.lerobot_folder import TASK, FileKey, Folder, open_parquet
+from garage_batches.formats.lerobot.folder import TASK, FileKey, Folder, open_parquet
 
 _CACHE_BYTES = 128 << 20
 

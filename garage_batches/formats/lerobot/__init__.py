@@ -19,9 +19,9 @@ from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import Ending
 from garage_batches.core.table import is_encoded
 from garage_batches.formats.columns import NO_ROWS, flagged, is_numbers
-from garage_batches.formats.lerobot_cameras import Cameras
-from garage_batches.formats.lerobot_checks import stale_metadata, uneven_times
-from garage_batches.formats.lerobot_folder import (
+from garage_batches.formats.lerobot.cameras import Cameras
+from garage_batches.formats.lerobot.checks import stale_metadata, uneven_times
+from garage_batches.formats.lerobot.folder import (
     DONE,
     INFO,
     LAYOUT,
@@ -30,9 +30,9 @@ from garage_batches.formats.lerobot_folder import (
     TRUNCATED,
     Folder,
 )
-from garage_batches.formats.lerobot_own import open_own, own_metadata
-from garage_batches.formats.lerobot_rows import Episodes, read_episodes
-from garage_batches.formats.lerobot_writer import write_lerobot
+from garage_batches.formats.lerobot.own import open_own, own_metadata
+from garage_batches.formats.lerobot.rows import Episodes, read_episodes
+from garage_batches.formats.lerobot.writer import write_lerobot
 from garage_batches.formats.mapping import Columns, listing, map_columns
 from garage_batches.formats.parts import Part, make_part, odd_flags
 from garage_batches.formats.source import Format, Location, Options, Source
