@@ -43,7 +43,7 @@ SOURCES = [  # files, the functions in them to mutate, and the tests to run
     ),
     ("functional.py targets/*.py targets/backends/*.py", ".*", "tests/targets"),
 ]
-SPARED = "triton|_compiled|_in_registers"  # what needs a GPU or a compiler, or has run on import
+SPARED = "triton|compiled|_in_registers"  # what needs a GPU or a compiler, or has run on import
 HEAVY = "triton|torchrl|compile|machine|jax|long_float32"  # large imports, or long as plain Python
 PAIRS = (
     "Lt:LtE Gt:GtE Eq:NotEq Is:IsNot In:NotIn And:Or Add:Sub Mult:Div FloorDiv:Mod BitAnd:BitOr "

@@ -30,7 +30,7 @@ from garage_batches.core.step_type import MID
 from garage_batches.core.transfer import resolve_device
 from garage_batches.core.values import check_leaf
 from garage_batches.store.folder import pin_stored
-from garage_batches.store.manifest import read_manifest
+from garage_batches.store.manifest import BUFFER, read_any_manifest
 from garage_batches.store.parts import Part
 from garage_batches.store.shards import read_shards, write_shard
 from garage_batches.store.spec_json import MALFORMED, expect, spec_from_json, spec_to_json
@@ -40,7 +40,7 @@ from garage_batches.store.transaction import Transaction
 if TYPE_CHECKING:
     from garage_batches.collect.trajectory_buffer import TrajectoryBuffer
 
-KEY, VERSION = "trajectory_buffer", 1
+VERSION = 1
 
 _NO_SPACES = EnvSpec(spaces.Dict({}), spaces.Dict({}))
 _STEP_INFOS = ("env_infos", "agent_infos")
@@ -63,7 +63,7 @@ def save_buffer(buffer: "TrajectoryBuffer[Any, Any, Any]", path: PathLike) -> No
         "omitted": {name: sorted(x.keys) for name, x in steps.fields.omissions.items()},
     }
     with contextlib.closing(Transaction(path, _NO_SPACES, overwrite=True)) as transaction:
-        draft = transaction.start._replace(cls=TrajectoryBatch).describe({KEY: settings})
+        draft = transaction.start._replace(cls=TrajectoryBatch).describe({BUFFER: settings})
         for name, table in _tables(buffer):
             draft = draft.add([write_shard(draft.folder, [Part.of(_as_run(name, table))])])
         transaction.commit(draft)
@@ -114,8 +114,8 @@ def load_buffer(cls: Any, path: PathLike, device: Any) -> Any:
     folder = resolve(path)
     pin = pin_stored(folder)
     try:
-        manifest = read_manifest(folder)
-        if KEY not in manifest.metadata:
+        manifest = read_any_manifest(folder)
+        if not manifest.is_buffer:
             raise StorageError(
                 f"{folder} holds a data set, not a saved TrajectoryBuffer. Make a buffer, and pass "
                 "Dataset(path) to its extend()."
@@ -125,7 +125,7 @@ def load_buffer(cls: Any, path: PathLike, device: Any) -> Any:
         )
         tables = (table for shard in shards for table in shard.env_infos.items())
         with _as_damage(folder):
-            settings = json.loads(json.dumps(manifest.metadata[KEY]))  # in plain dicts and lists
+            settings = json.loads(json.dumps(manifest.metadata[BUFFER]))  # in plain dicts and lists
             if expect(settings["version"], int) > VERSION:
                 raise StorageError(f"{folder} was saved by a later release. Upgrade the package.")
             saved_on = settings["device"]

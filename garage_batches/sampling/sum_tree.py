@@ -119,7 +119,7 @@ IN_NUMPY = _sum_arrays, _descend_arrays
 def kernels() -> tuple[Callable[..., Any], Callable[..., Any]]:
     """What sums nodes, and what descends a level: compiled, if numba is installed."""
     try:
-        from garage_batches.targets.backends.numba import _compiled
+        from garage_batches.targets.backends.numba import compiled
     except ImportError:
         return IN_NUMPY
-    return _compiled(_sum_loop), _compiled(_descend_loop)
+    return compiled(_sum_loop), compiled(_descend_loop)

@@ -23,6 +23,7 @@ from garage_batches.store.spec_json import MALFORMED, expect, spec_from_json, sp
 from garage_batches.store.system import failing_as, names_in, open_file, size_of
 
 MANIFEST = "manifest.json"
+BUFFER = "trajectory_buffer"
 VERSION = 2
 MAX_BYTES = 1 << 27
 TYPES = {cls.__name__: cls for cls in (EpisodeBatch, TrajectoryBatch, TimeStepBatch, SegmentBatch)}
@@ -44,6 +45,11 @@ class Manifest(NamedTuple):
     def version(self) -> int:
         """The version that it is written as, which is 1 unless a shard needs more."""
         return max(shard.version for shard in self.shards)
+
+    @property
+    def is_buffer(self) -> bool:
+        """Whether its shards are the tables of a saved `TrajectoryBuffer`, and not runs."""
+        return BUFFER in self.metadata and not self.env_spec._observation_leaves
 
     def sizes_on_disk(self) -> dict[str, int]:
         """The bytes in the files of each array, by its place: `observations['image']`."""
@@ -106,6 +112,16 @@ def is_stored(path: Path | str) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and check the manifest of a folder that is wanted for its batch."""
+    if (manifest := read_any_manifest(folder)).is_buffer:
+        raise StorageError(
+            f"{folder} holds a saved TrajectoryBuffer. Open it with TrajectoryBuffer.load(), "
+            "whose to_trajectories() gives its runs."
+        )
+    return manifest
+
+
+def read_any_manifest(folder: Path) -> Manifest:
     """Read and check a folder's manifest. Nothing else is opened."""
     path = folder / MANIFEST
     with failing_as("read", path), open_file(path) as file:

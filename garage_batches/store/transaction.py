@@ -19,7 +19,7 @@ from garage_batches.store.manifest import (
     NewerVersionError,
     file_sets,
     is_stored,
-    read_manifest,
+    read_any_manifest,
     require_runs,
 )
 from garage_batches.store.metadata import NO_METADATA, Metadata, check_metadata
@@ -118,7 +118,7 @@ class Transaction:
             system.touch(self.folder / _NEXT)
         else:
             try:
-                old = read_manifest(self.folder)
+                old = read_any_manifest(self.folder)
             except StorageError as error:
                 if isinstance(error, NewerVersionError) or not (
                     overwrite and is_stored(self.folder)
@@ -197,7 +197,7 @@ class Transaction:
         with contextlib.suppress(OSError, StorageError):
             names = set(system.names_in(self.folder))
             if MANIFEST in names:
-                names -= {shard.name for shard in read_manifest(self.folder).shards}
+                names -= {shard.name for shard in read_any_manifest(self.folder).shards}
             if unlisted := list(filter(SHARD_NAME.fullmatch, names)):
                 system.sync(self.folder)  # the manifest that listed them must not come back
                 system.require_unpinned(self.folder)  # later readers get the present manifest

@@ -55,7 +55,8 @@ def save(
         return _save_dataset(batch, path, compression, metadata)
     cls = next((cls for cls in TYPES.values() if isinstance(batch, cls)), None)
     if cls is None:
-        raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.")
+        hint = " Pass its to_trajectories()." * hasattr(batch, "to_trajectories")
+        raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.{hint}")
     # Whatever can be refused is, before anything is touched.
     codecs, metadata = codecs_for(compression, batch.env_spec), check_metadata(metadata)
     part = Part.of(on_host(batch))

@@ -145,3 +145,14 @@ def test_a_data_set_is_not_a_buffer(tmp_path):
     gb.save(two_episodes(), tmp_path)
     with pytest.raises(gb.StorageError, match="holds a data set"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("open", [gb.load, gb.Dataset, gb.read])
+def test_it_is_not_taken_for_a_data_set(open, tmp_path):
+    (buffer := counting(steps=3)).save(tmp_path / "buffer")
+    with pytest.raises(gb.StorageError, match=r"TrajectoryBuffer\.load"):
+        open(tmp_path / "buffer")
+    with pytest.raises(TypeError, match="Pass its to_trajectories"):
+        gb.save(buffer, tmp_path / "runs")
+    gb.save(buffer.to_trajectories(), tmp_path / "runs", metadata={"trajectory_buffer": "mine"})
+    assert open(tmp_path / "runs").num_steps == buffer.num_steps

@@ -23,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 TILE = 1 << 14
 
 
-def _compiled(fn: F) -> F:
+def compiled(fn: F) -> F:
     # Of fastmath, only fused multiply-add: the rest would assume that there is no NaN.
     njit, options = require("numba", "fast").njit, {"nogil": True, "fastmath": {"contract"}}
     kernel: F
@@ -77,7 +77,7 @@ def _read_only(x: Array | None) -> Array:
     return flat
 
 
-@_compiled
+@compiled
 def _solve(
     out: Array,
     rewards: Array,
@@ -140,7 +140,7 @@ def _solve(
         first, end, ahead = (first - 1) // len(x) * len(x), first, inner
 
 
-@_compiled
+@compiled
 def _sum_in_blocks(
     out: Array,
     first: int,
@@ -169,7 +169,7 @@ def _sum_in_blocks(
     return carry
 
 
-@_compiled
+@compiled
 def _sum_across(
     out: Array,
     first: int,
@@ -191,7 +191,7 @@ def _sum_across(
             out[i] = carries[j] = _select(stop[k] | (c == 0), x[k], x[k] + c * carries[j])
 
 
-@_compiled
+@compiled
 def _select(condition: Any, yes: Any, no: Any) -> Any:
     """Both operands are read before the choice, so the compiler can blend without a branch."""
     return yes if condition else no
