@@ -24,6 +24,7 @@ TILE = 1 << 14
 
 
 def compiled(fn: F) -> F:
+    """`fn` as numba compiles it, with its machine code cached on disk where that can be."""
     # Of fastmath, only fused multiply-add: the rest would assume that there is no NaN.
     njit, options = require("numba", "fast").njit, {"nogil": True, "fastmath": {"contract"}}
     kernel: F
