@@ -112,9 +112,10 @@ def _write(export: Export) -> None:
             )
     count = 0
     with hdf5.create(export.path) as file:
-        file[f"{OWN}/env_spec"] = json.dumps(spec_to_json(export.env_spec))
+        # Text of a fixed length, since damage to that of a variable one can make HDF5 hang.
+        file[f"{OWN}/env_spec"] = np.bytes_(json.dumps(spec_to_json(export.env_spec)))
         if export.metadata:
-            file[f"{OWN}/metadata"] = json.dumps(export.metadata)
+            file[f"{OWN}/metadata"] = np.bytes_(json.dumps(export.metadata))
         for batch in warning_of_stand_ins(export.batches, "D4RL's layout"):
             index = batch._table.index
             for flat in flat_rows(batch):
