@@ -140,13 +140,15 @@ class _Runs:
         return cuts
 
     def _doubtful(self, observations: Nest) -> NDArray[np.bool_]:
-        """The rows at which only images could show a break: steps skip, or nothing else moves."""
+        """The rows at which only images could show a break: steps skip, or no float moves."""
         doubtful = np.zeros(self.rows, bool)
         if any(is_image(x) for _, x in leaves(observations)):
             if "step" in self.steps:
                 doubtful[self._skips()] = True
             else:
-                moves = self._changes(observations, observations, doubtful)
+                # Integers may join up by chance across a break, even as they move.
+                floats = tuple(x for _, x in leaves(observations) if x.dtype.kind == "f")
+                moves = self._changes(floats, floats, doubtful)
                 doubtful = ~np.isin(np.arange(self.rows), moves)
         return doubtful
 

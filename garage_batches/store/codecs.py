@@ -7,7 +7,7 @@ record is an error even where nobody checks the file that it is in.
 import functools
 import threading
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias, Union
 
 import numpy as np
@@ -24,6 +24,8 @@ Compression: TypeAlias = Union[Literal["zstd", "jpeg"], Mapping[Any, "Compressio
 
 # The checksum of any bytes together with their own.
 _SOUND = 0x2144DF1C
+
+_SMALL_FRAME_BYTES = 1 << 16
 
 JPEG_QUALITY = 95
 _LONGEST_JPEG_SIDE = 65_500
@@ -69,7 +71,7 @@ class Codec:
         records: Sequence[bytes | memoryview],
         numbers: Iterable[int],
         x: NDArray[Any],
-        slots: Iterable[int],
+        slots: Collection[int],
     ) -> None:
         """Decode records into `x[slots]`. `x` is contiguous, and nothing larger than a row is made.
 
@@ -77,6 +79,8 @@ class Codec:
             RecordError: A record is damaged, or does not hold a row of `x`.
         """
         checksums = list(map(zlib.crc32, records, numbers))
+        if checksums.count(_SOUND) == len(records) and self._decode_all(records, x, slots):
+            return
         decode, each = self._decode, zip(records, checksums, slots, strict=True)
         for index, (record, checksum, slot) in enumerate(each):
             if checksum != _SOUND or len(record) < 5:
@@ -96,6 +100,12 @@ class Codec:
     def _decode(self, data: bytes | memoryview, out: NDArray[Any]) -> str | None:
         """Fill `out`, or say what is wrong with the data."""
         raise NotImplementedError
+
+    def _decode_all(
+        self, records: Sequence[bytes | memoryview], x: NDArray[Any], slots: Collection[int]
+    ) -> bool:
+        """Whether a quicker way decoded them all. If not, they are taken one at a time."""
+        return False
 
 
 class _ZstdContexts(threading.local):
@@ -133,6 +143,22 @@ class _Zstd(Codec):
         if size != out.nbytes:
             return f"would decode to {size:,} bytes, but a frame has {out.nbytes:,}"
         return None
+
+    def _decode_all(
+        self, records: Sequence[bytes | memoryview], x: NDArray[Any], slots: Collection[int]
+    ) -> bool:
+        """Small frames go through one reader, since making one costs as much as decoding."""
+        if not 0 < (size := x[:1].nbytes) <= _SMALL_FRAME_BYTES:
+            return False
+        data, rows = [record[:-4] for record in records], x.reshape(len(x), -1)
+        try:
+            if set(map(_zstandard().frame_content_size, data)) != {size}:
+                return False
+            reader = _zstd_contexts().reader(b"".join(data), read_across_frames=True)
+            sizes = set(map(reader.readinto, map(rows.__getitem__, slots)))
+            return sizes == {size} and not reader.read(1)
+        except _zstandard().ZstdError:
+            return False
 
 
 class _Jpeg(Codec):

@@ -234,3 +234,16 @@ def test_cells_that_are_dicts_give_a_dict_space():
     assert (batch.observations["x"][3].tolist(), batch.observations["y"][3]) == ([3, -3], 1.5)
     with pytest.raises(gb.StorageError, match="differ in shape"):
         gb.read(STEPS | {"states": [[1], [1, 2], [1], [1], [1]]}, columns={"episode": None})
+
+
+def test_a_break_that_only_the_image_shows_is_cut_beside_a_moving_integer():
+    images = np.uint8([0, 1, 2, 7, 8])[:, None, None] + np.zeros((8, 8), np.uint8)
+    steps = {
+        "observations": {"heading": np.array([0, 1, 2]), "image": images[[0, 1, 3]]},
+        "next_observations": {"heading": np.array([1, 2, 3]), "image": images[[1, 2, 4]]},
+        "actions": np.zeros(3, int),
+        "rewards": np.ones(3),
+        "terminated": [False, False, True],
+    }
+    with pytest.warns(gb.DataWarning, match="The run is cut there"):
+        assert gb.read(steps).lengths.tolist() == [2, 1]
