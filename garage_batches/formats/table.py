@@ -195,16 +195,16 @@ def _returns(ids: Nest, lasts: Rows) -> Rows:
 
 
 def _breaks(following: Nest, seen: Nest, rows: int) -> Rows:
-    """The rows whose next observation is not the next row's. Images count only on their own."""
+    """The rows whose next observation is not the next row's. Floats spare reading images."""
     shapes = [map_leaves(lambda x: x.shape, nest) for nest in (following, seen)]
     if shapes[0] != shapes[1] or any(x.shape[:1] != (rows,) for _, x in leaves(seen)):
         raise StorageError(
             f"With {rows:,} rows, next_observations of {shapes[0]} and observations of {shapes[1]} "
             "cannot tell where episodes end."
         )
-    only_images = all(is_image(x) for _, x in leaves(seen))
+    no_floats = all(is_image(x) or x.dtype.kind != "f" for _, x in leaves(seen))
     following = in_order_of(seen, following)
-    return changes(following, seen, np.ones(rows, bool), np.full(rows, only_images))
+    return changes(following, seen, np.ones(rows, bool), np.full(rows, no_floats))
 
 
-FORMAT = Format("table", Location.is_table, _open, options=("columns",))
+FORMAT = Format("table", Location.is_table, _open, options=("columns",), compares_images=True)

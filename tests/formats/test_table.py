@@ -247,3 +247,5 @@ def test_a_break_that_only_the_image_shows_is_cut_beside_a_moving_integer():
     }
     with pytest.warns(gb.DataWarning, match="The run is cut there"):
         assert gb.read(steps).lengths.tolist() == [2, 1]
+    del steps["terminated"]
+    assert gb.read(steps, unknown_ending="cut").lengths.tolist() == [2, 1]
