@@ -85,10 +85,10 @@ def _absolute(path: Any) -> Any:
     return Path(path).expanduser().absolute() if is_path else path
 
 
-def _files(path: Path | None) -> dict[str, tuple[int, int]]:
-    """The size and time of change of a file, or of each in a folder."""
+def _files(path: Path | None) -> list[tuple[str, int, int]]:
+    """The name, size and time of change of a file, or of each in a folder."""
     found = files_in(path) if path else {}
-    return {name: (status.st_size, status.st_mtime_ns) for name, status in found.items()}
+    return sorted((name, status.st_size, status.st_mtime_ns) for name, status in found.items())
 
 
 def _joined(tables: list[Table], reader: Reader) -> Table:
