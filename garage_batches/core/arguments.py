@@ -7,6 +7,7 @@ import numpy as np
 
 _REMEDIES = {
     "Dataset": "dataset[:] reads it into a batch",
+    "TrajectoryBuffer": "its to_trajectories() gives a batch",
     "WindowBatch": "pass the runs that its windows came from",
 }
 

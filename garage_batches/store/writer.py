@@ -55,8 +55,7 @@ def save(
         return _save_dataset(batch, path, compression, metadata)
     cls = next((cls for cls in TYPES.values() if isinstance(batch, cls)), None)
     if cls is None:
-        hint = " Pass its to_trajectories()." * hasattr(batch, "to_trajectories")
-        raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.{hint}")
+        raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.")
     # Whatever can be refused is, before anything is touched.
     codecs, metadata = codecs_for(compression, batch.env_spec), check_metadata(metadata)
     part = Part.of(on_host(batch))

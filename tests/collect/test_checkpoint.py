@@ -115,7 +115,7 @@ def test_settings_that_do_not_fit_are_refused(change, message, tmp_path):
     counting(steps=3).save(tmp_path)
     manifest = json.loads((tmp_path / "manifest.json").read_bytes())
     del manifest["crc32"]
-    manifest["metadata"][checkpoint.KEY] |= change
+    manifest["metadata"]["trajectory_buffer"] |= change
     (tmp_path / "manifest.json").write_bytes(seal(json.dumps(manifest).encode()[:-1]))
     with pytest.raises(gb.StorageError, match=message):
         load(tmp_path)
@@ -152,7 +152,7 @@ def test_it_is_not_taken_for_a_data_set(open, tmp_path):
     (buffer := counting(steps=3)).save(tmp_path / "buffer")
     with pytest.raises(gb.StorageError, match=r"TrajectoryBuffer\.load"):
         open(tmp_path / "buffer")
-    with pytest.raises(TypeError, match="Pass its to_trajectories"):
+    with pytest.raises(TypeError, match="its to_trajectories"):
         gb.save(buffer, tmp_path / "runs")
     gb.save(buffer.to_trajectories(), tmp_path / "runs", metadata={"trajectory_buffer": "mine"})
     assert open(tmp_path / "runs").num_steps == buffer.num_steps

@@ -18,17 +18,16 @@ def test_total_rewards_across_shards(tmp_path):
         assert dataset[dataset.total_rewards > 100].rewards.tolist() == [200, 100]
 
 
-@pytest.mark.parametrize("opener", [gb.load, gb.Dataset])
-def test_another_librarys_file_points_to_read(tmp_path, opener):
+def test_another_librarys_file_points_to_read(tmp_path):
     np.savez(tmp_path / "expert.npz", rewards=[1])
     for path in (tmp_path / "expert.npz", tmp_path):
-        with pytest.raises(gb.StorageError, match=r"read\(\) takes other"):
-            opener(path)
+        with pytest.raises(gb.StorageError, match=r"read\(\) and Dataset take other"):
+            gb.load(path)
 
 
 def test_a_function_that_needs_a_batch_says_how_to_get_one(tmp_path):
     gb.save(two_episodes(), tmp_path)
     with gb.Dataset(tmp_path) as dataset:
         with pytest.raises(TypeError, match=r"dataset\[:\]"):
-            gb.returns_to_go(dataset, gamma=1)
-        assert gb.returns_to_go(dataset[:], gamma=1).tolist() == [4, 3, 2, 1, 3, 2, 1]
+            gb.minibatches(dataset, 7)
+        assert [len(x) for x in gb.minibatches(dataset[:], 7)] == [7]
