@@ -14,8 +14,6 @@ The first file has 0.3 GB. `--gigabytes 10` is the full size, and needs 25 GB of
 """
 
 import argparse
-import concurrent.futures
-import os
 import shutil
 import subprocess
 import sys
@@ -29,6 +27,12 @@ from benchmarks.harness import Row, report
 
 _ROW_BYTES = 4 * (17 + 17 + 6 + 1) + 2
 _BLOCK = 100_000
+# A child's peak counts from its parent's size, so a small process stands in between.
+_MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 _CHAIN = ("parquet", "parquet", "minari", "parquet", "dataset", "parquet", "d4rl")
 _SAMPLE = """
 import sys
@@ -65,13 +69,11 @@ def write_source(path, gigabytes):
 
 def peak(rows, *arguments, program=("-m", "garage_batches")):
     """The peak memory of a command, which must succeed and account for every row."""
-    command = [sys.executable, *program, *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        said = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status or f" {rows:,} steps" not in said:
-        raise RuntimeError(f"{command} ended with status {status} and said: {said}")
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    command = [sys.executable, "-c", _MEASURE, sys.executable, *program, *arguments]
+    said = subprocess.check_output(command, text=True)
+    if f" {rows:,} steps" not in said:
+        raise RuntimeError(f"{command} said: {said}")
+    return int(said.split()[-1]) * (1 if sys.platform == "darwin" else 1024)
 
 
 def write_long_episodes(path, steps):
@@ -91,9 +93,7 @@ def long_episode_peaks(steps):
     peaks = {}
     with tempfile.TemporaryDirectory() as folder:
         source, name = Path(folder, "source"), "d4rl"
-        # In a process of its own, since a child's peak counts from its parent's size.
-        with concurrent.futures.ProcessPoolExecutor(1) as pool:
-            size = pool.submit(write_long_episodes, source, steps).result()
+        size = write_long_episodes(source, steps)
         for index, format in enumerate(_CHAIN):
             out = Path(folder, str(index))
             peaks[f"{name} to {format}"] = peak(3 * steps, "convert", source, out, "--to", format)
@@ -115,14 +115,13 @@ def in_place():
     for steps in (2, 8_000):
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "source")
-            with concurrent.futures.ProcessPoolExecutor(1) as pool:
-                pool.submit(write_long_episodes, source, steps).result()
+            write_long_episodes(source, steps)
             peaks.append(peak(3 * steps, source, program=("-c", _SAMPLE)))
             size = source.stat().st_size
     return Row("Memory: sample images in place", peaks[1] - peaks[0], "the file", size, 0.1, "B")
 
 
-def run(gigabytes=0.3):
+def through_every_format(gigabytes):
     with tempfile.TemporaryDirectory() as folder:
         source, name = Path(folder, "source"), "d4rl"
         rows = write_source(source, gigabytes)
@@ -136,11 +135,16 @@ def run(gigabytes=0.3):
                 yield Row(f"Peak memory: {work}", peak(rows, *arguments), "the limit", 1e9, 1, "B")
             shutil.rmtree(source) if source.is_dir() else source.unlink()
             source, name = out, format
+
+
+def run():
+    yield from through_every_format(0.3)
     yield from long_episodes()
     yield in_place()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--gigabytes", type=float, default=0.3)
-    report(run(parser.parse_args().gigabytes))
+    parser.add_argument("--gigabytes", type=float, help="measure only the chain, at this size")
+    gigabytes = parser.parse_args().gigabytes
+    report(through_every_format(gigabytes) if gigabytes else run())

@@ -35,6 +35,8 @@ def map_leaves(fn: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     if isinstance(nest, dict):
         if not nest:
             return EMPTY
+        if not others:  # apart for speed, as samplers come here at every draw
+            return FrozenDict({key: map_leaves(fn, sub) for key, sub in nest.items()})
         return FrozenDict(
             {key: map_leaves(fn, sub, *[o[key] for o in others]) for key, sub in nest.items()}
         )

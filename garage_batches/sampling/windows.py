@@ -139,15 +139,24 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
                 windows.append((table.index.clip(runs, positions), paths))
             else:
                 windows.append((Window(runs, positions, np.zeros(positions.shape, bool)), paths))
-        if table.has_frames:
-            table = table.decoded(_observation_reads(table, windows))
+        if table.has_frames and len(reads := _observation_reads(table, windows)) > 1:
+            table = table.decoded(reads)
         values: dict[KeyPath, Nest] = {}
         masks: dict[KeyPath, Array] = {}
         for window, paths in windows:
             self._gather_window(table, window, paths, values, masks)
-        named = map_with_paths(lambda path, _: values[path], self._offsets)
-        valids = map_with_paths(lambda path, _: masks[path], self._offsets)
-        return {**dict.fromkeys(_FIELDS), **named, "valids": valids}
+        return {**dict.fromkeys(_FIELDS), **self._nested(values), "valids": self._nested(masks)}
+
+    def _nested(self, found: dict[KeyPath, Nest]) -> Fields:
+        """What was gathered at each path, in a nest like that of the offsets."""
+
+        def by_key(name: str, offsets: Nest) -> Nest:
+            return map_with_paths(lambda path, _: found[name, *path], offsets)
+
+        return {
+            name: found[(name,)] if type(offsets) is np.ndarray else by_key(name, offsets)
+            for name, offsets in self._offsets.items()
+        }
 
     def _gather_window(
         self,

@@ -82,8 +82,8 @@ def test_a_strip_decodes_only_its_own_frames(run, monkeypatch):
     from garage_batches.store.codecs import ZSTD
 
     save(plain([RED] * 90, 16, 16), lengths=[30, 60], options={"compression": "zstd"})
-    decode, calls = ZSTD._decode, []
-    monkeypatch.setattr(type(ZSTD), "_decode", lambda _, *x: calls.append(1) or decode(*x))
+    decode, calls = ZSTD.decode_into, []
+    monkeypatch.setattr(type(ZSTD), "decode_into", lambda _, *x: calls.extend(x[0]) or decode(*x))
     assert (run("info set")[0], len(calls)) == (0, 0)
     assert (run("show set --episode 1 --out a.png")[0], len(calls)) == (0, 8)
 
