@@ -141,7 +141,7 @@ def take(x: Array, rows: Array) -> Array:
         # take() is the faster, but first copies the whole of an array that is not contiguous.
         return x.take(rows, 0) if x.flags.c_contiguous and x.flags.aligned else x[rows]
     if not is_tensor(x):
-        return x.take(rows if type(rows) is slice else to_host(rows))
+        return x.take(rows if type(rows) in (np.ndarray, slice) else to_host(rows))
     if type(rows) is slice:
         return x[rows]
     signed = _signed(x)
@@ -155,6 +155,8 @@ def take_rows(nest: Nest, rows: Array) -> Nest:
         return take(nest, rows)
     if nest is EMPTY or nest is None:
         return nest
+    if not isinstance(nest, (dict, tuple)):
+        return take(nest, rows)
     moved = rows
 
     def take_leaf(x: Array) -> Array:

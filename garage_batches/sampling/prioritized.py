@@ -88,7 +88,7 @@ class Prioritized(Sampler[B]):
             if len(names) and names.max() >= self._seen:
                 raise ValueError(f"ids has {names.max()}, which this sampler has never drawn.")
             held = self._index.holds(names) if self._index else names >= 0
-            if not held.all():
+            if np.count_nonzero(held) < len(held):
                 names, values = names[held], values[held]
             self._tree.set(names % len(self._tree.leaves), values**self._alpha)
             self._greatest = float(values.max(initial=self._greatest))
@@ -126,7 +126,9 @@ class Prioritized(Sampler[B]):
                 fields, found = sampler._placed_fields(leaves)
             else:
                 anchors, fit, _ = live.candidates(index, sampler._margins, leaves)
-                while not fit.all():  # the steps or frames before them have been overwritten
+                while (
+                    np.count_nonzero(fit) < count
+                ):  # the steps or frames before them have been overwritten
                     self._tree.set(leaves[~fit], 0.0)
                     leaves[~fit] = self._leaves(rng, count - int(fit.sum()))
                     anchors, fit, _ = live.candidates(index, sampler._margins, leaves)
@@ -196,8 +198,8 @@ def _checked(ids: ArrayLike, priorities: ArrayLike) -> tuple[Rows, Floats]:
         )
     if values.shape not in (names.shape, (len(names), 1)):
         raise ValueError(f"priorities has shape {values.shape}, but there are {len(names)} ids.")
-    values = values.ravel().astype(np.float64)
-    if not (fit := (values >= 0) & (values <= MAX_PRIORITY)).all():
+    values = values.ravel().astype(np.float64, copy=False)
+    if np.count_nonzero(fit := (values >= 0) & (values <= MAX_PRIORITY)) < len(values):
         row = int(fit.argmin())
         raise ValueError(
             f"priorities has {values[row]} at row {row}, but must be from 0 to {MAX_PRIORITY:g}. "
