@@ -65,7 +65,8 @@ def episodes(frames, states, actions, ends):
 def filmed(video):
     with av.open(video) as container:
         stream = container.streams.video[0]
-        frames = np.empty((stream.frames, stream.height, stream.width, 3), np.uint8)
+        context = stream.codec_context
+        frames = np.empty((stream.frames, context.height, context.width, 3), np.uint8)
         for row, frame in enumerate(container.decode(stream)):
             frames[row] = frame.to_ndarray(format="rgb24")
     joints = np.zeros((len(frames), 7), np.float32)

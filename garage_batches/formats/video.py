@@ -62,7 +62,8 @@ class Video:
             for decoding in (False, True):  # MPEG-4 Part 2 has its size only in its frames
                 with self.open(decoding=decoding) as container:
                     stream = container.streams.video[0]
-                    self.size: tuple[int, int] = stream.height, stream.width
+                    context = stream.codec_context
+                    self.size: tuple[int, int] = context.height, context.width
                     self.count, self.rate = int(stream.frames), float(stream.average_rate or 0)
                 if all(self.size):
                     return
@@ -73,9 +74,10 @@ class Video:
         if _identity(self.path) != self._identity:
             raise StorageError("It has changed since the data set was opened.")
         options = _PLAIN_FILES if decoding else _PLAIN_FILES | {"codec_whitelist": "none"}
-        container = require("av", "video").open(
-            f"file:{self.path}", container_options=options, metadata_errors="ignore"
-        )
+        # Before version 19, a tag that is not UTF-8 would be an error.
+        tags = {"metadata_errors": "ignore"} if _av_version() < 19 else {}
+        av = require("av", "video")
+        container = av.open(f"file:{self.path}", container_options=options, **tags)
         if not container.streams.video or container.streams.video[0].codec_context is None:
             container.close()
             raise StorageError("It has no video that PyAV can decode.")
@@ -90,6 +92,10 @@ class Video:
                 stream = container.streams.video[0]
                 self._timeline = _steady_timeline(stream) or _scanned_timeline(container, stream)
         return self._timeline
+
+
+def _av_version() -> int:
+    return int(require("av", "video").__version__.partition(".")[0])
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -183,7 +189,7 @@ class _Decoder:
         self._stream.codec_context.thread_count = 1
         # A decoder would otherwise patch a damaged frame with parts of its neighbours.
         self._stream.codec_context.options = {"err_detect": "explode"}
-        one_thread = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
+        one_thread = {"threads": 1} if _av_version() >= 17 else {}
         reformat = av.video.reformatter.VideoReformatter().reformat
         self._to_rgb = functools.partial(reformat, format="rgb24", **one_thread)
         self._decoded: Any = self._container.decode(self._stream)
@@ -299,8 +305,8 @@ class Encoder:
         with self._failing():
             self._container = self._av.open(f"file:{path}", "w", format="mp4")
             self._stream = self._container.add_stream("libx264", rate, options)
-        self._stream.height, self._stream.width = size
-        self._stream.pix_fmt = self._format
+        context = self._stream.codec_context
+        (context.height, context.width), context.pix_fmt = size, self._format
         self._reformatter = self._av.video.reformatter.VideoReformatter()
 
     def add(self, frames: NDArray[np.uint8]) -> None:

@@ -45,7 +45,7 @@ def save_video(path, numbers, *, rate=FPS, times=None, size=SIZE, codec="libx264
     muxing = {"movflags": options.pop("movflags")} if "movflags" in options else {}
     with av.open(str(path), "w", options=muxing) as container:
         stream = container.add_stream(codec, Fraction(rate), {"g": "8", "threads": "1"} | options)
-        stream.height, stream.width = size
+        stream.codec_context.height, stream.codec_context.width = size
         for i, pixels in enumerate(frames_of(numbers, size)):
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
             frame.pts = i if times is None else times[i]

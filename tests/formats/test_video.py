@@ -196,3 +196,13 @@ def test_the_encoder_shows_every_frame_at_its_time(tmp_path, size, count, rate):
         shown = list(container.decode(video=0))
     assert [frame.pts * frame.time_base * rate for frame in shown] == list(range(count))
     assert [numbers_in(frame.to_ndarray(format="rgb24")) for frame in shown] == list(range(count))
+
+
+def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
+    encoder = video.Encoder(path := tmp_path / "a.mp4", (16, 32), Fraction(10))
+    encoder.add(np.zeros((3, 16, 32, 3), np.uint8))
+    encoder.close()
+    data = path.read_bytes()
+    assert b"VideoHandler" in data
+    path.write_bytes(data.replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert video.Video(path).size == (16, 32)
