@@ -77,7 +77,7 @@ def against_pyav(folder, size=8):
             lambda: [bare_pair(videos[i % 2], rng) for i in range(size)],
             round_seconds=0.3,
         )
-    return Row("A sample at 640 x 480", times[0] / size, "bare PyAV", times[1] / size, 1.3)
+    return Row("A LeRobot sample at 640 x 480", times[0] / size, "bare PyAV", times[1] / size, 1.3)
 
 
 def opening(folder, episodes=1000):
@@ -110,9 +110,9 @@ def run():
                 shutil.copytree(video, Path(scratch, "plain"), copy_function=shutil.copyfile)
             )
             edit_info(plain, lambda info: info["features"].pop("observation.image"))
-            yield against_lerobot("A sample with no camera", plain, 1 / 100)
-            yield against_lerobot("A sample with a 96 x 96 video", video, 1 / 8)
-            yield against_lerobot("A sample with 96 x 96 embedded images", images, None)
+            yield against_lerobot("A LeRobot sample with no camera", plain, 1 / 100)
+            yield against_lerobot("A LeRobot sample with a 96 x 96 video", video, 1 / 8)
+            yield against_lerobot("A LeRobot sample with 96 x 96 embedded images", images, None)
         if real:
             yield against_pyav(Path(real, "lerobot/v21-cr5-part"))
         yield opening(Path(scratch, "many"))

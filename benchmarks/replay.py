@@ -214,9 +214,16 @@ def atari(steps):
         times.append(best_times(lambda sampler=sampler: sampler.sample(32), decode))
     raw, frame = bytes_per_step(runs, 10 * steps, None)[0], runs.observations[0].nbytes
     yield Row("Memory for an Atari step, stacks of 4", raw, "a frame", frame, 1.1, "B")
-    yield Row("The same with zstd, mean of four games", np.mean(sizes), "a frame", frame, 0.11, "B")
+    yield Row(
+        "Memory for an Atari step with zstd, mean of four games",
+        np.mean(sizes),
+        "a frame",
+        frame,
+        0.11,
+        "B",
+    )
     ours, peer = np.mean(times, 0)
-    yield Row("32 such transitions, with zstd", ours, "bare decoding", peer, 1.5)
+    yield Row("32 Atari transitions, stacks of 4, with zstd", ours, "bare decoding", peer, 1.5)
 
 
 def run(atari_steps=2000):
