@@ -12,7 +12,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 TABLE = re.compile(r"^(\| Benchmark .*\n\|-.*\n)((?:\|.*\n)*)", re.MULTILINE)
-USUAL = ["batches", "targets", "launches", "collecting", "sampling", "feeding", "replay"]
+USUAL = ["batches", "targets", "collecting", "sampling", "feeding", "replay"]
 USUAL += ["storage", "images", "converting", "ray_data"]
 BY_NAME = {
     "lerobot": "lerobot",
