@@ -152,6 +152,11 @@ class Autoreset:
         taken: Mask = mask & ~self.pending
         return taken
 
+    def follow(self, other: "Autoreset") -> None:
+        """Before a reset, learn from the last to use the environments which will reset twice."""
+        if not self._reset_clears_pending and other.num_envs == self.num_envs:
+            self.pending = self.or_nobody(other.pending)
+
     def or_nobody(self, mask: Mask) -> Mask:
         """A mask as `pending` must have it."""
         return mask if np.count_nonzero(mask) else self._nobody

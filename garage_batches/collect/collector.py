@@ -14,7 +14,9 @@ from garage_batches.batches.segments import SegmentBatch
 from garage_batches.collect.autoreset import Autoreset, Mask
 from garage_batches.collect.policy import Policy, reset_of, split_step
 from garage_batches.collect.run_buffer import RunBuffer
+from garage_batches.collect.seeds import Seeds, reset_seed
 from garage_batches.collect.step_buffer import StepBuffer
+from garage_batches.collect.turns import Turns
 from garage_batches.core.arguments import positive
 from garage_batches.core.arrays import is_tensor
 from garage_batches.core.env_spec import (
@@ -29,7 +31,7 @@ from garage_batches.core.env_spec import (
 )
 from garage_batches.core.errors import BatchError, DataWarning, require, warn
 from garage_batches.core.nest import leaves
-from garage_batches.core.types import ActT, ObsT, Parametrized, Seed
+from garage_batches.core.types import ActT, ObsT, Parametrized
 
 B = TypeVar("B")
 
@@ -43,12 +45,13 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
     """Runs a policy in a gymnasium environment, single or vector, in any autoreset mode.
 
     Args:
-        env: The environment. Nothing else should step or reset it meanwhile.
+        env: The environment. Collectors may take turns on it. If anything else steps or resets it
+            between two segments, pass `reset=True`.
         policy: Takes what `env` returns as its observation, and gives an action or a `PolicyStep`.
             If it has a method `reset(mask)`, that is called with a bool per environment, true
             where the coming observation is the first of an episode.
-        seed: For the first reset. Member i of gymnasium's vector environments gets `seed + i`, so
-            nearby integers share episodes. From a `SeedSequence` or `Generator`, one is drawn.
+        seed: For the first reset: an integer, a `SeedSequence` or a `Generator`. Different seeds
+            give unrelated episodes. A list gives each member of a vector environment its own.
         env_spec: To use in place of `EnvSpec.from_env(env)`, such as one with strict bounds.
         reward_dtype: The float dtype of the stored rewards.
         progress: Show a progress bar for each batch. Needs the `progress` extra.
@@ -62,7 +65,7 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
         self: "Collector[NestedObsT, NestedActT]",
         env: Environment[NestedObsT, NestedActT],
         policy: Policy,
-        seed: Seed = None,
+        seed: Seeds = None,
         *,
         env_spec: None = None,
         reward_dtype: DTypeLike = ...,
@@ -73,7 +76,7 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
         self: "Collector[NestedObsT, NDArray[Any]]",
         env: Environment[NestedObsT, BareActT],
         policy: Policy,
-        seed: Seed = None,
+        seed: Seeds = None,
         *,
         env_spec: None = None,
         reward_dtype: DTypeLike = ...,
@@ -84,7 +87,7 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
         self: "Collector[NDArray[Any], NestedActT]",
         env: Environment[BareObsT, NestedActT],
         policy: Policy,
-        seed: Seed = None,
+        seed: Seeds = None,
         *,
         env_spec: None = None,
         reward_dtype: DTypeLike = ...,
@@ -95,7 +98,7 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
         self: "Collector[NDArray[Any], NDArray[Any]]",
         env: Environment[BareObsT, BareActT],
         policy: Policy,
-        seed: Seed = None,
+        seed: Seeds = None,
         *,
         env_spec: None = None,
         reward_dtype: DTypeLike = ...,
@@ -106,7 +109,7 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
         self: "Collector[SpecObsT, SpecActT]",
         env: Environment[Any, Any],
         policy: Policy,
-        seed: Seed = None,
+        seed: Seeds = None,
         *,
         env_spec: EnvSpec[SpecObsT, SpecActT] | None,
         reward_dtype: DTypeLike = ...,
@@ -116,7 +119,7 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
         self,
         env: Environment[Any, Any],
         policy: Policy,
-        seed: Seed = None,
+        seed: Seeds = None,
         *,
         env_spec: EnvSpec[Any, Any] | None = None,
         reward_dtype: DTypeLike = np.float32,
@@ -126,9 +129,9 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
         if not callable(policy):
             raise TypeError(f"policy must be callable, but is of type {type(policy).__name__}.")
         self.env_spec: EnvSpec[ObsT, ActT] = env_spec or EnvSpec.from_env(env)
-        self._env, self._policy = env, policy
+        self._env, self._policy, self._turns = env, policy, Turns(env, autoreset)
         self._reset_policy = reset_of(policy, autoreset.num_envs)
-        self._seed = _integer_seed(seed, autoreset.num_envs)
+        self._seed = reset_seed(seed, autoreset.num_envs)
         self._steps = StepBuffer(self.env_spec, autoreset, reward_dtype)
         self._tqdm = require("tqdm.auto", "progress").tqdm if progress else None
         self._in_segments = False
@@ -152,9 +155,11 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
     def segment(self, length: int, reset: bool = False) -> SegmentBatch[ObsT, ActT]:
         """Step every environment `length` times, going on from the last segment.
 
-        It resets first if `reset` is true, and after `episodes` or an exception.
+        It resets first if `reset` is true, and after `episodes`, an exception, or a reset of the
+        environment by another collector.
         """
-        length, reset = positive("length", length), reset or not self._in_segments
+        length = positive("length", length)
+        reset = reset or not self._in_segments or self._turns.was_taken
         self._interrupted, self._in_segments = None, False
         storage = self._steps.storage = self._steps.next_storage(length)
 
@@ -213,12 +218,14 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
             if bar is not None:
                 bar.update()
         self._in_segments = True
+        self._turns.keep()
         return steps.storage.to_segment()
 
     def _resets_by_hand(self) -> bool:
         return self._autoreset.single or self._autoreset.mode is AutoresetMode.DISABLED
 
     def _reset_all(self) -> tuple[Any, Any]:
+        self._turns.take()
         self._observations, infos = self._env.reset(seed=self._seed)
         self._seed = None
         self._wants_tensors = any(is_tensor(x) for _, x in leaves(self._observations))
@@ -269,10 +276,3 @@ class _Overruns:
         if steps and not self._warned:
             self._warned = True
             warn(found, DataWarning)
-
-
-def _integer_seed(seed: Seed, num_envs: int) -> int | None:
-    if isinstance(seed, (np.random.SeedSequence, np.random.Generator)):
-        # Many environments take only 32 bits, and each member adds its index.
-        return int(np.random.default_rng(seed).integers(2**32 - num_envs))
-    return int(seed) if isinstance(seed, np.integer) else seed

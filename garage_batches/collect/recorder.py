@@ -14,6 +14,7 @@ from garage_batches.collect.autoreset import Autoreset
 from garage_batches.collect.policy import PolicyStep, split_step
 from garage_batches.collect.run_buffer import RunBuffer
 from garage_batches.collect.step_buffer import StepBuffer
+from garage_batches.collect.turns import Turns
 from garage_batches.core.env_spec import (
     BareActT,
     BareObsT,
@@ -112,7 +113,7 @@ class Recorder(
         autoreset = Autoreset.of(env)
         self._steps = StepBuffer(env_spec or EnvSpec.from_env(env), autoreset, reward_dtype)
         self._runs = RunBuffer(self._steps)
-        self._missed_a_call = False
+        self._missed_a_call, self._turns = False, Turns(env, autoreset)
         wrapper: Any = gymnasium.Wrapper if autoreset.single else VectorWrapper
         written: Any = type(self)
         self.__class__ = _as_wrapper(written, wrapper)
@@ -138,7 +139,9 @@ class Recorder(
         if mask is not None:
             self._check_no_call_missed()
         self._missed_a_call = True
+        self._turns.take()
         observations, infos = self.env.reset(seed=seed, options=options)
+        self._turns.keep()
         self._runs.reset(observations, infos, mask)
         self._missed_a_call = False
         return observations, infos
@@ -150,6 +153,7 @@ class Recorder(
         self._steps.act(action)
         self._missed_a_call = True
         outcome: tuple[EnvObsT, Any, Any, Any, Infos] = self.env.step(action)
+        self._turns.keep()
         self._runs.observe(outcome, agent_infos)
         self._missed_a_call = False
         return outcome
@@ -159,6 +163,11 @@ class Recorder(
             raise RuntimeError(
                 "The last call failed and was not recorded, so the runs cannot go on. "
                 "Call reset(), with no mask. What was recorded before is kept."
+            )
+        if self._turns.was_taken and self._steps.started:
+            raise RuntimeError(
+                "Another Collector or Recorder has reset the environment, so the runs cannot go "
+                "on. Call reset(), with no mask. What was recorded before is kept."
             )
 
     def drain(self, cut: bool = False) -> TrajectoryBatch[ObsT, ActT]:

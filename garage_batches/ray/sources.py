@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import ray.data
+from gymnasium.vector import VectorEnv
 
 from garage_batches.collect.collector import Collector
 from garage_batches.core.arguments import positive
@@ -140,8 +141,9 @@ def _collect(
         offered = {"env": env, "seed": for_policy + task}
         policy = policy_fn(**{name: offered[name] for name in wants})
         _seed_globals(for_globals + task)  # again, as those two may have been first to import torch
-        env_seed = for_env + task * getattr(env, "num_envs", 1)
-        return [Collector(env, policy, env_seed).episodes(episodes)]
+        num_envs = env.num_envs if isinstance(env, VectorEnv) else 1
+        first = for_env + task * num_envs
+        return [Collector(env, policy, range(first, first + num_envs)).episodes(episodes)]
     finally:
         env.close()
 

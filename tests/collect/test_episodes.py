@@ -62,7 +62,7 @@ def test_a_single_environment_gives_what_a_plain_loop_gives(game):
 def test_vector_environments_give_what_single_ones_give(game, mode, asynchronous):
     make, action = GAMES[game]
     env = vector([make] * 2, mode, asynchronous)
-    batch = collect(env, 9, action, seed=5)
+    batch = collect(env, 9, action, seed=[5, 6])
     env.close()
     singles = [collect(make(), share, action, seed=5 + i) for i, share in enumerate([5, 4])]
     expected = gb.EpisodeBatch.concatenate(*singles, fill_missing=True)
@@ -202,15 +202,3 @@ def test_rows_of_any_shape_around_the_end_of_the_internal_storage(shape, length)
     env.observation_space = spaces.Box(0, 600, shape)
     env.observe = lambda: np.full(shape, env.count)
     assert seen(collect(env, 1)) == [[np.full(shape, t).tolist() for t in range(length + 1)]]
-
-
-def test_seed_sequences_give_collectors_unrelated_episodes():
-    def firsts(seed):
-        batch = collect(gym.make_vec("CartPole-v1", 4, "sync"), 4, seed=seed)
-        return {tuple(observations[0]) for observations in batch.observations_list}
-
-    one, other = np.random.SeedSequence(0).spawn(2)
-    assert len(firsts(0) & firsts(1)) == 3
-    assert len(firsts(one) | firsts(other)) == 8
-    assert firsts(one) == firsts(one)
-    assert firsts(np.random.SeedSequence(0)).isdisjoint(firsts(np.random.SeedSequence(1)))

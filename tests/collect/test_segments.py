@@ -83,7 +83,8 @@ def test_a_same_step_reset_needs_the_final_observation():
 def test_a_segment_equals_its_environments_replayed(name, action, mode):
     make = functools.partial(gym.make, name, max_episode_steps=10)
     env = vector([make] * 3, mode)
-    assert_equals_replay(gb.Collector(env, constant(env, action), seed=0).segment(30), make, action)
+    collector = gb.Collector(env, constant(env, action), seed=[0, 1, 2])
+    assert_equals_replay(collector.segment(30), make, action)
 
 
 @pytest.mark.parametrize(("name", "action"), GAMES)

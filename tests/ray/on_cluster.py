@@ -228,7 +228,8 @@ def test_collecting_equals_a_collector_with_the_documented_seeds():
         return (seen[:, 2] > 0).astype(np.int64)
 
     first = int(np.random.SeedSequence(3).generate_state(1)[0]) // 4
-    parts = [gb.Collector(pair(), lean, first + 2 * i).episodes(n) for i, n in enumerate([4, 4, 1])]
+    seeds = first + np.arange(6).reshape(3, 2)
+    parts = [gb.Collector(pair(), lean, seeds[i]).episodes(n) for i, n in enumerate([4, 4, 1])]
     ds = gbr.collect(pair, lambda: lean, 9, seed=3, episodes_per_task=4)
     assert gathered(ds) == gb.EpisodeBatch.concatenate(*parts)
 
