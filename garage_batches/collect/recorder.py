@@ -136,10 +136,11 @@ class Recorder(
     ) -> tuple[EnvObsT, Infos]:
         """Reset the environment. A run that had not ended is kept, as a cut one."""
         mask = self._steps.autoreset.mask_in(options)
-        if mask is not None:
+        if mask is None:
+            self._turns.take()
+        else:
             self._check_no_call_missed()
         self._missed_a_call = True
-        self._turns.take()
         observations, infos = self.env.reset(seed=seed, options=options)
         self._turns.keep()
         self._runs.reset(observations, infos, mask)

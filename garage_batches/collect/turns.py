@@ -34,7 +34,7 @@ class Turns:
         return self._seen != self._resets.count
 
     def take(self) -> None:
-        """Call before resetting the environment."""
+        """Call before a reset with no mask."""
         # Looked up again, as some environments are made anew when they are unpickled.
         resets = self._resets = vars(self._env).setdefault(_ATTRIBUTE, self._resets)
         if resets.latest is not None:
