@@ -16,7 +16,13 @@ from garage_batches.collect.policy import PolicyStep
 from garage_batches.collect.recorder import Recorder
 from garage_batches.collect.replay import ReplayBuffer
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError
+from garage_batches.core.errors import (
+    BatchError,
+    BoundsWarning,
+    DataWarning,
+    StorageError,
+    UnknownError,
+)
 from garage_batches.core.step_type import StepType
 from garage_batches.sampling.minibatches import minibatches, sequence_minibatches, train_val_split
 from garage_batches.sampling.mixture import Mixture
@@ -69,7 +75,7 @@ else:
 
 legacy.register_old_modules()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",
@@ -99,6 +105,7 @@ __all__ = [
     "TrajectoryBatch",
     "TrajectoryBuffer",
     "TransitionSampler",
+    "UnknownError",
     "WindowBatch",
     "WindowSampler",
     "bootstrapped_returns",

@@ -61,7 +61,7 @@ def to_jax(batch: Any) -> Any:
         warn(f"JAX arrays hold only numbers, so these are left out: {places}.", DataWarning)
         env_spec = _spec_without_text(env_spec)
     fields = {name: _convert((name,), nest) for name, nest in fields.items()}
-    return unchecked(type(batch), env_spec, jax.device_put(fields))
+    return unchecked(type(batch), env_spec, jax.device_put(fields), batch.unknown)
 
 
 def _is_numeric(x: Array) -> bool:
@@ -128,8 +128,8 @@ def _join_dict(keys: tuple[Any, ...], nests: Iterable[Nest]) -> FrozenDict:
 
 
 def _split_batch_with_keys(batch: Any) -> tuple[list[Any], Any]:
-    nests, (env_spec, names) = trees.split_batch(batch)
-    return list(zip(map(GetAttrKey, names), nests, strict=True)), (env_spec, names)
+    nests, context = trees.split_batch(batch)
+    return list(zip(map(GetAttrKey, context[1]), nests, strict=True)), context
 
 
 register_pytree_with_keys(FrozenDict, _split_dict, _join_dict)

@@ -17,9 +17,8 @@ from garage_batches.audit.values import (
     Chunk,
     extreme_values,
     invalid_values,
-    noted_finals,
     recorded_leaves,
-    repeated_finals,
+    unknowns,
 )
 from garage_batches.batches.runs import RunBatch
 from garage_batches.core.nest import leaves, member
@@ -68,12 +67,7 @@ class Audit:
     def of(cls, batch: RunBatch[Any, Any, Any], origins: Places | None = None) -> Self:
         """Audit a batch of numpy arrays. Without `origins`, `merge` numbers its runs and rows."""
         chunk = Chunk.of(batch) if origins is None else Chunk(batch, origins)
-        index = batch._table.index
-        repeated = [
-            *repeated_finals(chunk.at_ends(index.missing_finals & ~index.unknown_futures)),
-            *noted_finals(chunk.at_ends(index.unknown_futures)),
-        ]
-        found = Findings([*invalid_values(chunk), *repeated, *extreme_values(chunk)])
+        found = Findings([*invalid_values(chunk), *unknowns(chunk), *extreme_values(chunk)])
         found.add(*faulty_cameras(chunk))
         edges = _edges(batch)
         carries_on = np.zeros(len(batch), bool)

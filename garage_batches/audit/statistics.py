@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.runs import RunBatch
 from garage_batches.core.run_index import Ending
+from garage_batches.core.unknown import NAMES, Flag, Flags, names_in
 
 ENDINGS = {"terminated": Ending.TERMINATED, "timed_out": Ending.TIMED_OUT, "cut": Ending.CUT}
 
@@ -20,20 +21,24 @@ class Statistics:
 
     Attributes:
         lengths: Each run's number of steps.
-        returns: The undiscounted sum of each run's rewards.
+        returns: The undiscounted sum of each run's rewards, or NaN where that is unknown.
         endings: Each run's `Ending`.
+        unknown_bits: As in a `RunIndex`.
     """
 
     lengths: NDArray[np.int64] = attrs.Factory(lambda: np.zeros(0, np.int64))
     returns: NDArray[np.float64] = attrs.Factory(lambda: np.zeros(0))
     endings: NDArray[np.int8] = attrs.Factory(lambda: np.zeros(0, np.int8))
+    unknown_bits: Flags = attrs.Factory(lambda: np.zeros(0, np.int32))
 
     @classmethod
     def of(cls, batch: RunBatch[Any, Any, Any]) -> Self:
         """Measure a batch of numpy arrays."""
         index = batch._table.index
         with np.errstate(all="ignore"):
-            return cls(index.lengths, batch.total_rewards, index.endings)
+            returns = np.add.reduceat(batch._table.steps["rewards"], index.firsts, dtype=np.float64)
+        returns[index.has(Flag.REWARDS | Flag.BOUNDARY)] = np.nan
+        return cls(index.lengths, returns, index.endings, index.unknown_bits)
 
     @classmethod
     def merge(cls, parts: Iterable[Self]) -> Self:
@@ -45,10 +50,14 @@ class Statistics:
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON. Returns that are not finite are left out of `return`."""
+        endings = {name: int((self.endings == e).sum()) for name, e in ENDINGS.items()}
+        if unknown := int((self.endings >= Ending.COMPLETE).sum()):
+            endings["unknown"] = unknown
         return {
             "episodes": len(self.lengths),
             "steps": int(self.lengths.sum()),
-            "endings": {name: int((self.endings == e).sum()) for name, e in ENDINGS.items()},
+            "endings": endings,
+            "unknown": [name for name in NAMES if name in names_in(self.unknown_bits)],
             "return": _spread(self.returns[np.isfinite(self.returns)]),
             "length": _spread(self.lengths),
         }

@@ -1,4 +1,4 @@
-"""What is wrong with the values in some runs: NaN, values outside a space, stand-ins."""
+"""What is wrong with the values in some runs: NaN, values outside a space, what is unknown."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -13,16 +13,19 @@ from garage_batches.core.arrays import take
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, in_order_of, leaves, map_leaves
-from garage_batches.core.run_index import MISSING_FINAL
-from garage_batches.core.schema import Field, schema, trusted
+from garage_batches.core.run_index import MISSING_FINAL, Ending
+from garage_batches.core.schema import Field, schema, stored, trusted
 from garage_batches.core.spaces import Leaf
-from garage_batches.core.table import Table
+from garage_batches.core.table import IN_INDEX, Table, index_fields
+from garage_batches.core.unknown import ADVICE, FAULTS, NAMES
 from garage_batches.core.values import check_leaf, is_text
 
 OUT_OF_BOUNDS = "out-of-bounds"
 
+_KINDS = ("unknown-ending", "no-rewards", "missing-final-observation", "unknown-boundaries")
+
 # Readers derive these from the run index, so they need no check.
-_DERIVED = ("lengths", "step_types", "from_reset")
+_DERIVED = ("step_types", *IN_INDEX)
 
 
 class Chunk(NamedTuple):
@@ -51,8 +54,7 @@ class Chunk(NamedTuple):
 
         index = table.index
         fields = rows_of(table.steps, index.rows()) | rows_of(table.runs, index.run_rows)
-        fields |= {"lengths": index.lengths.copy(), "from_reset": index.from_reset.copy()}
-        return cls(trusted(TrajectoryBatch, table.env_spec, fields), origins)
+        return cls(trusted(TrajectoryBatch, table.env_spec, fields | index_fields(index)), origins)
 
     def at_ends(self, runs: NDArray[Any]) -> Places:
         """The places of these runs' last steps."""
@@ -74,7 +76,7 @@ def recorded_leaves(
 ) -> Iterator[tuple[Field, KeyPath, Leaf, NDArray[Any]]]:
     """Each recorded array but the infos, with its field, path and leaf spec."""
     for field in schema(type(batch)):
-        specs, nest = field.specs(batch.env_spec), getattr(batch, field.name)
+        specs, nest = field.specs(batch.env_spec), stored(batch)[field.name]
         if specs is not None and nest is not None and field.name not in _DERIVED:
             arrays = leaves(in_order_of(specs, nest))
             for (path, leaf), (_, x) in zip(leaves(specs), arrays, strict=True):
@@ -116,21 +118,16 @@ def extreme_values(chunk: Chunk) -> Iterator[Finding]:
         yield Finding("warning", "longer-than-limit", message, chunk.at_ends(long))
 
 
-def repeated_finals(places: Places) -> Iterator[Finding]:
-    """The finding for runs whose final observation is only their last one repeated."""
-    if len(places):
+def unknowns(chunk: Chunk) -> Iterator[Finding]:
+    """What the source does not say, at the ends of the runs that it concerns."""
+    index = chunk.batch._table.index
+    for bit, (name, kind) in enumerate(zip(NAMES, _KINDS, strict=True)):
+        if (runs := index.unknown_bits >> bit & 1 != 0).any():
+            message = f"Unknown: {FAULTS[name]}. {ADVICE[name]}"
+            yield Finding("note", kind, message, chunk.at_ends(runs), case=name)
+    if (runs := index.missing_finals & (index.endings == Ending.TERMINATED)).any():
         message = (
-            "The final observation of a terminated episode was not recorded. Its last one is "
-            f"repeated, and episode_infos[{MISSING_FINAL!r}] is set."
+            "The final observation of a terminated episode was not recorded. No target needs it. "
+            f"The last one is repeated, and episode_infos[{MISSING_FINAL!r}] is set."
         )
-        yield Finding("warning", "missing-final-observation", message, places, case="repeat")
-
-
-def noted_finals(places: Places) -> Iterator[Finding]:
-    """The same as a note, for runs that end in any way and were kept whole on purpose."""
-    if len(places):
-        message = (
-            "A final observation was not recorded. The last one is repeated, and "
-            f"episode_infos[{MISSING_FINAL!r}] is set."
-        )
-        yield Finding("note", "missing-final-observation", message, places, case="repeat")
+        yield Finding("note", "missing-final-observation", message, chunk.at_ends(runs))

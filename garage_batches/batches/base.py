@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches import indexing
-from garage_batches.batches.concatenate import WarnsOnInstance, concatenate
+from garage_batches.batches.concatenate import RefusesInstance, concatenate
 from garage_batches.batches.constructor import check_names, construct, copy_arguments
 from garage_batches.batches.edits import evolve, with_infos
 from garage_batches.batches.fields import StepFields, batch_type, derived
 from garage_batches.batches.summary import one_line, summarize
-from garage_batches.core.arrays import Array, Rows, device_of, to_device
+from garage_batches.core.arrays import Rows, to_device
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import Axis, assemble, contents, schema, stored
@@ -29,6 +29,7 @@ from garage_batches.core.types import (
     ObsT,
     Tensor,
 )
+from garage_batches.core.unknown import ENDINGS, Unknown, require_known
 from garage_batches.core.validate import Sizes
 
 if TYPE_CHECKING:
@@ -66,6 +67,10 @@ class BatchBase(StepFields[ObsT, ActT, ArrayT]):
     def _offsets(self) -> Rows:
         raise NotImplementedError
 
+    def _unknown_at(self, rows: Any) -> Unknown:
+        """What is unknown about a selection. Transitions have no runs to tell it apart by."""
+        return self._unknown
+
     @classmethod
     def from_arrays(cls, **fields: EnvSpec | NestLike | None) -> Self:
         """Construct from arrays, lists or tensors, always copying. The caller's stay writable."""
@@ -81,22 +86,23 @@ class BatchBase(StepFields[ObsT, ActT, ArrayT]):
         return concatenate(cls, batches, fill_missing)
 
     if not TYPE_CHECKING:
-        concatenate = WarnsOnInstance(concatenate.__func__)
+        concatenate = RefusesInstance(concatenate.__func__)
 
     @property
     def num_steps(self) -> int:
         """The number of steps."""
-        rewards: Array = self.rewards
-        return len(rewards)
+        return len(stored(self)["rewards"])
 
     @derived
     def terminals(self) -> ArrayT:
         """True at each step where an episode terminated."""
+        require_known(self._unknown, "terminals", ENDINGS)
         return self.step_types == TERMINAL  # type: ignore[return-value]
 
     @derived
     def timeouts(self) -> ArrayT:
         """True at each step where an episode timed out."""
+        require_known(self._unknown, "timeouts", ENDINGS)
         return self.step_types == TIMEOUT  # type: ignore[return-value]
 
     def to_time_steps(self) -> "TimeStepBatch[ObsT, ActT, ArrayT]":
@@ -104,7 +110,7 @@ class BatchBase(StepFields[ObsT, ActT, ArrayT]):
         raise NotImplementedError
 
     def __len__(self) -> int:
-        return len(getattr(self, self._anchor))
+        return len(self.__dict__[self._anchor])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.object_]:
         """One object to numpy, which would otherwise index it down to its limit of axes."""
@@ -119,14 +125,15 @@ class BatchBase(StepFields[ObsT, ActT, ArrayT]):
         """Select by integer, slice, indices or mask. The result is always a batch."""
         rows = indexing.resolve(key, len(self))
         ragged = indexing.expand(rows, self._offsets) if self._ragged else rows
-        if (device := device_of(self.rewards)) and not isinstance(rows, slice):
+        unknown = self._unknown and self._unknown_at(rows)
+        if (device := self._device) and not isinstance(rows, slice):
             rows, ragged = to_device(rows, device), to_device(ragged, device)
         values, axis = stored(self), self._ragged
         fields = [
             (f.name, indexing.select(values[f.name], ragged if f.axis == axis else rows))
             for f in schema(type(self))
         ]
-        return assemble(type(self), self.env_spec, fields)
+        return assemble(type(self), self.env_spec, fields, unknown)
 
     def split(self) -> list[Self]:
         """Like `[batch[i] for i in range(len(batch))]`, as views."""
@@ -137,14 +144,15 @@ class BatchBase(StepFields[ObsT, ActT, ArrayT]):
             indexing.cut(fields[field.name], ragged if field.axis == self._ragged else single)
             for field in schema(cls)
         ]
-        rows = zip(*columns, strict=True)
-        return [assemble(cls, env_spec, zip(fields, row)) for row in rows]  # noqa: B905 (speed)
+        unknowns = map(self._unknown_at, single) if self._unknown else [self._unknown] * len(self)
+        rows = zip(zip(*columns, strict=True), unknowns, strict=True)
+        return [assemble(cls, env_spec, zip(fields, row), x) for row, x in rows]  # noqa: B905
 
     def evolve(self, **changes: EnvSpec | NestLike | None) -> Self:
         """A new batch with some of the constructor's arguments replaced, checked like any other.
 
-        New `terminals` keep the time-outs. New `observations` give a `DataWarning` unless the
-        next, last or final observations are given too.
+        New `terminals` keep the time-outs. New `observations` need the next, last or final
+        observations too. New `rewards`, `step_types` or `terminals` settle unknown ones.
         """
         evolved: Self = evolve(self, changes)
         return evolved
@@ -165,9 +173,13 @@ class BatchBase(StepFields[ObsT, ActT, ArrayT]):
         return one_line(self)
 
     def _arguments(self) -> dict[str, Any]:
-        """What the constructor would take to make this batch again."""
+        """What `construct` would take to make this batch again."""
         values = stored(self)
-        fields = {field.argument: values[field.name] for field in schema(type(self))}
+        fields = {
+            field.argument: values[field.name]
+            for field in schema(type(self))
+            if not field.is_internal or values[field.name] is not None
+        }
         return {"env_spec": self.env_spec, **fields}
 
     if TYPE_CHECKING:

@@ -1,36 +1,39 @@
 """Joining whole batches."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from garage_batches.core.arrays import Array, device_of
+from garage_batches.core.arrays import Array, device_of, to_host, zeros_on
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.equality import spec_difference
-from garage_batches.core.errors import BatchError, DataWarning, warn
+from garage_batches.core.errors import BatchError
 from garage_batches.core.layout import join
 from garage_batches.core.nest import EMPTY, Nest
-from garage_batches.core.schema import schema, stored, trusted
+from garage_batches.core.schema import REQUIRED, Field, schema, stored, trusted
+from garage_batches.core.step_type import TERMINAL
+from garage_batches.core.unknown import KNOWN
 
 B = TypeVar("B")
 
 
 def concatenate(cls: type[B], batches: Sequence[Any], fill_missing: bool) -> B:
     """Join batches of the type `cls`, field by field."""
-    check_alike(cls, batches, operator.attrgetter("rewards"))
+    check_alike(cls, batches, lambda batch: batch.__dict__["rewards"])
     first = batches[0]
-    for index, batch in enumerate(batches) if first.rewards.ndim > 1 else ():
+    for index, batch in enumerate(batches) if stored(first)["rewards"].ndim > 1 else ():
         if batch.shape[1] != first.shape[1]:
             raise BatchError(
                 f"Segments are joined by environment, but batch 0 has {first.shape[1]} steps in "
                 f"each and batch {index} has {batch.shape[1]}."
             )
     # An empty batch has no step that lacks an info or needs a wider dtype.
-    parts = [stored(batch) for batch in batches if len(batch.rewards)] or [stored(first)]
-    return trusted(cls, first.env_spec, join_fields(cls, first.env_spec, parts, fill_missing))
+    parts = [part for part in map(stored, batches) if len(part["rewards"])] or [stored(first)]
+    unknown = KNOWN.union(*[part["_unknown"] for part in parts if "_unknown" in part])
+    fields = join_fields(cls, first.env_spec, parts, fill_missing)
+    return trusted(cls, first.env_spec, fields, unknown)
 
 
 def join_fields(
@@ -49,17 +52,37 @@ def join_fields(
             fields[name] = join(
                 nests, sizes, field.argument, fill_missing=fill_missing, device=device
             )
-        elif field.default is None and any(x is None for x in nests):
-            if any(x is not None for x in nests):
-                raise BatchError(f"Only some of the batches have {name}.", name)
-            fields[name] = None
+        elif (field.default is None or name == "next_observations") and _any_absent(nests):
+            fields[name] = _join_absent(field, nests, parts)
         else:
             fields[name] = join(nests, (), field.argument, specs)
     return fields
 
 
-class WarnsOnInstance(classmethod):  # type: ignore[type-arg]
-    """The class method `concatenate`, with a warning for `a.concatenate(b)`, which leaves out a."""
+def _any_absent(nests: Sequence[Nest]) -> bool:
+    return type(None) in map(type, nests)
+
+
+def _join_absent(field: Field, nests: Sequence[Nest], parts: Sequence[Mapping[str, Nest]]) -> Nest:
+    """A field that some parts lack. A required one is absent only if it is unknown."""
+    present = [x for x in nests if x is not None]
+    if not present or field.default is REQUIRED:
+        return None
+    if not field.is_internal:
+        raise BatchError(f"Only some of the batches have {field.name}.", field.name)
+
+    def zeros(part: Mapping[str, Nest]) -> Array:
+        if field.axis == "run":
+            return zeros_on((len(part["lengths"]),), np.int32, device_of(present[0]))
+        ends = np.count_nonzero(to_host(part["step_types"]) >= TERMINAL)
+        return zeros_on((int(ends),), np.int32, device_of(present[0]))
+
+    filled = [zeros(part) if x is None else x for x, part in zip(nests, parts, strict=True)]
+    return join(filled, (), field.argument, field.holds)
+
+
+class RefusesInstance(classmethod):  # type: ignore[type-arg]
+    """The class method `concatenate`, which refuses `a.concatenate(b)` as that leaves out a."""
 
     def __get__(self, batch: Any, owner: Any = None) -> Any:
         method = super().__get__(batch, owner)
@@ -68,7 +91,7 @@ class WarnsOnInstance(classmethod):  # type: ignore[type-arg]
             joined = method(*batches, **options)
             if not any(part is batch for part in batches) and joined != batch:
                 name = type(batch).__name__
-                warn(f"a.concatenate(b) leaves out a. Use {name}.concatenate(a, b).", DataWarning)
+                raise BatchError(f"a.concatenate(b) leaves out a. Use {name}.concatenate(a, b).")
             return joined
 
         return method if batch is None else functools.wraps(method)(on_instance)

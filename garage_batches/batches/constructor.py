@@ -1,7 +1,7 @@
 """From a constructor's arguments to a checked, frozen batch."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,14 @@ from garage_batches.core.schema import (
     Field,
     any_unchecked,
     is_frozen,
+    note_unknown,
     schema,
     stored,
 )
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.transfer import to_arrays
+from garage_batches.core.unknown import FINALS
 from garage_batches.core.validate import Entry, check_arrays, find_arrays
 
 TERMINALS = Field("terminals", "terminals", "step", FLAG)
@@ -42,17 +44,15 @@ def check_names(cls: Any, arguments: Mapping[str, Any]) -> None:
 @functools.cache
 def _names(cls: Any) -> tuple[set[str], set[str]]:
     parameters = cls.__signature__.parameters.values()
-    return {p.name for p in parameters if p.default is p.empty}, {p.name for p in parameters}
+    internal = {field.argument for field in schema(cls) if field.is_internal}  # for attrs.evolve
+    required = {p.name for p in parameters if p.default is p.empty}
+    return required, {p.name for p in parameters} | internal
 
 
-def construct(batch: Any, arguments: Mapping[str, Any], *, warned: Collection[str] = ()) -> None:
-    """Fill a new batch from its constructor's arguments, if they pass every check.
-
-    Values out of bounds in the fields `warned` have been reported before.
-    """
+def construct(batch: Any, arguments: Mapping[str, Any]) -> None:
+    """Fill a new batch from its constructor's arguments, if they pass every check."""
     fields, out_of_bounds = check_arguments(type(batch), arguments)
-    if out_of_bounds:
-        report_out_of_bounds([error for error in out_of_bounds if error.field not in warned])
+    report_out_of_bounds(out_of_bounds)
     adopt(batch, arguments["env_spec"], fields)
 
 
@@ -62,10 +62,11 @@ def check_arguments(
     """Check a constructor's arguments without touching them.
 
     Returns the fields by attribute name, defaults filled in, and the values outside a float Box.
+    Inside the package, transitions also take their `unknown`.
     """
     check_spec(env_spec := arguments["env_spec"])
     terminals = arguments.get("terminals")
-    fields: dict[str, Nest] = {}
+    fields: dict[str, Nest] = {"_unknown": (unknown := arguments.get("unknown"))}
     entries: list[Entry] = []
     unfilled = []
     for field in schema(cls) if terminals is None else (*schema(cls), TERMINALS):
@@ -75,6 +76,8 @@ def check_arguments(
         if value is None and (field.default is not REQUIRED or specs is STEP_TYPE):
             if field.default is not None and specs is not STEP_TYPE:
                 unfilled.append(field)
+            continue
+        if value is None and name == "next_observations" and FINALS in (unknown or ()):
             continue
         if type(value) is not np.ndarray or type(specs) is not Leaf:
             find_arrays(field, specs, value, entries)
@@ -154,7 +157,8 @@ def adopt(batch: Any, env_spec: EnvSpec, fields: Mapping[str, Nest]) -> None:
             owned = map_leaves(lambda _, x: own(x), field.specs(env_spec), given)
             flat = type(given) is tuple and all(type(x) is np.ndarray for x in given)
             values[name] = given if flat and same_leaves(given, owned) else owned
-    if "terminals" in fields:
+    note_unknown(batch, fields["_unknown"])
+    if "terminals" in fields and not batch._unknown:
         values["terminals"] = own(fields["terminals"])
 
 

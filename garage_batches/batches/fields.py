@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from garage_batches.core import transfer
-from garage_batches.core.arrays import is_tensor
+from garage_batches.core.arrays import device_of, is_tensor
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.equality import first_difference
 from garage_batches.core.nest import map_leaves, same_leaves
@@ -23,6 +23,7 @@ from garage_batches.core.schema import (
     holds_tensors,
     is_frozen,
     note_tensors,
+    note_unknown,
     rebuild,
     schema,
     stored,
@@ -37,6 +38,7 @@ from garage_batches.core.types import (
     Parametrized,
     Tensor,
 )
+from garage_batches.core.unknown import ENDINGS, KNOWN, REWARDS, Unknown, require_known
 
 T = TypeVar("T")
 
@@ -50,6 +52,7 @@ def batch_type(cls: type[T]) -> type[T]:
     defaults = {"env_spec": inspect.Parameter.empty} | {
         field.argument: inspect.Parameter.empty if field.default is REQUIRED else None
         for field in schema(made)
+        if not field.is_internal
     }
     if made._takes_terminals:
         defaults |= {"step_types": None, "terminals": None}
@@ -62,7 +65,20 @@ def batch_type(cls: type[T]) -> type[T]:
     for field in schema(made):
         if field.holds == "infos":
             setattr(made, field.name, _infos_property(field.name))
+        elif field.name in made._gates:
+            setattr(made, field.name, _gated_property(field.name, made._gates[field.name]))
     return made  # type: ignore[no-any-return]
+
+
+def _gated_property(name: str, needs: str) -> property:
+    """A field that holds only placeholders when `needs` is unknown."""
+
+    def read(batch: Any) -> Any:
+        if needs in batch._unknown and not batch._omits(name):
+            require_known(batch._unknown, name, needs)
+        return batch.__dict__[name]
+
+    return property(read)
 
 
 def _infos_property(name: str) -> property:
@@ -109,6 +125,31 @@ class StepFields(Parametrized, Generic[ObsT, ActT, ArrayT]):
 
     _takes_terminals: ClassVar[bool] = False
     """Whether the constructor takes bool `terminals` in place of `step_types`."""
+    _gates: ClassVar[Mapping[str, str]] = {"rewards": REWARDS, "step_types": ENDINGS}
+    """The fields that can be unknown, and the member of `unknown` that says so."""
+    _unknown: ClassVar[Unknown] = KNOWN
+    """A batch has its own only if it is not empty."""
+
+    @property
+    def unknown(self) -> frozenset[str]:
+        """What the source does not say. Whatever depends on it raises an `UnknownError`.
+
+        It may hold "endings", "rewards", "final_observations" and "boundaries".
+        """
+        return self._unknown
+
+    def _find_unknown(self) -> Unknown:
+        """What the fields show to be unknown."""
+        return KNOWN
+
+    def _omits(self, name: str) -> bool:
+        """Whether a field is None because it was not asked for."""
+        return False
+
+    @property
+    def _device(self) -> Any:
+        """The device of its tensors, or None."""
+        return device_of(self.__dict__["rewards"])
 
     def to(
         self, device: Device, *, dtype: FloatDtype = None, non_blocking: bool = False
@@ -129,7 +170,8 @@ class StepFields(Parametrized, Generic[ObsT, ActT, ArrayT]):
     __hash__ = None  # type: ignore[assignment]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"env_spec": self.env_spec, **contents(self)}
+        unknown = {"_unknown": self._unknown} if self._unknown else {}
+        return {"env_spec": self.env_spec, **contents(self), **unknown}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         def refreeze(x: Any) -> Any:
@@ -137,5 +179,6 @@ class StepFields(Parametrized, Generic[ObsT, ActT, ArrayT]):
 
         stored(self).update({name: map_leaves(refreeze, nest) for name, nest in state.items()})
         add_defaults(self)
+        note_unknown(self, state.get("_unknown"))
         if holds_tensors(dict(state)):
             note_tensors()

@@ -21,6 +21,7 @@ from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths
 from garage_batches.core.ownership import freeze
 from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex, endings_of
 from garage_batches.core.schema import (
+    BITS,
     FLAG,
     LENGTH,
     REQUIRED,
@@ -43,6 +44,18 @@ from garage_batches.core.types import (
     ObsT,
     Tensor,
 )
+from garage_batches.core.unknown import (
+    BOUNDARIES,
+    ENDINGS,
+    FINALS,
+    FLAGS_FIELD,
+    KNOWN,
+    REWARDS,
+    Unknown,
+    names_in,
+    of_transitions,
+    require_known,
+)
 from garage_batches.core.validate import Sizes
 from garage_batches.core.values import check_leaf
 
@@ -59,7 +72,8 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
     Attributes:
         env_spec: The spaces that the data fits.
         observations: [N, ...], or a dict or tuple of such arrays, as the space says.
-        last_observations: [R, ...], each run's final observation.
+        last_observations: [R, ...], each run's final observation. It is a placeholder where the
+            episode info "last_observation_missing" is true.
         actions: [N, ...].
         rewards: [N] real numbers.
         step_types: [N] `StepType` values. Bool `terminals=` may be given instead: true is
@@ -73,6 +87,7 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
     lengths: ArrayT = declare("run", LENGTH)
     last_observations: ObsT = declare("run", "observation")
     episode_infos_by_episode: Infos = declare("run", "infos", alias="episode_infos")
+    _unknown_flags: ArrayT | None = declare("run", BITS, default=None)
 
     _anchor = "lengths"
     _ragged = "step"
@@ -126,18 +141,34 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
         fields = contents(self)
         del fields["lengths"]
         from_reset, offsets = fields.pop("from_reset", None), self._offsets
+        flags = fields.pop(FLAGS_FIELD)
         index = RunIndex.end_to_end(
             offsets[1:] - offsets[:-1],
             endings_of(to_host(take(fields["step_types"], offsets[1:] - 1))),
             None if from_reset is None else to_host(from_reset),
             missing_finals(fields["episode_infos_by_episode"]),
+            None if flags is None else to_host(flags),
         )
         steps = {f.name: fields.pop(f.name) for f in schema(type(self)) if f.axis == "step"}
         return Table(self.env_spec, index, steps, fields)
 
+    def _find_unknown(self) -> Unknown:
+        infos = stored(self)["episode_infos_by_episode"]
+        if self._unknown_flags is None and MISSING_FINAL not in infos:
+            return KNOWN
+        return self._table.index.unknown
+
+    def _unknown_at(self, rows: Any) -> Unknown:
+        return names_in(take(self._table.index.unknown_bits, rows))
+
     @derived
     def next_observations(self) -> ObsT:
         """[N, ...], the observation that followed each step, within its own run."""
+        require_known(self._unknown, "next_observations", FINALS)
+        return self._following()
+
+    def _following(self) -> ObsT:
+        """`next_observations`, with a placeholder for each final one that is missing."""
 
         # As `Table.next_observations` of every row, but one block copy is twice as fast.
         def shift(path: KeyPath, leaf: Leaf, x: Array, last: Array) -> Array:
@@ -155,6 +186,9 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
     @derived
     def episode_infos(self) -> Infos:
         """`episode_infos_by_episode` with each run's row repeated for each of its steps."""
+        return self._repeated_infos()
+
+    def _repeated_infos(self) -> Infos:
         infos = self.episode_infos_by_episode
         repeated: Infos = arrays.take_rows(infos, self._run_of_step() if infos else None)
         return repeated
@@ -169,6 +203,7 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
     @derived
     def total_rewards(self) -> ArrayT:
         """[R], the undiscounted sum of each run's rewards, in float64 if the device has it."""
+        require_known(self._unknown, "total_rewards", REWARDS, BOUNDARIES)
         rewards: Array = self.rewards
         totals: Array
         if arrays.is_tensor(rewards):
@@ -194,10 +229,11 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
     @derived
     def valids(self) -> ArrayT:
         """[R, T] bools, true at real steps. T is the longest run, or `max_episode_length`."""
+        require_known(self._unknown, "A padded array", BOUNDARIES)
         lengths = np.diff(self._offsets)
         width = max(self.env_spec.max_episode_length or 0, lengths.max(initial=0))
         valids = np.arange(width) < lengths[:, None]
-        return arrays.to_device(valids, arrays.device_of(self.rewards))  # type: ignore[no-any-return]
+        return arrays.to_device(valids, self._device)  # type: ignore[no-any-return]
 
     def _padded(self, nest: T) -> T:
         valids: Array = self.valids
@@ -252,33 +288,42 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
     def to_time_steps(self) -> TimeStepBatch[ObsT, ActT, ArrayT]:
         """The steps as independent transitions, in order. Only what is new takes memory.
 
-        A last step is left out if it did not terminate and its final observation is missing.
+        A last step is left out if it was cut or timed out, and its final observation is missing.
         """
-        # Through a view, so that this batch does not go on holding what the result needed.
-        runs = self if "next_observations" in stored(self) else self[:]
-        fields = {field.name: getattr(runs, field.name, None) for field in schema(TimeStepBatch)}
-        if MISSING_FINAL in self.episode_infos_by_episode:
+        values, unknown = stored(self), of_transitions(self._unknown)
+        fields = {field.name: values.get(field.name) for field in schema(TimeStepBatch)}
+        # Not through the properties, so that this batch does not go on holding their results.
+        if fields["episode_infos"] is None:
+            fields["episode_infos"] = self._repeated_infos()
+        if fields["next_observations"] is None and FINALS not in unknown:
+            fields["next_observations"] = self._following()
+        if FINALS in self._unknown:
             index = self._table.index
-            fields = arrays.take_rows(fields, index.trimmed(0, index.unknown_futures).rows())
-        return trusted(TimeStepBatch, self.env_spec, fields)
+            fields = arrays.take_rows(fields, index.trimmed(0, index.cannot_bootstrap).rows())
+        return trusted(TimeStepBatch, self.env_spec, fields, unknown)
 
     @classmethod
     def from_list(cls, env_spec: EnvSpec, paths: Iterable[Mapping[str, Any]]) -> Self:
         """Join paths, one dict per run. The arrays are copied, and may be lists or tensors.
 
         A path has T `actions` and `rewards`; T + 1 `observations`, or T with `next_observations`;
-        and `step_types`, or else `dones` (true is TERMINAL). The three infos and `from_reset`
-        are optional.
+        and `step_types`, or else `dones`, which is TERMINAL unless `timeouts` says otherwise. The
+        three infos and `from_reset` are optional. Rewards, an ending or a final observation that
+        is left out is unknown, and so is a `dones` at the spec's time limit with no `timeouts`.
         """
         read = functools.partial(lists.path_arguments, whole=cls._unit == "episode")
         return lists.read_dicts(cls, env_spec, lists.with_episode_axis(paths), "path", read)
 
     def to_list(self) -> list[dict[str, Any]]:
-        """One path per run, which `from_list` reads back. `episode_infos` keep an axis of 1."""
-        paths = [run._arguments() for run in self.split()]
-        for path, following in zip(paths, self._by_run(self.next_observations), strict=True):
+        """One path per run, which `from_list` reads back. `episode_infos` keep an axis of 1.
+
+        What is unknown about a run is left out of its path.
+        """
+        paths = []
+        for run, following in zip(self.split(), self._by_run(self._following()), strict=True):
+            path = run._arguments() | {"next_observations": following}
             del path["env_spec"], path["lengths"], path["last_observations"]
-            path["next_observations"] = following
+            paths.append(lists.without_unknown(path, run.unknown))
         return paths
 
 
@@ -343,16 +388,17 @@ class EpisodeBatch(RunBatch[ObsT, ActT, ArrayT]):
     def to_trajectories(self) -> "TrajectoryBatch[ObsT, ActT, ArrayT]":
         """The same runs as a `TrajectoryBatch`, sharing the arrays."""
 
-        return trusted(TrajectoryBatch, self.env_spec, contents(self))
+        return trusted(TrajectoryBatch, self.env_spec, contents(self), self._unknown)
 
 
 def whole_episodes(runs: "TrajectoryBatch[ObsT, ActT, ArrayT]") -> EpisodeBatch[ObsT, ActT, ArrayT]:
     """The runs that both begin at a reset and end, however few they are."""
     index = runs._table.index
-    whole = (index.endings != Ending.CUT) & index.from_reset
-    fields = contents(runs if whole.all() else runs[whole])
+    whole = index.ended & index.from_reset
+    runs = runs if whole.all() else runs[whole]
+    fields = contents(runs)
     del fields["from_reset"]
-    return trusted(EpisodeBatch, runs.env_spec, fields)
+    return trusted(EpisodeBatch, runs.env_spec, fields, runs.unknown)
 
 
 def no_episodes(env_spec: EnvSpec) -> EpisodeBatch:
@@ -407,7 +453,9 @@ class TrajectoryBatch(RunBatch[ObsT, ActT, ArrayT]):
     def to_episodes(self) -> EpisodeBatch[ObsT, ActT, ArrayT]:
         """The runs that both begin at a reset and end. If that leaves none, a `DataWarning`."""
         index = self._table.index
-        ended = index.endings != Ending.CUT
+        ended = index.ended
+        if BOUNDARIES in self._unknown or (index.endings == Ending.UNKNOWN).any():
+            require_known(self._unknown, "to_episodes()", BOUNDARIES, ENDINGS)
         if len(self) and not (ended & index.from_reset).any():
             warn(
                 f"None of the {len(self):,} runs is a whole episode: {(~ended).sum():,} are cut, "
@@ -424,8 +472,12 @@ class TrajectoryBatch(RunBatch[ObsT, ActT, ArrayT]):
 
     def to_trajectory_list(self) -> list[dict[str, Any]]:
         """As `to_list`, and each path also has `dones`: true at a termination, not a time-out."""
-        paths = zip(self.to_list(), self._by_run(self.terminals), strict=True)
-        return [path | {"dones": dones} for path, dones in paths]
+        return [
+            path | {"dones": freeze(path["step_types"] == TERMINAL)}
+            if "step_types" in path
+            else path
+            for path in self.to_list()
+        ]
 
 
 def size_in_bytes(batch: Any) -> int:

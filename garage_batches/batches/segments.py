@@ -26,10 +26,12 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.layout import join_arrays
 from garage_batches.core.nest import Nest, map_leaves, map_with_paths
-from garage_batches.core.schema import FLAG, STEP_TYPE, contents, declare, schema, trusted
+from garage_batches.core.run_index import MISSING_FINAL
+from garage_batches.core.schema import BITS, FLAG, STEP_TYPE, contents, declare, schema, trusted
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
 from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Index, Infos, ObsT, Tensor
+from garage_batches.core.unknown import FINALS, FLAGS_FIELD, KNOWN, Unknown, require_known
 from garage_batches.core.validate import Sizes
 from garage_batches.core.values import check_leaf
 
@@ -72,6 +74,7 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
     final_observations: ObsT = declare("end", "observation")
     valids: ArrayT = declare("step", FLAG, default=True)
     from_reset: ArrayT = declare("run", FLAG, default=True)
+    _unknown_flags: ArrayT | None = declare("end", BITS, default=None)
 
     _unit = "environment"
     _anchor = "step_types"
@@ -135,6 +138,21 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
     def _offsets(self) -> Rows:
         return arrays.offsets_of(self._flags.dones.sum(1))
 
+    @functools.cached_property
+    def _missing_finals(self) -> NDArray[np.bool_]:
+        """[N, T], true at each end whose final observation is only a placeholder."""
+        missing = np.zeros(self.shape, bool)
+        if self._unknown_flags is not None:
+            missing[self._flags.dones] = to_host(self._unknown_flags) != 0
+        return missing
+
+    def _find_unknown(self) -> Unknown:
+        return KNOWN if self._unknown_flags is None else self._unknown_at(slice(None))
+
+    def _unknown_at(self, rows: Any) -> Unknown:
+        lost = self._missing_finals & (self._flags.step_types == TIMEOUT)
+        return frozenset([FINALS]) if take(lost, rows).any() else KNOWN
+
     @property
     def shape(self) -> tuple[int, int]:
         """(N, T)."""
@@ -173,7 +191,8 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
                 columns = operator.itemgetter((slice(None), chosen[field.axis]))
                 fields[field.name] = map_leaves(columns, fields[field.name])
         ended = nonzero((calls >= start) & (calls < stop))
-        fields["final_observations"] = take_rows(self.final_observations, ended)
+        for name in ("final_observations", FLAGS_FIELD):
+            fields[name] = take_rows(fields[name], ended)
         if start:
             starts = _starts(flags.valids, flags.dones, flags.from_reset)[:, start].copy()
             fields["from_reset"] = arrays.to_device(starts, arrays.device_of(self.rewards))
@@ -201,6 +220,7 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
     @derived
     def timeout_observations(self) -> ObsT:
         """The final observation of each TIMEOUT step, in row-major order."""
+        require_known(self._unknown, "timeout_observations", FINALS)
         flags = self._flags
         rows = nonzero(flags.step_types[flags.dones] == TIMEOUT)
         observations: ObsT = take_rows(self.final_observations, rows)
@@ -209,6 +229,7 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
     @derived
     def last_observations(self) -> ObsT:
         """[N, ...], each row's final observation if its last step ended, else its column T."""
+        require_known(self._unknown, "last_observations", FINALS)
         envs, steps = self.shape
         return self._following(np.arange(1, envs + 1) * steps - 1)
 
@@ -246,8 +267,8 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
     def to_time_steps(self) -> TimeStepBatch[ObsT, ActT, ArrayT]:
         """The valid steps as transitions, in row-major order, as `x[segment.valids]` has them."""
         steps, fields = self._valid_steps()
-        fields["next_observations"] = self._following(steps)
-        return trusted(TimeStepBatch, self.env_spec, fields)
+        fields["next_observations"] = None if self._unknown else self._following(steps)
+        return trusted(TimeStepBatch, self.env_spec, fields, self._unknown)
 
     def to_trajectories(self) -> TrajectoryBatch[ObsT, ActT, ArrayT]:
         """The valid steps as runs, in row-major order. A row's unfinished run is cut."""
@@ -261,7 +282,10 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
         fields["lengths"] = arrays.to_device(lengths, device)
         fields["from_reset"] = arrays.to_device(from_reset, device)
         fields["last_observations"] = self._following(steps[lasts])
-        return trusted(TrajectoryBatch, self.env_spec, fields)
+        if self._unknown_flags is not None:
+            missing = arrays.to_device(self._missing_finals.take(steps[lasts]), device)
+            fields["episode_infos_by_episode"] = {MISSING_FINAL: missing}
+        return trusted(TrajectoryBatch, self.env_spec, fields, self._unknown)
 
 
 def _starts(valids: Array, dones: Array, from_reset: Array) -> Array:

@@ -1,20 +1,21 @@
 """Independent transitions."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.base import Batch
 from garage_batches.batches.fields import batch_type
-from garage_batches.batches.lists import read_dicts
+from garage_batches.batches.lists import read_dicts, step_arguments, without_unknown
 from garage_batches.core.arguments import type_of
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest
-from garage_batches.core.schema import DISCOUNT, contents, declare
+from garage_batches.core.schema import DISCOUNT, contents, declare, stored
 from garage_batches.core.step_type import StepType
 from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Infos, ObsT, Tensor
+from garage_batches.core.unknown import FINALS
 from garage_batches.core.validate import Sizes
 
 
@@ -45,6 +46,7 @@ class TimeStepBatch(Batch[ObsT, ActT, ArrayT]):
 
     _unit = "step"
     _anchor = "rewards"
+    _gates: ClassVar[Mapping[str, str]] = {**Batch._gates, "next_observations": FINALS}
 
     if TYPE_CHECKING:  # at run time, the constructor takes whatever the schema declares
 
@@ -79,6 +81,9 @@ class TimeStepBatch(Batch[ObsT, ActT, ArrayT]):
         if fields["step_types"] is None:
             fields["step_types"] = StepType.from_flags(fields["terminals"], False, False)
 
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | ({"unknown": self._unknown} if self._unknown else {})
+
     @staticmethod
     def from_episode_batch(batch: Batch[ObsT, ActT, ArrayT]) -> "TimeStepBatch[ObsT, ActT, ArrayT]":
         """garage's name for `batch.to_time_steps()`."""
@@ -94,12 +99,19 @@ class TimeStepBatch(Batch[ObsT, ActT, ArrayT]):
 
     @classmethod
     def from_time_step_list(cls, env_spec: EnvSpec, dicts: Iterable[Mapping[str, Any]]) -> Self:
-        """Join dicts keyed by field name, each of any batch size. The arrays are copied."""
-        return read_dicts(cls, env_spec, dicts, "step")
+        """Join dicts keyed by field name, each of any batch size. The arrays are copied.
+
+        Rewards, next observations or step types that are left out are unknown.
+        """
+        return read_dicts(cls, env_spec, dicts, "step", step_arguments)
 
     def to_time_step_list(self) -> list[dict[str, Any]]:
-        """One dict per step, keyed by field name. Each array keeps a leading axis of 1."""
+        """One dict per step, keyed by field name. Each array keeps a leading axis of 1.
+
+        What is unknown is left out.
+        """
+        present = [name for name, nest in contents(self).items() if nest is not None]
         return [
-            {name: nest for name, nest in contents(step).items() if nest is not None}
+            without_unknown({name: stored(step)[name] for name in present}, self._unknown)
             for step in self.split()
         ]

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from garage_batches.batches.concatenate import WarnsOnInstance, check_alike
+from garage_batches.batches.concatenate import RefusesInstance, check_alike
 from garage_batches.batches.fields import StepFields, batch_type
 from garage_batches.batches.indexing import resolve
+from garage_batches.batches.summary import unknown_clause
 from garage_batches.core.arrays import Array, device_of, is_tensor, take_rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, place
@@ -14,6 +15,7 @@ from garage_batches.core.layout import join, join_arrays
 from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths, member
 from garage_batches.core.schema import Field, contents, declare, schema, trusted
 from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Index, Infos, ObsT, Tensor
+from garage_batches.core.unknown import KNOWN
 
 
 @batch_type
@@ -44,6 +46,9 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("A WindowBatch comes from a WindowSampler and cannot be constructed.")
 
+    def _omits(self, name: str) -> bool:
+        return name not in self.valids
+
     @property
     def _mask(self) -> Array:
         """An array that every window batch has, whichever fields were gathered."""
@@ -61,10 +66,11 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
                     f"{_widths(batch)}."
                 )
         parts = [contents(batch) for batch in batches if len(batch)] or [contents(first)]
-        return trusted(cls, first.env_spec, join_windows(parts, first.env_spec, fill_missing))
+        fields = join_windows(parts, first.env_spec, fill_missing)
+        return trusted(cls, first.env_spec, fields, KNOWN.union(*(x.unknown for x in batches)))
 
     if not TYPE_CHECKING:
-        concatenate = WarnsOnInstance(concatenate.__func__)
+        concatenate = RefusesInstance(concatenate.__func__)
 
     def __len__(self) -> int:
         return len(self._mask)
@@ -72,7 +78,7 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
     def __getitem__(self, key: Index) -> Self:
         """Select by integer, slice, indices or mask. The result is always a batch."""
         fields = take_rows(contents(self), resolve(key, len(self)))
-        return trusted(type(self), self.env_spec, fields)
+        return trusted(type(self), self.env_spec, fields, self._unknown)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, WindowBatch) and is_tensor(self._mask) != is_tensor(other._mask):
@@ -81,7 +87,7 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
 
     def __repr__(self) -> str:
         widths = ", ".join(f"{name} {width}" for name, width in _widths(self).items())
-        return f"WindowBatch({len(self)} windows; steps: {widths})"
+        return f"WindowBatch({len(self)} windows; steps: {widths}{unknown_clause(self)})"
 
     if TYPE_CHECKING:
 

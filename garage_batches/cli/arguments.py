@@ -92,7 +92,11 @@ def parser() -> argparse.ArgumentParser:
         )
         add("--format", choices=FORMATS, help="the format to read (default: detected)")
         add("--env", metavar="ENV_ID", help="take spaces and time limit from this environment")
-        add("--ends", choices=["terminals", "timeouts"], help="split a flat file at this flag only")
+        add(
+            "--ends",
+            choices=["terminals", "timeouts", "both"],
+            help="the flags that end a flat file's episodes",
+        )
         add(
             "--columns",
             type=_by_key,
@@ -111,6 +115,12 @@ def parser() -> argparse.ArgumentParser:
             help="how episodes ended, where the file does not say",
         )
         add("--split", metavar="NAME", help="an RLDS split or a robomimic mask")
+        add(
+            "--pairing",
+            choices=["before", "after"],
+            help="whether a row's observation came before or after its action",
+        )
+        add("--missing-chunks", choices=["fill"], help="read absent zarr chunks as the fill value")
     for command in (info, check):
         command.add_argument("--json", action="store_true", help="print JSON")
     info.add_argument("--plot", metavar="FILE", help="draw returns, lengths and endings")
@@ -144,7 +154,8 @@ def parser() -> argparse.ArgumentParser:
             type=_compression,
             action=_Merge,
             metavar="CODEC",
-            help="zstd (exact) or jpeg (lossy) for frames, or by key, as in top=jpeg,depth=zstd",
+            help="for frames: zstd (exact) or jpeg, also by key, as in top=jpeg,depth=zstd; "
+            "for lerobot, which is exact by default, jpeg, h264 or av1",
         )
         add("--fps", type=_rate, help="steps a second, for the metadata; lerobot needs it")
     for command in subparsers:

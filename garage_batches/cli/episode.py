@@ -13,6 +13,7 @@ from garage_batches.core.errors import place
 from garage_batches.core.nest import Nest, leaves, member
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Column, Table
+from garage_batches.core.unknown import REWARDS
 
 _ENDING_NAMES = {ending: name.replace("_", " ") for name, ending in ENDINGS.items()}
 
@@ -97,13 +98,14 @@ class Episode:
         fields = ("actions",) if self.cameras else ("observations", "actions")
         self.curves = [found for name in fields for found in _curves(name, table.steps[name], rows)]
         rewards = take(table.steps["rewards"], rows)
-        total = "no reward"
+        total = "unknown rewards" if REWARDS in index.unknown else "no reward"
         if rewards.any():
             self.curves.append(Curves("rewards", rewards[:, None].astype(float)))
             with np.errstate(all="ignore"):
                 total = f"return {rewards.sum(dtype=float):,.6g}"
         size = f"{len(rows):,} step{'s' * (len(rows) != 1)}"
-        self.facts = f"{size}, {total}, {_ENDING_NAMES[index.endings[-1]]}"
+        ending = _ENDING_NAMES.get(index.endings[-1], "ending unknown")
+        self.facts = f"{size}, {total}, {ending}"
         self.task = _task(table.runs.get("episode_infos_by_episode"), index.run_rows) or _task(
             table.steps.get("env_infos"), rows
         )

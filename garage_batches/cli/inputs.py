@@ -26,6 +26,8 @@ _OPTIONS = (
     "missing_final",
     "unknown_ending",
     "split",
+    "pairing",
+    "missing_chunks",
 )
 
 

@@ -26,8 +26,8 @@ from garage_batches.core.nest import leaves, member
 from garage_batches.formats import dataset
 from garage_batches.formats.errors import check_interrupt, interruptible
 from garage_batches.formats.reader import OnInvalid, Reader
-from garage_batches.formats.registry import by_suffix
-from garage_batches.formats.writer import write_stream
+from garage_batches.formats.registry import FORMATS, by_suffix
+from garage_batches.formats.writer import check_compression, write_stream
 from garage_batches.store import system
 from garage_batches.store.codecs import Compression, codecs_for, is_image_like
 from garage_batches.store.metadata import SEEDS, Metadata, check_metadata
@@ -63,19 +63,20 @@ def collect(arguments: Namespace) -> int:
         spec = collector.env_spec
         metadata = _provenance(env, arguments.seed) | _described(arguments, format, spec, {})
         stored = {"metadata": metadata, "compression": arguments.compression}
+        recorded = stored if format == dataset.FORMAT.name else {"metadata": metadata}
         # A policy or a format that cannot work should fail at once, and leave nothing behind.
         first = _episode(collector, 0)
         with system.temporary_folder() as trial, warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # the real write gives them
             write_stream(lambda: [first.to_trajectories()], spec, trial / "a", format, **stored)
         # The inner block uses up an interrupt, so that the finished episodes are still converted.
-        with _recording(out, format) as folder, interruptible():
-            sizes = _record(collector, first, arguments.episodes, folder, stored)
+        with _recording(out, format, arguments.compression) as folder, interruptible():
+            sizes = _record(collector, first, arguments.episodes, folder, recorded)
     return _done(out, format, *sizes)
 
 
 @contextlib.contextmanager
-def _recording(out: Path, format: str) -> Iterator[Path]:
+def _recording(out: Path, format: str, compression: Any) -> Iterator[Path]:
     """The folder to record in. For another format it is converted, however the recording ends."""
     if format == dataset.FORMAT.name:
         yield out
@@ -87,7 +88,7 @@ def _recording(out: Path, format: str) -> Iterator[Path]:
     finally:
         try:
             with Reader(folder) as reader:
-                _copy(reader, "raise", out, format, {})
+                _copy(reader, "raise", out, format, {}, compression)
         except (StorageError, ImportError) as error:
             raise StorageError(f"{error} The episodes are kept in {folder}.") from error
         system.remove_tree(folder)
@@ -104,17 +105,18 @@ def _destination(arguments: Namespace) -> tuple[Path, str]:
             f"{out.suffix} files are not written. Use {', '.join(formats)} or a folder."
         )
     format = format or dataset.FORMAT.name
-    if arguments.compression is not None and format != dataset.FORMAT.name:
-        raise WrongCall(f"--compression is for the package's own folders, not for {format}.")
+    with as_wrong_call():
+        check_compression(arguments.compression, FORMATS[format])
     return out, format
 
 
 def _described(arguments: Namespace, format: str, spec: EnvSpec, known: Metadata) -> dict[str, Any]:
     """The metadata that the options add, once it is clear that they suit the data."""
-    with as_wrong_call():
-        codecs = codecs_for(arguments.compression, spec)
-    if arguments.compression is not None and not any(codec for _, codec in leaves(codecs)):
-        complain("warning", "--compression has no effect, as no observation is like an image.")
+    if arguments.compression is not None and format == dataset.FORMAT.name:
+        with as_wrong_call():
+            codecs = codecs_for(arguments.compression, spec)
+        if not any(codec for _, codec in leaves(codecs)):
+            complain("warning", "--compression has no effect, as no observation is like an image.")
     if arguments.fps:
         return {"fps": arguments.fps}
     if format == _LEROBOT and not isinstance(known.get("fps"), (int, float)):

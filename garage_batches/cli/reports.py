@@ -12,10 +12,18 @@ from garage_batches.audit.statistics import Statistics
 from garage_batches.audit.values import Chunk, invalid_values
 from garage_batches.cli.inputs import open_reader, size_on_disk
 from garage_batches.cli.plot import new_figure, plot
-from garage_batches.cli.terminal import complain, describe, in_bytes, one_line, shortened
+from garage_batches.cli.terminal import (
+    complain,
+    describe,
+    in_bytes,
+    one_line,
+    shortened,
+    with_flags,
+)
 from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import schema
+from garage_batches.core.unknown import ADVICE, FAULTS
 from garage_batches.formats import dataset
 from garage_batches.formats.errors import InvalidData
 from garage_batches.store.manifest import read_manifest
@@ -72,6 +80,9 @@ def _table(facts: dict[str, Any]) -> str:
     sizes = sorted((facts.pop("bytes_by_field") or {}).items(), key=lambda pair: -pair[1])
     entries = itertools.islice(metadata.items(), _MOST_ENTRIES)
     lines = {name.replace("_", " "): [show(value)] for name, value in facts.items()}
+    lines["unknown"] = [
+        with_flags(f"{name}: {FAULTS[name]}. {ADVICE[name]}") for name in facts["unknown"]
+    ] or ["nothing"]
     lines["size on disk"] = [
         in_bytes(total),
         *(f"{in_bytes(n):>7}  {one_line(at)}" for at, n in sizes),

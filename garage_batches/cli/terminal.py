@@ -12,7 +12,10 @@ from collections.abc import Callable, Iterator
 from garage_batches.audit.findings import Finding, Remedy
 from garage_batches.core.errors import require
 
-_NAMED = "format|ends|on_invalid|missing_final|unknown_ending|split|columns|compression"
+_NAMED = (
+    "format|ends|on_invalid|missing_final|unknown_ending|split|columns|compression|pairing"
+    "|missing_chunks"
+)
 _STRING, _DICT = "'[^']*'|\"[^\"]*\"", r"\{(?:[^{}]|\{[^{}]*\})*\}"
 # An argument of `read` and its value, as a word of a sentence, and not as part of a file's name.
 _ARGUMENT = re.compile(rf"(?<![^ (])({_NAMED})=({_STRING}|{_DICT})(?![^ ,.;:)]|\.\w)")
@@ -44,6 +47,7 @@ def with_flags(message: str) -> str:
             text = match[2].replace("'", '"').replace(": None", ": null")
         return f"{_flag(match[1])} {shlex.quote(text)}"
 
+    message = message.replace("max_episode_length=N", "--max-episode-length N")
     message = re.sub(r"(Pass|an) env_spec\b", r"\1 --env", _ARGUMENT.sub(respell, message))
     return re.sub(r"(?<= )split(?= (also )?takes )|(?<= as )split(?=\.)", "--split", message)
 

@@ -289,8 +289,6 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         with self._lock:
             ring = self._settled()
             fields = ring.table.over(ring.index.all_runs()).read()
-        for name in ("lengths", "from_reset"):
-            fields[name] = to_device(fields[name], self._device)
         return trusted(TrajectoryBatch, self.env_spec, fields)
 
     def save(self, path: "PathLike") -> None:

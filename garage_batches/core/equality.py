@@ -7,12 +7,13 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.arrays import device_of, to_host
+from garage_batches.core.arrays import to_host
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, place
 from garage_batches.core.nest import Nest
 from garage_batches.core.schema import contents
 from garage_batches.core.spaces import Leaf
+from garage_batches.core.unknown import FLAGS_FIELD
 
 Equal = Callable[[NDArray[Any], NDArray[Any]], NDArray[np.bool_]]
 
@@ -57,11 +58,21 @@ def first_difference(a: Any, b: Any, equal: Equal = equal_values) -> str | None:
     """Name the first field, path and row where two batches differ, or return None."""
     if type(a) is not type(b):
         return f"the types differ: {type(a).__name__} and {type(b).__name__}"
-    if (device_of(a.rewards) is None) != (device_of(b.rewards) is None):
+    if (a._device is None) != (b._device is None):
         return "one batch holds numpy arrays and the other tensors"
-    others = contents(b)
-    found = (_difference(nest, others[name], name, (), equal) for name, nest in contents(a).items())
+    if a.unknown != b.unknown:
+        return f"what is unknown differs: {sorted(a.unknown)} and {sorted(b.unknown)}"
+    ours, others = _compared(a), _compared(b)
+    found = (_difference(nest, others[name], name, (), equal) for name, nest in ours.items())
     return spec_difference(a.env_spec, b.env_spec) or next(filter(None, found), None)
+
+
+def _compared(batch: Any) -> dict[str, Nest]:
+    """A batch's fields. Flags that are all zero are the same as none."""
+    fields = contents(batch)
+    if (flags := fields.get(FLAGS_FIELD)) is not None and not to_host(flags).any():
+        fields[FLAGS_FIELD] = None
+    return fields
 
 
 def _difference(a: Nest, b: Nest, name: str, path: KeyPath, equal: Equal) -> str | None:

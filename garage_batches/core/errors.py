@@ -28,6 +28,13 @@ class BatchError(ValueError):
         self.row = row
 
 
+class UnknownError(BatchError):
+    """A result that depends on what the data's source does not say.
+
+    The message names the argument that settles it. `field` is one of the source's `unknown`.
+    """
+
+
 class StorageError(Exception):
     """A file that is missing, damaged, in use, or not in a format that can be read."""
 

@@ -19,6 +19,7 @@ from garage_batches.core.arrays import Array, library, torch_dtype
 from garage_batches.core.casts import common_dtype
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.nest import EMPTY, FrozenDict, Nest, map_leaves, map_with_paths
+from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.core.spaces import Leaf
 
 _KINDS = dict.fromkeys("biufc", "numbers") | dict.fromkeys("UTO", "text or objects")
@@ -150,7 +151,7 @@ def _keys_and_marks(
     keys = dict.fromkeys(key for infos in dicts for key in infos)
     for key in list(keys):
         has = [key in infos for infos in dicts]
-        if all(has):
+        if all(has) or (key == MISSING_FINAL and not path):  # which is false where it is absent
             continue
         if not fill_missing:
             raise BatchError(
@@ -203,7 +204,7 @@ def filled(nest: Nest, layout: Nest) -> Nest:
     if isinstance(layout, tuple):
         return tuple(map(filled, nest, layout))
     if not isinstance(layout, dict):
-        return nest
+        return False if nest is None and layout is not None else nest
     members = {}
     for key, sub in layout.items():
         if key in nest:

@@ -14,16 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, offsets_of, ranges
+from garage_batches.core.errors import BatchError
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
+from garage_batches.core.unknown import Flag, Flags, Unknown, names_in
 
 MISSING_FINAL = "last_observation_missing"
-"""The episode info that is true where a run's final observation is only its last one repeated."""
+"""The episode info that is true where a run's final observation is only a placeholder."""
 
 
 class Ending(enum.IntEnum):
     """How a run ends. Each ending stops a backward sum, and only termination zeroes the bootstrap.
 
-    Only a file has the last two, and its reader settles them before it makes a batch.
+    The last two are unknown. Their placeholder step types are those of a time-out and of a cut.
     """
 
     CUT = 0
@@ -35,7 +37,12 @@ class Ending(enum.IntEnum):
     """The episode ended, or the recording stopped."""
 
 
+ENDING_OF_NAME = {"cut": Ending.CUT, "terminated": Ending.TERMINATED, "timeout": Ending.TIMED_OUT}
+"""The endings that a caller may state."""
+
 _TERMINATED = np.int8(Ending.TERMINATED)  # which numpy compares much faster than an enum's member
+_BOOTSTRAPS = np.isin(np.arange(len(Ending)), (Ending.CUT, Ending.TIMED_OUT))
+_FLAGS_OF_ENDING = np.array([0, 0, 0, Flag.ENDING | Flag.ENDED, Flag.ENDING], np.int32)
 _ENDING_OF_STEP_TYPE = np.array([Ending.CUT] * 2 + [Ending.TERMINATED, Ending.TIMED_OUT], np.int8)
 
 
@@ -72,7 +79,8 @@ class RunIndex:
         run_rows: Its row in the run columns.
         endings: Its `Ending`.
         from_reset: Whether it began at a reset.
-        missing_finals: Whether its final observation is a stand-in.
+        missing_finals: Whether its final observation is a placeholder.
+        flags: Its `Flag` bits, but for those that `endings` implies. None if no run has any.
     """
 
     firsts: Rows
@@ -81,6 +89,7 @@ class RunIndex:
     endings: NDArray[np.int8]
     from_reset: NDArray[np.bool_]
     missing_finals: NDArray[np.bool_]
+    flags: Flags | None = None
 
     @classmethod
     def end_to_end(
@@ -89,9 +98,19 @@ class RunIndex:
         endings: NDArray[Any],
         from_reset: NDArray[np.bool_] | None = None,
         missing_finals: NDArray[np.bool_] | None = None,
+        flags: Flags | None = None,
     ) -> Self:
-        """Runs that fill their columns in order. By default each is from a reset, and whole."""
+        """Runs that fill their columns in order. By default each is from a reset, and whole.
+
+        `flags` may be `stored_flags`, and then says which `endings` are placeholders.
+        """
         count = len(lengths)
+        if flags is not None:
+            flags = flags.astype(np.int32)
+            unknown = np.where(flags & Flag.ENDED, Ending.COMPLETE, Ending.UNKNOWN)
+            endings = np.where(flags & Flag.ENDING, unknown, endings)
+            flags &= ~(Flag.ENDING | Flag.ENDED)
+            flags = flags if flags.any() else None
         return cls(
             offsets_of(lengths)[:-1],
             np.asarray(lengths, np.int64),
@@ -99,6 +118,7 @@ class RunIndex:
             np.asarray(endings, np.int8),
             np.ones(count, bool) if from_reset is None else from_reset,
             np.zeros(count, bool) if missing_finals is None else missing_finals,
+            flags,
         )
 
     def __len__(self) -> int:
@@ -106,7 +126,8 @@ class RunIndex:
 
     def select(self, runs: slice | NDArray[Any]) -> Self:
         """Some of the runs, by slice, indices or mask, over the same columns."""
-        return type(self)(*(x[runs] for x in attrs.astuple(self, recurse=False)))
+        columns: Any = (x if x is None else x[runs] for x in attrs.astuple(self, recurse=False))
+        return type(self)(*columns)
 
     def trimmed(self, heads: Any, tails: Any) -> Self:
         """The same runs less so many first and last steps, which may leave some with none."""
@@ -115,11 +136,68 @@ class RunIndex:
         lengths = np.maximum(self.lengths - heads - tails, 0)
         return attrs.evolve(self, firsts=self.firsts + heads, lengths=lengths)
 
+    @property
+    def ended(self) -> NDArray[np.bool_]:
+        """Where a run is known to reach the end of its episode."""
+        ended: NDArray[np.bool_] = (self.endings != Ending.CUT) & (self.endings != Ending.UNKNOWN)
+        return ended
+
     @functools.cached_property
-    def unknown_futures(self) -> NDArray[np.bool_]:
-        """Where a run's last step is no transition: it needs a bootstrap, and has a stand-in."""
-        unknown: NDArray[np.bool_] = self.missing_finals & (self.endings != _TERMINATED)
-        return unknown
+    def cannot_bootstrap(self) -> NDArray[np.bool_]:
+        """Where a run's last step is no transition: it was cut or timed out, with no final."""
+        cannot: NDArray[np.bool_] = self.missing_finals & _BOOTSTRAPS.take(self.endings)
+        return cannot
+
+    def all_flags(self) -> Flags:
+        """`flags`, with those of unknown endings."""
+        flags = _FLAGS_OF_ENDING.take(self.endings)
+        return flags if self.flags is None else flags | self.flags
+
+    def stored_flags(self) -> Flags | None:
+        """What a batch of these runs has in its `FLAGS_FIELD`."""
+        flags = self.all_flags()
+        return flags if flags.any() else None
+
+    def with_flags(self, flags: int | NDArray[Any]) -> Self:
+        """The same runs with these bits set too."""
+        old = np.zeros(len(self), np.int32) if self.flags is None else self.flags
+        return attrs.evolve(self, flags=(old | flags).astype(np.int32))
+
+    def has(self, flag: int) -> NDArray[np.bool_]:
+        """Where a run has any of these bits among its `flags`."""
+        return np.zeros(len(self), bool) if self.flags is None else self.flags & flag != 0
+
+    def without(self, flag: int | NDArray[Any]) -> Self:
+        """The same runs with these bits cleared."""
+        if self.flags is None:
+            return self
+        return attrs.evolve(self, flags=(self.flags & ~flag).astype(np.int32))
+
+    def with_endings(self, endings: NDArray[Any]) -> Self:
+        """The same runs with these endings, of which the unknown ones stay so."""
+        if (lost := self.has(Flag.DROPPED) & (endings == Ending.TERMINATED)).any():
+            raise BatchError(
+                f"Run {lost.argmax()} cannot be said to terminate, since missing_final='drop' has "
+                "removed its last step. Open its source again, with unknown_ending= or "
+                "max_episode_length= beside missing_final=, which then keeps a terminal step.",
+                "endings",
+                row=int(lost.argmax()),
+            )
+        settled = self.without(Flag.DROPPED * (endings < Ending.COMPLETE))
+        return attrs.evolve(settled, endings=endings.astype(np.int8))
+
+    @functools.cached_property
+    def unknown_bits(self) -> Flags:
+        """For each run, the `Flag` of each thing that is unknown about it."""
+        bits = self.all_flags()
+        bits[self.missing_finals & (self.endings != _TERMINATED)] |= Flag.FINAL
+        bits[self.has(Flag.UNFLAGGED)] |= Flag.ENDING | Flag.FINAL
+        return bits
+
+    @functools.cached_property
+    def unknown(self) -> Unknown:
+        """What is unknown about any of the runs."""
+        return names_in(self.unknown_bits)
 
     @functools.cached_property
     def lasts(self) -> Rows:
@@ -167,8 +245,9 @@ class RunIndex:
         """The type of every step, as the runs' beginnings and endings imply it."""
         types = np.full(self.num_steps, MID, np.int8)
         types[self.offsets[:-1][self.from_reset]] = FIRST
-        for ending, step_type in ((Ending.TERMINATED, TERMINAL), (Ending.TIMED_OUT, TIMEOUT)):
-            types[self.offsets[1:][self.endings == ending] - 1] = step_type
+        lasts = self.offsets[1:] - 1
+        types[lasts[self.ended]] = TIMEOUT
+        types[lasts[self.endings == _TERMINATED]] = TERMINAL
         return types
 
     def spans(self, steps: int) -> Iterator[slice]:

@@ -16,6 +16,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves
 from garage_batches.core.ownership import freeze
 from garage_batches.core.spaces import Leaf, make_leaf
+from garage_batches.core.unknown import KNOWN, Unknown
 
 B = TypeVar("B")
 
@@ -27,6 +28,7 @@ REWARD = make_leaf("reward", np.float64, -np.inf, np.inf, "fiub")
 DISCOUNT = make_leaf("discount", np.float64, 0, 1, "fiu")
 STEP_TYPE = make_leaf("StepType", np.int8, 0, 3, "iu")
 LENGTH = make_leaf("length", np.int64, 1, 2**40, "iu")
+BITS = make_leaf("bits", np.int32, 0, 2**31 - 1, "i")
 FLAG = make_leaf("flag", np.bool_, False, True, "b")
 
 Contents = Leaf | Literal["observation", "action", "infos"]
@@ -52,6 +54,11 @@ class Field(NamedTuple):
     axis: Axis
     holds: Contents
     default: Any = REQUIRED
+
+    @property
+    def is_internal(self) -> bool:
+        """Whether it is hidden from users. Where such a field is absent, it is zero."""
+        return self.name.startswith("_")
 
     def specs(self, env_spec: EnvSpec) -> Nest:
         """The nest of leaves that the field must fit, or None for infos."""
@@ -104,18 +111,22 @@ def contents(batch: Any) -> dict[str, Nest]:
     return {field.name: values[field.name] for field in schema(type(batch))}
 
 
-def assemble(cls: type[B], env_spec: EnvSpec, fields: Iterable[tuple[str, Nest]]) -> B:
+def assemble(
+    cls: type[B], env_spec: EnvSpec, fields: Iterable[tuple[str, Nest]], unknown: Unknown
+) -> B:
     """A batch of every field, just as it is given. For views of a frozen batch's arrays."""
     batch = object.__new__(cls)
     batch.__dict__.update(fields, env_spec=env_spec)
+    if unknown:
+        batch.__dict__["_unknown"] = unknown
     return batch
 
 
-def unchecked(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest]) -> B:
+def unchecked(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest], unknown: Unknown) -> B:
     """A batch of whatever a tree map made of one's leaves, which are neither checked nor frozen."""
     if not is_tensor(fields["rewards"]):  # tensors are checked on their way out in any case
         _UNCHECKED_TYPES.add(cls)
-    return assemble(cls, env_spec, [*fields.items(), ("_unchecked", True)])
+    return assemble(cls, env_spec, [*fields.items(), ("_unchecked", True)], unknown)
 
 
 def any_unchecked() -> bool:
@@ -125,14 +136,16 @@ def any_unchecked() -> bool:
 
 def is_frozen(batch: Any) -> bool:
     """Whether nothing can change a batch's leaves, so that what is derived may be cached."""
-    return isinstance(batch.rewards, np.ndarray) and "_unchecked" not in batch.__dict__
+    return isinstance(batch.__dict__["rewards"], np.ndarray) and "_unchecked" not in batch.__dict__
 
 
-def trusted(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest]) -> B:
+def trusted(
+    cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest], unknown: Unknown | None = None
+) -> B:
     """Make a frozen batch, with no checks, from fields by attribute name.
 
     The arrays must come from checked batches, and be new or views of frozen ones. A field that is
-    left out takes its default.
+    left out takes its default. `unknown` is as for `note_unknown`.
     """
     batch = object.__new__(cls)
     values = batch.__dict__
@@ -147,7 +160,19 @@ def trusted(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest]) -> B:
         note_tensors()
     if len(fields) < len(schema(cls)):
         add_defaults(batch)
+    if unknown is None or unknown:
+        note_unknown(batch, unknown)
     return batch
+
+
+def note_unknown(batch: Any, unknown: Unknown | None) -> None:
+    """Tell a batch that is being made what is unknown about it.
+
+    Transitions and windows must be told. With None, runs and segments work it out from their
+    fields, which may mean waiting for a device.
+    """
+    if unknown := batch._find_unknown() if unknown is None else unknown:
+        batch.__dict__["_unknown"] = unknown
 
 
 def holds_tensors(fields: Nest) -> bool:
@@ -184,4 +209,4 @@ def rebuild(batch: B, fn: Callable[[Field, Array], Array]) -> B:
         fields[field.name] = (
             None if nest is None else map_leaves(functools.partial(fn, field), nest)
         )
-    return trusted(type(batch), values["env_spec"], fields)
+    return trusted(type(batch), values["env_spec"], fields, values.get("_unknown", KNOWN))

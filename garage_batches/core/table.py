@@ -22,6 +22,7 @@ from garage_batches.core.arrays import (
     take,
     take_fields,
     take_rows,
+    to_device,
     to_host,
     zeros,
 )
@@ -31,6 +32,10 @@ from garage_batches.core.layout import RowType, layout_of, union
 from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves, map_with_paths, member
 from garage_batches.core.run_index import MISSING_FINAL, RunIndex, Window
 from garage_batches.core.types import ActT, ArrayT, ObsT, Parametrized
+from garage_batches.core.unknown import FLAGS_FIELD
+
+IN_INDEX = ("lengths", "from_reset", FLAGS_FIELD)
+"""The run fields that a table keeps in its index."""
 
 _OF_COLUMNS = ("device", "layout", "has_frames", "_widened")
 
@@ -77,7 +82,7 @@ class _Decoded:
 class Table:
     """Runs, as an index over nests of columns. Fields go by their names in `TrajectoryBatch`.
 
-    `lengths` and `from_reset` are in the index. A field that has a default may have no column.
+    The fields `IN_INDEX` have no columns. A field that has a default may have none either.
 
     Attributes:
         env_spec: The spec that every run fits.
@@ -123,8 +128,7 @@ class Table:
         return {
             **take_rows(dict(self.steps), index.rows()),
             **take_rows(dict(self.runs), index.run_rows),
-            "lengths": index.lengths.copy(),
-            "from_reset": index.from_reset.copy(),
+            **index_fields(index, self.device),
         }
 
     def take(self, names: Iterable[str], rows: Rows) -> dict[str, Nest]:
@@ -191,6 +195,13 @@ class Table:
         return None if both == layout_of(parts[0]) else both
 
 
+def index_fields(index: RunIndex, device: Any = None) -> dict[str, Array]:
+    """The fields `IN_INDEX`, in new arrays, or tensors on `device`."""
+    arrays = index.lengths.copy(), index.from_reset.copy(), index.stored_flags()
+    moved = (x if x is None else to_device(x, device) for x in arrays)
+    return dict(zip(IN_INDEX, moved, strict=True))
+
+
 def overwrite(nest: Nest, window: Window, slots: Rows, values: Nest = None) -> None:
     """Write `values`, or zeros, at these row-major slots of arrays gathered for a window."""
     if not len(slots):
@@ -205,7 +216,7 @@ def overwrite(nest: Nest, window: Window, slots: Rows, values: Nest = None) -> N
 
 
 def missing_finals(episode_infos: Nest) -> NDArray[np.bool_] | None:
-    """The mark of runs whose final observation is a stand-in, if these run columns have one."""
+    """The mark of runs whose final observation is a placeholder, if these run columns have one."""
     mark: Array = episode_infos.get(MISSING_FINAL)
     if len(getattr(mark, "shape", ())) != 1 or not str(mark.dtype).endswith("bool"):
         return None
@@ -219,6 +230,11 @@ class RunSource(Parametrized, Generic[ObsT, ActT, ArrayT]):
     def _table(self) -> Table:
         """Its runs. A sampler asks at every draw, so a table is never pickled with one."""
         raise NotImplementedError
+
+    @property
+    def unknown(self) -> frozenset[str]:
+        """What the source does not say about these runs, as on a batch."""
+        return self._table.index.unknown
 
 
 def runs_of(source: Any, purpose: str) -> Any:

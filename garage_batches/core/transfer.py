@@ -27,6 +27,7 @@ from garage_batches.core.ownership import freeze
 from garage_batches.core.schema import add_defaults, assemble, contents, rebuild, schema, trusted
 from garage_batches.core.trees import register_with_torch
 from garage_batches.core.types import Device
+from garage_batches.core.unknown import KNOWN, Unknown
 
 if TYPE_CHECKING:  # typing has no defaults for type variables before Python 3.13
     import typing_extensions
@@ -77,17 +78,23 @@ def to_tensors(batch: Any, device: Any, dtype: Any = None, non_blocking: bool = 
     if dtype is not None:
         cast = [_cast(path, x, device, dtype) for path, x in leaves(fields)]
         fields = with_leaves(fields, cast)
-    return trusted(type(batch), batch.env_spec, _send(fields, device, non_blocking))
+    return trusted(type(batch), batch.env_spec, _send(fields, device, non_blocking), batch.unknown)
 
 
-def hand_over(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest], device: Any) -> B:
+def hand_over(
+    cls: type[B],
+    env_spec: EnvSpec,
+    fields: Mapping[str, Nest],
+    device: Any,
+    unknown: Unknown = KNOWN,
+) -> B:
     """A batch of tensors from new arrays that nobody else holds. The host never waits for CUDA.
 
     On the CPU the tensors take over the arrays' memory, so no array may stand in two places.
     `device` comes from `resolve_device`.
     """
     if device.type != "cpu":
-        return trusted(cls, env_spec, _send(dict(fields), device, non_blocking=True))
+        return trusted(cls, env_spec, _send(dict(fields), device, non_blocking=True), unknown)
     register_with_torch()
     from_numpy = sys.modules["torch"].from_numpy
 
@@ -104,7 +111,8 @@ def hand_over(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest], devic
         return freeze(to_device(nest, device))
 
     # Not `trusted`, whose second walk would cost a small sample as much as this one.
-    batch = assemble(cls, env_spec, zip(fields, map(share, fields.values()), strict=True))
+    shared = zip(fields, map(share, fields.values()), strict=True)
+    batch = assemble(cls, env_spec, shared, unknown)
     if len(fields) < len(schema(cls)):
         add_defaults(batch)
     return batch

@@ -103,6 +103,34 @@ class Selection(FileColumn):
         verify_rows(self._column, self._rows[rows], done)
 
 
+class Either(FileColumn):
+    """The rows of `chosen` where `mask` is true, and elsewhere those of `other`."""
+
+    def __init__(self, mask: NDArray[np.bool_], chosen: Column, other: Column) -> None:
+        self._sources = (mask, chosen), (~mask, other)
+        self.shape, self.dtype = other.shape, np.result_type(chosen.dtype, other.dtype)
+        self.encoded = is_encoded(chosen) or is_encoded(other)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """These rows."""
+        return self.take(np.arange(start, stop))
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        """A slice of rows, or those at indices and no others."""
+        if isinstance(rows, slice):
+            return super().take(rows)
+        x = np.empty((*rows.shape, *self.shape[1:]), self.dtype)
+        for mask, column in self._sources:
+            x[mask[rows]] = take(column, rows[mask[rows]])
+        return x
+
+    def verify(self, rows: slice | Rows, done: set[object]) -> None:
+        """Check the checksums of these rows, if the columns have any."""
+        wanted = np.arange(self.shape[0])[rows]
+        for mask, column in self._sources:
+            verify_rows(column, wanted[mask[wanted]], done)
+
+
 def _as_slice(rows: Rows) -> slice | None:
     if rows.ndim == 1 and len(rows) and (np.diff(rows) == 1).all():
         return slice(int(rows[0]), int(rows[-1]) + 1)

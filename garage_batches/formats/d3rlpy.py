@@ -77,4 +77,4 @@ def _episodes(keys: Mapping[str, Nest], count: int, options: Options) -> Iterato
         yield make_part(np.array([length]), np.array([ending]), columns)
 
 
-FORMAT = Format("d3rlpy", _detect, _open, options=("ends", "columns"), missing_final="drop")
+FORMAT = Format("d3rlpy", _detect, _open, options=("ends", "columns"))

@@ -50,7 +50,7 @@ def _open(location: Location, options: Options) -> Source:
     rows, terminals, timeouts = pop_flags(columns)
     cuts = NO_ROWS if own is None else timeouts[np.isin(timeouts, _cuts(own, rows))]
     ends = {"terminals": terminals, "timeouts": timeouts, None: np.union1d(terminals, timeouts)}
-    lasts = ends[options.ends]
+    lasts = ends[None if options.ends == "both" else options.ends]
     limit = None if has_timeouts else options.max_episode_length
     if limit:
         lasts = np.union1d(lasts, _at_limit(split(rows, lasts, terminals, timeouts)[0], limit))
@@ -140,8 +140,6 @@ FORMAT = Format(
     _open,
     _write,
     options=("ends", "columns"),
-    missing_final="drop",
-    guesses_endings=True,
     suffixes=(".hdf5", ".h5"),
     compares_images=True,
     one_layout=True,

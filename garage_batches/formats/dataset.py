@@ -1,16 +1,22 @@
 """The package's own folders, as one more format to read and to convert to."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import attrs
 import numpy as np
 
 from garage_batches.audit.findings import Finding
 from garage_batches.batches.runs import RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
+from garage_batches.core.errors import StorageError
 from garage_batches.core.run_index import RunIndex, endings_of
 from garage_batches.core.schema import contents, schema
 from garage_batches.core.step_type import FIRST
 from garage_batches.core.table import Table
+from garage_batches.core.unknown import BOUNDARIES, NAMES
+from garage_batches.formats.boundaries import settle_boundaries
+from garage_batches.formats.columns import InMemory
 from garage_batches.formats.parts import Part
 from garage_batches.formats.source import Export, Format, Location, Options, Source
 from garage_batches.store.dataset import Dataset, load
@@ -18,27 +24,52 @@ from garage_batches.store.manifest import is_stored, read_manifest
 from garage_batches.store.writer import DatasetWriter
 
 
-def _open(location: Location, _: Options) -> Source:
+def _open(location: Location, options: Options) -> Source:
     """Runs are read shard by shard. A segment or a batch of transitions is loaded whole."""
+    if options.columns and options.columns != {"rewards": None}:
+        raise StorageError("Its fields are fixed, so columns can only be {'rewards': None}.")
+
+    def part_of(table: Table) -> Part:
+        if options.zero_rewards:
+            zeros = InMemory(np.broadcast_to(np.float32(0), table.steps["rewards"].shape))
+            table = attrs.evolve(table, steps={**table.steps, "rewards": zeros})
+        return Part.of(settle_boundaries(table, options.ends, options.max_episode_length))
+
     if issubclass(read_manifest(location.path).cls, RunBatch):
         dataset = location.stack.enter_context(Dataset(location.path))
+
+        def whole() -> Iterator[Part]:
+            yield part_of(dataset._table)
+
+        def shards() -> Iterator[Part]:
+            return (part_of(shard._table) for shard in dataset.iter_shards())
+
         return Source(
-            lambda: map(_runs, dataset.iter_shards()),
+            whole if BOUNDARIES in dataset.unknown else shards,  # runs may join across shards
             len(dataset),
             dataset.env_spec,
             metadata=dataset.metadata,
-            unread_parts=lambda: iter([Part.of(dataset._table)]),
+            unread_parts=whole,
         )
     batch = load(location.path)
-    part = _runs(batch.to_trajectories()) if isinstance(batch, SegmentBatch) else _steps(batch)
+    if isinstance(batch, SegmentBatch):
+        part = part_of(batch.to_trajectories()._table)
+    else:
+        message = "Transitions have no order, so each becomes a run of one step."
+        part = part_of(_steps(batch))._replace(
+            findings=[Finding("warning", "transitions", message)]
+        )
     return Source.of(part, batch.env_spec)._replace(metadata=read_manifest(location.path).metadata)
 
 
-def _runs(batch: RunBatch[Any, Any, Any]) -> Part:
-    return Part.of(batch._table)
-
-
-def _steps(batch: Any) -> Part:
+def _steps(batch: Any) -> Table:
+    """Each transition as a run."""
+    if batch.discounts is not None or batch.unknown:
+        why = "have discounts, and may span several steps" * (batch.discounts is not None)
+        raise StorageError(
+            f"It holds transitions that {why or 'are partly unknown'}, so they cannot be read as "
+            "runs. Open it with load()."
+        )
     fields = contents(batch)
     index = RunIndex.end_to_end(
         np.ones(len(batch), np.int64), endings_of(batch.step_types), batch.step_types == FIRST
@@ -48,10 +79,7 @@ def _steps(batch: Any) -> Part:
         "last_observations": batch.next_observations,
         "episode_infos_by_episode": fields["episode_infos"],
     }
-    message = "Transitions have no order, so each becomes a run of one step."
-    message += " Their discounts are left out." * (batch.discounts is not None)
-    table = Table(batch.env_spec, index, steps, runs)
-    return Part.of(table, [Finding("warning", "transitions", message)])
+    return Table(batch.env_spec, index, steps, runs)
 
 
 def _write(export: Export) -> None:
@@ -72,6 +100,9 @@ FORMAT = Format(
     lambda location: location.path.is_dir() and is_stored(location.path),
     _open,
     _write,
+    options=("ends", "columns"),
+    holds_unknown=NAMES,
+    compressions=("zstd", "jpeg"),
     is_folder=True,
     plain_dtypes=False,
 )

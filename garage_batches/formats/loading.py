@@ -46,7 +46,7 @@ class Loader:
         index, self._origins = table.index, []
         return Table(
             self._env_spec,
-            RunIndex.end_to_end(index.lengths, index.endings, index.from_reset),
+            RunIndex.end_to_end(index.lengths, index.endings, index.from_reset, flags=index.flags),
             self._fields(table.steps, index.rows()),
             self._fields(table.runs, index.run_rows),
         )

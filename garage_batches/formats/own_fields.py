@@ -103,7 +103,7 @@ def warning_of_stand_ins(
     """The batches, and then a warning if other libraries would bootstrap from a stand-in."""
     count = 0
     for batch in batches:
-        count += int(batch._table.index.unknown_futures.sum())
+        count += int(batch._table.index.cannot_bootstrap.sum())
         yield batch
     if count:
         warn(

@@ -145,7 +145,6 @@ FORMAT = Format(
     _open,
     _write,
     options=("columns",),
-    missing_final="drop",
     suffixes=(".parquet",),
     compares_images=True,
     one_layout=True,

@@ -16,6 +16,7 @@ from garage_batches.core.run_index import Ending, RunIndex
 from garage_batches.core.schema import Field, schema
 from garage_batches.core.spaces import make_leaf
 from garage_batches.core.table import Table
+from garage_batches.core.unknown import Flag, Flags
 from garage_batches.formats.columns import NO_ROWS, InMemory, Remainder, flagged, size_of
 from garage_batches.formats.errors import refusal, wrong_size
 
@@ -25,6 +26,8 @@ FIELDS = (
     Field("next_observations", "next_observations", "step", "observation"),
     Field("step", "step", "step", make_leaf("step number", np.float64, -np.inf, np.inf, "fiub")),
 )
+Pairing = Literal["before", "after"]
+
 FLAGS = ("terminals", "timeouts")
 _BY_ARGUMENT = {field.argument: field for field in FIELDS}
 
@@ -41,6 +44,7 @@ class Part(NamedTuple):
         rows: The number of rows in the file, going by the rewards.
         stored: The columns with all their rows, from which spaces are inferred.
         findings: What was noticed. If any is an error, the table cannot be read.
+        pairing: Whether a row's observation came before or after its action.
     """
 
     table: Table
@@ -48,6 +52,7 @@ class Part(NamedTuple):
     rows: int
     stored: Mapping[str, Nest]
     findings: Sequence[Finding] = ()
+    pairing: Pairing = "before"
 
     @classmethod
     def of(cls, table: Table, findings: Sequence[Finding] = ()) -> "Part":
@@ -63,6 +68,7 @@ def make_part(
     *,
     extra_rows: Mapping[str, Literal["first", "last"]] = EMPTY,
     repeated: bool = False,
+    flags: Flags | None = None,
 ) -> Part:
     """R episodes that lie end to end. An info that cannot be read is left out, with a finding.
 
@@ -70,18 +76,19 @@ def make_part(
         lengths: [R] steps.
         endings: [R] of `Ending`.
         columns: Nests of columns, under the `argument` of one of `FIELDS`. Only observations
-            and actions are required. Without rewards they are 0, with a note.
+            and actions are required. Without rewards, those are unknown.
         findings: What the reader noticed.
         extra_rows: The columns that have one more row for each episode, and where it is. That of
             the observations is the final one. The others are padding.
         repeated: Whether the run fields have a row for each step.
+        flags: [R] of `Flag` bits, for boundaries that are in doubt.
     """
-    index = RunIndex.end_to_end(lengths, endings)
+    index = RunIndex.end_to_end(lengths, endings, flags=flags)
     offsets = offsets_of(lengths + ("rewards" in extra_rows))
     origins, found = origins_of(offsets), list(findings)
     if "rewards" not in columns:
         columns = {**columns, "rewards": InMemory(np.broadcast_to(np.float32(0), offsets[-1]))}
-        found.append(Finding("note", "no-rewards", "The data set has no rewards, so all are 0."))
+        index = index.with_flags(Flag.REWARDS)
     steps: dict[str, Nest] = {}
     runs: dict[str, Nest] = {}
     if not _errors(found):

@@ -22,12 +22,14 @@ from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, S
 from garage_batches.core.nest import EMPTY, leaves
 from garage_batches.core.table import Column, Table, is_encoded
 from garage_batches.core.types import ActT, ObsT
+from garage_batches.core.unknown import ENDINGS
 from garage_batches.formats import minari
 from garage_batches.formats.columns import is_image, row_bytes
 from garage_batches.formats.errors import as_storage_error, check_interrupt, interruptible, refusal
 from garage_batches.formats.loading import Loader
 from garage_batches.formats.mapping import Columns, check_columns
 from garage_batches.formats.memory import DataFrame, is_data
+from garage_batches.formats.parts import Pairing
 from garage_batches.formats.registry import FORMATS, detect
 from garage_batches.formats.repair import dropped_rows, repair
 from garage_batches.formats.source import (
@@ -49,6 +51,7 @@ HELD_BYTES = 1 << 28
 """A `Dataset` holds a column in memory unless it is larger than this, or is of images."""
 
 _SKIP = Remedy("{} leaves out each such episode.", "on_invalid", "skip")
+_OPEN_REST = Remedy("{} opens the rest.", "on_invalid", "skip")
 # About what a batch takes besides its arrays.
 _BATCH_BYTES = 4096
 
@@ -59,15 +62,18 @@ def read(
     format: str | None = None,
     env_spec: EnvSpec[ObsT, ActT] | None = None,
     max_episode_length: int | None = None,
-    ends: Literal["terminals", "timeouts"] | None = None,
+    ends: Literal["terminals", "timeouts", "both"] | None = None,
     on_invalid: Literal["raise", "skip"] = "raise",
     columns: Columns | None = None,
     missing_final: Literal["drop", "repeat"] | None = None,
     unknown_ending: Literal["cut", "terminated", "timeout"] | None = None,
     split: str | None = None,
+    pairing: Literal["before", "after"] | None = None,
+    missing_chunks: Literal["fill"] | None = None,
 ) -> TrajectoryBatch[ObsT, ActT]:
     """Read a data set into memory. Each row dropped or reinterpreted is in a `DataWarning`.
 
+    What the file does not say is in the batch's `unknown`, unless an argument here settles it.
     Nothing is unpickled, and nothing that a file names is imported, opened or downloaded.
 
     Args:
@@ -79,17 +85,21 @@ def read(
         env_spec: Replaces the file's spaces, or those that its arrays suggest.
         max_episode_length: The time limit. Where a file does not say why episodes ended, those
             whose rows reach it time out and the others terminate.
-        ends: "terminals" or "timeouts", to split a flat D4RL or d3rlpy file at that flag alone.
+        ends: "terminals" or "timeouts", to split a flat file at that flag alone, or "both" to
+            say that its flags mark every end and no more.
         on_invalid: "skip" leaves out an episode with NaN, a value outside its space or arrays of
-            the wrong size, instead of refusing the file.
+            the wrong size, and opens a set that lacks part of what it declares.
         columns: The file's columns for each field: a name, a list of names to stack into one
-            vector, or a dict of those. `{"rewards": None}` says that there are none.
+            vector, or a dict of those. `{"rewards": None}` makes every reward 0.
         missing_final: For a run with no final observation that did not terminate, "drop" drops the
-            last row. "repeat" keeps it, repeats its observation, and marks the run. The default
-            is "drop" for d4rl, d3rlpy, sb2 and parquet, and else "repeat".
+            last row. "repeat", the default, keeps it, repeats its observation, and marks the run.
         unknown_ending: "cut", "terminated" or "timeout", for the ends short of the time limit
             whose reason the file does not give.
         split: An RLDS split or a robomimic mask.
+        pairing: Whether a row's observation came "before" or "after" its action. With "after",
+            which is LIBERO's default, each observation is paired with the next row's action.
+        missing_chunks: "fill" reads the absent chunks of a zarr array of observations or actions
+            as its fill value, instead of refusing them.
 
     Raises:
         StorageError: The file is missing, damaged or of no known format. If its contents are
@@ -107,6 +117,8 @@ def read(
             missing_final=missing_final,
             unknown_ending=unknown_ending,
             split=split,
+            pairing=pairing,
+            missing_chunks=missing_chunks,
             seeds=False,
         ) as reader,
     ):
@@ -142,10 +154,14 @@ class Reader:
         missing_final: MissingFinal | None = None,
         unknown_ending: UnknownEnding | None = None,
         split: str | None = None,
+        pairing: Pairing | None = None,
+        missing_chunks: Literal["fill"] | None = None,
         seeds: bool = True,
     ) -> None:
         choose("format", format, None, *FORMATS)
-        choose("ends", ends, None, "terminals", "timeouts")
+        choose("ends", ends, None, "terminals", "timeouts", "both")
+        choose("pairing", pairing, None, "before", "after")
+        choose("missing_chunks", missing_chunks, None, "fill")
         choose("missing_final", missing_final, None, "drop", "repeat")
         choose("unknown_ending", unknown_ending, None, "cut", "terminated", "timeout")
         check_columns(columns)
@@ -154,7 +170,11 @@ class Reader:
         if env_spec is not None:
             require_spec(env_spec)
         limit = episode_limit(max_episode_length) or getattr(env_spec, "max_episode_length", None)
-        options = Options(ends, limit, columns, missing_final, unknown_ending, split)
+        if episode_limit(max_episode_length):  # a spec's limit says nothing of the other runs
+            unknown_ending = unknown_ending or "terminated"
+        options = Options(
+            ends, limit, columns, missing_final, unknown_ending, split, pairing, missing_chunks
+        )
         self.in_memory = is_data(path)
         given: Any = path
         self.path = Path(f"<{type(path).__name__}>") if self.in_memory else _find(given)
@@ -173,7 +193,8 @@ class Reader:
                 self.metadata = check_metadata({**source.metadata, **known})
             self._stack = stack.pop_all()
         self.format, self.env_spec, self.episodes = found.name, env_spec, source.episodes
-        self._source, self._format, self._options = source, found, options
+        self._source, self._format = source, found
+        self._options = options._replace(stated_limit=env_spec.max_episode_length)
         self._stored_metadata = self.metadata
         # What the current pass has dropped and kept so far, and how many rows it expects.
         self._lost_reward, self._kept, self._rows_at_a_guess = 0.0, [NOWHERE], 0
@@ -207,6 +228,7 @@ class Reader:
             return is_image(column) or row_bytes(column) * self._rows_at_a_guess > HELD_BYTES
 
         loader = Loader(self.path, self.env_spec, stays)
+        self._start(on_invalid)
         for table, origins in self._tables(loader, CHUNK_BYTES):
             valid = self._valid(Chunk.of_table(table, origins), on_invalid)
             steps = {"env_infos": EMPTY, "agent_infos": EMPTY, **table.steps}
@@ -224,6 +246,7 @@ class Reader:
         waiting: list[Any] = []
         size, count = 0, 0
         with as_storage_error(self.path):
+            self._start(on_invalid)
             for chunk in self.chunks(chunk_bytes):
                 valid = self._valid(chunk, on_invalid)
                 waiting.append(chunk.batch if valid.all() else chunk.batch[valid])
@@ -245,7 +268,8 @@ class Reader:
         for finding in self.findings:
             message = f"{self.path}: {describe(finding)}"
             if finding.severity == "error":
-                warn(f"{message} Each such episode is skipped.", DataWarning)
+                outcome = "Each such episode is skipped." if finding.count else "The rest is read."
+                warn(f"{message} {outcome}", DataWarning)
             elif finding.severity == "warning":
                 warn(message, BoundsWarning if finding.kind == OUT_OF_BOUNDS else DataWarning)
 
@@ -269,20 +293,22 @@ class Reader:
                     chosen = origins[:, 0] == episode
                     table, origins = table.select(chosen), origins[chosen]
                 if all(finding.severity != "error" for finding in part.findings):
-                    yield from self._spans(table, origins, loader, chunk_bytes)
+                    yield from self._spans(table, origins, part.pairing, loader, chunk_bytes)
                 if episode is not None:
                     return
 
     def _spans(
-        self, table: Table, origins: Places, loader: Loader, chunk_bytes: int
+        self, table: Table, origins: Places, pairing: Pairing, loader: Loader, chunk_bytes: int
     ) -> Iterator[tuple[Table, Places]]:
         columns = [x for _, x in leaves(dict(table.steps)) if x is not None]
         size = sum(row_bytes(x) for x in columns if not (loader.stays and loader.stays(x)))
         for span in table.index.spans(chunk_bytes // max(size, 32)):
             check_interrupt()
             try:
-                repaired = self._repaired(loader.load(table.select(span)), origins[span])
+                repaired = self._repaired(loader.load(table.select(span)), origins[span], pairing)
             except BatchError as error:
+                if error.field == ENDINGS:  # the caller's arguments are at fault, not the file
+                    raise
                 where = origins[span], error.field, error.path
                 self.findings.add(Finding("error", "shape", str(error), *where))
             else:
@@ -290,8 +316,10 @@ class Reader:
                 del repaired  # before the next is read
             self.on_progress(int(origins[span, 0].max(initial=-1)) + 1)
 
-    def _repaired(self, table: Table, origins: Places) -> tuple[Table, Places]:
-        table, origins, findings, lost = repair(table, origins, self._options, self._format)
+    def _repaired(self, table: Table, origins: Places, pairing: Pairing) -> tuple[Table, Places]:
+        table, origins, findings, lost = repair(
+            table, origins, self._options, self._format, pairing
+        )
         self.findings.add(*findings)
         if lost:
             self._lost_reward += lost
@@ -311,6 +339,11 @@ class Reader:
         self._kept.append(chunk.origins[valid])
         return valid
 
+    def _start(self, on_invalid: OnInvalid) -> None:
+        """Refuse what is wrong with the set as a whole, before any of it is read."""
+        self.findings = Findings(self._source.findings)
+        self._refuse_errors(on_invalid)
+
     def _finish(self, on_invalid: OnInvalid) -> None:
         """End a pass. From now on the seeds are those of its runs."""
         self._refuse_errors(on_invalid)
@@ -323,7 +356,7 @@ class Reader:
     def _refuse_errors(self, on_invalid: OnInvalid) -> None:
         for finding in self.findings if on_invalid == "raise" else ():
             if finding.severity == "error":
-                raise refusal(attrs.evolve(finding, remedy=_SKIP))
+                raise refusal(attrs.evolve(finding, remedy=_SKIP if finding.count else _OPEN_REST))
 
 
 def _detect(location: Location, columns: Columns | None) -> Format:
@@ -334,7 +367,7 @@ def _detect(location: Location, columns: Columns | None) -> Format:
 
 
 def _check_options(options: Options, format: Format) -> None:
-    for option in ("ends", "columns", "split"):
+    for option in ("ends", "columns", "split", "missing_chunks"):
         if getattr(options, option) is not None and option not in format.options:
             *others, last = [name for name, f in FORMATS.items() if option in f.options] or ["no"]
             names = "flat " * (option == "ends") + f"{', '.join(others)} and " * bool(others) + last

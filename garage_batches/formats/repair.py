@@ -1,9 +1,11 @@
 """The rules for what a file leaves out or says twice, the same for every format.
 
 They edit a table's run index and add run columns. The step columns stay as they are, so a row that
-is dropped is only one that no run covers. Each rule reports what it changes.
+is dropped is only one that no run covers. Each rule reports what it changes. None guesses: what
+neither the file nor the caller says stays unknown.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,28 +13,22 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.audit.findings import Finding, Places, Remedy, Severity, later, locate
-from garage_batches.audit.values import noted_finals, repeated_finals
+from garage_batches.audit.findings import Finding, Places, Severity, later, locate
 from garage_batches.core.arrays import Rows, take
 from garage_batches.core.equality import equal_values
-from garage_batches.core.errors import KeyPath, place
+from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.nest import Nest, leaves, map_leaves
-from garage_batches.core.run_index import MISSING_FINAL, Ending
+from garage_batches.core.run_index import ENDING_OF_NAME, MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.schema import Field
 from garage_batches.core.step_type import FIRST, MID, TERMINAL
-from garage_batches.core.table import Table, missing_finals
-from garage_batches.formats.columns import NO_ROWS, Selection, block_rows, is_image
-from garage_batches.formats.parts import FIELDS
-from garage_batches.formats.source import Format, MissingFinal, Options, UnknownEnding
+from garage_batches.core.table import Column, Table, missing_finals
+from garage_batches.core.unknown import FLAGS_FIELD, Flag
+from garage_batches.formats.columns import NO_ROWS, Either, Selection, block_rows, is_image
+from garage_batches.formats.parts import FIELDS, Pairing
+from garage_batches.formats.source import Format, Options
 
 _INFOS = "episode_infos_by_episode"
-_SETTLE = Remedy("{} would settle it.", "max_episode_length")
-_STATE = Remedy("If they terminated, read the data set with {}.", "unknown_ending", "terminated")
-_OUTCOMES = {
-    "cut": (Ending.CUT, "cut", "is cut"),
-    "terminated": (Ending.TERMINATED, "terminated", "terminates"),
-    "timeout": (Ending.TIMED_OUT, "timed out", "too"),
-}
+_ONE_ROW = "A run of one row holds no whole step, and is left out."
 
 
 class Repaired(NamedTuple):
@@ -51,19 +47,28 @@ class Repaired(NamedTuple):
     lost_reward: float
 
 
-def repair(table: Table, origins: Places, options: Options, format: Format) -> Repaired:
+def repair(
+    table: Table, origins: Places, options: Options, format: Format, pairing: Pairing
+) -> Repaired:
     """The runs must fill the columns end to end, and the columns must have their spaces' shapes."""
     runs = _Runs(table, origins)
     runs.drop_empty("An episode has no steps, and is left out.", "stored")
-    limit = table.env_spec.max_episode_length
-    runs.settle_endings(limit, options.unknown_ending, format.guesses_endings)
+    if runs.take_own_flags() or format.name == "dataset":
+        options = options._replace(stated_limit=None)  # what that settles was settled before
+    runs.settle_endings(options)
     cuts = runs.cut_at_breaks(format.compares_images)
     runs.collapse_repeated_fields()
     runs.settle_starts()
     runs.unmark_finals(cuts)
     runs.fill_nulls()
+    if (options.pairing or pairing) == "after":
+        runs.pair_with_next_actions()
     if "last_observations" not in runs.runs:
-        runs.supply_finals(options.missing_final or format.missing_final)
+        runs.repeat_last_observations()
+    if options.missing_final == "drop":
+        runs.drop_last_rows()
+    if options.zero_rewards:
+        runs.index = runs.index.without(Flag.REWARDS)
     runs.add_step_types()
     table = Table(table.env_spec, runs.index, runs.steps, runs.runs)
     return Repaired(table, runs.origins, runs.findings, runs.lost_reward)
@@ -74,7 +79,7 @@ def dropped_rows(lost_reward: float, places: Places) -> Finding:
     message = (
         "The final observation of a run that did not terminate was not recorded. Its last row "
         "is dropped, and that row's observation becomes the final one. The reward lost is "
-        f"{lost_reward:,.10g} in all, which missing_final='repeat' would keep."
+        f"{lost_reward:,.10g} in all, which the default, missing_final='repeat', keeps."
     )
     return Finding("warning", "missing-final-observation", message, places, case="drop")
 
@@ -95,30 +100,42 @@ class _Runs:
             )
             self._select(self.index.lengths > 0)
 
-    def settle_endings(self, limit: int | None, given: UnknownEnding | None, guess: bool) -> None:
-        """Decide the endings for which the file gives no reason."""
-        stored = self.index.endings
+    def settle_endings(self, options: Options) -> None:
+        """Decide the endings that the file does not give, as far as the caller has told them."""
+        index, limit = self.index, options.max_episode_length or options.stated_limit
         message = "An episode's last row has no end flag, so the run is cut."
-        self._report("unflagged-tail", message, self._at_ends(stored == Ending.CUT), "note")
-        endings = stored.copy()
-        for ending in (Ending.COMPLETE, Ending.UNKNOWN):
-            if not (runs := stored == ending).any():
-                continue
-            is_guess = given is None and (guess or ending == Ending.COMPLETE)
-            ended = is_guess and (ending == Ending.COMPLETE or limit)
-            choice = given or ("terminated" if ended else "cut")
-            endings[runs], outcome, verb = _OUTCOMES[choice]
-            message, remedy = "The file does not say why an episode ended.", None
-            if limit:
-                endings[runs & (self.index.lengths >= limit)] = Ending.TIMED_OUT
-                message += f" It times out if it has {limit:,} rows or more, and else {verb}."
-            else:
-                message += f" It is taken as {outcome}."
-                remedy = None if given else _SETTLE if is_guess else _STATE
-            severity: Severity = "warning" if is_guess else "note"
-            places = self._at_ends(runs)
-            self._report("unknown-ending", message, places, severity, case=choice, remedy=remedy)
-        self._edit(endings=endings)
+        self._report("unflagged-tail", message, self._at_ends(index.endings == Ending.CUT), "note")
+        if not (unknown := (index.endings >= Ending.COMPLETE) & ~index.has(Flag.UNFLAGGED)).any():
+            return
+        endings, rows = index.endings.copy(), index.lengths + index.has(Flag.DROPPED)
+        if given := options.unknown_ending:
+            endings[unknown] = ENDING_OF_NAME[given]
+        elif limit:
+            endings[unknown & (endings == Ending.COMPLETE) & (rows < limit)] = Ending.TERMINATED
+        if limit:
+            # An episode that passes the file's own limit shows that nothing enforced it.
+            reached = rows >= limit if options.max_episode_length else rows == limit
+            endings[unknown & reached] = Ending.TIMED_OUT
+        self.index = index.with_endings(endings)
+
+    def take_own_flags(self) -> bool:
+        """Bring the `Flag` bits that we wrote with an export to the index, if it has any.
+
+        An ending that the file states wins, since someone has then edited the file.
+        """
+        index = self.index
+        if FLAGS_FIELD in self.steps:
+            own = take(self.steps.pop(FLAGS_FIELD), index.lasts)
+        elif FLAGS_FIELD in self.runs:
+            own = take(self.runs.pop(FLAGS_FIELD), index.run_rows)
+        else:
+            return False
+        own = np.ma.filled(own, 0).astype(np.int32)
+        own[np.isin(index.endings, (Ending.TERMINATED, Ending.TIMED_OUT))] &= ~Flag.ENDING
+        own |= 0 if index.flags is None else index.flags
+        found = RunIndex.end_to_end(index.lengths, index.endings, flags=own)
+        self._edit(endings=found.endings, flags=found.flags)
+        return True
 
     def cut_at_breaks(self, compares_images: bool) -> Rows:
         """Cut runs where the next observations or the step numbers show that rows are missing.
@@ -178,7 +195,7 @@ class _Runs:
         whole, self.origins = self.index.select(self._run_at(firsts)), self._at(firsts)
         endings = np.where(firsts + lengths > whole.lasts, whole.endings, Ending.CUT)
         self.index = attrs.evolve(
-            whole,
+            whole.without(Flag.DROPPED * (endings == Ending.CUT)),
             firsts=firsts,
             lengths=lengths,
             endings=endings.astype(np.int8),
@@ -224,8 +241,14 @@ class _Runs:
     def fill_nulls(self) -> None:
         """Fill and mark the nulls of infos, and leave out the runs that have any elsewhere.
 
-        They come as masked arrays, since integers and flags have no NaN.
+        They come as masked arrays, since integers and flags have no NaN. If all of a run's rewards
+        are null, they are unknown.
         """
+        if np.ma.is_masked(rewards := self.steps["rewards"]) and len(index := self.index):
+            absent = np.logical_and.reduceat(_null_rows(rewards), index.firsts)
+            self.steps["rewards"] = rewards = rewards.copy()
+            rewards[absent.repeat(index.lengths)] = 0
+            self.index = index.with_flags(Flag.REWARDS * absent)
         valid = np.ones(len(self.index), bool)
         for field in FIELDS:
             columns = self.steps if field.axis == "step" else self.runs
@@ -256,20 +279,44 @@ class _Runs:
         self._report("null", message, places, severity, field=field.argument, path=path)
         return runs
 
-    def supply_finals(self, rule: MissingFinal) -> None:
-        """Take each run's last observation as its final one."""
-        kept = (self.index.endings == Ending.TERMINATED) | (rule == "repeat")
-        if not kept.all():
-            lost = take(self.steps["rewards"], self.index.lasts[~kept])
-            self.lost_reward = float(np.nansum(lost, dtype=np.float64))
-            self.findings.append(dropped_rows(self.lost_reward, self._at_ends(~kept)))
-        self._edit(missing_finals=kept)
+    def pair_with_next_actions(self) -> None:
+        """Each row's observation followed its action, so it goes with the next row's."""
+        if "last_observations" in self.runs:
+            raise StorageError(
+                "It has the observation before each action and the one after, so pairing='after' "
+                "cannot be right."
+            )
+        seen = self.steps["observations"]
+        self._add("last_observations", _selected(seen, self.index.lasts))
+        self.steps["observations"] = _selected(seen, np.maximum(np.arange(self.rows) - 1, 0))
+        paid = take(self.steps["rewards"], self.index.firsts) != 0
+        message = "An episode's first row pays, but its observation was not recorded: no step."
+        self._report("late-observations", message, self.origins[paid], field="rewards")
+        self.index = self.index.trimmed(1, 0)
+        self.drop_empty(_ONE_ROW, "dropped")
+
+    def repeat_last_observations(self) -> None:
+        """Take each run's last observation as the placeholder of its final one."""
+        self._edit(missing_finals=np.ones(len(self.index), bool))
         self._mark_finals()
         self._add("last_observations", _selected(self.steps["observations"], self.index.lasts))
-        self._edit(lengths=self.index.lengths - ~kept)
-        self.drop_empty("A run of one row holds no whole step, and is left out.", "dropped")
-        places = self._at_ends(self.index.missing_finals)
-        self.findings += (repeated_finals if rule == "drop" else noted_finals)(places)
+
+    def drop_last_rows(self) -> None:
+        """End each run that may need a missing final observation at its last real one."""
+        index = self.index
+        if not (dropped := index.missing_finals & (index.endings != Ending.TERMINATED)).any():
+            return
+        lost = take(self.steps["rewards"], index.lasts[dropped])
+        self.lost_reward = float(np.nansum(lost, dtype=np.float64))
+        self.findings.append(dropped_rows(self.lost_reward, self._at_ends(dropped)))
+        self._edit(missing_finals=index.missing_finals & ~dropped)
+        self._mark_finals()
+        seen = _selected(self.steps["observations"], index.lasts)
+        either = functools.partial(_either, dropped)
+        self._add("last_observations", map_leaves(either, self.runs["last_observations"], seen))
+        flags = Flag.DROPPED * (dropped & (index.endings >= Ending.COMPLETE))
+        self.index = self.index.trimmed(0, dropped).with_flags(flags)
+        self.drop_empty(_ONE_ROW, "dropped")
 
     def add_step_types(self) -> None:
         """The flags decide the ends. Stored step types tell only a FIRST start from a MID one."""
@@ -296,8 +343,8 @@ class _Runs:
         within[self.index.lasts] = False
         return changes(before, after, within, within if images is None else within & images)
 
-    def _edit(self, **changes: NDArray[Any]) -> None:
-        self.index = attrs.evolve(self.index, **changes)
+    def _edit(self, **changes: NDArray[Any] | None) -> None:
+        self.index = attrs.evolve(self.index, **changes)  # type: ignore[arg-type]
 
     def _select(self, runs: NDArray[np.bool_]) -> None:
         self.index, self.origins = self.index.select(runs), self.origins[runs]
@@ -338,6 +385,13 @@ def _selected(nest: Nest, rows: Rows) -> Nest:
     return map_leaves(
         lambda x: take(x, rows) if isinstance(x, np.ndarray) else Selection(x, rows), nest
     )
+
+
+def _either(mask: NDArray[np.bool_], column: Column, replacement: Column) -> Column:
+    """A column with some of its rows replaced. What is still in a file stays unread."""
+    either = Either(mask, replacement, column)
+    in_memory = isinstance(column, np.ndarray) and isinstance(replacement, np.ndarray)
+    return take(either, slice(None)) if in_memory else either
 
 
 def _differ(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:

@@ -29,6 +29,4 @@ FORMAT = Format(
     lambda location: location.has("episode_starts"),
     _open,
     options=("columns",),
-    missing_final="drop",
-    guesses_endings=True,
 )

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,23 +14,27 @@ from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import EMPTY, Nest
+from garage_batches.core.unknown import KNOWN, Unknown
 from garage_batches.formats import arrow, hdf5, memory, npz, refusals
 from garage_batches.formats.columns import nested
 from garage_batches.formats.mapping import Columns
-from garage_batches.formats.parts import Part
-from garage_batches.store.codecs import Compression
+from garage_batches.formats.parts import Pairing, Part
 from garage_batches.store.metadata import NO_METADATA, Metadata
 
 CHUNK_BYTES = 16 << 20
 """Streaming reads about this much at a time, or one episode if that is larger."""
 
-Ends = Literal["terminals", "timeouts"]
+Ends = Literal["terminals", "timeouts", "both"]
 MissingFinal = Literal["drop", "repeat"]
 UnknownEnding = Literal["cut", "terminated", "timeout"]
 
 
 class Options(NamedTuple):
-    """The arguments of `read` that tell a reader what the file does not."""
+    """The arguments of `read` that tell a reader what the file does not.
+
+    `max_episode_length` is the caller's, or that of the caller's spec. Once the file is open,
+    `stated_limit` is its own.
+    """
 
     ends: Ends | None = None
     max_episode_length: int | None = None
@@ -38,6 +42,14 @@ class Options(NamedTuple):
     missing_final: MissingFinal | None = None
     unknown_ending: UnknownEnding | None = None
     split: str | None = None
+    pairing: Pairing | None = None
+    missing_chunks: Literal["fill"] | None = None
+    stated_limit: int | None = None
+
+    @property
+    def zero_rewards(self) -> bool:
+        """Whether the caller has said that there are no rewards, so that all are 0."""
+        return (self.columns or {}).get("rewards", True) is None
 
 
 class Location:
@@ -138,7 +150,8 @@ class Export(NamedTuple):
         path: Where to write. Nothing is there yet.
         destination: Where the result will be moved.
         metadata: What to keep with them. Under `SEEDS` may be a seed or None for the first runs.
-        compression: As for `save`, which is the only format to be given any.
+        compression: As for `save`, with names among the format's `compressions`.
+        unknown: What is unknown about any of the batches, for a format that has `one_layout`.
     """
 
     batches: Iterable[TrajectoryBatch[Any, Any]]
@@ -146,7 +159,8 @@ class Export(NamedTuple):
     path: Path
     destination: Path
     metadata: Metadata = NO_METADATA
-    compression: Compression = None
+    compression: Any = None
+    unknown: Unknown = KNOWN
 
 
 @attrs.frozen
@@ -158,10 +172,10 @@ class Format:
         detect: Whether a location is in this format.
         open: Reads what is needed to find the episodes, and leaves the rest in the columns.
         write: None if the format is only read.
-        options: The options of `read` that only some formats take: ends, columns and split.
-        missing_final: The default of that option.
-        guesses_endings: Whether `Ending.UNKNOWN` is by default guessed from the time limit, with
-            a warning. Otherwise it is a cut, with a note, in a run that is short of the limit.
+        options: The options of `read` that only some formats take: ends, columns, split and
+            missing_chunks.
+        holds_unknown: What `write` can keep unknown, without stating it. The rest is refused.
+        compressions: The values of `compression` that `write` takes.
         suffixes: Those of the destinations for which the command writes this format.
         compares_images: Whether a break between runs may show only in the next observations'
             images, which must then be read to open a file.
@@ -175,8 +189,8 @@ class Format:
     open: Callable[[Location, Options], Source]
     write: Callable[[Export], None] | None = None
     options: tuple[str, ...] = ()
-    missing_final: MissingFinal = "repeat"
-    guesses_endings: bool = False
+    holds_unknown: Collection[str] = ()
+    compressions: tuple[str, ...] = ()
     suffixes: tuple[str, ...] = ()
     compares_images: bool = False
     is_folder: bool = False

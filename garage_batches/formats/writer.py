@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +17,11 @@ from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.layout import RowType, conform, union
 from garage_batches.core.nest import Nest, map_leaves, map_with_paths
 from garage_batches.core.schema import Field, contents, schema, trusted
+from garage_batches.core.unknown import KNOWN, NAMES, Unknown, require_known
 from garage_batches.formats import dataset
 from garage_batches.formats.errors import check_interrupt, interruptible
 from garage_batches.formats.registry import FORMATS, writable
-from garage_batches.formats.source import CHUNK_BYTES, Export
-from garage_batches.store.codecs import Compression
+from garage_batches.formats.source import CHUNK_BYTES, Export, Format
 from garage_batches.store.dataset import Dataset
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.system import PathLike, resolve, staging
@@ -38,6 +38,7 @@ def write(
     *,
     format: str,
     metadata: Metadata | None = None,
+    compression: Literal["jpeg", "h264", "av1"] | None = None,
 ) -> None:
     """Write runs for another library to read. `read` gives them back equal, as a `TrajectoryBatch`.
 
@@ -47,26 +48,29 @@ def write(
         format: "minari", "lerobot" (folders), "d4rl" (flat HDF5) or "parquet" (one row per step).
         metadata: Strict JSON, for `Dataset.metadata`. It is added to a `Dataset`'s own. LeRobot
             needs `{"fps": ...}`.
+        compression: For LeRobot, a lossy codec for the cameras. By default every value is exact.
 
     Raises:
+        UnknownError: The format would have to state something that is unknown.
         StorageError: The format cannot hold an array or a space, or the system refused a write.
             Nothing at `path` has changed then.
     """
     choose("format", format, *(name for name in writable() if name != dataset.FORMAT.name))
     metadata = check_metadata(metadata)
+    batches: Callable[[], _Batches]
     if isinstance(batch, Dataset):
         metadata = {**batch.metadata, **metadata}
-        write_stream(lambda: _runs_of(batch), batch.env_spec, path, format, metadata=metadata)
-        return
-    if not isinstance(batch, TrajectoryBatch | EpisodeBatch | SegmentBatch):
+        batches = functools.partial(_runs_of, batch)
+    elif isinstance(batch, TrajectoryBatch | EpisodeBatch | SegmentBatch):
+        runs = on_host(batch if isinstance(batch, TrajectoryBatch) else batch.to_trajectories())
+        batches = functools.partial(split_runs, runs, CHUNK_BYTES)
+    else:
         raise TypeError(
             f"write(batch, path) takes runs or a segment first, not a {type_of(batch)}. "
             "save() stores a batch of any type."
         )
-    runs = on_host(batch if isinstance(batch, TrajectoryBatch) else batch.to_trajectories())
-    write_stream(
-        lambda: split_runs(runs, CHUNK_BYTES), runs.env_spec, path, format, metadata=metadata
-    )
+    options: Any = {"metadata": metadata, "compression": compression, "unknown": batch.unknown}
+    write_stream(batches, batch.env_spec, path, format, **options)
 
 
 def _runs_of(source: Dataset[Any, Any]) -> _Batches:
@@ -82,18 +86,21 @@ def write_stream(
     format: str,
     *,
     metadata: Metadata | Callable[[], Metadata] | None = None,
-    compression: Compression = None,
+    compression: Any = None,
+    unknown: Unknown = KNOWN,
 ) -> None:
     """Write the batches of one pass. It starts again if a later batch needs another column.
 
     So it does if `metadata` is a function, and gives another result once the pass is over.
+    `unknown` is what is known beforehand to be unknown.
     """
     chosen, destination = FORMATS[format], resolve(path)
     assert chosen.write is not None
-    if compression is not None and chosen is not dataset.FORMAT:
-        raise ValueError(f"compression is for the package's own folders, not for {format}.")
+    check_compression(compression, chosen)
+    _require_writable(unknown, chosen)
     describe: Callable[[], object] = metadata if callable(metadata) else lambda: metadata
     layout: dict[str, Nest] = {}
+    met = set(unknown)
     while True:
         # An interrupt that is raised at the end of `interruptible` still discards what is staged.
         with (
@@ -102,15 +109,43 @@ def write_stream(
             interruptible(),
         ):
             stream = _between_interrupts(batches())
+            stream = map(functools.partial(_admitted, chosen, met), stream)
             if chosen.plain_dtypes:
                 stream = map(_plain, stream)
             if chosen.one_layout:
                 stream = map(functools.partial(_conformed, layout), stream)
-            described = check_metadata(describe())
-            chosen.write(Export(stream, env_spec, staged, destination, described, compression))
+            described, unknown = check_metadata(describe()), frozenset(met)
+            chosen.write(
+                Export(stream, env_spec, staged, destination, described, compression, unknown)
+            )
             if check_metadata(describe()) != described:
                 raise _StartAgain
             return
+
+
+def check_compression(compression: Any, format: Format) -> None:
+    """Refuse a codec that the format lacks. Our own folders also take a dict, which they check."""
+    if compression is not None and not format.compressions:
+        names = " and ".join(name for name, x in FORMATS.items() if x.compressions)
+        raise ValueError(f"compression is for the formats {names}, not for {format.name}.")
+    if format is not dataset.FORMAT:
+        choose("compression", compression, None, *format.compressions)
+
+
+def _require_writable(unknown: Unknown, format: Format) -> None:
+    stated = (name for name in NAMES if name not in format.holds_unknown)
+    require_known(unknown, f"Writing it as {format.name}, unlike save(),", *stated)
+
+
+def _admitted(
+    format: Format, met: set[str], batch: TrajectoryBatch[Any, Any]
+) -> TrajectoryBatch[Any, Any]:
+    """A batch that the format can hold. `met` grows by what is unknown about it."""
+    _require_writable(batch.unknown, format)
+    if format.one_layout and not batch.unknown <= met:
+        met |= batch.unknown
+        raise _StartAgain
+    return batch
 
 
 def _between_interrupts(batches: _Batches) -> Iterator[TrajectoryBatch[Any, Any]]:
@@ -129,9 +164,9 @@ def _conformed(
     """A batch in the layout of the file so far, by field. That is widened in place if need be."""
     fields, before = contents(batch), dict(layout)
     for field in schema(TrajectoryBatch):
-        if (nest := fields[field.name]) is None:
+        nest = fields[field.name]
+        if not (parts := [x for x in (before.get(field.name), nest) if x is not None]):
             continue
-        parts = [before[field.name], nest] if before else [nest]
         if field.name == "last_observations":  # they share a column with the next observations
             parts.append(batch.observations)
         wider = union(parts, field.argument, field.specs(batch.env_spec))

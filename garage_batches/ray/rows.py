@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.audit.statistics import Statistics
 from garage_batches.batches.concatenate import join_all
 from garage_batches.batches.constructor import on_host
 from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
@@ -25,6 +26,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import require
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import map_leaves
+from garage_batches.core.unknown import Flag
 from garage_batches.store.codecs import TEXT
 from garage_batches.store.files import ArrayFile, FileSet, files_from_json, with_codecs
 from garage_batches.store.manifest import TYPES
@@ -61,12 +63,12 @@ def to_table(batch: RunBatch[Any, Any, Any]) -> Any:
         columns.append(_cut(bytes_of(x, _in_row(file).dtype), size))
     data = b"".join(itertools.chain.from_iterable(zip(*columns, *texts, strict=True)))
     buffers = [None, pa.py_buffer(offsets_of(run_sizes)), pa.py_buffer(data)]
-    with np.errstate(all="ignore"):
-        returns = batch.total_rewards
+    returns = Statistics.of(batch).returns
+    unknown = batch._table.index.has(Flag.REWARDS | Flag.BOUNDARY)
     return pa.table(
         [
             lengths,
-            returns,
+            pa.array(returns, mask=unknown),
             pa.repeat(zlib.compress(text.encode()), len(batch)),
             pa.Array.from_buffers(pa.large_binary(), len(batch), buffers),
         ],

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows, uniform
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.types import ActT, ArrayT, ObsT, Parametrized
+from garage_batches.core.unknown import KNOWN
 
 if TYPE_CHECKING:
     from garage_batches.collect.ring import Ring
@@ -30,6 +31,11 @@ class LiveSource(Parametrized, Generic[ObsT, ActT, ArrayT]):
     """What holds runs for the samplers, and changes under them: a `TrajectoryBuffer`."""
 
     _lock: threading.RLock
+
+    @property
+    def unknown(self) -> frozenset[str]:
+        """What is unknown about the runs that it holds now."""
+        return KNOWN
 
     def _settled(self) -> "Ring":
         """Its ring, with every step in it. The caller holds the lock for as long as it reads."""

@@ -10,7 +10,7 @@ from garage_batches.batches.runs import RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import fraction, positive, type_of
-from garage_batches.core.arrays import Array, device_of, take, to_device
+from garage_batches.core.arrays import Array, take, to_device
 from garage_batches.core.schema import rebuild
 from garage_batches.core.table import runs_of
 from garage_batches.core.types import ActT, ArrayT, ObsT, Seed
@@ -46,7 +46,7 @@ def minibatches(
     starts = range(0, len(steps) - (size - 1 if drop_last else 0), size)
     if not shuffle:
         return (steps[start : start + size] for start in starts)
-    order = to_device(np.random.default_rng(seed).permutation(len(steps)), device_of(steps.rewards))
+    order = to_device(np.random.default_rng(seed).permutation(len(steps)), steps._device)
 
     def pick(rows: Array) -> TimeStepBatch[ObsT, ActT, ArrayT]:
         # Indexing would check the rows' range, and so wait for the device.

@@ -18,6 +18,7 @@ from garage_batches.core.layout import layout_of
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import contents
 from garage_batches.core.types import ArrayLike, Seed
+from garage_batches.core.unknown import KNOWN
 from garage_batches.sampling.sampler import (
     BETA,
     B,
@@ -62,12 +63,16 @@ class Mixture(Sampler[B]):
         self._env_spec = functools.reduce(_hull, (x._env_spec for x in self._samplers))
         self._device = next(filter(None, (x._device for x in self._samplers)), None)
         self._is_live = any(x._is_live for x in self._samplers)
+        self._follow_members()
         self._num_prioritized = sum(x._num_prioritized for x in self._samplers)
         if self._num_prioritized > 1:
             raise ValueError(
                 "A mixture takes at most one Prioritized, whose update() then takes all of a "
                 "draw's ids. Draw from each of several by itself."
             )
+
+    def _follow_members(self) -> None:
+        self._unknown = KNOWN.union(*(x._unknown for x in self._samplers))
 
     @functools.cached_property
     def _alike(self) -> bool:
@@ -111,6 +116,8 @@ class Mixture(Sampler[B]):
     def _joined(self, parts: list[Fields]) -> Fields:
         if self._alike:
             return {name: _concatenated([part[name] for part in parts]) for name in parts[0]}
+        if self._is_live:
+            self._follow_members()
         devices = list(map(device_of_fields, parts))
         if len(set(devices)) > 1:
             device = self._device or next(filter(None, devices))

@@ -46,7 +46,7 @@ class Prioritized(Sampler[B]):
         self._sampler: StepSampler[B] = sampler
         self._alpha = fraction("alpha", alpha, MAX_ALPHA)
         self._batch_type, self._env_spec = sampler._batch_type, sampler._env_spec
-        self._device, self._greatest = sampler._device, 1.0
+        self._device, self._unknown, self._greatest = sampler._device, sampler._unknown, 1.0
         # The tree has a leaf for each item or, over a live source, for each slot.
         self._index = sampler._ring.index if sampler._is_live else None
         self._lock = sampler._source._lock if self._index else threading.RLock()
@@ -62,7 +62,9 @@ class Prioritized(Sampler[B]):
         return self._sampler[key]
 
     def _fields(self, items: Rows) -> Fields:
-        return self._sampler._fields(items)
+        fields = self._sampler._fields(items)
+        self._unknown = self._sampler._unknown
+        return fields
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return self._sampler._shapes()
@@ -132,7 +134,7 @@ class Prioritized(Sampler[B]):
                     self._tree.set(leaves[~fit], 0.0)
                     leaves[~fit] = self._leaves(rng, count - int(fit.sum()))
                     anchors, fit, _ = live.candidates(index, sampler._margins, leaves)
-                fields = sampler._live_fields(anchors)
+                fields, self._unknown = sampler._live_fields(anchors), sampler._unknown
                 found = sampler._live_places(anchors, leaves) if places else None
             masses = self._tree.leaves.take(leaves)
         return fields, found and found._replace(rarities=masses.min(initial=np.inf) / masses)

@@ -21,6 +21,7 @@ from garage_batches.core.schema import trusted
 from garage_batches.core.table import Table, runs_of
 from garage_batches.core.transfer import hand_over, resolve_device
 from garage_batches.core.types import ArrayLike, Device, Index, Parametrized, Seed
+from garage_batches.core.unknown import KNOWN, Unknown
 from garage_batches.sampling import live
 
 if TYPE_CHECKING:
@@ -91,6 +92,8 @@ class Sampler(Seeded, Generic[B]):
     _is_live: bool = False
     """Whether its items or their chances change as it is used, so that a copy would go stale."""
     _num_prioritized: int = 0
+    _unknown: Unknown = KNOWN
+    """What is unknown about its samples. Over a live source, about the latest."""
 
     def __init__(self, seed: Seed, device: Device | None) -> None:
         self._rng = np.random.default_rng(seed)
@@ -117,9 +120,9 @@ class Sampler(Seeded, Generic[B]):
         """New fields as a batch: on `device`, else on the sampler's, else where they are."""
         batch: B
         if (device := device or self._device) is None:
-            batch = trusted(self._batch_type, self._env_spec, fields)
+            batch = trusted(self._batch_type, self._env_spec, fields, self._unknown)
         else:
-            batch = hand_over(self._batch_type, self._env_spec, fields, device)
+            batch = hand_over(self._batch_type, self._env_spec, fields, device, self._unknown)
         return batch
 
     def _gather(self, items: Rows, device: Any = None) -> B:
@@ -179,6 +182,10 @@ class StepSampler(Sampler[B]):
         """The fields of the items that are anchored at these rows of these runs."""
         raise NotImplementedError
 
+    def _admit(self, unknown: Unknown) -> Unknown:
+        """What is unknown about samples from such a source. An UnknownError if they need it."""
+        raise NotImplementedError
+
     def _follow(self, table: Table) -> None:
         """Suit the layout of a live source's columns, which is new."""
         raise NotImplementedError
@@ -188,10 +195,12 @@ class StepSampler(Sampler[B]):
         if not isinstance(source, live.LiveSource):
             self._source = runs_of(source, purpose)
             table: Table = self._source._table
+            self._unknown = self._admit(self._source.unknown)
             return table
         self._source, self._is_live = source, True
         with source._lock:
             self._ring = source._settled()
+            self._unknown = self._admit(source.unknown)
             return self._ring.table
 
     def _find_anchors(self) -> None:
@@ -233,6 +242,8 @@ class StepSampler(Sampler[B]):
         return index
 
     def _live_fields(self, anchors: live.Anchors) -> Fields:
+        unknown = self._source.unknown
+        self._unknown = unknown and self._admit(unknown)
         if (table := self._ring.table) is not self._followed:
             self._follow(table)
             self._followed = table

@@ -13,7 +13,6 @@ from garage_batches.core.arrays import (
     Array,
     Rows,
     astype,
-    device_of,
     library,
     numpy_dtype,
     take,
@@ -28,6 +27,15 @@ from garage_batches.core.schema import contents, trusted
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import RunSource, Table, runs_of
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
+from garage_batches.core.unknown import (
+    BOUNDARIES,
+    ENDINGS,
+    FINALS,
+    REWARDS,
+    Unknown,
+    of_transitions,
+    require_known,
+)
 from garage_batches.sampling.live import LiveSource
 from garage_batches.sampling.sampler import Fields, Places, StepSampler, shapes_of
 from garage_batches.transforms.frame_stack import FrameStack, Stacks
@@ -61,15 +69,15 @@ def n_step(
     sampler: TransitionSampler[ObsT, ActT, ArrayT] = object.__new__(TransitionSampler)
     source = runs_of(batch, "n_step()") if isinstance(batch, LiveSource) else batch
     sampler._prepare(source, n_steps, fraction("gamma", gamma), None)  # which allows an empty batch
-    return trusted(TimeStepBatch, sampler._env_spec, sampler._every_item())
+    return trusted(TimeStepBatch, sampler._env_spec, sampler._every_item(), sampler._unknown)
 
 
 class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     """Draws transitions, one for each step of the source, as `TimeStepBatch`es.
 
-    Every step is equally likely, whatever the length of its run, but for a last one that did not
-    terminate and whose final observation is missing. n-step sums and frame stacks are
-    made when they are drawn, so the source is never copied.
+    Every step is equally likely, whatever the length of its run, but for a last one that was cut or
+    timed out and whose final observation is missing. n-step sums and frame stacks are made
+    when they are drawn, so the source is never copied.
 
     Args:
         source: A run batch, a `Dataset`, a `TrajectoryBuffer` (as it is at each draw), or a segment
@@ -136,6 +144,8 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         if gamma is None and n_steps > 1:
             raise ValueError(f"n_steps={n_steps} needs gamma, to discount the rewards it sums.")
         self._stacks = None
+        self._gamma = None if gamma is None else fraction("gamma", gamma)
+        self._needs = _needs(n_steps, gamma, frames)
         self._unordered = isinstance(source, TimeStepBatch) and n_steps == 1 and frames is None
         if self._unordered:
             if gamma is not None and source.discounts is not None:
@@ -143,7 +153,9 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
                     "The batch has discounts already, and its transitions may span several steps, "
                     "so gamma cannot be applied to it."
                 )
-            self._source, rewards, device = source, source.rewards, device_of(source.rewards)
+            self._source, rewards, device = source, contents(source)["rewards"], source._device
+            self._admit(source.unknown)
+            self._unknown = source.unknown
         else:
             purpose = (
                 "Stacking frames" if frames else "An n-step sum" if n_steps > 1 else "Sampling"
@@ -159,8 +171,12 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
                 _report_fragments(table.index, n_steps)
                 n_steps = min(n_steps, int(table.index.lengths.max(initial=2)))
         self._env_spec, self._n_steps = (self._stacks or source).env_spec, n_steps
-        self._gamma = None if gamma is None else fraction("gamma", gamma)
         self._prepare_sums(rewards, device)
+
+    def _admit(self, unknown: Unknown) -> Unknown:
+        for purpose, names in self._needs.items():
+            require_known(unknown, purpose, *names)
+        return of_transitions(unknown)
 
     def _follow(self, table: Table) -> None:
         self._prepare_sums(table.steps["rewards"], table.device)
@@ -177,7 +193,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     def _margins(self, index: RunIndex) -> tuple[Any, Any]:
         # Only a live source has runs that begin in mid-episode, with no frames before them.
         heads = self._stacks.lookback_steps(index) if self._stacks and self._is_live else 0
-        return heads, index.unknown_futures
+        return heads, index.cannot_bootstrap
 
     def __len__(self) -> int:
         return len(self._source) if self._unordered else super().__len__()
@@ -185,7 +201,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     def _fields(self, items: Rows) -> Fields:
         if not self._unordered:
             return super()._fields(items)
-        fields = take_fields(contents(self._source), items, device_of(self._source.rewards))
+        fields = take_fields(contents(self._source), items, self._source._device)
         return self._discounted(fields, _ONE_STEP)
 
     def _placed_fields(self, items: Rows) -> tuple[Fields, Places]:
@@ -205,10 +221,14 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         """`sums` are the n-step rewards, if they are known."""
         index, lasts, spans = table.index, rows, _ONE_STEP
         if self._n_steps > 1:
-            lasts = index.lasts.take(runs) - index.unknown_futures.take(runs)
+            lasts = index.lasts.take(runs) - index.cannot_bootstrap.take(runs)
             np.minimum(rows + (self._n_steps - 1), lasts, out=lasts)
             spans = lasts - rows + 1
-        if self._stacks is not None:  # as halves of one gather, which is faster than two
+        if FINALS in self._unknown:  # so no next observation is read
+            fields = table.take(self._copied, rows) | {"next_observations": None}
+            if self._stacks is not None:
+                fields["observations"] = self._stacks.at(table, runs, rows)
+        elif self._stacks is not None:  # as halves of one gather, which is faster than two
             both = np.concatenate((runs, runs)), np.concatenate((rows, lasts + 1))
             stacks, half = self._stacks.at(table, *both), len(rows)
             fields = table.take(self._copied, rows)
@@ -278,6 +298,13 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         with np.errstate(invalid="ignore"):  # infinities of both signs
             sums[reach] += self._gamma ** (n - place[reach]) * heads[lasts[reach]]
         return to_device(sums.astype(self._dtype), table.device)
+
+
+def _needs(n_steps: int, gamma: float | None, frames: FrameStack | None) -> dict[str, list[str]]:
+    """What each of a sampler's options depends on."""
+    needs = {"An n-step sum": [REWARDS, BOUNDARIES, ENDINGS]} if n_steps > 1 else {}
+    needs |= {} if gamma is None else {"A discount": [ENDINGS]}
+    return needs | ({} if frames is None else {"A frame stack": [BOUNDARIES]})
 
 
 def _computed(n_steps: int, frames: FrameStack | None) -> set[str]:

@@ -17,6 +17,7 @@ from garage_batches.core.run_index import RunIndex, Window
 from garage_batches.core.schema import schema
 from garage_batches.core.table import RunSource, Table, overwrite
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
+from garage_batches.core.unknown import BOUNDARIES, FINALS, Flag, Unknown, require_known
 from garage_batches.sampling.live import LiveSource
 from garage_batches.sampling.sampler import Fields, StepSampler, shapes_of
 
@@ -116,6 +117,10 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
             self._find_anchors()
         self._weigh(weights, source)
 
+    def _admit(self, unknown: Unknown) -> Unknown:
+        require_known(unknown, "A window", BOUNDARIES)
+        return unknown
+
     def _follow(self, table: Table) -> None:
         _offsets(None, self._offsets, table)  # refuses the keys of infos that have not come
 
@@ -174,8 +179,9 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
             mask = valid
             if path[0] == "next_observations":
                 gathered[path] = table.next_observations(runs, rows, path[1:])
-                if (unknown := table.index.unknown_futures.take(runs)).any():
-                    mask = valid & ~(unknown & (rows == table.index.lasts.take(runs)))
+                if FINALS in self._unknown:
+                    missing = table.index.unknown_bits.take(runs) & Flag.FINAL != 0
+                    mask = valid & ~(missing & (rows == table.index.lasts.take(runs)))
             elif path[0] == "episode_infos":
                 gathered[path] = table.episode_infos(runs, rows.shape, path[1:])
             # Tensors can be written to, so each field has a mask of its own.

@@ -13,6 +13,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.table import Table
+from garage_batches.core.unknown import FLAGS_FIELD
 from garage_batches.store.metadata import NO_METADATA, Metadata
 from garage_batches.store.shards import checked
 
@@ -30,9 +31,8 @@ class Backend:
       as the sizes and times of its files, and never the data. Unpickling opens it again, without
       repeating warnings, and raises a StorageError if it is no longer the same.
 
-    The table has every field of `TrajectoryBatch` but `lengths` and `from_reset`, which are in its
-    index. The index may skip rows, and its endings are settled: cut, terminated or timed out. The
-    columns are numpy arrays or `Column`s, which raise a StorageError for damage, and work in
+    The table has every field of `TrajectoryBatch` but those `IN_INDEX`. The index may skip rows.
+    The columns are numpy arrays or `Column`s, which raise a StorageError for damage, and work in
     threads and after a fork. Samplers trust their values. A column whose files have checksums has
     a method `verify(rows, done)` too: see `verify_rows`.
 
@@ -106,11 +106,13 @@ def _read_run(table: Table, run: int) -> dict[str, Nest]:
     """`table.select([run]).read()`, a third of whose time goes to making an index of one run."""
     index = table.index
     first, row = index.firsts.item(run), index.run_rows.item(run)
+    flags = index.select(slice(run, run + 1)).stored_flags() if index.unknown else None
     return {
         **take_fields(table.steps, slice(first, first + index.lengths.item(run)), None),
         **take_fields(table.runs, slice(row, row + 1), None),
         "lengths": index.lengths[run : run + 1],
         "from_reset": index.from_reset[run : run + 1].copy(),
+        FLAGS_FIELD: flags,
     }
 
 

@@ -12,17 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches import indexing
-from garage_batches.batches.concatenate import WarnsOnInstance
+from garage_batches.batches.concatenate import RefusesInstance
 from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.core.arguments import choose
 from garage_batches.core.arrays import Rows, to_host
 from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.ownership import freeze
+from garage_batches.core.run_index import ENDING_OF_NAME
 from garage_batches.core.table import RunSource, Table
 from garage_batches.core.types import ActT, ArrayLike, Index, Infos, NestLike, ObsT
+from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
 from garage_batches.store import views
 from garage_batches.store.backend import Backend, read_rows
 from garage_batches.store.folder import StoredFolder, pin_stored, reopen
@@ -51,8 +54,9 @@ def load(path: PathLike) -> EpisodeBatch | TrajectoryBatch | TimeStepBatch | Seg
     folder = resolve(path)
     pin = pin_stored(folder)
     try:
-        cls, env_spec, shards, _ = read_manifest(folder)
-        return read_shards(folder, cls, env_spec, shards, warn=True)  # type: ignore[no-any-return]
+        cls, env_spec, shards, _, unknown = read_manifest(folder)
+        batch: Any = read_shards(folder, cls, env_spec, shards, warn=True, unknown=unknown)
+        return batch  # type: ignore[no-any-return]
     finally:
         pin.release()
 
@@ -132,6 +136,7 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
     @property
     def rewards(self) -> NDArray[Any]:
         """Every step's reward."""
+        require_known(self.unknown, "rewards", REWARDS)
         return self._read("rewards")  # type: ignore[no-any-return]
 
     @property
@@ -153,6 +158,7 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
     @functools.cached_property
     def total_rewards(self) -> NDArray[np.float64]:
         """The undiscounted sum of each run's rewards. Only those are read, a part at a time."""
+        require_known(self.unknown, "total_rewards", REWARDS, BOUNDARIES)
         table, totals, done = self._table, np.empty(len(self)), set[object]()
         for runs in table.index.spans(_STEPS):
             index = table.index.select(runs)
@@ -219,6 +225,21 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
         """A view with other rewards, which it holds in memory."""
         return self._with("rewards", per_step)
 
+    def with_endings(self, endings: str | Iterable[str]) -> Self:
+        """A view in which the runs end as stated: "terminated", "timeout" or "cut".
+
+        One name settles the runs whose ending is unknown, and leaves the others as they are. A
+        name for each run replaces every ending.
+        """
+        names = [endings] if isinstance(endings, str) else list(endings)
+        for name in set(names):
+            choose("endings", name, *ENDING_OF_NAME)
+        if isinstance(endings, str):
+            return self._view(views.with_endings, ENDING_OF_NAME[endings])
+        if len(names) != len(self):
+            raise ValueError(f"endings has {len(names)} names, but there are {len(self)} runs.")
+        return self._view(views.with_endings, np.array([ENDING_OF_NAME[x] for x in names], np.int8))
+
     def with_agent_infos(self, **per_step: NestLike) -> Self:
         """A view with these arrays added to `agent_infos`, or replacing entries.
 
@@ -263,7 +284,7 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
         return Dataset._over(views.View(views.joined, (fill_missing,), *backends))
 
     if not TYPE_CHECKING:
-        concatenate = WarnsOnInstance(concatenate.__func__)
+        concatenate = RefusesInstance(concatenate.__func__)
 
     def close(self) -> None:
         """Release the files, once its views are closed or collected too. Batches stay valid."""

@@ -132,7 +132,7 @@ class FileSet:
     def layout(self) -> Fields:
         """The layout of every field, as it is read."""
         defaults = {
-            field.name: layout_of(field.default_for((0,)))
+            field.name: None if field.default is REQUIRED else layout_of(field.default_for((0,)))
             for field in self.fields
             if field.name not in self.nests
         }
@@ -164,10 +164,10 @@ def union_of(parts: Sequence[Fields], env_spec: EnvSpec, *, fill_missing: bool =
         nests = [part[field.name] for part in parts]
         if all(nest is None for nest in nests):
             layout[field.name] = None
-        elif any(nest is None for nest in nests):
+        elif any(nest is None for nest in nests) and not field.is_internal:
             raise BatchError(f"Only some of the batches have {field.name}.", field.name)
         else:
-            specs = field.specs(env_spec)
+            specs, nests = field.specs(env_spec), [nest for nest in nests if nest is not None]
             joined = union(nests, field.argument, specs, fill_missing=fill_missing)
             layout[field.name] = map_leaves(_native, joined) if len(parts) > 1 else joined
     return layout
@@ -277,11 +277,14 @@ def _nest_to_json(nest: Nest) -> dict[str, Any]:
 
 
 def files_from_json(cls: type, node: Any) -> FileSet:
-    """Parse the files of a batch of the type `cls`. A field with a default may have none."""
+    """Parse the files of a batch of the type `cls`.
+
+    A field with a default may have none, and so may next observations, if they are unknown.
+    """
     fields = schema(TrajectoryBatch if cls is EpisodeBatch else cls)
     given, known = expect(node, dict).keys(), {field.argument for field in fields}
     required = {field.argument for field in fields if field.default is REQUIRED}
-    if odd := (given - known) | (required - given):
+    if odd := (given - known) | (required - given - {"next_observations"}):
         raise ValueError(f"the field {min(odd)!r:.60} is missing or unknown")
     nests = {
         field.name: _nest_from_json(field, node[field.argument], _names(field), 0)

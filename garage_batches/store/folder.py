@@ -19,6 +19,7 @@ from garage_batches.core.run_index import RunIndex, endings_of
 from garage_batches.core.schema import Field, schema
 from garage_batches.core.step_type import FIRST, TIMEOUT
 from garage_batches.core.table import Column, Table, missing_finals
+from garage_batches.core.unknown import FLAGS_FIELD
 from garage_batches.store import system
 from garage_batches.store.backend import Backend
 from garage_batches.store.columns import MappedColumn, RecordColumn, ShardAxis, has_codec
@@ -115,11 +116,13 @@ class StoredFolder(Backend):
         last_types = steps["step_types"].take(self.lengths.cumsum() - 1)
         if ((last_types < FIRST) | (last_types > TIMEOUT)).any():
             raise StorageError(f"{self.path} is damaged: its step_types are not all from 0 to 3.")
+        flags = runs.pop(FLAGS_FIELD)
         index = RunIndex.end_to_end(
             self.lengths,
             endings_of(last_types),
             runs.pop("from_reset").take(slice(None)),
             missing_finals(runs["episode_infos_by_episode"]),
+            None if flags is None else flags.take(slice(None)),
         )
         return Table(self.env_spec, index, steps, runs)
 

@@ -16,6 +16,7 @@ from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import leaves, map_leaves
+from garage_batches.core.unknown import KNOWN, NAMES, Unknown
 from garage_batches.store.files import FileSet, files_from_json, union_of
 from garage_batches.store.metadata import NO_METADATA, Metadata, check_metadata
 from garage_batches.store.shards import SHARD_NAME, Shard, file_sizes
@@ -24,7 +25,7 @@ from garage_batches.store.system import failing_as, names_in, open_file, size_of
 
 MANIFEST = "manifest.json"
 BUFFER = "trajectory_buffer"
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 1 << 27
 TYPES = {cls.__name__: cls for cls in (EpisodeBatch, TrajectoryBatch, TimeStepBatch, SegmentBatch)}
 
@@ -34,17 +35,21 @@ class NewerVersionError(StorageError):
 
 
 class Manifest(NamedTuple):
-    """The type of the stored batch, its spec, its shards in order, and the metadata."""
+    """The type of the stored batch, its spec, its shards in order, and the metadata.
+
+    `unknown` is that of transitions. Runs and segments have their own in their fields.
+    """
 
     cls: Any
     env_spec: EnvSpec
     shards: list[Shard]
     metadata: Metadata = NO_METADATA
+    unknown: Unknown = KNOWN
 
     @property
     def version(self) -> int:
-        """The version that it is written as, which is 1 unless a shard needs more."""
-        return max(shard.version for shard in self.shards)
+        """The version that it is written as, which is 1 unless its contents need more."""
+        return 3 if self.unknown else max(shard.version for shard in self.shards)
 
     @property
     def is_buffer(self) -> bool:
@@ -70,6 +75,7 @@ class Manifest(NamedTuple):
             "type": self.cls.__name__,
             "env_spec": spec_to_json(self.env_spec),
             **({"metadata": self.metadata} if self.metadata else {}),
+            **({"unknown": sorted(self.unknown)} if self.unknown else {}),
             "layouts": [json.loads(files.text) for files in layouts],
             "shards": [
                 {"name": s.name, "layout": layouts[s.files], "rows": s.rows, "crc32": s.crc32}
@@ -149,13 +155,16 @@ def read_any_manifest(folder: Path) -> Manifest:
 
 def _parse(document: dict[str, Any]) -> Manifest:
     cls, env_spec = TYPES[document["type"]], spec_from_json(document["env_spec"])
+    unknown = frozenset(expect(document.get("unknown", []), list))
+    if not unknown <= set(NAMES if cls is TimeStepBatch else ()):
+        raise ValueError(f"{document['unknown']!r:.80} is not what can be unknown")
     layouts = [files_from_json(cls, node) for node in expect(document["layouts"], list)]
     for files in layouts:  # each must fit the spec, as the arrays of an empty batch would
         empty = {
             field.argument: map_leaves(lambda x: x.row_type.zeros((0,)), nest)
             for field, nest in files.by_field()
         }
-        check_arguments(cls, empty | {"env_spec": env_spec})
+        check_arguments(cls, empty | {"env_spec": env_spec, "unknown": unknown})
     if issubclass(cls, RunBatch) and len(layouts) > 1:
         union_of([files.layout for files in layouts], env_spec)
     names = [{file.name for _, file in files} for files in layouts]
@@ -180,4 +189,4 @@ def _parse(document: dict[str, Any]) -> Manifest:
         raise ValueError("it lists a shard twice, or none")
     if len(shards) > 1 and not (issubclass(cls, RunBatch) and all(s.rows["run"] for s in shards)):
         raise ValueError("it lists several shards, but not all of them hold runs")
-    return Manifest(cls, env_spec, shards, check_metadata(document.get("metadata")))
+    return Manifest(cls, env_spec, shards, check_metadata(document.get("metadata")), unknown)

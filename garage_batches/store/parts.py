@@ -11,7 +11,7 @@ from garage_batches.batches.runs import EpisodeBatch
 from garage_batches.core.casts import holds
 from garage_batches.core.layout import filled
 from garage_batches.core.nest import leaves
-from garage_batches.core.run_index import MISSING_FINAL, RunIndex
+from garage_batches.core.run_index import RunIndex
 from garage_batches.core.schema import contents
 from garage_batches.store.files import FileSet, files_for, files_for_all
 
@@ -47,12 +47,6 @@ class Part(NamedTuple):
     def size(self) -> int:
         """The bytes that it takes in its files, before compression."""
         return size_of_rows(self.files.row_bytes, self.rows) + self.text_bytes
-
-    @property
-    def lacks_futures(self) -> bool:
-        """Whether a run that did not terminate has only a stand-in for its final observation."""
-        marked = MISSING_FINAL in getattr(self.batch, "episode_infos_by_episode", ())
-        return marked and bool(self.batch._table.index.unknown_futures.any())
 
     def arrays(self, files: FileSet) -> list[Any]:
         """Its rows for each of these files, or a bool to fill with where it lacks an info."""

@@ -20,6 +20,7 @@ from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.layout import RowType, conform
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
+from garage_batches.core.unknown import FINALS, FLAGS_FIELD, KNOWN, Unknown
 from garage_batches.store import system
 from garage_batches.store.files import ArrayFile, Fields, FileSet, with_codecs
 from garage_batches.store.parts import Part, files_of, size_of_rows, split
@@ -67,8 +68,7 @@ def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Sha
     ]
     files = with_codecs(files, codecs, columns)
     rows = {axis: sum(part.rows[axis] for part in parts) for axis in parts[0].rows}
-    is_new = any(file.codec for _, file in files) or any(part.lacks_futures for part in parts)
-    shard = Shard(f"shard-{system.random_name()}", files, rows, {}, {}, 2 if is_new else 1)
+    shard = Shard(f"shard-{system.random_name()}", files, rows, {}, {}, _version(files, parts))
     target = folder / shard.name
     try:
         with failing_as("write", target):
@@ -87,6 +87,13 @@ def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Sha
         remove_shard(target)
         raise
     return shard
+
+
+def _version(files: FileSet, parts: Sequence[Part]) -> int:
+    if FLAGS_FIELD in files.nests:
+        return 3
+    lacks_finals = any(FINALS in part.batch.unknown for part in parts)
+    return 2 if lacks_finals or any(file.codec for _, file in files) else 1
 
 
 def _rows(x: NDArray[Any] | bool, row_type: RowType, count: int) -> NDArray[Any]:
@@ -203,9 +210,18 @@ def _check_crc32(path: str, found: int, crc32: int) -> None:
 
 
 def read_shards(
-    folder: Path, cls: Any, env_spec: EnvSpec, shards: Sequence[Shard], *, warn: bool = False
+    folder: Path,
+    cls: Any,
+    env_spec: EnvSpec,
+    shards: Sequence[Shard],
+    *,
+    warn: bool = False,
+    unknown: Unknown = KNOWN,
 ) -> Any:
-    """Read shards into one batch, with every check. `warn` reports values out of bounds."""
+    """Read shards into one batch, with every check. `warn` reports values out of bounds.
+
+    `unknown` is the manifest's.
+    """
     check_sizes(folder, shards)
     batches, out_of_bounds = [], list[BatchError]()
     for files, alike in itertools.groupby(shards, lambda shard: shard.files):
@@ -215,7 +231,7 @@ def read_shards(
             for field, nest in files.by_field()
         }
         where = folder / group[0].name if len(group) == 1 else folder
-        batches.append(checked(where, cls, env_spec, fields, out_of_bounds))
+        batches.append(checked(where, cls, env_spec, {**fields, "unknown": unknown}, out_of_bounds))
     report_out_of_bounds(out_of_bounds if warn else [])
     return join_all(batches)
 
@@ -238,7 +254,7 @@ def read_widened(
         for field in fields:
             if (nest := values[field.name]) is not None:
                 values[field.name] = conform(nest, layout[field.name], (rows[field.axis],))
-        yield trusted(cls, env_spec, values)
+        yield trusted(cls, env_spec, values, runs.unknown)
 
 
 def checked(
@@ -247,7 +263,8 @@ def checked(
     """Make a batch of stored arrays. Values outside a float Box are added to `out_of_bounds`."""
     arguments = {field.argument: fields.get(field.name) for field in schema(cls)}
     try:
-        fields, found = check_arguments(cls, arguments | {"env_spec": env_spec})
+        arguments |= {"env_spec": env_spec, "unknown": fields.get("unknown") or None}
+        fields, found = check_arguments(cls, arguments)
     except BatchError as error:
         raise StorageError(f"{where} is damaged: {error}") from error
     out_of_bounds += found

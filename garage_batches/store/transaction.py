@@ -11,6 +11,7 @@ from garage_batches.batches.runs import EpisodeBatch, no_episodes
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError, StorageError
+from garage_batches.core.unknown import KNOWN, Unknown
 from garage_batches.store import system
 from garage_batches.store.files import Fields, FileSet, union_of
 from garage_batches.store.manifest import (
@@ -43,6 +44,7 @@ class Draft(NamedTuple):
         layout: The union of the layouts so far, or None while there are no runs.
         metadata: What to record beside the data.
         admitted: The sets of files that have joined it, each mapped to a copy for shards to share.
+        unknown: That of transitions, which have no runs to record it in.
     """
 
     folder: Path
@@ -52,6 +54,7 @@ class Draft(NamedTuple):
     layout: Fields | None
     metadata: Metadata
     admitted: dict[FileSet, FileSet]
+    unknown: Unknown = KNOWN
 
     def check_spec(self, env_spec: EnvSpec) -> None:
         """Refuse a spec other than this one's."""
@@ -142,7 +145,7 @@ class Transaction:
     def commit(self, draft: Draft) -> None:
         """Replace the manifest, atomically and durably. An empty shard stands for no shards."""
         shards = draft.shards or [write_shard(self.folder, [Part.of(no_episodes(draft.env_spec))])]
-        data = Manifest(draft.cls, draft.env_spec, shards, draft.metadata).encode()
+        data = Manifest(draft.cls, draft.env_spec, shards, draft.metadata, draft.unknown).encode()
         with failing_as("write", self.folder / MANIFEST):
             system.write_file(self.folder / _NEXT, [data])
             system.replace(self.folder / _NEXT, self.folder / MANIFEST)

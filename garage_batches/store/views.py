@@ -20,9 +20,10 @@ from garage_batches.core.errors import BatchError
 from garage_batches.core.layout import RowType, filled
 from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
 from garage_batches.core.ownership import own
-from garage_batches.core.run_index import MISSING_FINAL, RunIndex
+from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.schema import schema
-from garage_batches.core.table import Table, is_encoded, missing_finals
+from garage_batches.core.table import IN_INDEX, Table, is_encoded, missing_finals
+from garage_batches.core.unknown import Flag
 from garage_batches.core.validate import Entry, check_arrays, find_arrays
 from garage_batches.store.backend import Backend, verify_rows
 from garage_batches.store.columns import positions
@@ -46,7 +47,7 @@ class View(Backend):
         first, *others = parents
         self.path = first.path if all(x.path == first.path for x in others) else None
         episodes = all(parent.batch_type is EpisodeBatch for parent in parents)
-        self.batch_type = EpisodeBatch if episodes else TrajectoryBatch
+        self.batch_type = EpisodeBatch if episodes and table.index.ended.all() else TrajectoryBatch
         if make is selected:
             self.metadata = metadata_of_runs(first.metadata, first.rows["run"], arguments[0])
         else:
@@ -121,10 +122,26 @@ def with_values(name: str, values: Nest, table: Table) -> Table:
         values = FrozenDict({k: x for k, x in fields[name].items() if k not in stale} | values)
     fields[name], index = values, table.index
     if fields is runs and MISSING_FINAL in values:
-        index = RunIndex.end_to_end(
-            index.lengths, index.endings, index.from_reset, missing_finals(values)
+        marks = missing_finals(values)
+        index = attrs.evolve(
+            index, missing_finals=np.zeros(len(index), bool) if marks is None else marks
         )
+    if name == "rewards":
+        index = index.without(Flag.REWARDS)
     return Table(table.env_spec, index, steps, runs)
+
+
+def with_endings(endings: Ending | NDArray[np.int8], table: Table) -> Table:
+    """One ending for the runs whose own is unknown, or one for each run."""
+    table = joined(False, table)
+    if isinstance(endings, Ending):
+        is_unknown = table.index.endings >= Ending.COMPLETE
+        endings = np.where(is_unknown, endings, table.index.endings)
+    index = table.index.with_endings(endings)
+    step_types = np.array(take(table.steps["step_types"], slice(0, index.num_steps)))
+    changed = index.lasts[index.endings != table.index.endings]
+    step_types[changed] = index.step_types()[changed]
+    return Table(table.env_spec, index, {**table.steps, "step_types": own(step_types)}, table.runs)
 
 
 def joined(fill_missing: bool, *tables: Table) -> Table:
@@ -137,7 +154,7 @@ def joined(fill_missing: bool, *tables: Table) -> Table:
     tables = tuple(table for table in tables if len(table.index)) or tables[:1]
     if len(tables) == 1 and _fills_its_columns(tables[0]):
         return tables[0]
-    parts = [{**x.steps, **x.runs, **_IN_INDEX} for x in tables]
+    parts = [{**x.steps, **x.runs, **dict.fromkeys(IN_INDEX)} for x in tables]
     layout = union_of(parts, env_spec, fill_missing=fill_missing)
 
     def columns(axis: str, names: Mapping[str, Any]) -> dict[str, Nest]:
@@ -153,14 +170,12 @@ def joined(fill_missing: bool, *tables: Table) -> Table:
             for name in names
         }
 
-    per_run = ("lengths", "endings", "from_reset", "missing_finals")
-    index = RunIndex.end_to_end(
-        *(np.concatenate([getattr(table.index, name) for table in tables]) for name in per_run)
+    per_run: Any = (
+        (x.lengths, x.endings, x.from_reset, x.missing_finals, x.all_flags())
+        for x in (table.index for table in tables)
     )
+    index = RunIndex.end_to_end(*map(np.concatenate, zip(*per_run, strict=True)))
     return Table(env_spec, index, columns("step", tables[0].steps), columns("run", tables[0].runs))
-
-
-_IN_INDEX = dict.fromkeys(("lengths", "from_reset"))
 
 
 def _fills_its_columns(table: Table) -> bool:

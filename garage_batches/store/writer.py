@@ -10,10 +10,12 @@ from typing import Any, NamedTuple, NoReturn, Self
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.constructor import on_host
 from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
+from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import type_of
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import DataWarning, StorageError
 from garage_batches.core.nest import Nest
+from garage_batches.core.unknown import KNOWN
 from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.dataset import Dataset
 from garage_batches.store.manifest import TYPES
@@ -61,7 +63,8 @@ def save(
     part = Part.of(on_host(batch))
     limit = SHARD_BYTES if isinstance(batch, RunBatch) else math.inf
     with contextlib.closing(Transaction(path, batch.env_spec, overwrite=True)) as transaction:
-        draft = transaction.start._replace(cls=cls, metadata=metadata)
+        unknown = batch.unknown if isinstance(batch, TimeStepBatch) else KNOWN
+        draft = transaction.start._replace(cls=cls, metadata=metadata, unknown=unknown)
         transaction.commit(draft.add(_write(draft.folder, [part], limit, codecs)))
 
 

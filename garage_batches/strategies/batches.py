@@ -211,8 +211,8 @@ def _batches(
         # The order comes first, so that it survives the shrinking of the spec.
         given, sizes = order(draw)
         spec = draw(specs)
-        arguments = {}
-        for field in schema(cls):
+        arguments, fields = {}, [field for field in schema(cls) if not field.is_internal]
+        for field in fields:
             name, leaf_specs = field.argument, field.specs(spec)
             if name in given:
                 arguments[name] = given[name]
@@ -228,7 +228,7 @@ def _batches(
         if cls is SegmentBatch:
             _match_reset_slots(arguments)
         recast = functools.partial(draw_recast, draw)
-        for field in schema(cls) if not exact_dtypes and draw(st.booleans()) else ():
+        for field in fields if not exact_dtypes and draw(st.booleans()) else ():
             if field.holds != "infos" and arguments[field.argument] is not None:
                 nest = arguments[field.argument]
                 arguments[field.argument] = map_leaves(recast, field.specs(spec), nest)

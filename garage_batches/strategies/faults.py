@@ -20,6 +20,7 @@ from garage_batches.core.schema import schema
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
 from garage_batches.core.transfer import to_arrays
+from garage_batches.core.unknown import NAMES, require_known
 
 
 @attrs.frozen(eq=False)
@@ -60,6 +61,7 @@ def corruptions(batch: BatchBase[Any, Any, Any]) -> st.SearchStrategy[Corruption
     """The arguments of `batch` with one fault: in a type, nest, size, dtype, value or ending."""
     if not isinstance(batch, BatchBase):
         raise InvalidArgument(f"corruptions() needs a batch, not a {type(batch).__name__}.")
+    require_known(batch.unknown, "Corrupting a batch", *NAMES)
     host = to_arrays(batch) if is_tensor(batch.rewards) else batch
     edits = defaultdict(list)
     for edit in (*_field_edits(host), *_order_edits(host)):
@@ -94,7 +96,7 @@ def _replace(nest: Nest, path: KeyPath, value: Any) -> Nest:
 
 def _field_edits(batch: Any) -> Iterator[_Edit]:
     arguments = batch._arguments()
-    fields = [field for field in schema(type(batch)) if arguments[field.argument] is not None]
+    fields = [field for field in schema(type(batch)) if arguments.get(field.argument) is not None]
     witnesses = sum(f.axis == "step" and any(leaves(arguments[f.argument])) for f in fields)
     for field in fields:
         name, nest, specs = field.argument, arguments[field.argument], field.specs(batch.env_spec)

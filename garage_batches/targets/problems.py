@@ -10,10 +10,12 @@ from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arguments import type_of
 from garage_batches.core.arrays import Array, is_tensor, nonzero, to_host
-from garage_batches.core.errors import BatchError, DataWarning, warn
-from garage_batches.core.run_index import MISSING_FINAL, Ending
+from garage_batches.core.errors import BatchError
+from garage_batches.core.run_index import Ending
+from garage_batches.core.schema import stored
 from garage_batches.core.step_type import TERMINAL, TIMEOUT
 from garage_batches.core.table import RunSource
+from garage_batches.core.unknown import BOUNDARIES, NAMES, REWARDS, require_known
 from garage_batches.targets.inputs import Placement, as_array, is_jax, is_traced
 from garage_batches.targets.recurrence import Recurrence
 
@@ -56,8 +58,11 @@ def from_batch(batch: Any, **floats: Any) -> Problem:
         )
     # A batch holds no JAX arrays, so it could not take such a result as an info.
     floats = {name: to_host(x) if is_jax(x) else x for name, x in floats.items()}
-    if (rewards := getattr(batch, "rewards", None)) is None:
-        raise TypeError(f"A {type_of(batch)} keeps changing. Pass its to_trajectories().")
+    source: Any = batch
+    if "last_values" in floats:
+        require_known(source.unknown, "A bootstrapped target", *NAMES)
+    require_known(source.unknown, "A return", REWARDS, BOUNDARIES)
+    rewards = source.rewards
     placement, shape = Placement(**floats, rewards=rewards), tuple(rewards.shape)
     rewards = placement.floats("rewards", rewards, shape)
     cached = isinstance(batch, (RunBatch, SegmentBatch)) and not is_traced(rewards)
@@ -128,9 +133,10 @@ def _segment_endings(segment: Any) -> _Endings:
 
 
 def _run_endings(source: Any) -> _Endings:
-    if isinstance(source, RunBatch) and is_tensor(source.rewards):
+    if isinstance(source, RunBatch) and source._device is not None:
         # The run index is on the host, which would have to wait for it.
-        terminated, lasts = source.terminals, source.lengths.long().cumsum(0) - 1
+        terminated = stored(source)["step_types"] == TERMINAL
+        lasts = stored(source)["lengths"].long().cumsum(0) - 1
         truncated = terminated.new_zeros(terminated.shape).index_fill_(0, lasts, True)
         return _Endings(terminated, truncated, lasts)
     index = source._table.index
@@ -146,8 +152,6 @@ def _require_bootstraps(batch: Any, last_values: Any, timeout_values: Any) -> No
         if last_values is None:
             open_runs = batch._table.index.endings != Ending.TERMINATED
             _refuse_any(open_runs, "last", "run {} did not terminate")
-        elif not isinstance(batch, RunBatch) or MISSING_FINAL in batch.episode_infos_by_episode:
-            _report_stand_ins(batch._table.index.unknown_futures)
         return
     step_types, valids = batch._flags.step_types, batch._flags.valids
     if timeout_values is None:
@@ -156,16 +160,6 @@ def _require_bootstraps(batch: Any, last_values: Any, timeout_values: Any) -> No
     if last_values is None:
         open_rows = valids[:, -1] & (step_types[:, -1] < TERMINAL)
         _refuse_any(open_rows, "last", "row {} stops in mid-episode")
-
-
-def _report_stand_ins(unknown: Array) -> None:
-    if unknown.any():
-        warn(
-            f"{unknown.sum():,} runs (the first is run {unknown.argmax()}) did not terminate and "
-            "lack their final observation, so last_values there are those of a stand-in. Read the "
-            'data with missing_final="drop", which ends such a run at its last real observation.',
-            DataWarning,
-        )
 
 
 def _refuse_any(needed: Array, name: str, reason: str) -> None:

@@ -26,8 +26,8 @@ def _join_dict(nests: Iterable[Nest], keys: list[Any]) -> FrozenDict:
 
 
 def _split_batch_with_keys(batch: Any) -> tuple[list[Any], Any]:
-    nests, (env_spec, names) = split_batch(batch)
-    return list(zip(map(pytree.GetAttrKey, names), nests, strict=True)), (env_spec, names)
+    nests, context = split_batch(batch)
+    return list(zip(map(pytree.GetAttrKey, context[1]), nests, strict=True)), context
 
 
 def _register_batch(cls: type) -> None:

@@ -2,16 +2,19 @@
 
 from typing import Any
 
+import attrs
 import numpy as np
+from numpy.typing import NDArray
 
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arrays import Rows, device_of, to_device, to_host
 from garage_batches.core.casts import real_array
-from garage_batches.core.run_index import MISSING_FINAL
+from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.schema import trusted
 from garage_batches.core.table import RunSource, runs_of
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, ObsT
+from garage_batches.core.unknown import BOUNDARIES, Flag, require_known
 
 
 def crop(
@@ -40,18 +43,25 @@ def crop(
             f"starts and stops leave no step of run {run}, which has {index.lengths[run]}: they "
             f"give [{heads[run]}:{ends[run]}]. Leave out such runs first."
         )
-    kept = index.trimmed(heads, index.lengths - ends)
+    kept = _cut_short(index.trimmed(heads, index.lengths - ends), heads > 0, ends < index.lengths)
     fields = table.over(kept).read()
     fields["last_observations"] = table.next_observations(np.arange(len(kept)), kept.lasts)
-    fields["lengths"] = to_device(fields["lengths"], table.device)
-    fields["from_reset"] = to_device(index.from_reset & (heads == 0), table.device)
     if index.missing_finals.any():
-        missing = to_device(index.missing_finals & (ends == index.lengths), table.device)
         fields["episode_infos_by_episode"] = {
             **fields["episode_infos_by_episode"],
-            MISSING_FINAL: missing,
+            MISSING_FINAL: to_device(kept.missing_finals, table.device),
         }
-    return trusted(TrajectoryBatch, table.env_spec, fields)
+    return trusted(TrajectoryBatch, table.env_spec, fields, kept.unknown)
+
+
+def _cut_short(index: RunIndex, at_start: NDArray[np.bool_], at_end: NDArray[np.bool_]) -> RunIndex:
+    """A run that has lost its end is cut, and has a real final observation."""
+    return attrs.evolve(
+        index.without(Flag.DROPPED * at_end),
+        endings=np.where(at_end, Ending.CUT, index.endings).astype(np.int8),
+        from_reset=index.from_reset & ~at_start,
+        missing_finals=index.missing_finals & ~at_end,
+    )
 
 
 def _bounds(name: str, given: Any, lengths: Rows) -> Rows:
@@ -82,6 +92,7 @@ def step_numbers(batch: RunSource[Any, Any, ArrayT] | SegmentBatch[Any, Any, Arr
     else:
         table = runs_of(batch, "step_numbers()")._table
         index, device = table.index, table.device
+        require_known(index.unknown, "step_numbers()", BOUNDARIES)
         numbers = np.arange(index.num_steps) - index.offsets[:-1].repeat(index.lengths)
     result: ArrayT = to_device(numbers, device)
     return result

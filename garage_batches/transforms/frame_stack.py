@@ -15,7 +15,6 @@ from garage_batches.core.arguments import choose, positive, type_of
 from garage_batches.core.arrays import (
     Array,
     Rows,
-    is_tensor,
     library,
     merge_leading,
     ranges,
@@ -31,6 +30,7 @@ from garage_batches.core.schema import Field, contents, trusted
 from garage_batches.core.spaces import leaf_specs
 from garage_batches.core.table import Table, overwrite
 from garage_batches.core.types import ActT, ArrayT, NestLike
+from garage_batches.core.unknown import BOUNDARIES, require_known
 from garage_batches.core.validate import Entry, find_arrays
 from garage_batches.core.values import check_leaf
 
@@ -150,15 +150,16 @@ class FrameStack:
                 f"{type_of(batch)}. A segment has to_trajectories()."
             )
         fields = contents(batch)
-        if not is_tensor(batch.rewards):
+        require_known(batch.unknown, "A frame stack", BOUNDARIES)
+        if batch._device is None:
             for name in ("observations", "last_observations"):
                 fields[name] = map_leaves(lambda x: axis_outermost(x, self.axis), fields[name])
-        table = trusted(type(batch), batch.env_spec, fields)._table
+        table = trusted(type(batch), batch.env_spec, fields, batch.unknown)._table
         stacks = Stacks(table, self, None if lookback is None else self._checked(lookback, table))
         runs, ends = np.arange(len(batch)), table.index.lasts + 1
         fields["observations"] = self._at_every_step(table, stacks, fields["observations"])
         fields["last_observations"] = stacks.at(table, runs, ends)
-        return trusted(type(batch), stacks.env_spec, fields)
+        return trusted(type(batch), stacks.env_spec, fields, batch.unknown)
 
     def _at_every_step(self, table: Table, stacks: "Stacks", observations: Nest) -> Nest:
         index = table.index

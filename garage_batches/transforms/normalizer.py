@@ -269,7 +269,7 @@ class Normalizer(Parametrized, Generic[ObsT]):
             if field.holds == self.field[:-1] and (nest := fields[field.name]) is not None:
                 masks = batch.valids[field.name] if isinstance(batch, WindowBatch) else None
                 fields[field.name] = map_with_paths(functools.partial(convert, masks), nest)
-        return trusted(type(batch), env_spec, fields)
+        return trusted(type(batch), env_spec, fields, batch.unknown)
 
     def _spec_for(self, env_spec: EnvSpec) -> EnvSpec:
         """The spec of what `apply` makes, if the normalizer suits this one."""

@@ -28,8 +28,9 @@ def test_new_terminals_change_only_the_steps_that_they_contradict(device):
 
 def test_terminals_for_other_runs_cannot_keep_the_time_outs():
     runs, terminals = two_episodes().to_trajectories(), np.arange(7) == 1
-    with pytest.warns(gb.DataWarning, match="time-outs are lost"):
-        moved = runs.evolve(terminals=terminals, lengths=np.array([2, 5]))
+    with pytest.raises(gb.BatchError, match="time-outs would be lost"):
+        runs.evolve(terminals=terminals, lengths=np.array([2, 5]))
+    moved = runs.evolve(terminals=terminals, lengths=np.array([2, 5]), step_types=None)
     assert moved.step_types.tolist() == [FIRST, TERMINAL, FIRST, MID, MID, MID, MID]
     assert runs.evolve(terminals=runs.terminals, lengths=runs.lengths) == runs
 
@@ -50,10 +51,8 @@ def test_a_run_that_no_longer_begins_at_a_reset_has_no_first_step():
     ],
 )
 def test_new_observations_with_the_old_final_ones(batch, other):
-    with pytest.warns(gb.DataWarning, match=f"{other} are still the old ones") as caught:
+    with pytest.raises(gb.BatchError, match=f"{other} would still be the old ones"):
         batch.evolve(observations=batch.observations / 100)
-    assert [warning.filename for warning in caught] == [__file__]
-    # Any DataWarning from here on is an error.
     batch.evolve(observations=batch.observations / 100, **{other: getattr(batch, other)})
     assert batch.evolve(observations=batch.observations.astype(float)) == batch
 
@@ -65,7 +64,7 @@ def test_a_segment_with_no_end_has_no_final_observations_to_go_stale():
 
 def test_new_endings_with_the_old_discounts():
     steps = gb.n_step(two_episodes(), 1, gamma=0.5)
-    with pytest.warns(gb.DataWarning, match="row 3 terminates, but discounts"):
+    with pytest.raises(gb.BatchError, match="row 3 terminates, but discounts"):
         steps.evolve(terminals=np.zeros(7, bool))
     assert steps.evolve(terminals=np.zeros(7, bool), discounts=np.full(7, 0.5)).discounts[3] == 0.5
 
@@ -78,10 +77,10 @@ def test_bfloat16_stays_bfloat16(torch, device):
     assert batch.evolve(rewards=batch.rewards * 2).rewards.dtype == torch.bfloat16
 
 
-def test_concatenating_several_onto_an_instance_warns():
+def test_concatenating_several_onto_an_instance_is_refused():
     a, b, c = numbered([1, 2, 3])
-    with pytest.warns(gb.DataWarning, match="leaves out a"):
-        assert len(a.concatenate(b, c)) == 2
+    with pytest.raises(gb.BatchError, match="leaves out a"):
+        a.concatenate(b, c)
 
 
 def test_no_whole_episode_among_the_runs():
@@ -149,6 +148,7 @@ def test_final_observations_are_counted_by_the_step_types_alone():
 
 def test_what_derives_from_a_mapped_batch_is_checked_before_it_is_saved(tmp_path):
     batch = two_episodes()
-    mapped = unchecked(gb.EpisodeBatch, SCALAR_SPEC, contents(batch) | {"actions": np.full(7, 9)})
+    fields = contents(batch) | {"actions": np.full(7, 9)}
+    mapped = unchecked(gb.EpisodeBatch, SCALAR_SPEC, fields, batch.unknown)
     with pytest.raises(gb.BatchError, match="actions has 9"):
         gb.save(mapped[[1]], tmp_path)

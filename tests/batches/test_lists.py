@@ -65,7 +65,7 @@ def test_dones_alone():
 @pytest.mark.parametrize(
     ("changes", "field", "row"),
     [
-        ({"observations": [10, 11]}, "observations", None),
+        ({"observations": [10]}, "observations", None),
         ({"observations": [10, 11, 12, 13]}, "observations", None),
         ({"observations": [10, 11], "next_observations": [99, 12]}, "next_observations", 0),
         ({"next_observations": [11, 99]}, "next_observations", 1),
@@ -73,8 +73,7 @@ def test_dones_alone():
         ({"actions": [0, 2]}, "actions", 1),
         ({"actions": [0]}, "actions", None),
         ({"rewards": [1]}, "rewards", None),
-        ({"rewards": None}, "rewards", None),
-        ({"dones": None}, "step_types", None),
+        ({"actions": None}, "actions", None),
         ({"dones": [True, False]}, "terminals", 0),
         ({"dones": [False, False]}, "terminals", 1),
         ({"from_reset": False}, "from_reset", None),

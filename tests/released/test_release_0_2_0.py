@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
+from garage_batches.core.schema import contents, trusted
 from tests.builders import assert_frozen
 from tests.released import examples_0_2_0 as examples
 from tests.released.examples import (
@@ -236,6 +237,8 @@ def test_normalizers(kind):
 @pytest.mark.parametrize("name", examples.values())
 def test_a_pickle_equals_what_was_pickled(name):
     value, expected = unpickled(name), examples.values()[name]
+    if isinstance(value, gb.WindowBatch):  # which did not record what their source lacked
+        expected = trusted(gb.WindowBatch, expected.env_spec, contents(expected))
     assert value == expected
     if name in examples.batches():
         assert_frozen(value)

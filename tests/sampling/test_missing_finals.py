@@ -54,6 +54,10 @@ def test_a_window_keeps_the_step_and_masks_its_next_observation():
     assert windows.valids["next_observations"][:, 0].tolist() == [1, 1, 1, 1, 0, 0, 1]
 
 
+def reached(achieved, desired, _):
+    return achieved == desired
+
+
 def test_hindsight_goals_come_from_real_observations():
     plain, line = batch(), SCALAR_SPEC.observation_space
     seen = {
@@ -62,5 +66,5 @@ def test_hindsight_goals_come_from_real_observations():
     }
     space = spaces.Dict(achieved_goal=line, desired_goal=line)
     goals = plain.evolve(env_spec=gb.EnvSpec(space, spaces.Discrete(2)), **seen)
-    steps = gb.relabel_goals(goals, lambda a, b, _: a == b, strategy="final")
+    steps = gb.relabel_goals(goals, reached, strategy="final", terminated_fn=reached)
     assert steps.observations["desired_goal"].tolist() == [2, 2, 13, 13, 32]

@@ -211,7 +211,7 @@ def test_unlike_windows_are_not_joined():
         gb.WindowBatch.concatenate(plain, two_episodes())
 
 
-def test_joining_on_an_instance_warns():
+def test_joining_on_an_instance_is_refused():
     windows = gb.WindowSampler(two_episodes(), 2)
-    with pytest.warns(gb.DataWarning, match="leaves out a"):
+    with pytest.raises(gb.BatchError, match="leaves out a"):
         windows[0].concatenate(windows[1])
