@@ -12,8 +12,9 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.run_index import Ending
 from garage_batches.formats import npz
-from garage_batches.formats.columns import NO_ROWS, Remainder, flagged
+from garage_batches.formats.columns import Remainder, flagged
 from garage_batches.formats.episodes import (
+    early_flags,
     ending_of,
     episode,
     files_in,
@@ -70,7 +71,8 @@ def _episode(path: Path, location: Location, options: Options) -> Part:
         rows = rows_of(fields["actions"])
         if "stepid" in named or flag_rows(flags, "is_first", rows).any():
             raise _chunks("It has step ids, or a reset after its first row, like")
-        ending, findings = _ending(flags, named.get("discount"), rows)
+        ending, early, findings = _ending(flags, named.get("discount"), rows)
+        fields["env_infos"] = fields.get("env_infos", {}) | early
         if rows and rows_of(fields["observations"]) == rows:
             if is_table or not _begins_with_zeros(fields):
                 raise StorageError(
@@ -95,11 +97,25 @@ def _defaults(named: dict[str, Nest], options: Options) -> dict[str, Any]:
     return names | {"observations": seen or rest}
 
 
-def _ending(flags: dict[str, Nest], discount: Nest, rows: int) -> tuple[Ending, list[Finding]]:
-    zero = NO_ROWS if discount is None else flagged(discount, "discount", rows, 0)
-    terminals = np.union1d(flag_rows(flags, "is_terminal", rows), zero[(zero > 0) | (rows == 1)])
-    otherwise = Ending.CUT if "is_last" in flags else Ending.UNKNOWN
-    return ending_of(rows, terminals, flag_rows(flags, "is_last", rows), otherwise)
+def _ending(
+    flags: dict[str, Nest], discount: Nest, rows: int
+) -> tuple[Ending, dict[str, Nest], list[Finding]]:
+    """The ending, and `early_flags`.
+
+    `is_terminal` overrules the discount, which some writers zero at time-outs too. Others keep it
+    at 1 whatever happens, so by itself that says nothing.
+    """
+    has_terminal, has_last = "is_terminal" in flags, "is_last" in flags
+    terminals, lasts = (flag_rows(flags, key, rows) for key in ("is_terminal", "is_last"))
+    early, findings = early_flags(rows, is_terminal=terminals, is_last=lasts)
+    if not has_terminal and discount is not None:
+        terminals = flagged(discount, "discount", rows, 0)
+    # A file is written when its episode ends, so only `is_last` can say that it had not.
+    otherwise = Ending.CUT if has_last else Ending.TIMED_OUT if has_terminal else Ending.UNKNOWN
+    ending = ending_of(rows, terminals, lasts, otherwise)
+    if ending == Ending.TIMED_OUT and not has_terminal and discount is None:
+        ending = Ending.COMPLETE
+    return ending, early, findings
 
 
 def _begins_with_zeros(fields: dict[str, Nest]) -> bool:

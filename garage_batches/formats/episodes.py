@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -132,15 +133,31 @@ def flag_rows(named: dict[str, Nest], name: str, rows: int) -> Rows:
     return flagged(named.pop(name), name, rows) if name in named else NO_ROWS
 
 
-def ending_of(
-    rows: int, terminals: Rows, timeouts: Rows, otherwise: Ending
-) -> tuple[Ending, list[Finding]]:
-    """How an episode ends by the flags on its last row, and a finding for any on its others."""
-    ending = Ending.TIMED_OUT if rows - 1 in timeouts else otherwise
-    ending = Ending.TERMINATED if rows - 1 in terminals else ending
-    early = np.union1d(terminals, timeouts)
-    message = "An end flag in the middle of an episode is ignored."
-    return ending, warning_at("ignored-flag", message, np.array([rows]), early[early < rows - 1])
+def ending_of(rows: int, terminals: Rows, timeouts: Rows, otherwise: Ending) -> Ending:
+    """How an episode ends, by the flags on its last row. Termination wins."""
+    if rows - 1 in terminals:
+        return Ending.TERMINATED
+    return Ending.TIMED_OUT if rows - 1 in timeouts else otherwise
+
+
+def early_flags(rows: int, **flags: Rows) -> tuple[dict[str, Nest], list[Finding]]:
+    """The end flags that are set before an episode's last row, as infos, and a finding."""
+    early = {name: at[at < rows - 1] for name, at in flags.items()}
+    infos = {name: np.isin(np.arange(rows), flags[name]) for name, at in early.items() if len(at)}
+    message = "An end flag in the middle of an episode ends nothing, and is kept in env_infos."
+    at = np.unique(np.concatenate(list(early.values())))
+    return infos, warning_at("ignored-flag", message, np.array([rows]), at)
+
+
+def absent(message: str, field: str) -> Finding:
+    """The finding for a set that lacks episodes or files that it declares."""
+    return Finding("error", "incomplete", message, field=field)
+
+
+def left_out(finding: Finding) -> Part:
+    """One stored episode of which nothing can be read, for the reason that an error gives."""
+    finding = attrs.evolve(finding, places=np.zeros((1, 3), np.int64), count=1)
+    return make_part(np.zeros(1, np.int64), np.array([Ending.UNKNOWN]), {}, [finding])
 
 
 def one_row(value: object) -> NDArray[Any]:

@@ -10,6 +10,7 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.formats.episodes import (
+    absent,
     as_metadata,
     ending_of,
     episode,
@@ -28,6 +29,7 @@ from garage_batches.formats.source import Format, Location, Options, Source
 from garage_batches.store.metadata import SEEDS
 
 _NAME = re.compile("traj_[0-9]+")
+_FLAGS = ("terminated", "truncated")
 
 
 def _detect(location: Location) -> bool:
@@ -68,18 +70,25 @@ def _metadata(path: Path, names: list[str]) -> tuple[dict[str, Any], list[Findin
     metadata = as_metadata(contents) | {SEEDS: [s if type(s) is int else None for s in seeds]}
     if len(modes := {str(entry.get("control_mode")) for entry in listed.values()} - {"None"}) == 1:
         metadata["control_mode"] = modes.pop()
+    if missing := in_order(listed.keys() - set(names)):
+        message = (
+            f"{path.name} lists {len(listed):,} episodes, but the file lacks {missing!s:.200}."
+        )
+        return metadata, [absent(message, path.name)]
     message = (
-        f"{path.name} lists {len(listed):,} episodes, which are not the {len(names):,} in the "
-        "file. Those in the file are read."
+        f"{path.name} lists {len(listed):,} episodes, but there are {len(names):,}. All are read."
     )
     stale = [Finding("warning", "conflict", message, field=path.name)]
-    return metadata, stale if listed.keys() != set(names) else []
+    return metadata, stale if len(listed) < len(names) else []
 
 
 def _trajectory(group: Mapping[str, Nest], options: Options) -> Part:
-    """The published demonstrations have no `obs`. Version 2 has no end flags."""
+    """The published demonstrations have no `obs`. Version 2 has no end flags.
+
+    A recording may go on after either flag, so they are infos too.
+    """
     named = dict(group)
-    flags = {key: named.pop(key) for key in ("terminated", "truncated") if key in group}
+    flags = {key: named[key] for key in _FLAGS if key in named}
     defaults = usual_names(
         named,
         options.columns,
@@ -90,9 +99,10 @@ def _trajectory(group: Mapping[str, Nest], options: Options) -> Part:
     if defaults.get("observations") != "obs":
         named.pop("obs", None)
     fields = map_columns(named, defaults, options.columns)
-    steps, otherwise = rows_of(fields["actions"]), Ending.CUT if flags else Ending.UNKNOWN
-    terminals, timeouts = (flag_rows(flags, key, steps) for key in ("terminated", "truncated"))
-    return episode(fields, *ending_of(steps, terminals, timeouts, otherwise))
+    steps = rows_of(fields["actions"])
+    otherwise = Ending.CUT if len(flags) == len(_FLAGS) else Ending.UNKNOWN
+    terminals, timeouts = (flag_rows(flags, key, steps) for key in _FLAGS)
+    return episode(fields, ending_of(steps, terminals, timeouts, otherwise))
 
 
 FORMAT = Format("maniskill", _detect, _open, options=("columns",))

@@ -28,6 +28,7 @@ from garage_batches.core.step_type import MID
 from garage_batches.core.table import Column
 from garage_batches.formats import arrow, hdf5
 from garage_batches.formats.columns import InMemory, flagged, pick, size_of
+from garage_batches.formats.episodes import absent, early_flags, ending_of, left_out
 from garage_batches.formats.errors import as_storage_error, check_interrupt, wrong_size
 from garage_batches.formats.images import Images
 from garage_batches.formats.mapping import Columns, replaced
@@ -41,7 +42,6 @@ from garage_batches.formats.own_fields import (
     numbered,
     own_columns,
     unescaped,
-    warning_of_stand_ins,
 )
 from garage_batches.formats.parts import Part, make_part
 from garage_batches.formats.source import Export, Format, Location, Options, Source
@@ -103,15 +103,21 @@ def _open(location: Location, options: Options) -> Source:
         raise StorageError(f"{main} is missing.")
     names = episodes if storage == "hdf5" else (f"episode_{n}" for n in system.names_in(folder))
     ids = sorted(int(m[1]) for name in names if (m := re.fullmatch("episode_([0-9]+)", name)))
-    if len(ids) < count:
-        raise StorageError(f"{METADATA} claims {count:,} episodes, but there are {len(ids):,}.")
-    findings += _stale_total(metadata, "total_episodes", len(ids))
+    if is_partial := len(ids) < count:
+        message = f"{METADATA} claims {count:,} episodes, but there are {len(ids):,}."
+        findings.append(absent(message, "total_episodes"))
+    else:
+        findings += _stale_total(metadata, "total_episodes", len(ids))
 
     def parts() -> Iterator[Part]:
         kinds: dict[KeyPath, Any] = {}
         steps = 0
         for i in ids:
             found: list[Finding] = []
+            first_file = Path(str(i), f"part-0.{storage}")
+            if storage != "hdf5" and not (folder / first_file).is_file():
+                yield left_out(absent(f"{first_file} is missing.", "episodes"))
+                continue
             with as_storage_error(main if storage == "hdf5" else folder / str(i)):
                 if storage == "hdf5":
                     keys = _hdf5_episode(episodes, f"episode_{i}", own_file, found)
@@ -119,7 +125,8 @@ def _open(location: Location, options: Options) -> Source:
                     keys = _arrow_episode(folder / str(i), storage)
                 part = _part(keys, env_spec, options.columns, kinds, found)
             steps += part.rows
-            stale = _stale_total(metadata, "total_steps", steps) if i == ids[-1] else []
+            is_total = i == ids[-1] and not is_partial
+            stale = _stale_total(metadata, "total_steps", steps) if is_total else []
             yield part._replace(findings=[*part.findings, *stale])
 
     def seed(i: int) -> int | None:
@@ -188,8 +195,6 @@ def _arrow_episode(folder: Path, storage: str) -> dict[str, Nest]:
                     else pa.ipc.open_file(stack.enter_context(pa.OSFile(str(path)))).read_all()
                 )
                 files[-1].validate(full=True)
-    if not files:
-        raise StorageError(f"{path.name} is missing.")
     rows = pa.concat_tables(files)
     return {
         f.name: arrow.from_arrow(x if f.name in ("observations", "infos") else x[:-1], f)
@@ -210,8 +215,7 @@ def _part(
     flags = {name: columns.pop(name) for name in _FLAGS}
     sizes = {name: size_of(column, name) for name, column in flags.items()}
     terminals, timeouts = (flagged(flags[name], name, sizes[name]) for name in _FLAGS)
-    ending = Ending.TIMED_OUT if steps - 1 in timeouts else Ending.CUT
-    ending = Ending.TERMINATED if steps - 1 in terminals else ending
+    ending = ending_of(steps, terminals, timeouts, Ending.CUT)
     if "step_types" in own:
         sizes["step_types"] = size_of(own["step_types"], "step_types")
     found += [
@@ -227,6 +231,8 @@ def _part(
     infos = infos if isinstance(infos, dict) else {"infos": infos}
     infos = unescaped(infos) if OWN in keys else infos
     columns["env_infos"], at_reset = _split_infos(infos, steps, (), kinds, found)
+    early, _ = early_flags(steps, terminations=terminals, truncations=timeouts)
+    columns["env_infos"] = early | columns["env_infos"]
     if OWN in keys:
         at_reset = _reconciled(own.get("episode_infos", {}), at_reset, (), found)
     columns |= own | {"episode_infos": at_reset}
@@ -336,7 +342,7 @@ def _write(export: Export) -> None:
     episodes = steps = 0
     with contextlib.ExitStack() as stack:
         file, own_file = stack.enter_context(hdf5.create(folder / _MAIN_FILE)), None
-        for run in itertools.chain.from_iterable(warning_of_stand_ins(export.batches, "Minari")):
+        for run in itertools.chain.from_iterable(export.batches):
             check_interrupt()
             own, own_name, rows = _own_fields(run), f"{export_id}-{episodes}", run.num_steps + 1
             group = file.create_group(f"episode_{episodes}", track_order=True)

@@ -9,9 +9,10 @@ import numpy as np
 from gymnasium import spaces
 
 from garage_batches.audit.findings import Finding
+from garage_batches.core.casts import holds
 from garage_batches.core.env_spec import EnvSpec, episode_limit
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import MAX_DEPTH
+from garage_batches.core.nest import MAX_DEPTH, Nest
 from garage_batches.core.spaces import leaf_specs, space_kind
 from garage_batches.formats.minari_metadata import limit_in
 from garage_batches.formats.own_fields import OWN
@@ -40,15 +41,32 @@ def read_spec(
     own = spec_from_json(json.loads(metadata[OWN]))
     written, changes = spec_metadata(own), {}
     for role, text in texts.items():
-        if text != written[name := f"{role}_space"]:  # perhaps only in its spelling
-            theirs, ours = (_space_from_json(json.loads(x)) for x in (text, written[name]))
-            if leaf_specs(theirs) != leaf_specs(ours):
-                changes[name] = theirs
+        ours = written[name := f"{role}_space"]
+        if text != ours and _as_minari_sees(text) != _as_minari_sees(ours):
+            changes[name] = _space_from_json(json.loads(text))
     if limit and own.max_episode_length not in (None, limit):
         changes["max_episode_length"] = limit
     message = "Minari's {} contradicts our copy of it, so one of them was edited. Minari's is used."
     findings = [Finding("warning", "conflict", message.format(n), field=n) for n in changes]
     return attrs.evolve(own, **changes), limit, {}, findings
+
+
+def _as_minari_sees(text: str) -> Nest:
+    """The leaves of a space. Minari makes a Discrete int64 when it stores one again."""
+
+    def widened(node: dict[str, Any]) -> dict[str, Any]:
+        return node | {"dtype": "int64"} if node.get("type") == "Discrete" else node
+
+    return leaf_specs(_space_from_json(json.loads(text, object_hook=widened)))
+
+
+def _discrete(n: int, start: int, dtype: np.dtype[Any]) -> Any:
+    space: Any = spaces.Discrete(n, start=start)
+    if dtype.kind not in "iu" or not holds(dtype, np.array([n, start, start + n - 1])):
+        raise StorageError(f"{space} cannot have the dtype {dtype}.")
+    # gymnasium 1.1 takes no dtype.
+    space.dtype, space.n, space.start = dtype, dtype.type(n), dtype.type(start)
+    return space
 
 
 def _space_from_json(node: Any, depth: int = 0) -> Any:
@@ -66,7 +84,7 @@ def _space_from_json(node: Any, depth: int = 0) -> Any:
             node["max_length"], min_length=node["min_length"], charset=node["charset"]
         )
     if kind == "Discrete":
-        return spaces.Discrete(node["n"], start=node.get("start", 0))
+        return _discrete(node["n"], node.get("start", 0), np.dtype(node.get("dtype", "int64")))
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(node["nvec"], node["dtype"], start=node.get("start"))
     if kind == "MultiBinary":

@@ -1,8 +1,9 @@
 """RLDS data sets, such as those of Open X-Embodiment: a TFDS folder with a record per episode."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +13,11 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import Ending
 from garage_batches.formats import tfds, tfrecord
-from garage_batches.formats.columns import is_numbers, nested
+from garage_batches.formats.columns import nested
 from garage_batches.formats.episodes import (
+    absent,
     as_metadata,
+    early_flags,
     ending_of,
     episode,
     flag_rows,
@@ -24,9 +27,10 @@ from garage_batches.formats.episodes import (
     rows_of,
     usual_names,
 )
-from garage_batches.formats.mapping import map_columns
-from garage_batches.formats.parts import Part, make_part, warning_at
+from garage_batches.formats.mapping import Columns, map_columns
+from garage_batches.formats.parts import Part, make_part
 from garage_batches.formats.source import Format, Location, Options, Source
+from garage_batches.formats.undecoded import includes, undecoded, with_reasons
 from garage_batches.store import system
 
 _INFO, _FEATURES = "dataset_info.json", "features.json"
@@ -37,6 +41,25 @@ _INSTRUCTIONS = [
     for group in ("", "observation/")
 ]
 _FLAGS = ("is_first", "is_last", "is_terminal")
+_FIELDS = {"observation": "observations", "action": "actions", "reward": "rewards"}
+
+
+class _Layout(NamedTuple):
+    """What is decided once for all the records.
+
+    Attributes:
+        features: Those that can be decoded.
+        skipped: A finding for each of the others.
+        task: The key of the instruction, or empty.
+        task_varies: Whether that changes within any episode.
+        last_is_step: Whether the rows with `is_last` are steps.
+    """
+
+    features: list[tfds.Feature]
+    skipped: list[Finding]
+    task: str
+    task_varies: bool
+    last_is_step: bool
 
 
 def _folder(location: Location) -> Path | None:
@@ -60,7 +83,8 @@ def _open(location: Location, options: Options) -> Source:
     if (folder := _folder(location)) is None:
         raise StorageError(f"RLDS is read from the folder that has {_FEATURES} and {_INFO}.")
     info = read_json(folder / _INFO)
-    features, findings = _features(read_json(folder / _FEATURES))
+    features, skipped = _features(read_json(folder / _FEATURES), options.columns)
+    findings = list(skipped)
     splits = {split["name"]: split for split in info.pop("splits", ())}
     name = options.split or ("train" if len(splits) != 1 else next(iter(splits)))
     if name not in splits:
@@ -72,28 +96,33 @@ def _open(location: Location, options: Options) -> Source:
     records = _records(folder, info, splits[name], findings)
     texts = [feature.key for feature in features if feature.encoding == "text"]
     task = next((key for key in _INSTRUCTIONS if key in texts), "")
-    varies = bool(task) and any(len(set(record.peek(task))) > 1 for record in records)
+    varies = bool(task) and any(len(set(x.strings(task))) > 1 for x in tfrecord.peek(records))
+    last_is_step = any(_acts_on_last_row(records, features, options.columns))
+    layout = _Layout(features, skipped, task, varies, last_is_step)
     return Source(
-        lambda: (_episode(record, features, task, varies, options) for record in records),
+        lambda: (_episode(record, layout, options) for record in records),
         len(records),
         findings=findings,
         metadata=as_metadata(info) | {"split": name},
     )
 
 
-def _features(tree: dict[str, Any]) -> tuple[list[tfds.Feature], list[Finding]]:
+def _features(
+    tree: dict[str, Any], columns: Columns | None
+) -> tuple[list[tfds.Feature], list[Finding]]:
     found = list(tfds.features(tree))
     if not any(feature.key.startswith("steps/") for feature in found):
         raise StorageError(
             f"{_FEATURES} describes no sequence of steps, so this is not an RLDS data set, or is "
             "one that a version of TensorFlow Datasets before 4.5 wrote."
         )
-    message = "{} has no fixed shape, or is of a kind that is not read. It is left out."
-    return [feature for feature in found if feature.encoding], [
-        Finding("warning", "skipped", message.format(feature.key), field=feature.key)
-        for feature in found
-        if not feature.encoding
-    ]
+    skipped = []
+    for key in (feature.key for feature in found if not feature.encoding):
+        name = key.removeprefix("steps/")
+        field = _FIELDS.get(name.partition("/")[0]) if name != key else None
+        reason = f"{key} has no fixed shape, or is of a kind that is not read."
+        skipped.append(undecoded(reason, name, field, columns))
+    return [feature for feature in found if feature.encoding], skipped
 
 
 def _records(
@@ -113,58 +142,95 @@ def _records(
     if not names:
         raise StorageError(f"The folder has no file of {split['name']!r} like {template!r:.200}.")
     records = [record for name in names for record in tfrecord.records(folder / name)]
-    stated = [int(count) for count in split.get("shardLengths", ())]
-    if stated and (len(stated), sum(stated)) != (len(names), len(records)):
-        message = (
-            f"{_INFO} lists {sum(stated):,} episodes in {len(stated):,} files, but there are "
-            f"{len(records):,} in {len(names):,}. Those are read."
-        )
-        findings.append(Finding("warning", "conflict", message, field="shardLengths"))
+    findings += _against_counts(split, names, len(records))
     return records
 
 
-def _episode(
-    record: tfrecord.Record, features: list[tfds.Feature], task: str, varies: bool, options: Options
-) -> Part:
+def _against_counts(split: dict[str, Any], names: list[str], episodes: int) -> list[Finding]:
+    """Without `shardLengths`, the files' names may still say how many they are."""
+    if not (stated := [int(count) for count in split.get("shardLengths", ())]):
+        total = re.search(r"-of-(\d+)$", names[0])
+        if not total or int(total[1]) <= len(names):
+            return []
+        message = f"{names[0]} is one of {int(total[1]):,} files, but there are {len(names):,}."
+        return [absent(message, "shardLengths")]
+    message = (
+        f"{_INFO} lists {sum(stated):,} episodes in {len(stated):,} files, but there are "
+        f"{episodes:,} in {len(names):,}."
+    )
+    if episodes < sum(stated) or len(names) < len(stated):
+        return [absent(message, "shardLengths")]
+    stale = Finding("warning", "conflict", f"{message} All are read.", field="shardLengths")
+    return [stale] if (len(stated), sum(stated)) != (len(names), episodes) else []
+
+
+def _acts_on_last_row(
+    records: list[tfrecord.Record], features: list[tfds.Feature], columns: Columns | None
+) -> Iterator[bool]:
+    """For each record that ends in `is_last`, whether that row has an action or a reward.
+
+    The specification makes them padding. The builders of Open X put a real step there.
+    """
+    of_steps = {f.key.removeprefix("steps/"): f for f in features if f.key.startswith("steps/")}
+    # Where the usual name is absent, the caller has said which columns stand for it.
+    names = [
+        usual if any(includes(usual, x) for x in of_steps) else (columns or {}).get(_FIELDS[usual])
+        for usual in ("action", "reward")
+    ]
+    numbers = [f for name, f in of_steps.items() if includes(names, name) and f.encoding != "text"]
+    for example in tfrecord.peek(records if "is_last" in of_steps else []):
+        if _last_row_is_set(of_steps["is_last"].column(example)):
+            yield any(_last_row_is_set(feature.column(example)) for feature in numbers)
+
+
+def _last_row_is_set(column: Nest) -> bool:
+    """NaN is padding, as zero is."""
+    rows = column.shape[0]
+    return bool(np.nan_to_num(take(column, slice(max(rows - 1, 0), rows))).any())
+
+
+def _episode(record: tfrecord.Record, layout: _Layout, options: Options) -> Part:
     example = record.read()
-    columns = {feature.key: feature.column(example) for feature in features}
-    instructions = columns.pop(task, None)
+    columns = {feature.key: feature.column(example) for feature in layout.features}
+    instructions = columns.pop(layout.task, None)
     infos = nested(columns)
     named = infos.pop("steps", {})
     if isinstance(infos.get("episode_metadata"), dict):
         infos = infos.pop("episode_metadata") | infos
     flags = {key: named.pop(key) for key in _FLAGS if key in named}
-    defaults = usual_names(
-        named, options.columns, observations=["observation"], actions=["action"], rewards=["reward"]
-    )
-    # Text is no part of a space, unless it is asked for.
-    if isinstance(seen := named.get("observation"), dict):
-        keys = ("/".join(map(str, path)) for path, x in leaves(seen) if x.dtype.kind not in "UO")
-        defaults["observations"] = nested({key: f"observation/{key}" for key in keys})
-    fields = map_columns(named, defaults, options.columns)
-    if instructions is not None and varies:
+    with with_reasons(layout.skipped):
+        fields = map_columns(named, _defaults(named, options.columns), options.columns)
+    if instructions is not None and layout.task_varies:
         fields["env_infos"] = fields.get("env_infos", {}) | {"task": instructions}
     elif instructions is not None and len(instructions):
         infos["task"] = instructions[:1]
-    return _steps(fields, infos, flags)
+    return _steps(fields, infos, flags, layout.last_is_step)
 
 
-def _steps(fields: dict[str, Nest], infos: dict[str, Nest], flags: dict[str, Nest]) -> Part:
-    """The row with `is_last` is not a step. Where no row has it, all are."""
+def _defaults(named: dict[str, Nest], columns: Columns | None) -> dict[str, Any]:
+    """Text is no part of a space, unless it is asked for."""
+    defaults = usual_names(named, columns, **{field: [name] for name, field in _FIELDS.items()})
+    if isinstance(seen := named.get("observation"), dict):
+        keys = ("/".join(map(str, path)) for path, x in leaves(seen) if x.dtype.kind not in "UO")
+        defaults["observations"] = nested({key: f"observation/{key}" for key in keys})
+    return defaults
+
+
+def _steps(
+    fields: dict[str, Nest], infos: dict[str, Nest], flags: dict[str, Nest], last_is_step: bool
+) -> Part:
+    """`is_last` without `is_terminal` is a time-out, if the set has that flag at all."""
     rows, has_starts = rows_of(fields["actions"]), "is_first" in flags
+    has_reasons = "is_terminal" in flags
     firsts, lasts, terminals = (flag_rows(flags, key, rows) for key in _FLAGS)
-    ending, findings = ending_of(rows, terminals, lasts, Ending.UNKNOWN)
+    ending = ending_of(rows, terminals, lasts, Ending.UNKNOWN)
+    if ending == Ending.TIMED_OUT and not has_reasons:
+        ending = Ending.COMPLETE
+    early, findings = early_flags(rows, is_last=lasts, is_terminal=terminals)
+    fields["env_infos"] = fields.get("env_infos", {}) | early
     runs = {"episode_infos": infos, "from_reset": one_row(0 in firsts or not has_starts)}
-    if rows - 1 not in lasts:
+    if last_is_step or rows - 1 not in lasts:
         return episode(fields | runs, ending, findings)
-    rewards: Any = fields.get("rewards")
-    if is_numbers(rewards) and (last := take(rewards, slice(rows - 1, rows)).reshape(-1)).any():
-        infos["last_row_reward"] = last
-        message = (
-            "The row with is_last holds only the final observation, but has a reward. That is in "
-            "episode_infos['last_row_reward'], and not among the rewards."
-        )
-        findings += warning_at("last-row-reward", message, one_row(rows), one_row(rows - 1))
     extra_rows: Any = dict.fromkeys([*fields, "rewards"], "last")
     steps = np.array([rows - 1])
     return make_part(steps, np.array([ending]), fields | runs, findings, extra_rows=extra_rows)

@@ -17,6 +17,7 @@ from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Column
 from garage_batches.core.values import check_leaf
 from garage_batches.formats.columns import blocks
+from garage_batches.formats.errors import refusal
 from garage_batches.formats.own_fields import member_name
 from garage_batches.formats.source import Source
 from garage_batches.store.spec_json import MAX_ENTRIES
@@ -24,8 +25,14 @@ from garage_batches.store.spec_json import MAX_ENTRIES
 
 def infer_spec(source: Source) -> EnvSpec:
     """The widest Box for each array, or a Discrete that spans its values if they are integers."""
-    first = next(source.parts(), None)
-    if first is None:
+    errors = [finding for finding in source.findings if finding.severity == "error"]
+    for first in source.parts():
+        if "observations" in first.stored:
+            break
+        errors += first.findings
+    else:
+        if errors:
+            raise refusal(errors[0])
         raise StorageError("It has neither episodes nor spaces. Pass env_spec.")
 
     def values(name: str, path: KeyPath) -> Iterator[NDArray[Any]]:

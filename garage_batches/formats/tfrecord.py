@@ -4,7 +4,7 @@ The messages are walked here, and not by protobuf, which cannot say where in the
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
@@ -49,10 +49,12 @@ class Record(NamedTuple):
                 )
         return Example(self, data)
 
-    def peek(self, key: str) -> list[bytes]:
-        """The strings of one feature. Nothing else is read, so nothing is checked."""
-        with self.path.open("rb") as file:
-            return Example(self, _Unread(file, self.start)).strings(key)
+
+def peek(records: Iterable[Record]) -> Iterator["Example"]:
+    """Each record in turn. Only the features that are asked for are read, so nothing is checked."""
+    for record in records:
+        with record.path.open("rb") as file:
+            yield Example(record, _Unread(file, record.start))
 
 
 class _Unread:

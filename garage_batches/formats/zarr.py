@@ -16,9 +16,11 @@ from garage_batches.formats.episodes import as_metadata, unclaimed, usual_names
 from garage_batches.formats.mapping import map_columns
 from garage_batches.formats.parts import make_part
 from garage_batches.formats.source import Format, Location, Options, Source
-from garage_batches.formats.zarr_store import Store, file_names
+from garage_batches.formats.undecoded import includes, undecoded, with_reasons
+from garage_batches.formats.zarr_store import Array, Store, file_names
 
 _ENDS = "meta/episode_ends"
+_SPELLINGS = {"actions": ("action", "actions"), "rewards": ("reward", "rewards")}
 _NOT_OBSERVED = re.compile("(done|terminal|timeout|reward)s?|terminated|truncated|success")
 
 
@@ -37,24 +39,32 @@ def _open(location: Location, options: Options) -> Source:
         raise StorageError("It is not a zarr store, in a folder or a zip file.")
     store = Store(location.path.absolute(), root, location.stack)
     lengths = _lengths(store)
-    findings: list[Finding] = []
-    named, infos = (_group(store, name, findings) for name in ("data/", "meta/"))
+    named, findings = _group(store, "data/", options)
+    infos, of_infos = _group(store, "meta/", options)
+    findings += of_infos
+    with with_reasons(findings):
+        fields = _fields(named, options)
     metadata = as_metadata(store.attributes)
-    try:
-        defaults = usual_names(
-            named, options.columns, actions=["action", "actions"], rewards=["reward", "rewards"]
-        )
-        rest = unclaimed(named, defaults, options.columns)
-        seen = {key: name for key, name in rest.items() if not _NOT_OBSERVED.fullmatch(key)}
-        defaults["observations"] = seen or None
-        fields = map_columns(named, defaults, options.columns)
-        if "observations" not in fields:
-            raise StorageError("It has no arrays to observe.")
-    except StorageError as error:  # what is wanted may be among what was left out
-        raise StorageError(" ".join(map(str, [error, *findings[:5]]))) from None
     endings = np.full(len(lengths), Ending.UNKNOWN)
-    source = Source.of(make_part(lengths, endings, fields | {"episode_infos": infos}))
+    source = Source.of(make_part(lengths, endings, fields | {"episode_infos": nested(infos)}))
     return source._replace(findings=findings, metadata=metadata)
+
+
+def _fields(arrays: dict[str, Array], options: Options) -> dict[str, Nest]:
+    """Rewards and infos are often all zero, so a chunk that zarr left out is usual only there."""
+    named = nested(arrays)
+    defaults = usual_names(named, options.columns, **_SPELLINGS)
+    rest = unclaimed(named, defaults, options.columns)
+    seen = {key: name for key, name in rest.items() if not _NOT_OBSERVED.fullmatch(key)}
+    defaults["observations"] = seen or None
+    fields = map_columns(named, defaults, options.columns)
+    if "observations" not in fields:
+        raise StorageError("It has no arrays to observe.")
+    chosen = {**defaults, **(options.columns or {})}
+    whole = [chosen.get(field) for field in ("observations", "next_observations", "actions")]
+    for name, array in arrays.items():
+        array.fills = options.missing_chunks == "fill" or not includes(whole, name)
+    return fields
 
 
 def _lengths(store: Store) -> Rows:
@@ -73,24 +83,37 @@ def _lengths(store: Store) -> Rows:
     return np.diff(ends.astype(np.int64), prepend=0).astype(np.int64)
 
 
-def _group(store: Store, prefix: str, findings: list[Finding]) -> dict[str, Nest]:
-    """The arrays in a group that can be read. The others are added to `findings`."""
-    columns = {}
-    for name in store.descriptions:
-        if not name.startswith(prefix) or name == _ENDS:
+def _group(store: Store, prefix: str, options: Options) -> tuple[dict[str, Array], list[Finding]]:
+    """The arrays in a group that can be read, and a finding for each of the others."""
+    arrays, findings = {}, []
+    for path in store.descriptions:
+        if (name := path.removeprefix(prefix)) == path or path == _ENDS:
             continue
         try:
-            columns[name.removeprefix(prefix)] = column = store.column(name)
+            array = store.column(path)
         except StorageError as error:
-            findings.append(Finding("warning", "skipped", f"{error} It is left out.", field=name))
+            is_info = prefix == "meta/" or store.holds_text(path)
+            field = None if is_info else _default_field(name)
+            findings.append(undecoded(str(error), name, field, options.columns))
             continue
-        if column.absent:
-            message = (
-                f"{column.absent:,} chunks of {name} have no file, and read as its fill value. "
-                "zarr leaves out chunks that hold nothing else, but so does an unfinished copy."
-            )
-            findings.append(Finding("warning", "absent-chunks", message, field=name))
-    return nested(columns)
+        is_camera = array.encoded and _default_field(name) == "observations"
+        if is_camera and array.absent == array.chunks > 0 and options.missing_chunks != "fill":
+            message = f"{path} has a file for none of its {array.chunks:,} chunks. It is left out."
+            findings.append(Finding("warning", "skipped", message, field=path))
+        else:
+            arrays[name] = array
+    return arrays, findings
 
 
-FORMAT = Format("zarr", lambda location: _root(location) is not None, _open, options=("columns",))
+def _default_field(name: str) -> str | None:
+    top = name.partition("/")[0]
+    otherwise = None if _NOT_OBSERVED.fullmatch(top) else "observations"
+    return next((field for field, names in _SPELLINGS.items() if top in names), otherwise)
+
+
+FORMAT = Format(
+    "zarr",
+    lambda location: _root(location) is not None,
+    _open,
+    options=("columns", "missing_chunks"),
+)

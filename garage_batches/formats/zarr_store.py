@@ -8,6 +8,7 @@ import collections
 import contextlib
 import json
 import math
+import operator
 import os
 import re
 import zipfile
@@ -33,7 +34,8 @@ _CODECS = {
 }
 _NUMBERS = re.compile(r"[<>|][biuf]\d+|bool|(u?int|float)\d+")
 _DESCRIPTIONS = (".zarray", "zarr.json")
-_CHUNK = re.compile(r"(.+?)/(c[./])?\d+([./]\d+)*")
+_TEXT = re.compile(r"[<>|][SU]\d+|string|variable_length_utf8|fixed_length_utf32")
+_CHUNK = re.compile(r"c|(c[./])?[0-9]+([./][0-9]+)*")
 _MAX_DESCRIPTION_BYTES = 1 << 24
 _MAX_CHUNK_BYTES = 1 << 31
 
@@ -66,8 +68,6 @@ class Store:
                 self.attributes = _read_json(top / ".zattrs")
             elif "zarr.json" in self._names:
                 self.attributes = _read_json(top / "zarr.json").get("attributes", {})
-        chunks = filter(None, map(_CHUNK.fullmatch, self._names))
-        self._chunk_counts = collections.Counter(match[1] for match in chunks)
 
     def column(self, name: str) -> "Array":
         """One of `descriptions`.
@@ -82,10 +82,21 @@ class Store:
                 raise StorageError(
                     f"{name} needs the codec {codec!r:.60}. {why}. Rewrite it with Blosc or zstd."
                 )
-        dtype = str(node.get("dtype", node.get("data_type")))
+        dtype = _dtype(node)
         if not _NUMBERS.fullmatch(dtype) or node.get("storage_transformers"):
             raise StorageError(f"{name} holds {dtype:.60}, and not plain numbers.")
-        return Array(self, name, self._chunk_counts[name])
+        return Array(self, name)
+
+    def holds_text(self, name: str) -> bool:
+        """Whether one of `descriptions` is an array of strings."""
+        node = self.descriptions[name]
+        return bool(_TEXT.fullmatch(_dtype(node))) or "vlen-utf8" in _codecs(node)
+
+    def chunk_files(self, name: str) -> set[tuple[int, ...]]:
+        """The coordinates of each chunk of an array that has a file."""
+        keys = (n.removeprefix(f"{name}/") for n in self._names if n.startswith(f"{name}/"))
+        chunks = filter(_CHUNK.fullmatch, keys)
+        return {tuple(map(int, re.findall("[0-9]+", key))) or (0,) for key in chunks}
 
     def open(self, name: str) -> Any:
         """zarr's array. Each process has its own, as a forked zip file shares its position."""
@@ -116,6 +127,11 @@ def _read_json(path: Any) -> Any:
         return json.loads(file.read(_MAX_DESCRIPTION_BYTES))
 
 
+def _dtype(node: Any) -> str:
+    dtype = node.get("dtype", node.get("data_type"))
+    return str(dtype.get("name") if isinstance(dtype, dict) else dtype)
+
+
 def _codecs(node: Any) -> Iterator[str]:
     """The names of an array's codecs, in either version's spelling, and of those inside them."""
     for key in ("compressor", "filters", "codecs", "index_codecs"):
@@ -130,25 +146,40 @@ class Array(FileColumn):
     """A zarr array. A `take` decodes each chunk that it touches once.
 
     Attributes:
-        absent: The number of chunks that have no file. zarr reads them as the fill value.
+        chunks: The number of chunks, or of shards if it has those.
+        absent: The number of those that have no file.
+        fills: Whether they read as the fill value. Otherwise reading one is refused.
     """
 
-    def __init__(self, store: Store, name: str, chunk_count: int) -> None:
-        self._store, self._name = store, name
+    def __init__(self, store: Store, name: str) -> None:
+        self._store, self._name, self.fills = store, name, True
         self._opened = os.getpid(), (array := store.open(name))
         self.shape, self.dtype = array.shape, np.dtype(array.dtype)
         self.encoded = len(self.shape) > 3
-        file_shape = array.shards or array.chunks
-        grid = math.prod(-(-a // b) for a, b in zip(self.shape, file_shape, strict=True))
-        self.absent = max(grid - chunk_count, 0)
         if math.prod(array.chunks) * self.dtype.itemsize > _MAX_CHUNK_BYTES:
             raise StorageError(f"{name} has chunks over the limit of {_MAX_CHUNK_BYTES:,} bytes.")
+        file_shape = array.shards or array.chunks or (1,)
+        grid = [-(-a // b) for a, b in zip(self.shape or (1,), file_shape, strict=True)]
+        files = collections.Counter(
+            at[0]
+            for at in store.chunk_files(name)
+            if len(at) == len(grid) and all(map(operator.lt, at, grid))
+        )
+        self.chunks = math.prod(grid)
+        self.absent = self.chunks - files.total()
+        self._chunk_rows = file_shape[0]
+        # The positions along the rows at which every chunk has its file.
+        self._whole = np.array([i for i, n in files.items() if n == math.prod(grid[1:])], np.int64)
         made_up = self.absent * math.prod(file_shape) * self.dtype.itemsize
-        if made_up > _MAX_CHUNK_BYTES or (self.encoded and self.absent and not chunk_count):
-            raise StorageError(f"{name} lacks the files of {self.absent:,} of its {grid:,} chunks.")
+        if made_up > _MAX_CHUNK_BYTES and not (self.encoded and self.absent == self.chunks):
+            raise StorageError(
+                f"{name} lacks the files of {self.absent:,} of its {self.chunks:,} chunks."
+            )
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """These rows."""
+        if self.absent and not self.fills:
+            self._refuse_absent(np.arange(start, stop))
         return self._select(slice(start, stop) if self.shape else ())
 
     def take(self, rows: slice | Rows, /) -> NDArray[Any]:
@@ -156,7 +187,18 @@ class Array(FileColumn):
         if isinstance(rows, slice) or not rows.size:
             return super().take(rows)
         wanted, order = np.unique(rows, return_inverse=True)
+        if self.absent and not self.fills:
+            self._refuse_absent(wanted)
         return self._select(wanted).take(order.reshape(rows.shape), 0)
+
+    def _refuse_absent(self, rows: Rows) -> None:
+        if len(lacking := rows[~np.isin(rows // self._chunk_rows, self._whole)]):
+            raise StorageError(
+                f"{self._name} has no file for the chunk of row {lacking[0]:,}, and lacks "
+                f"{self.absent:,} of its {self.chunks:,} chunks. Either the copy is unfinished, or "
+                "zarr left them out as they hold only the fill value. If so, pass "
+                "missing_chunks='fill'."
+            )
 
     def _select(self, rows: Any) -> NDArray[Any]:
         with as_storage_error(self._store.path / self._name):

@@ -16,10 +16,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from garage_batches.core.run_index import Ending
 from tests.formats.files import flags, save_keys
 
 WRITTEN = Path(__file__).parent / "written"
 STATES = [np.float32([0, 1, 2, 3])[:, None], np.float32([10, 11, 12])[:, None]]
+
+
+def stated_endings(batch):
+    """The name of each run's `Ending`, which tells the two unknown kinds apart."""
+    return [Ending(ending).name for ending in batch._table.index.endings]
 
 
 def frames(states):
@@ -199,7 +205,7 @@ def rlds(folder, changes=None, splits=("train", "val")):
             tensor("float64", 2, encoding="zlib"),
             lambda s: [zlib.compress(np.float64([x, 0.1]).tobytes()) for x in s[:, 0]],
         ),
-        "steps/action": (tensor("float32", 1), lambda s: s + 0.5),
+        "steps/action": (tensor("float32", 1), lambda s: np.append(s[:-1] + 0.5, 0)),
         "steps/reward": (tensor("float32"), lambda s: np.append(s[:-1] + 1, 0)),
         "steps/language_instruction": ({"text": {}}, lambda s: [b"lift" * len(s)] * len(s)),
         "steps/is_first": (tensor("bool"), lambda s: flags(len(s), 0)),

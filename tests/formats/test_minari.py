@@ -87,11 +87,25 @@ def test_a_cut_or_missing_part_is_named(minari, tmp_path, storage):
     with pytest.raises(gb.StorageError, match=f"1/part-0.{storage} cannot be read"):
         gb.read(tmp_path)
     part.unlink()
-    with pytest.raises(gb.StorageError, match=f"part-0.{storage} is missing"):
-        gb.read(tmp_path)
-    shutil.rmtree(part.parent)
-    with pytest.raises(gb.StorageError, match="claims 2 episodes, but there are 1"):
-        gb.read(tmp_path)
+    for words in (f"1/part-0.{storage} is missing", "claims 2 episodes, but there are 1"):
+        with pytest.raises(gb.StorageError, match=f"{words}.*on_invalid='skip'"):
+            gb.read(tmp_path)
+        batch, warned = read_warned(tmp_path, on_invalid="skip")
+        assert len(batch) == 1 and words in warned
+        shutil.rmtree(part.parent, ignore_errors=True)
+
+
+def test_a_discrete_space_keeps_its_dtype(tmp_path):
+    space = json.dumps({"type": "Discrete", "n": 2, "start": 0, "dtype": "int8"})
+    batch = gb.read(minari_set(tmp_path, {"actions": np.int8([0, 1, 0])}, action_space=space))
+    assert batch.env_spec.action_space.dtype == batch.actions.dtype == np.int8
+    gb.write(batch, tmp_path / "copy", format="minari")
+    assert gb.read(tmp_path / "copy") == batch
+    # Minari stores every Discrete as int64, which is no edit.
+    file = tmp_path / "copy/data/metadata.json"
+    stored_again = {"action_space": space.replace("int8", "int64")}
+    file.write_text(json.dumps(json.loads(file.read_text()) | stored_again))
+    assert gb.read(tmp_path / "copy") == batch
 
 
 def test_minari_loads_what_is_written(minari, tmp_path):
@@ -148,7 +162,8 @@ def test_an_episode_is_classed_by_its_last_row(tmp_path):
     minari_set(tmp_path, {"terminations": flags(3, 0)}, {"truncations": flags(3, 2)})
     batch, warned = read_warned(tmp_path)
     assert endings(batch) == [MID, TERMINAL]
-    assert "ignored. At episode 0 step 0" in warned
+    assert "At episode 0 step 0" in warned
+    assert batch.env_infos["terminations"][:3].tolist() == [True, False, False]
 
 
 def test_infos_that_come_and_go_are_marked(tmp_path):
@@ -183,6 +198,7 @@ def test_early_sets_keep_their_metadata_in_the_hdf5_file(tmp_path, h5py):
         {"total_episodes": None},
         {"data_format": "../../other"},
         {"action_space": '{"type": "Graph"}'},
+        {"action_space": '{"type": "Discrete", "n": 300, "dtype": "int8"}'},
         {"action_space": '{"type": "MultiBinary", "n": 99999999999}'},
         {"action_space": json.dumps(SCALAR_BOX | {"shape": [9999999999]})},
         {"action_space": '{"type": "Tuple", "subspaces": [' * 99 + "]}" * 99},

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from tests.builders import MID, TERMINAL, TIMEOUT
-from tests.formats.builders import encode, frames, record, rlds, tensor
+from tests.builders import TERMINAL, TIMEOUT
+from tests.formats.builders import encode, frames, record, rlds, stated_endings, tensor
 from tests.formats.files import endings, read_warned
 
 SHARD = "toy-train.tfrecord-00001-of-00002"
@@ -31,7 +31,7 @@ def test_the_last_row_is_the_final_observation(tmp_path):
 
 def test_without_is_last_every_row_is_a_step(tmp_path):
     batch = gb.read(rlds(tmp_path, {"steps/is_last": (tensor("bool"), lambda s: s < 0)}))
-    assert (batch.lengths.tolist(), endings(batch)) == ([4, 3], [MID, TERMINAL])
+    assert (batch.lengths.tolist(), stated_endings(batch)) == ([4, 3], ["UNKNOWN", "TERMINATED"])
     assert batch.episode_infos_by_episode["last_observation_missing"].all()
 
 
@@ -41,17 +41,56 @@ def test_only_the_episodes_without_is_last_lack_a_final_observation(tmp_path):
     assert batch.episode_infos_by_episode["last_observation_missing"].tolist() == [True, False]
 
 
-def test_a_reward_on_the_last_row_is_reported_and_kept(tmp_path):
-    sparse = {"steps/reward": (tensor("float32"), lambda s: np.float32(s == 12))}
-    batch, warned = read_warned(rlds(tmp_path, sparse))
-    assert not batch.rewards.any() and "episode 1 step 2 (row 6)" in warned
-    assert batch.episode_infos_by_episode["last_row_reward"].tolist() == [0, 1]
+NO_ACTION = {"steps/action": (tensor("float32", 1), lambda s: 0 * s)}
+SPARSE = {"steps/reward": (tensor("float32"), lambda s: np.float32(s == s[-1]))}
+ACTS = {"steps/action": (tensor("float32", 1), lambda s: s + 0.5)}
+
+
+def test_open_x_has_a_step_on_the_last_row(tmp_path):
+    batch = gb.read(rlds(tmp_path, ACTS | SPARSE))
+    assert (batch.lengths.tolist(), batch.total_rewards.tolist()) == ([4, 3], [1, 1])
+    assert batch.actions.ravel().tolist() == [0.5, 1.5, 2.5, 3.5, 10.5, 11.5, 12.5]
+    assert (endings(batch), batch.unknown) == ([TIMEOUT, TERMINAL], {"final_observations"})
+    assert gb.Dataset(tmp_path)[:] == batch
+    chosen = gb.read(tmp_path, columns={"actions": "observation/state", "rewards": None})
+    assert chosen.lengths.tolist() == [4, 3]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"steps/action": (tensor("float32", 1), lambda s: np.float32(s == 12))},
+        NO_ACTION | {"steps/reward": (tensor("float32"), lambda s: np.float32(s == 12))},
+        {"steps/action": None, "steps/action/grip": (tensor("bool"), lambda s: s == 3)},
+    ],
+    ids=["an action", "a reward", "a member"],
+)
+def test_one_value_on_a_last_row_makes_every_last_row_a_step(tmp_path, changes):
+    assert gb.read(rlds(tmp_path, changes)).lengths.tolist() == [4, 3]
+
+
+def test_actions_under_another_name_decide_too(tmp_path):
+    rlds(tmp_path, {"steps/action": None, "steps/command": ACTS["steps/action"]})
+    assert gb.read(tmp_path, columns={"actions": "command"}).lengths.tolist() == [4, 3]
+
+
+def test_nan_on_the_last_row_is_padding(tmp_path):
+    padded = (tensor("float32", 1), lambda s: np.where(s == s[-1], np.nan, s))
+    assert gb.read(rlds(tmp_path, {"steps/action": padded})).lengths.tolist() == [3, 2]
 
 
 def test_a_set_with_no_rewards_or_flags_but_is_last(tmp_path):
     gone = dict.fromkeys(["steps/reward", "steps/is_first", "steps/is_terminal"])
     batch = gb.read(rlds(tmp_path, gone))
-    assert (batch.rewards.tolist(), endings(batch)) == ([0] * 5, [TIMEOUT, TIMEOUT])
+    assert (batch.unknown, stated_endings(batch)) == ({"endings", "rewards"}, ["COMPLETE"] * 2)
+    assert endings(gb.read(tmp_path, max_episode_length=3)) == [TIMEOUT, TERMINAL]
+
+
+def test_a_terminal_flag_before_the_last_row_is_an_info(tmp_path):
+    changes = {"steps/is_terminal": (tensor("bool"), lambda s: s >= 11)}
+    batch, warned = read_warned(rlds(tmp_path, changes))
+    assert batch.env_infos["is_terminal"].tolist() == [False] * 4 + [True]
+    assert endings(batch) == [TIMEOUT, TERMINAL] and "episode 1 step 1" in warned
 
 
 def test_split(tmp_path):
@@ -108,10 +147,37 @@ def test_a_feature_that_cannot_be_a_column_is_left_out(tmp_path, node):
     assert batch.num_steps == 5 and "steps/points" in warned
 
 
-def test_absent_shards_are_a_warning(tmp_path):
+def test_an_observation_that_cannot_be_decoded_is_refused(tmp_path):
+    rlds(tmp_path, {"steps/observation/video": ({"video": {}}, lambda s: s)})
+    for columns in (None, {"observations": "observation"}):
+        with pytest.raises(gb.StorageError, match=r"observation/video.*columns=.*on_invalid"):
+            gb.read(tmp_path, columns=columns)
+    assert gb.read(tmp_path, columns={"observations": "observation/state"}).num_steps == 5
+    batch, warned = read_warned(tmp_path, on_invalid="skip")
+    assert set(batch.observations) == {"depth", "image", "state"} and "video" in warned
+
+
+def test_a_reward_that_cannot_be_decoded_is_not_zero(tmp_path):
+    rlds(tmp_path, {"steps/reward": (tensor("bfloat16"), lambda s: s)})
+    with pytest.raises(gb.StorageError, match="steps/reward"):
+        gb.Dataset(tmp_path)
+    assert read_warned(tmp_path, on_invalid="skip")[0].unknown == {"rewards"}
+
+
+def test_an_action_that_cannot_be_decoded_is_named(tmp_path):
+    with pytest.raises(gb.StorageError, match="steps/action has no fixed shape"):
+        gb.read(rlds(tmp_path, {"steps/action": (tensor("float32", -1), lambda s: s)}))
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_absent_shards_are_refused_or_skipped(tmp_path, listed):
     (rlds(tmp_path) / SHARD).unlink()
-    batch, warned = read_warned(tmp_path)
-    assert len(batch) == 1 and "2 episodes in 2 files, but there are 1 in 1" in warned
+    if not listed:
+        info = {"name": "toy", "splits": [{"name": "train"}]}
+        (tmp_path / "dataset_info.json").write_text(json.dumps(info))
+    with pytest.raises(gb.StorageError, match=r"2 files, but there are 1.*on_invalid='skip'"):
+        gb.read(tmp_path)
+    assert read_warned(tmp_path, on_invalid="skip")[0].lengths.tolist() == [3]
 
 
 @pytest.mark.parametrize(
