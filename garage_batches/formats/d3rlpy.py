@@ -1,6 +1,7 @@
 """d3rlpy's dumps: the flat ones up to 1.x, and the one entry per episode of 2.x."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -9,6 +10,7 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.formats.columns import flagged, pick, scalar, size_of
+from garage_batches.formats.episodes import absent
 from garage_batches.formats.mapping import replaced, required
 from garage_batches.formats.own_fields import member_name
 from garage_batches.formats.parts import Part, make_part, odd_flags, pop_flags, split, warning_at
@@ -26,14 +28,16 @@ def _open(location: Location, options: Options) -> Source:
     keys = location.keys
     if "num_episodes" not in keys:
         return Source.of(_flat(keys, options))
-    count = claimed = int(scalar(keys, "num_episodes"))
-    while f"rewards_{count}" in keys:
-        count += 1
-    message = f"num_episodes is {claimed:,}, but there are {count:,}. All of them are read."
-    stale = [Finding("warning", "conflict", message, field="num_episodes")]
-    return Source(
-        lambda: _episodes(keys, count, options), count, findings=stale if count > claimed else []
-    )
+    claimed = int(scalar(keys, "num_episodes"))
+    ids = sorted(int(m[1]) for key in keys if (m := re.fullmatch("rewards_([0-9]+)", key)))
+    message = f"num_episodes is {claimed:,}, but there are {len(ids):,}."
+    findings = []
+    if len(ids) < claimed:
+        findings.append(absent(message, "num_episodes"))
+    elif len(ids) > claimed:
+        message += " All of them are read."
+        findings.append(Finding("warning", "conflict", message, field="num_episodes"))
+    return Source(lambda: _episodes(keys, ids, options), len(ids), findings=findings)
 
 
 def _flat(keys: Mapping[str, Nest], options: Options) -> Part:
@@ -44,7 +48,8 @@ def _flat(keys: Mapping[str, Nest], options: Options) -> Part:
     if "episode_terminals" in keys:
         lasts = flagged(keys["episode_terminals"], "episode_terminals", rows)
     timeouts = np.setdiff1d(lasts, terminals)
-    lasts = {"terminals": terminals, "timeouts": timeouts, None: lasts}[options.ends]
+    both = np.union1d(terminals, timeouts)
+    lasts = {"terminals": terminals, "timeouts": timeouts, "both": both, None: lasts}[options.ends]
     lengths, endings = split(rows, lasts, terminals, timeouts)
     findings = odd_flags(lengths, terminals, timeouts)
     if "version" in keys:
@@ -63,13 +68,15 @@ def _flat(keys: Mapping[str, Nest], options: Options) -> Part:
     )
 
 
-def _episodes(keys: Mapping[str, Nest], count: int, options: Options) -> Iterator[Part]:
+def _episodes(keys: Mapping[str, Nest], ids: list[int], options: Options) -> Iterator[Part]:
+    """An end that is no termination is what d3rlpy calls a time-out."""
+
     def entry(name: str) -> Nest:
         names = itertools.takewhile(keys.__contains__, (f"{name}_{i}" for i in itertools.count()))
         members = {member_name(i): keys[key] for i, key in enumerate(names)}
         return members or pick(keys, name)[name]
 
-    for episode in range(count):
+    for episode in ids:
         columns = {n: entry(f"{n}_{episode}") for n in ("observations", "actions", "rewards")}
         length = size_of(columns["rewards"], f"rewards_{episode}")
         ending = Ending.TERMINATED if scalar(keys, f"terminated_{episode}") else Ending.TIMED_OUT

@@ -1,7 +1,5 @@
 """The rollouts of the imitation library: its HuggingFace folders, and its older `.npz` files."""
 
-import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.formats.arrow import from_arrow
 from garage_batches.formats.columns import FileColumn, flagged, pick, size_of
-from garage_batches.formats.episodes import read_json, rows_of
+from garage_batches.formats.episodes import absent, read_json, rows_of
 from garage_batches.formats.errors import as_storage_error
+from garage_batches.formats.imitation_infos import Kinds, as_columns, parse
 from garage_batches.formats.parts import Part, make_part
 from garage_batches.formats.refusals import FETCH, LFS_POINTER
 from garage_batches.formats.source import Format, Location, Options, Source
@@ -52,23 +50,22 @@ def _open_npz(location: Location) -> Source:
     columns = {
         "observations": obs,
         "actions": acts,
-        "rewards": keys.get("rews", np.broadcast_to(np.float32(0), steps)),
         "env_infos": {"infos": keys["infos"]} if "infos" in keys else {},
     }
-    absent = Finding("warning", "no-rewards", "The file has no rewards, so all are 0.")
-    findings = [] if "rews" in keys else [absent]
-    return Source.of(
-        make_part(lengths, endings, columns, findings, extra_rows={"observations": "last"})
-    )
+    if "rews" in keys:
+        columns["rewards"] = keys["rews"]
+    return Source.of(make_part(lengths, endings, columns, extra_rows={"observations": "last"}))
 
 
 def _open_folder(folder: Path) -> Source:
     """Arrow streams with a row for each episode. They are mapped, and not read."""
     pa = require("pyarrow", "parquet")
-    batches = []
+    batches, findings = [], []
     for entry in read_json(folder / _STATE)["_data_files"]:
         if (name := entry["filename"]) not in system.names_in(folder):
-            raise StorageError(f"{_STATE} lists {name!r:.200}, which is not in the folder.")
+            message = f"{_STATE} lists {name!r:.200}, which is not in the folder."
+            findings.append(absent(message, _STATE))
+            continue
         with as_storage_error(folder / name), pa.memory_map(str(folder / name)) as file:
             if file.read_at(len(LFS_POINTER), 0) == LFS_POINTER:
                 raise StorageError(FETCH)
@@ -82,20 +79,25 @@ def _open_folder(folder: Path) -> Source:
                 batches.append(batch)
 
     def parts() -> Iterator[Part]:
-        return (_episode(batch.slice(row, 1)) for batch in batches for row in range(len(batch)))
+        kinds: Kinds = {}
+        for batch in batches:
+            for row in range(len(batch)):
+                yield _episode(batch.slice(row, 1), kinds)
 
-    return Source(parts, sum(map(len, batches)))
+    return Source(parts, sum(map(len, batches)), findings=findings)
 
 
-def _episode(row: Any) -> Part:
+def _episode(row: Any, kinds: Kinds) -> Part:
     fields = {
         field: _Mapped(from_arrow(row[name].flatten(), row.schema.field(name)), name)
         for field, name in (("observations", "obs"), ("actions", "acts"), ("rewards", "rews"))
         if name in row.schema.names
     }
     texts = row["infos"][0].as_py() if "infos" in row.schema.names else None
-    steps = list(map(_plain, texts or ()))
-    infos, findings = _infos(steps)
+    steps = list(map(parse, texts or ()))
+    for step in steps:
+        step.pop("terminal_observation", None)  # the last row of obs
+    infos, findings = as_columns(steps, kinds)
     ending = Ending.COMPLETE if row["terminal"][0].as_py() else Ending.CUT
     truncated = steps[-1].get("TimeLimit.truncated") if steps else None
     if ending == Ending.COMPLETE and isinstance(truncated, int):
@@ -104,30 +106,6 @@ def _episode(row: Any) -> Part:
     return make_part(
         lengths, np.array([ending]), columns, findings, extra_rows={"observations": "last"}
     )
-
-
-def _plain(text: str) -> dict[str, Any]:
-    """A step's infos as JSON, which jsonpickle's text also is."""
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        if isinstance(infos := json.loads(text), dict):
-            return infos
-    return {"infos": text}
-
-
-def _infos(steps: list[dict[str, Any]]) -> tuple[dict[str, Nest], list[Finding]]:
-    """Only numbers are kept. jsonpickle writes most else as the names of code to run."""
-    infos, findings = {}, []
-    for key in dict.fromkeys(key for step in steps for key in step):
-        values = [step.get(key) for step in steps]
-        if all(isinstance(x, (int, float)) for x in values) and not key.startswith("py/"):
-            infos[key] = np.array(values)
-        elif key != "terminal_observation":  # the last row of obs
-            message = (
-                f"The info {key!r:.60} is not a plain number at every step, and is left out. "
-                "Nothing is given to jsonpickle."
-            )
-            findings.append(Finding("warning", "skipped", message, field="infos", case=key))
-    return infos, findings
 
 
 class _Mapped(FileColumn):

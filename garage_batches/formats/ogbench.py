@@ -20,6 +20,9 @@ def _open(location: Location, options: Options) -> Source:
     lasts = flagged(flags, "terminals", rows)
     lengths, endings = split(rows, lasts, lasts, NO_ROWS)
     endings = np.where(endings == Ending.CUT, Ending.CUT, Ending.UNKNOWN)
+    # OGBench's scripts take a step on the flagged row too, so their time limit counts that row.
+    if lengths.max(initial=0) == options.max_episode_length:
+        endings[(endings == Ending.UNKNOWN) & (lengths == lengths.max())] = Ending.TIMED_OUT
     defaults = usual_names(
         named,
         options.columns,

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from garage_batches.audit.findings import Finding
+from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import leaves
+from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import Ending
+from garage_batches.formats.columns import nested
 from garage_batches.formats.episodes import (
+    absent,
     as_metadata,
     episode,
     in_order,
@@ -21,9 +24,10 @@ from garage_batches.formats.episodes import (
     usual_names,
 )
 from garage_batches.formats.hdf5 import Hdf5
-from garage_batches.formats.mapping import map_columns
+from garage_batches.formats.mapping import map_columns, names_in
 from garage_batches.formats.parts import Part
 from garage_batches.formats.source import Format, Location, Options, Source
+from garage_batches.formats.undecoded import includes
 from garage_batches.store.metadata import SEEDS
 
 
@@ -43,7 +47,18 @@ def _open(location: Location, options: Options) -> Source:
         raise StorageError(f"It lacks the group data. Its keys are {list(file)!s:.200}.")
     data = file.group("data")
     names, findings = _masked(file, in_order(data), options.split)
-    metadata = _metadata(data, names)
+    if empty := [name for name in names if _is_empty(data, name)]:
+        message = f"Demos with no steps are left out: {empty!s:.200}."
+        findings.append(Finding("warning", "empty-episode", message, case="stored"))
+        names = [name for name in names if name not in empty]
+    metadata = as_metadata(file.attributes) | _metadata(data, names)
+    claimed = metadata.get("num_demos")
+    if options.split is None and type(claimed) is int and claimed > len(data):
+        message = f"num_demos is {claimed:,}, but there are {len(data):,}."
+        findings.append(absent(message, "num_demos"))
+    if metadata.get("macros_image_convention") == "opengl":
+        message = "The frames are upside down, as macros_image_convention is 'opengl'."
+        findings.append(Finding("note", "upside-down", message, field="observations"))
 
     def parts() -> Iterator[Part]:
         total, rows = metadata.get("total"), 0
@@ -59,19 +74,34 @@ def _open(location: Location, options: Options) -> Source:
     return Source(parts, len(names), findings=findings, metadata=metadata)
 
 
+def _is_empty(data: Hdf5, name: str) -> bool:
+    """Two resets in a row make Isaac Lab write a demo with only its initial state."""
+    return as_metadata(data.attribute(name, "num_samples")) == 0
+
+
 def _metadata(data: Hdf5, names: list[str]) -> dict[str, Any]:
     """The attributes of `data`. Raw robosuite files have `env_info` in place of `env_args`."""
     metadata: dict[str, Any] = as_metadata(data.attributes)
     env_id = stated(metadata, "env_args", "env_name") or stated(metadata, "env_info", "env_name")
-    settings = stated(metadata, "env_args", "env_kwargs") or stated(metadata, "env_info")
     if env_id and isinstance(env_id, str):
         metadata["env_id"] = env_id
-    if isinstance(fps := stated(settings, "control_freq"), (int, float)):
+    if fps := _fps(metadata):
         metadata.setdefault("fps", fps)
     seeds = [as_metadata(data.attribute(name, "seed")) for name in names]
     if any(type(seed) is int for seed in seeds):
         metadata[SEEDS] = [seed if type(seed) is int else None for seed in seeds]
     return metadata
+
+
+def _fps(metadata: dict[str, Any]) -> float | None:
+    """robosuite states its control rate. Isaac Lab acts once in so many steps of its physics."""
+    settings = stated(metadata, "env_args", "env_kwargs") or stated(metadata, "env_info")
+    if isinstance(rate := stated(settings, "control_freq"), (int, float)):
+        return rate
+    dt, steps = (stated(metadata, "env_args", "sim_args", key) for key in ("dt", "decimation"))
+    if isinstance(dt, float) and isinstance(steps, int) and dt * steps > 1e-9:
+        return round(1 / (dt * steps), 6)
+    return None
 
 
 def _masked(file: Hdf5, names: list[str], split: str | None) -> tuple[list[str], list[Finding]]:
@@ -86,9 +116,9 @@ def _masked(file: Hdf5, names: list[str], split: str | None) -> tuple[list[str],
     if isinstance(mask, dict) or len(mask.shape) != 1 or mask.dtype.kind not in "SUf":
         raise StorageError(f"mask/{split} is not a list of names.")
     listed = set(mask.take(slice(0, mask.shape[0])).astype(str).tolist())
-    absent = in_order(listed.difference(names))
-    message = f"mask/{split} lists demos that the file lacks: {absent!s:.200}."
-    findings = [Finding("warning", "conflict", message, field="mask")] if absent else []
+    missing = in_order(listed.difference(names))
+    message = f"mask/{split} lists demos that the file lacks: {missing!s:.200}."
+    findings = [absent(message, "mask")] if missing else []
     return [name for name in names if name in listed], findings
 
 
@@ -104,9 +134,12 @@ def _demo(data: Hdf5, name: str, problem: Any, options: Options) -> Part:
         actions=["actions"],
         rewards=["rewards"],
     )
-    findings, seen = [], defaults.get("observations")
-    if seen == "obs" and "next_obs" in named:
+    findings, seen = [], names_in({**defaults, **(options.columns or {})}["observations"])
+    if defaults.get("observations") == "obs" and "next_obs" in named:
         defaults["next_observations"] = "next_obs"
+    is_late = options.pairing is None and _are_late(seen, named, bool(problem), bool(infos))
+    if is_late and infos and (states := _from_start(infos["initial_state"], named["states"])):
+        named["states"], is_late = states, False
     fields = map_columns(
         named, defaults, options.columns, next_name=lambda name: re.sub("^obs", "next_obs", name)
     )
@@ -118,20 +151,42 @@ def _demo(data: Hdf5, name: str, problem: Any, options: Options) -> Part:
         del fields["next_observations"]
         message = "next_obs has other keys than obs, and is left out."
         findings.append(Finding("warning", "skipped", message, field="next_obs"))
-    # LIBERO's observations and Isaac Lab's states were recorded after the step.
-    is_late = problem and seen == "obs" and "next_obs" not in named
-    if is_late or (infos and seen == "states"):
-        message = (
-            "Each row's observation was recorded after its action. They stay paired as they are "
-            "stored, so an action is not the one that was taken from its observation."
-        )
-        findings.append(Finding("warning", "late-observations", message, field="observations"))
     if isinstance(success := demo.attributes.get("success"), (bool, np.bool_)):
         infos["success"] = one_row(success)
     task = stated(as_metadata(demo.attributes.get("ep_meta")), "lang")
     if isinstance(task := task or stated(problem, "language_instruction"), str):
         infos["task"] = one_row(task)
-    return episode(fields | {"episode_infos": infos}, Ending.UNKNOWN, findings)
+    part = episode(fields | {"episode_infos": infos}, Ending.UNKNOWN, findings)
+    return part._replace(pairing="after" if is_late else "before")
+
+
+def _are_late(seen: list[str], named: dict[str, Nest], is_libero: bool, is_isaac: bool) -> bool:
+    """Whether these columns were recorded after their row's action.
+
+    LIBERO does that with `obs` and `robot_states`, and Isaac Lab with `states`.
+    """
+    groups = ["states"] if is_isaac else []
+    if is_libero and not is_isaac and "next_obs" not in named:
+        groups = ["obs", "robot_states"]
+    late = [name for name in seen if includes(groups, name)]
+    if late and len(late) < len(seen):
+        raise StorageError(
+            f"Of the observations, only {late!s:.200} were recorded after their row's action. "
+            "Choose columns of one kind, or pass pairing='before' to keep the rows as stored."
+        )
+    return bool(late)
+
+
+def _from_start(initial: Nest, states: Nest) -> dict[str, Nest] | None:
+    """Isaac Lab's states with the initial one before them, if the two have the same members."""
+    firsts, rest = ({"/".join(map(str, at)): x for at, x in leaves(n)} for n in (initial, states))
+    shapes = {name: (1, *x.shape[1:]) for name, x in rest.items()}
+    if not isinstance(states, dict) or shapes != {name: x.shape for name, x in firsts.items()}:
+        return None
+    every = slice(None)
+    return nested(
+        {n: np.concatenate([take(firsts[n], every), take(x, every)]) for n, x in rest.items()}
+    )
 
 
 FORMAT = Format("robomimic", _detect, _open, options=("columns", "split"))

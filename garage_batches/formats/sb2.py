@@ -1,9 +1,12 @@
 """The `.npz` expert data of Stable-Baselines."""
 
+from typing import Any
+
 import numpy as np
 
 from garage_batches.core.run_index import Ending
-from garage_batches.formats.columns import flagged, pick, size_of
+from garage_batches.formats.columns import flagged, is_numbers, pick, size_of
+from garage_batches.formats.episodes import absent
 from garage_batches.formats.mapping import replaced
 from garage_batches.formats.parts import make_part
 from garage_batches.formats.source import Format, Location, Options, Source
@@ -12,7 +15,7 @@ _NAMES = {"observations": "obs", "actions": "actions", "rewards": "rewards"}
 
 
 def _open(location: Location, options: Options) -> Source:
-    """The file marks where episodes start, and says nothing of how they end."""
+    """The file marks where episodes start, and not why they ended. Each that did has a return."""
     keys, chosen = location.keys, options.columns or {}
     names = {field: name for field, name in _NAMES.items() if field not in chosen}
     *values, marks = pick(keys, *names.values(), "episode_starts").values()
@@ -21,7 +24,14 @@ def _open(location: Location, options: Options) -> Source:
     starts = flagged(marks, "episode_starts", rows)
     bounds = np.union1d(starts, [0, rows])
     columns["from_reset"] = np.isin(bounds[:-1], starts)
-    return Source.of(make_part(np.diff(bounds), np.full(len(bounds) - 1, Ending.UNKNOWN), columns))
+    endings = np.full(len(bounds) - 1, Ending.COMPLETE)
+    returns: Any = keys.get("episode_returns")
+    ended = returns.shape[0] if is_numbers(returns) else 0
+    if ended < len(endings):
+        endings[-1] = Ending.UNKNOWN
+    message = f"episode_returns has {ended:,} episodes, but there are {len(endings):,}."
+    findings = [absent(message, "episode_returns")] if ended > len(endings) else []
+    return Source.of(make_part(np.diff(bounds), endings, columns))._replace(findings=findings)
 
 
 FORMAT = Format(

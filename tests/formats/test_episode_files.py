@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from tests.builders import MID, TERMINAL, TIMEOUT
+from tests.builders import TERMINAL, TIMEOUT
 from tests.formats import builders
-from tests.formats.builders import WRITTEN, episode_npz, frames
+from tests.formats.builders import WRITTEN, episode_npz, frames, stated_endings
 from tests.formats.files import endings, read_warned
 
 DRQ = dict.fromkeys(["state", "image", "is_first", "is_last", "is_terminal"]) | {
@@ -30,10 +30,35 @@ def test_a_row_has_the_action_that_led_to_it(tmp_path):
 
 def test_a_discount_of_zero_terminates(tmp_path):
     batch = gb.read(episode_npz(tmp_path, DRQ))
-    assert (batch.last_observations.ravel().tolist(), endings(batch)) == ([3, 12], [MID, TERMINAL])
+    assert batch.last_observations.ravel().tolist() == [3, 12]
+    assert stated_endings(batch) == ["UNKNOWN", "TERMINATED"]
     assert batch.env_infos["discount"].ravel().tolist() == [1, 1, 1, 1, 0]
     assert list(batch.episode_infos_by_episode) == ["physics"]
     assert endings(gb.read(tmp_path, unknown_ending="timeout")) == [TIMEOUT, TERMINAL]
+
+
+DONE = {"discount": lambda s: np.float32(s[:, 0] != s[-1])}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        (DONE, ["TIMED_OUT", "TERMINATED"]),
+        (DONE | {"is_last": None}, ["TIMED_OUT", "TERMINATED"]),
+        ({"is_last": lambda s: s[:, 0] < 0}, ["CUT", "TERMINATED"]),
+        ({"is_terminal": None, "discount": DRQ["discount"]}, ["TIMED_OUT", "TERMINATED"]),
+        ({"is_terminal": None}, ["COMPLETE", "COMPLETE"]),
+        ({"is_terminal": None, "is_last": None}, ["UNKNOWN", "UNKNOWN"]),
+    ],
+)
+def test_is_terminal_overrules_the_discount(tmp_path, changes, expected):
+    assert stated_endings(gb.read(episode_npz(tmp_path, changes))) == expected
+
+
+def test_a_terminal_flag_before_the_last_row_is_an_info(tmp_path):
+    batch, warned = read_warned(episode_npz(tmp_path, {"is_terminal": lambda s: s[:, 0] == 1}))
+    assert batch.env_infos["is_terminal"].tolist() == [True] + [False] * 4
+    assert endings(batch) == [TIMEOUT, TIMEOUT] and "ends nothing" in warned
 
 
 def test_actions_with_no_row_for_the_reset_are_not_moved(tmp_path):
@@ -76,8 +101,13 @@ def test_ogbench_gives_the_transitions_of_its_own_loader():
         for name in ("observations", "actions", "next_observations"):
             assert np.array_equal(getattr(batch, name), loaded[name])
         assert np.array_equal(batch.env_infos["qpos"], loaded["qpos"])
-    assert (batch.lengths.tolist(), endings(batch)) == ([3, 2], [MID, MID])
-    assert not batch.rewards.any()
+    assert (batch.lengths.tolist(), batch.unknown) == ([3, 2], {"endings", "rewards"})
+
+
+@pytest.mark.parametrize("limit", [3, 4])
+def test_ogbenchs_time_limit_may_count_the_flagged_row(limit):
+    batch = gb.read(WRITTEN / "ogbench.npz", format="ogbench", max_episode_length=limit)
+    assert endings(batch) == [TIMEOUT, TERMINAL]
 
 
 def test_ogbench_is_never_guessed():
@@ -90,9 +120,9 @@ def test_a_folder_that_imitation_saved(tmp_path):
     assert batch.observations[:, 0].tolist() == [0, 1, 2, 10, 11]
     assert batch.last_observations.tolist() == [[3, -3], [12, 8]]
     assert (batch.actions.tolist(), batch.rewards.tolist()) == ([0, 1, 0, 0, 1], [0, 1, 2, 0, 1])
-    assert endings(batch) == [TERMINAL, MID]
+    assert stated_endings(batch) == ["COMPLETE", "CUT"]
     assert {key: x.tolist() for key, x in batch.env_infos.items()} == {"lives": [3, 2, 1, 3, 2]}
-    assert "'at' is not a plain number" in warned
+    assert "infos['at'] is not plain numbers" in warned
 
 
 def test_imitation_pixels_with_no_rewards():
@@ -100,7 +130,7 @@ def test_imitation_pixels_with_no_rewards():
     batch = gb.read(WRITTEN / "imitation_pixels", unknown_ending="timeout")
     assert batch.observations.dtype == np.uint8
     assert batch.last_observations.ravel().tolist() == list(range(96, 144))
-    assert (batch.rewards.tolist(), endings(batch)) == ([0, 0], [TIMEOUT])
+    assert (batch.unknown, endings(batch)) == ({"rewards"}, [TIMEOUT])
 
 
 def rewrite(folder, **columns):
@@ -122,12 +152,34 @@ def test_the_time_limit_info_says_why_an_imitation_episode_ended(tmp_path):
     assert (endings(batch), batch.rewards.sum()) == ([TIMEOUT, TERMINAL], 4)
 
 
+def test_infos_that_only_some_steps_have_are_marked(tmp_path):
+    first = [{"cost": 7, "pose": [1, 2]}, {"cost": None}, {"cost": 0.5, "mode": 1}]
+    second = [{"mode": "a number before"}, {"pose": [3, 4], "ragged": [[1], [2, 3]]}]
+    texts = [list(map(json.dumps, run)) for run in (first, second)]
+    batch, warned = read_warned(rewrite(builders.imitation(tmp_path), infos=texts))
+    infos = {key: x.tolist() for key, x in batch.env_infos.items()}
+    assert (infos["cost"], infos["_cost"]) == ([7, 0, 0.5, 0, 0], [1, 0, 1, 0, 0])
+    assert (infos["pose"][::4], infos["_pose"]) == ([[1, 2], [3, 4]], [1, 0, 0, 0, 1])
+    assert infos["_mode"] == [0, 0, 1, 0, 0]
+    assert "['mode'] is not" in warned and "['ragged'] is not" in warned
+
+
+def test_an_absent_arrow_file_is_refused_or_skipped(tmp_path):
+    folder = rewrite(builders.imitation(tmp_path), infos=None)
+    state = json.loads((folder / "state.json").read_text())
+    state["_data_files"].append({"filename": "second.arrow"})
+    (folder / "state.json").write_text(json.dumps(state))
+    with pytest.raises(gb.StorageError, match=r"'second.arrow'.*on_invalid='skip'"):
+        gb.read(folder)
+    assert len(read_warned(folder, on_invalid="skip")[0]) == 2
+
+
 def test_infos_that_name_code_are_left_out(tmp_path):
     marker = tmp_path / "marker"
     call = {"py/reduce": [{"py/function": "builtins.open"}, {"py/tuple": [str(marker), "w"]}]}
     infos = [[json.dumps(call)] * 3, ["not JSON", None]]
     batch, warned = read_warned(rewrite(builders.imitation(tmp_path), infos=infos))
-    assert not batch.env_infos and not marker.exists() and "'py/reduce' is not" in warned
+    assert not batch.env_infos and not marker.exists() and "['py/reduce'] is not" in warned
 
 
 def test_another_huggingface_set_is_refused_with_its_columns(tmp_path):

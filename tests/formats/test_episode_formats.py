@@ -11,10 +11,8 @@ import pytest
 import garage_batches as gb
 from garage_batches.cli import main
 from garage_batches.formats.images import Images
-from tests.builders import MID, TIMEOUT
 from tests.formats import builders
 from tests.formats.builders import BUILDERS, frames
-from tests.formats.files import endings
 
 
 @pytest.mark.filterwarnings("ignore::garage_batches.DataWarning")
@@ -54,7 +52,7 @@ def test_threads_and_forks_sample_at_once(tmp_path, name):
 def test_only_the_frames_that_are_sampled_are_decoded(tmp_path, name, monkeypatch):
     decoded, decode = [], Images._decode
     monkeypatch.setattr(Images, "_decode", lambda *args: decoded.append(1) or decode(*args))
-    with gb.Dataset(BUILDERS[name](tmp_path)) as dataset:
+    with gb.Dataset(BUILDERS[name](tmp_path), unknown_ending="terminated") as dataset:
         assert not decoded
         gb.TransitionSampler(dataset)[np.array([0])]
         assert len(decoded) == 2
@@ -117,25 +115,36 @@ def test_episodes_may_differ_in_their_infos(tmp_path):
         assert dataset[:].env_infos["_log_view"].tolist() == [False] * 5 + [True] * 3
 
 
+ENDS, REWARDS, FINALS = {"endings"}, {"rewards"}, {"final_observations"}
+
+
 # The figures were taken from the files with h5py, numpy, zarr and protobuf.
 @pytest.mark.parametrize(
-    ("name", "needs", "lengths", "steps", "actions", "rewards", "ending"),
+    ("name", "needs", "lengths", "steps", "actions", "rewards", "unknown"),
     [
-        ("robomimic/robosuite-lift/demo.hdf5", "h5py", [482, 510, 392], 1384, -955.1, 0, MID),
-        ("maniskill/ms3-pickcube/trajectory.h5", "h5py", [50, 50], 100, -32.4716, 2.1808, TIMEOUT),
-        ("maniskill/ms2-pickcube/trajectory.h5", "h5py", [11, 11, 18, 8], 92, 87.5627, 0, MID),
-        ("rlds/bridge", "google_crc32c", [10] * 25, 250, 179.1919, 0, MID),
-        ("zarr/pusht-v2", "zarr", [137, 145, 231], 24644, 15542270, 0, MID),
-        ("episode-npz/ivideogpt-door-lock", "numpy", [100] * 5, 500, -770.4175, 8320.7831, MID),
+        ("robomimic/robosuite-lift", "h5py", [482, 510, 392], 1384, -955.1, None, ENDS | FINALS),
+        ("maniskill/ms3-pickcube/trajectory.h5", "h5py", [50, 50], 100, -32.4716, 2.1808, set()),
+        ("maniskill/ms2-pickcube/trajectory.h5", "h5py", [11, 11, 18, 8], 92, 87.5627, None, ENDS),
+        ("rlds/bridge", "google_crc32c", [10] * 25, 250, 179.1919, 0, ENDS | FINALS),
+        ("zarr/pusht-v2", "zarr", [137, 145, 231], 24644, 15542270, None, ENDS | FINALS),
+        ("episode-npz/ivideogpt-door-lock", "numpy", [100] * 5, 500, -770.4175, 8320.7831, ENDS),
     ],
 )
-def test_real_sets_keep_every_row(real_data, name, needs, lengths, steps, actions, rewards, ending):
+def test_real_sets_keep_every_row(
+    real_data, name, needs, lengths, steps, actions, rewards, unknown
+):
     pytest.importorskip(needs)
     with gb.Dataset(real_data / name) as dataset:
         assert (dataset.num_steps, dataset.lengths[: len(lengths)].tolist()) == (steps, lengths)
         assert dataset.actions.sum(dtype=float) == pytest.approx(actions, abs=2e-4)
-        assert dataset.rewards.sum(dtype=float) == pytest.approx(rewards, abs=2e-4)
-        assert endings(dataset[:2]) == [ending] * 2
+        assert dataset.unknown == (unknown | REWARDS if rewards is None else unknown)
+        if rewards is None:
+            with pytest.raises(gb.UnknownError, match="with_rewards"):
+                _ = dataset.total_rewards
+            with pytest.raises(gb.UnknownError, match="with_rewards"):
+                gb.returns_to_go(dataset[:2], gamma=0.99)
+        else:
+            assert dataset.rewards.sum(dtype=float) == pytest.approx(rewards, abs=2e-4)
     if needs != "zarr":  # which takes seconds
         assert main(["check", str(real_data / name)]) == 0
 

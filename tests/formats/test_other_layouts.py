@@ -8,6 +8,7 @@ from hypothesis import given
 import garage_batches as gb
 from garage_batches import strategies as gbst
 from tests.builders import MID, TERMINAL, TIMEOUT, two_episodes
+from tests.formats.builders import stated_endings
 from tests.formats.files import endings, flags, read_warned, save_keys, seen
 
 
@@ -26,10 +27,11 @@ def d3rlpy_1(path, **keys):
 def test_d3rlpy_splits_at_episode_terminals_alone(tmp_path):
     path = d3rlpy_1(tmp_path / "a.h5", terminals=np.float32([0, 1, 1, 0, 0, 0]), version="1.0")
     batch, warned = read_warned(path)
-    assert seen(batch) == [[0, 1, 2, 2], [10, 11, 12]]
-    assert batch.rewards.tolist() == [0, 1, 2, 0, 3]
-    assert endings(batch) == [TERMINAL, TIMEOUT]
+    assert (batch.lengths.tolist(), batch.rewards.tolist()) == ([3, 3], [0, 1, 2, 0, 3, 4])
+    assert (endings(batch), batch.unknown) == ([TERMINAL, TIMEOUT], {"final_observations"})
     assert "ignored. At episode 0 step 1 (row 1)." in warned
+    assert seen(read_warned(path, missing_final="drop")[0]) == [[0, 1, 2, 2], [10, 11, 12]]
+    assert read_warned(path, ends="both")[0].lengths.tolist() == [2, 1, 3]
 
 
 def test_d3rlpy_without_a_version_has_its_rewards_one_row_late(tmp_path):
@@ -50,13 +52,15 @@ def test_d3rlpy_2_has_entries_by_episode_and_tuple_member(tmp_path):
             f"rewards_{i}": np.float32([[1], [2]]),
             f"terminated_{i}": i == 10,
         }
-    batch, _ = read_warned(save_keys(tmp_path / "a.h5", num_episodes=11, **keys))
-    assert batch.observations[0].ravel().tolist() == [*range(11), 10.5]
+    batch = gb.read(save_keys(tmp_path / "a.h5", num_episodes=11, **keys))
+    assert batch.observations[0].ravel().tolist() == [i / 2 for i in range(22)]
     assert batch.env_spec.action_space == spaces.Discrete(11)
-    assert batch.total_rewards.tolist() == [1] * 10 + [3]
+    assert batch.total_rewards.tolist() == [3] * 11
     assert endings(batch) == [TIMEOUT] * 10 + [TERMINAL]
-    with pytest.raises(gb.StorageError, match="lacks observations_11"):
-        gb.read(save_keys(tmp_path / "a.h5", num_episodes=2**60, **keys))
+    kept = {key: x for key, x in keys.items() if key.split("_")[1:2] != ["4"]}
+    with pytest.raises(gb.StorageError, match=r"is 11, but there are 10.*on_invalid='skip'"):
+        gb.read(path := save_keys(tmp_path / "a.h5", num_episodes=11, **kept))
+    assert endings(read_warned(path, on_invalid="skip")[0]) == [TIMEOUT] * 9 + [TERMINAL]
 
 
 def imitation(path, **changes):
@@ -70,18 +74,15 @@ def imitation(path, **changes):
     return save_keys(path / "rollouts.npz", **keys | changes)
 
 
-@pytest.mark.parametrize(("limit", "first"), [(None, TERMINAL), (3, TIMEOUT)])
-def test_imitation_says_only_that_an_episode_is_complete(tmp_path, limit, first):
-    batch, warned = read_warned(imitation(tmp_path), max_episode_length=limit)
+def test_imitation_says_only_that_an_episode_is_complete(tmp_path):
+    batch = gb.read(path := imitation(tmp_path))
     assert seen(batch) == [[0, 1, 2, 3], [10, 11], [20, 21]]
-    assert endings(batch) == [first, TERMINAL, MID]
-    assert "does not say why" in warned
+    assert stated_endings(batch) == ["COMPLETE", "COMPLETE", "CUT"]
+    assert endings(gb.read(path, max_episode_length=3)) == [TIMEOUT, TERMINAL, MID]
 
 
 def test_imitation_may_lack_rewards(tmp_path):
-    batch, warned = read_warned(imitation(tmp_path, rews=None))
-    assert batch.rewards.tolist() == [0] * 5
-    assert "no rewards" in warned
+    assert gb.read(imitation(tmp_path, rews=None)).unknown == {"endings", "rewards"}
 
 
 @pytest.mark.parametrize("indices", [[4, 3], [3], [3, 9], [-1, 3], [2.5, 4]])
@@ -104,17 +105,23 @@ def test_objects_are_skipped_or_refused_and_never_unpickled(tmp_path):
             gb.read(imitation(tmp_path, obs=np.array([Trap()] * 8)), env_spec=spec)
 
 
-def sb2(path, obs):
-    keys = {"actions": np.zeros((5, 1), int), "rewards": np.ones(5), "episode_returns": [3, 2]}
+def sb2(path, obs, returns=(3, 2)):
+    keys = {"actions": np.zeros((5, 1), int), "rewards": np.ones(5), "episode_returns": returns}
     return save_keys(path / "expert.npz", obs=obs, episode_starts=flags(5, 0, 3), **keys)
 
 
-def test_stable_baselines_runs_are_cut_unless_the_limit_is_known(tmp_path):
-    path = sb2(tmp_path, np.float32([0, 1, 2, 10, 11]))
-    batch, warned = read_warned(path)
-    assert (seen(batch), endings(batch)) == ([[0, 1, 2], [10, 11]], [MID, MID])
-    assert "taken as cut" in warned
-    batch, _ = read_warned(path, max_episode_length=3)
+def test_stable_baselines_has_a_return_for_each_episode_that_ended(tmp_path):
+    obs = np.float32([0, 1, 2, 10, 11])
+    for returns in (None, [3]):
+        assert stated_endings(gb.read(sb2(tmp_path, obs, returns))) == ["COMPLETE", "UNKNOWN"]
+    with pytest.raises(gb.StorageError, match=r"has 3 episodes, but there are 2.*on_invalid"):
+        gb.read(sb2(tmp_path, obs, [3, 2, 7]))
+
+
+def test_stable_baselines_endings_are_unknown_unless_the_limit_is_known(tmp_path):
+    batch = gb.read(path := sb2(tmp_path, np.float32([0, 1, 2, 10, 11])))
+    assert (batch.total_rewards.tolist(), stated_endings(batch)) == ([3, 2], ["COMPLETE"] * 2)
+    batch, _ = read_warned(path, max_episode_length=3, missing_final="drop")
     assert (seen(batch), endings(batch)) == ([[0, 1, 2], [10, 11, 11]], [TIMEOUT, TERMINAL])
     with pytest.raises(ValueError, match="ends is for flat"):
         gb.read(path, ends="terminals")

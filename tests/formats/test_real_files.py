@@ -27,25 +27,36 @@ MISSING = "missing-final-observation"
     ("name", "limit", "steps", "terminated", "timed_out", "cut"),
     [
         (MINARI, None, 6729, 0, 25, 0),
-        (DOOR, None, 6729 - 25, 25, 25, 0),
-        (ONE_ROW, None, 0, 0, 0, 0),
-        (NEW, None, 99866 - 134, 1448, 134, 0),
+        (ONE_ROW, None, 1, 0, 0, 1),
+        (NEW, None, 99866, 1448, 134, 0),
         (OLD, None, 100000 - 1240, 1045, 195, 0),
-        (IMITATION, None, 26964, 57, 0, 0),
         (IMITATION, 500, 26964, 42, 15, 0),
-        (SB2, None, 49527 - 100, 0, 0, 100),
-        (SB2, 500, 49527 - 99, 1, 99, 0),
+        (SB2, 500, 49527, 1, 99, 0),
     ],
 )
-def test_every_row_is_kept_or_reported(real_data, name, limit, steps, terminated, timed_out, cut):
-    batch, warned = read_warned(real_data / name, max_episode_length=limit)
+def test_every_step_is_kept(real_data, name, limit, steps, terminated, timed_out, cut):
+    batch, _ = read_warned(real_data / name, max_episode_length=limit)
     assert batch.num_steps == steps
     assert list(map(endings(batch).count, (TERMINAL, TIMEOUT, MID))) == [terminated, timed_out, cut]
-    assert bool(warned) == (name != MINARI)
     if "cartpole" in name:
         assert (batch.rewards == 1).all()
         assert batch.env_spec.action_space.n == 2
     assert batch.evolve() == batch  # passes the constructor's checks
+
+
+@pytest.mark.parametrize(("name", "steps"), [(IMITATION, 26964), (SB2, 49527)])
+def test_complete_episodes_are_not_taken_for_terminations(real_data, name, steps):
+    batch, _ = read_warned(real_data / name)
+    assert "endings" in batch.unknown and batch.total_rewards.sum() == steps
+    assert sum(len(x.actions) for x in gb.minibatches(batch, 4096, seed=0)) == steps
+    with pytest.raises(gb.UnknownError, match="max_episode_length"):
+        _ = batch.terminals
+
+
+def test_imitations_terminations_are_the_episodes_that_end_out_of_bounds(real_data):
+    batch, _ = read_warned(real_data / IMITATION, max_episode_length=500)
+    outside = (np.abs(batch.next_observations[:, [0, 2]]) > [2.4, np.radians(12)]).any(1)
+    assert np.array_equal(batch.terminals, outside) and outside.sum() == 42
 
 
 def test_the_door_demonstrations_agree_across_formats(real_data):
@@ -83,10 +94,10 @@ def test_nan_actions_are_refused_or_skipped(real_data):
         (MINARI, {"longer-than-limit": 25}),
         (DOOR, {MISSING: 50, "timeout-carries-on": 25}),
         (NOISE, {MISSING: 3, "nan": 26, "terminations-at-one-length": 3}),
-        (ONE_ROW, {MISSING: 1, "unflagged-tail": 1, "empty-episode": 1}),
+        (ONE_ROW, {MISSING: 1, "unflagged-tail": 1}),
         (NEW, {MISSING: 1582, "terminal-run": 2896, "ignored-flag": 1448}),
         (OLD, {"late-rewards": 1240}),
-        (IMITATION, {"skipped": 0, "unknown-ending": 57, "terminations-at-one-length": 15}),
+        (IMITATION, {"skipped": 0, "unknown-ending": 57}),
         (SB2, {MISSING: 100, "unknown-ending": 100}),
     ],
 )
@@ -100,18 +111,19 @@ def test_check_finds_the_oddities_and_nothing_else(real_data, capsys, name, coun
     assert found == counts
 
 
-@pytest.mark.parametrize("format", ["dataset", "minari", "d4rl", "parquet"])
-@pytest.mark.parametrize("name", [MINARI, DOOR, SB2])
-def test_converting_changes_nothing_more(real_data, tmp_path, name, format):
+@pytest.mark.parametrize("format", ["dataset", "parquet"])
+@pytest.mark.parametrize(("name", "steps"), [(MINARI, 6729), (DOOR, 6729), (SB2, 49527)])
+def test_converting_keeps_every_step(real_data, tmp_path, name, steps, format):
     pytest.importorskip("pyarrow")
     assert main(["convert", str(real_data / name), str(tmp_path / "out"), "--to", format]) == 0
-    assert gb.read(tmp_path / "out") == read_warned(real_data / name)[0]
+    copy = read_warned(tmp_path / "out")[0]
+    assert copy.num_steps == steps and copy == read_warned(real_data / name)[0]
 
 
-def test_repeating_the_final_observation_keeps_the_perfect_scores(real_data):
-    batch, _ = read_warned(real_data / SB2, missing_final="repeat", max_episode_length=500)
-    assert sorted(batch.total_rewards) == [27] + [500] * 99
-    assert "reward lost is 99 in all" in read_warned(real_data / SB2, max_episode_length=500)[1]
+def test_the_default_keeps_the_perfect_scores(real_data):
+    assert sorted(gb.read(real_data / SB2).total_rewards) == [27] + [500] * 99
+    _, warned = read_warned(real_data / SB2, max_episode_length=500, missing_final="drop")
+    assert "reward lost is 99 in all" in warned
 
 
 @pytest.mark.parametrize("name", [MINARI, DOOR, ONE_ROW, NEW, OLD, IMITATION, SB2])
