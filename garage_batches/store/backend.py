@@ -9,6 +9,7 @@ import numpy as np
 
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import Rows, take_fields, take_rows
+from garage_batches.core.conventions import Conventions, conventions_in
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import RunIndex
@@ -66,6 +67,11 @@ class Backend:
         """The number of steps and of runs, under the names of those axes."""
         index = self.table().index
         return {"step": index.num_steps, "run": len(index)}
+
+    @functools.cached_property
+    def conventions(self) -> Conventions:
+        """What its numbers mean, as far as that is stated for any of its runs."""
+        return conventions_in(self.metadata)
 
     @property
     def lengths_dtype(self) -> np.dtype[Any]:

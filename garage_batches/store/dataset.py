@@ -18,6 +18,7 @@ from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import choose
 from garage_batches.core.arrays import Rows, to_host
+from garage_batches.core.conventions import Conventions, require_agreement
 from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.nest import Nest, map_leaves
@@ -30,7 +31,7 @@ from garage_batches.store import views
 from garage_batches.store.backend import Backend, read_rows
 from garage_batches.store.folder import StoredFolder, pin_stored, reopen
 from garage_batches.store.manifest import is_stored, read_manifest
-from garage_batches.store.metadata import Metadata
+from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.shards import read_shards
 from garage_batches.store.system import PathLike, resolve
 
@@ -113,6 +114,10 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
     def metadata(self) -> Metadata:
         """Read-only JSON that came with the data, such as its frame rate or its provenance."""
         return self._backend.metadata
+
+    @property
+    def _conventions(self) -> Conventions:
+        return self._backend.conventions
 
     @property
     def num_steps(self) -> int:
@@ -251,6 +256,10 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
         """A view with these arrays or lists in the episode infos, as `with_agent_infos`."""
         return self._with("episode_infos_by_episode", per_run)
 
+    def with_metadata(self, **entries: Any) -> Self:
+        """A view with these entries added to its metadata, or replacing others."""
+        return self._view(views.with_metadata, check_metadata(entries))
+
     def _with(self, name: str, values: Any) -> Self:
         values = views.checked_values(name, values, self._backend)
         return self._view(views.with_values, name, values)
@@ -271,6 +280,10 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
         """A view of data sets of one spec, in order. Infos are joined as those of batches are.
 
         Its metadata has the entries on which they all agree.
+
+        Raises:
+            BatchError: Their specs differ, or their metadata gives another `fps`, or other `names`
+                for one of its `features`, or the same names in another order.
         """
         if not datasets:
             raise BatchError("concatenate() needs at least one Dataset.")
@@ -280,8 +293,10 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
                     "Dataset.concatenate() takes Dataset objects as separate arguments, but "
                     f"argument {number} is of type {type(dataset).__name__}."
                 )
-        backends = (dataset._open_backend for dataset in datasets)
-        return Dataset._over(views.View(views.joined, (fill_missing,), *backends))
+        backends = [dataset._open_backend for dataset in datasets]
+        view = views.View(views.joined, (fill_missing,), *backends)
+        require_agreement([x.conventions for x in backends], "data set")
+        return Dataset._over(view)
 
     if not TYPE_CHECKING:
         concatenate = RefusesInstance(concatenate.__func__)

@@ -122,15 +122,28 @@ def shared_metadata(parts: Sequence[tuple[Metadata, int]]) -> Metadata:
     (first, _), *others = parts
     if not others:
         return first
-    shared = {
-        key: value
-        for key, value in first.items()
-        if key != SEEDS and all(key in other and other[key] == value for other, _ in others)
-    }
+    shared = _agreed([metadata for metadata, _ in parts])
+    shared.pop(SEEDS, None)
+    features = [metadata.get("features") for metadata, _ in parts]
+    if "features" not in shared and (common := _shared_features(features)):
+        shared["features"] = check_metadata(common)
     if any(_seeds(*part) is not None for part in parts):
         seeds = (_seeds(metadata, count) or [None] * count for metadata, count in parts)
         shared[SEEDS] = _ReadOnlyList(itertools.chain.from_iterable(seeds))
     return _ReadOnlyDict(shared)
+
+
+def _agreed(parts: Sequence[Metadata]) -> dict[str, Any]:
+    first, *others = parts
+    return {k: x for k, x in first.items() if all(k in other and other[k] == x for other in others)}
+
+
+def _shared_features(parts: Sequence[Any]) -> dict[str, Any]:
+    """What all say of each feature, so that another video codec does not cost the joints' names."""
+    if not all(isinstance(part, dict) for part in parts):
+        return {}
+    stated = {key: [part.get(key) for part in parts] for key in parts[0]}
+    return {k: _agreed(xs) for k, xs in stated.items() if all(isinstance(x, dict) for x in xs)}
 
 
 def _seeds(metadata: Metadata, count: int) -> list[Any] | None:

@@ -15,6 +15,7 @@ from garage_batches.batches.edits import lists_as_arrays
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
 from garage_batches.core.arrays import Array, Rows, is_tensor, offsets_of, take, to_host
 from garage_batches.core.casts import copy_to_numpy
+from garage_batches.core.conventions import conventions_in
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError
 from garage_batches.core.layout import RowType, filled
@@ -28,7 +29,12 @@ from garage_batches.core.validate import Entry, check_arrays, find_arrays
 from garage_batches.store.backend import Backend, verify_rows
 from garage_batches.store.columns import positions
 from garage_batches.store.files import union_of
-from garage_batches.store.metadata import metadata_of_runs, shared_metadata
+from garage_batches.store.metadata import (
+    Metadata,
+    check_metadata,
+    metadata_of_runs,
+    shared_metadata,
+)
 
 _FIELDS = {field.name: field for field in schema(TrajectoryBatch)}
 
@@ -48,10 +54,24 @@ class View(Backend):
         self.path = first.path if all(x.path == first.path for x in others) else None
         episodes = all(parent.batch_type is EpisodeBatch for parent in parents)
         self.batch_type = EpisodeBatch if episodes and table.index.ended.all() else TrajectoryBatch
+        self._describe()
+
+    def _describe(self) -> None:
+        """Work out the metadata and the conventions from the parents'."""
+        make, arguments, first = self._make, self._arguments, self.parents[0]
+        self.metadata = shared_metadata([(x.metadata, x.rows["run"]) for x in self.parents])
+        stated = {path: value for x in self.parents for path, value in x.conventions.items()}
         if make is selected:
             self.metadata = metadata_of_runs(first.metadata, first.rows["run"], arguments[0])
-        else:
-            self.metadata = shared_metadata([(x.metadata, x.rows["run"]) for x in parents])
+        elif make is with_metadata:
+            self.metadata = check_metadata({**first.metadata, **arguments[0]})
+            stated = {path: x for path, x in stated.items() if path[0] not in arguments[0]}
+            stated |= conventions_in(arguments[0])
+        elif make is with_observation_keys:
+            for key in first.env_spec._observation_leaves.keys() - arguments[0]:
+                for feature in (key, f"observation.{key}"):
+                    stated.pop(("features", feature, "names"), None)
+        self.conventions = stated
 
     @property
     def lengths_dtype(self) -> np.dtype[Any]:
@@ -75,6 +95,11 @@ class View(Backend):
 def selected(runs: slice | Rows, table: Table) -> Table:
     """Some runs."""
     return table.select(runs)
+
+
+def with_metadata(entries: Metadata, table: Table) -> Table:
+    """The same runs. The view takes the entries."""
+    return table
 
 
 def with_observation_keys(keys: list[Any], table: Table) -> Table:

@@ -158,8 +158,8 @@ def test_bad_requests(dataset, call, error, message):
         call(dataset)
 
 
-def test_concatenate_on_an_instance_warns(dataset):
-    with pytest.warns(gb.DataWarning, match="leaves out a"):
+def test_concatenate_on_an_instance_is_refused(dataset):
+    with pytest.raises(gb.BatchError, match="leaves out a"):
         dataset.concatenate(dataset.select(0))
 
 
