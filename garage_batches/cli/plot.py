@@ -8,10 +8,11 @@ import numpy as np
 from garage_batches.audit.statistics import ENDINGS, Statistics
 from garage_batches.cli.terminal import WrongCall
 from garage_batches.core.errors import require
+from garage_batches.core.run_index import Ending
 from garage_batches.store.system import resolve
 
 # One for each ending, told apart with any kind of colour vision.
-_COLOURS = ("#D55E00", "#0072B2", "#999999")
+_COLOURS = ("#D55E00", "#0072B2", "#999999", "#CC79A7")
 _MAX_DOTS = 20_000
 
 
@@ -27,24 +28,28 @@ def new_figure(path: str) -> Any:
 def plot(figure: Any, statistics: Statistics, title: str, path: str) -> None:
     """Draw the returns and lengths by ending, and the returns in the order of the episodes."""
     returns, lengths, order = figure.subplots(1, 3)
-    shown = np.abs(statistics.returns) < 1e300
-    groups = [np.flatnonzero(shown & (statistics.endings == end)) for end in ENDINGS.values()]
-    for axes, x, name in (
-        (returns, statistics.returns, "Return"),
-        (lengths, statistics.lengths, "Length in steps"),
+    shown, every = np.abs(statistics.returns) < 1e300, np.ones(len(statistics.lengths), bool)
+    groups = {name: statistics.endings == end for name, end in ENDINGS.items()}
+    if (unknown := statistics.endings >= Ending.COMPLETE).any():
+        groups["unknown"] = unknown
+    colours = _COLOURS[: len(groups)]
+    for axes, x, among, name in (
+        (returns, statistics.returns, shown, "Return"),
+        (lengths, statistics.lengths, every, "Length in steps"),
     ):
-        axes.hist([x[runs] for runs in groups], _bins(x[shown]), stacked=True, color=_COLOURS)
+        parts = [x[runs & among] for runs in groups.values()]
+        axes.hist(parts, _bins(x[among]), stacked=True, color=colours)
         axes.set(xlabel=name, ylabel="Episodes")
         axes.yaxis.get_major_locator().set_params(integer=True)
-    for (name, end), runs, colour in zip(ENDINGS.items(), groups, _COLOURS, strict=True):
-        label = f"{name.replace('_', ' ')}: {(statistics.endings == end).sum():,}"
-        runs = runs[:: 1 + len(shown) // _MAX_DOTS]
+    for (name, mask), colour in zip(groups.items(), colours, strict=True):
+        label = f"{name.replace('_', ' ')}: {mask.sum():,}"
+        runs = np.flatnonzero(mask & shown)[:: 1 + len(shown) // _MAX_DOTS]
         order.plot(runs, statistics.returns[runs], ".", color=colour, label=label, markersize=5)
     order.set(xlabel="Episode", ylabel="Return")
     order.xaxis.get_major_locator().set_params(integer=True)
     for axes in (returns, lengths, order):
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, markerscale=2.5)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, markerscale=2.5)
     sizes = f"{len(shown):,} episodes, {statistics.lengths.sum():,} steps"
     figure.suptitle(f"{title}: {sizes}", parse_math=False)
     figure.savefig(resolve(path), format=_kind(path), dpi=120)

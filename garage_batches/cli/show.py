@@ -43,6 +43,9 @@ def show(arguments: Namespace) -> int:
                 _strips(sheet, episode, staged)
             else:
                 _video(sheet, episode, staged, _rate(reader.metadata.get("fps")))
+    for finding in reader.findings:
+        if finding.kind == "upside-down":  # they are drawn as a policy would see them
+            complain("note", finding.message)
     print(f"{one_line(arguments.out)}: drew episode {number} ({episode.facts})")
     return 0
 

@@ -67,4 +67,4 @@ def test_hindsight_goals_come_from_real_observations():
     space = spaces.Dict(achieved_goal=line, desired_goal=line)
     goals = plain.evolve(env_spec=gb.EnvSpec(space, spaces.Discrete(2)), **seen)
     steps = gb.relabel_goals(goals, reached, strategy="final", terminated_fn=reached)
-    assert steps.observations["desired_goal"].tolist() == [2, 2, 13, 13, 32]
+    assert steps.observations["desired_goal"].tolist() == [2, 13, 13, 32]

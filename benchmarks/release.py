@@ -1,0 +1,99 @@
+"""This checkout against an earlier commit: `python -m benchmarks.release COMMIT`.
+
+Each runs in a process of its own, on the 1,000,000 steps of `benchmarks.sampling`. The two take
+turns, and the figure is the least CPU time per call over the rounds.
+"""
+
+import contextlib
+import gc
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import garage_batches as gb
+from benchmarks.harness import Row, episode_arguments, report
+
+ROOT = Path(__file__).parent.parent
+ROUNDS, ROUND_SECONDS = 60, 0.01
+
+
+def works(folder):
+    episodes = gb.EpisodeBatch(**episode_arguments())
+    gb.save(episodes, folder)
+    dataset, spec = gb.Dataset(folder), episodes.env_spec
+    live, ring = gb.TrajectoryBuffer(spec, 1_100_000), gb.ReplayBuffer(spec, 1_000_000)
+    live.extend(episodes)
+    ring.add(episodes)
+    halves = [gb.TransitionSampler(episodes[half::2]) for half in (0, 1)]
+    samplers = {
+        "transitions": gb.TransitionSampler(episodes),
+        "transitions as tensors": gb.TransitionSampler(episodes, device="cpu"),
+        "three-step transitions": gb.TransitionSampler(episodes, n_steps=3, gamma=0.99),
+        "transitions from a Dataset": gb.TransitionSampler(dataset),
+        "transitions from a TrajectoryBuffer": gb.TransitionSampler(live),
+        "transitions from a Mixture": gb.Mixture(halves, [1, 1]),
+        "windows of 20": gb.WindowSampler(episodes, 20),
+    }
+
+    def used(batch):
+        return batch.observations, batch.actions, batch.rewards, batch.next_observations
+
+    values, runs = np.zeros(episodes.num_steps, np.float32), itertools.cycle(range(len(episodes)))
+    targets = {"gamma": 0.99, "gae_lambda": 0.95, "last_values": values[: len(episodes)]}
+    return {f"256 {name}": lambda x=x: used(x.sample(256)) for name, x in samplers.items()} | {
+        "256 transitions from a ReplayBuffer": lambda: used(ring.sample_timesteps(256)),
+        "one episode of a batch": lambda: episodes[next(runs)],
+        "one episode of a Dataset": lambda: dataset[next(runs)],
+        "opening a Dataset, and a first sample": lambda: gb.TransitionSampler(
+            gb.Dataset(folder)
+        ).sample(256),
+        "GAE": lambda: gb.gae(episodes, values, **targets),
+    }
+
+
+def serve():
+    """Time one round of each work whose name arrives, after listing them all."""
+    with tempfile.TemporaryDirectory() as folder:
+        found = works(folder)
+        print(*found, sep="\t", flush=True)
+        gc.disable()
+        for name in sys.stdin:
+            work, calls = found[name.strip()], 0
+            work()
+            start = time.process_time()
+            while (spent := time.process_time() - start) < ROUND_SECONDS:
+                work()
+                calls += 1
+            print(spent / calls, flush=True)
+
+
+def run(commit):
+    with tempfile.TemporaryDirectory() as old, contextlib.ExitStack() as stack:
+        archive = subprocess.check_output(["git", "archive", commit, "garage_batches"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
+        command = [sys.executable, "-c", "from benchmarks.release import serve; serve()"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        env = os.environ | {"PYTHONPATH": str(ROOT)}  # which comes after the working folder
+        servers = [
+            stack.enter_context(subprocess.Popen(command, cwd=folder, env=env, **pipes))
+            for folder in (ROOT, old)
+        ]
+
+        def timed(server, name):
+            print(name, file=server.stdin)
+            return float(server.stdout.readline())
+
+        names, _ = (server.stdout.readline().strip().split("\t") for server in servers)
+        for name in names:
+            ours, theirs = np.min([[timed(x, name) for x in servers] for _ in range(ROUNDS)], 0)
+            yield Row(name, ours, commit, theirs, None)
+
+
+if __name__ == "__main__":
+    report(run(sys.argv[1]))
