@@ -1,7 +1,7 @@
 """What one call of `step` means in each autoreset mode. Nothing else in the package decides it."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, Self
 
 import attrs
@@ -12,22 +12,23 @@ from gymnasium.wrappers import TimeLimit
 from numpy.typing import NDArray
 
 from garage_batches.collect import final_infos
-from garage_batches.collect.final_infos import Finals
-from garage_batches.core.arrays import Array, Rows, to_host
+from garage_batches.collect.final_infos import TIME_LIMIT, Finals
+from garage_batches.core.arrays import Array, Rows, is_tensor, to_host
 from garage_batches.core.env_spec import layers_of
-from garage_batches.core.errors import BatchError, DataWarning, warn
+from garage_batches.core.errors import BatchError
+from garage_batches.core.nest import Nest, leaves
 
 Mask = NDArray[np.bool_]
 """A bool for each environment, on the host."""
 
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 _DISABLED = AutoresetMode.DISABLED
-_LEARNED = ("declared", "assumed_a_reset", "lacks_finals")
+_LEARNED = ("declared", "assumed_a_reset")
 _WRONG_MODE = "Its autoreset_mode is probably SAME_STEP, and must be declared so."
 _NO_MODE = (
-    "Declare autoreset_mode, to SegmentBuilder or in the environment's metadata: NEXT_STEP if the "
-    "call after an end only resets, or SAME_STEP if the ending call does, with the final "
-    "observations in infos['final_obs']."
+    "Declare autoreset_mode, as an argument of SegmentBuilder or TrajectoryBuffer or else in the "
+    "environment's metadata: NEXT_STEP if the call after an end only resets, or SAME_STEP if the "
+    "ending call does."
 )
 
 
@@ -48,6 +49,8 @@ class Call:
         ending_infos: Each of these has more of the step's infos, where `ended`.
         finals: The final observations, unless they are the returned ones.
         final_key: The info key that they came from.
+        missing: The environments that ended and were reset, and have no final observation.
+        mixed_keys: Those of `reset_infos` that are taken for the ending step's.
     """
 
     terminated: Mask
@@ -62,12 +65,15 @@ class Call:
     ending_infos: Sequence[Any] = ()
     finals: Finals = ()
     final_key: str | None = None
+    missing: Sequence[int] = ()
+    mixed_keys: Set[str] = frozenset()
 
 
 class Autoreset:
     """Follows N environments through their steps and resets.
 
-    A mode that was not declared is only assumed, and changes when the calls show another.
+    With no mode declared it is NEXT_STEP, or SAME_STEP if the first end shows that. A later call
+    that casts doubt on NEXT_STEP is refused, as is an end among tensors that shows neither.
 
     Attributes:
         single: Whether the values are those of a single environment, which has no batch axis.
@@ -88,7 +94,7 @@ class Autoreset:
         self.plain = Call(nobody, nobody, np.arange(0), nobody, nobody, nobody, False, None, None)
         self._no_flags, self._declared = nobody.tobytes(), mode is not None
         self._obeys_masks = self._reset_clears_pending = True
-        self._assumed_a_reset = self._lacks_finals = self._warned = False
+        self._assumed_a_reset = False
         self._resetting_again = nobody
 
     @classmethod
@@ -122,7 +128,8 @@ class Autoreset:
     def settings(self) -> dict[str, Any]:
         """What it has been told or has learned, as JSON. `pending` and `fresh` are apart."""
         learned = {name: getattr(self, f"_{name}") for name in _LEARNED}
-        return {"mode": self.mode.value, "calls": self.calls, **learned}
+        # Version 1 of a saved buffer has the key "lacks_finals", which no longer has a use.
+        return {"mode": self.mode.value, "calls": self.calls, "lacks_finals": False, **learned}
 
     def restore(self, settings: dict[str, Any]) -> None:
         """Take over another's `settings()`."""
@@ -178,10 +185,11 @@ class Autoreset:
         truncated: Mask | None,
         infos: Any,
         differ: Callable[[Finals], bool] | None,
+        observations: Nest,
     ) -> Call:
         """Interpret a call, without moving past it. With no `truncated`, it is in the older style.
 
-        `differ` says whether final observations in `infos` are other than the returned ones.
+        `differ` says whether final observations in `infos` are other than `observations`.
         """
         if truncated is None:
             return self._read_older(terminated, infos)
@@ -195,8 +203,13 @@ class Autoreset:
         else:
             ended = terminated | truncated
             ends = ended.nonzero()[0]
-        if self.mode is not _SAME_STEP and differ and len(ends):
-            self._check_finals(ended, ends, infos, differ)
+        if self.mode is not _SAME_STEP and len(ends):
+            reported = differ and self._check_finals(ended, ends, infos, differ)
+            assumed = self.mode is _NEXT_STEP and not (self._declared or reported)
+            if assumed and any(is_tensor(x) for _, x in leaves(observations)):
+                # Simulators that give tensors often reset within the call, and report nothing.
+                found = "ends with no final observation in infos, and may have been reset already."
+                raise self._error(ended, f"{found} {_NO_MODE}")
         if self.mode is not _SAME_STEP and resets:
             self._check_resets(rewards, ended, ends)
         if self.mode is _SAME_STEP:
@@ -210,49 +223,44 @@ class Autoreset:
 
     def _check_finals(
         self, ended: Mask, ends: Rows, infos: Any, differ: Callable[[Finals], bool]
-    ) -> None:
-        """A final observation that is not the returned one shows a reset within the call."""
+    ) -> bool:
+        """Whether a final observation is reported. One that was not returned shows a reset."""
         key = final_infos.final_key(infos)
         if key is None:
-            return
+            return False
+        finals, _ = final_infos.finals_in(infos, key, ends)
         try:
-            if not differ(final_infos.finals_in(infos, key, ends)[0]):
-                return
+            if not differ(finals):
+                return bool(finals)
         except BatchError as error:
             error.add_note(f"The value is that of infos[{key!r}], taken for a final observation.")
             raise
         if self._declared:
             found = f"reports {key!r}, which is not the observation that the call returned."
             raise self._error(ended, f"{found} {_WRONG_MODE}")
-        self.mode = _SAME_STEP
         if self._assumed_a_reset:
             found = "was reset within the ending call, so earlier steps were mistaken for resets."
-            self._warn(ended, f"{found} {_NO_MODE}")
+            raise self._error(ended, f"{found} {_NO_MODE}")
+        self.mode = _SAME_STEP
+        return True
 
     def _check_resets(self, rewards: Array, ended: Mask, ends: Rows) -> None:
-        """A call that only resets an environment cannot end its episode, and seldom pays."""
+        """A call that only resets cannot end an episode, and pays only through a wrapper."""
         if len(ends) and np.count_nonzero(ending := ended & self.pending):
-            if self._declared:
-                raise self._error(ending, f"ends in a call that only resets it. {_WRONG_MODE}")
-            self.mode, self._lacks_finals = _SAME_STEP, True
-            self._warn(
-                ending,
-                "ends in the call after an end, which is therefore no reset. From here on every "
-                "call is a step, and what an ending call returns stands in for the final "
-                f"observation. {_NO_MODE}",
-            )
-        elif not self._declared:
+            advice = _WRONG_MODE if self._declared else _NO_MODE
+            raise self._error(ending, f"ends in a call that only resets it. {advice}")
+        if not self._declared:
+            self._refuse_rewards(rewards, self.pending, _NO_MODE)
             self._assumed_a_reset = True
-            self._warn_if_paid(rewards, self.pending, _NO_MODE)
         elif self._resetting_again is not self._nobody:
             again, self._resetting_again = self._resetting_again & self.pending, self._nobody
-            self._warn_if_paid(rewards, again, "If it was a step, use shared_memory=True.")
+            advice = "Make the AsyncVectorEnv with shared_memory=True, so that it resets only once."
+            self._refuse_rewards(rewards, again, advice)
 
-    def _warn_if_paid(self, rewards: Array, resetting: Mask, advice: str) -> None:
-        if not self._warned and np.count_nonzero(to_host(rewards)[resetting]):
-            self._warned = True
-            found = "pays a reward in a call that is taken for a reset, and so is left out."
-            self._warn(resetting & (to_host(rewards) != 0), f"{found} {advice}")
+    def _refuse_rewards(self, rewards: Array, resetting: Mask, advice: str) -> None:
+        if np.count_nonzero(paid := resetting & (to_host(rewards) != 0)):
+            found = "pays a reward in the call after an end, which may be a step or only a reset."
+            raise self._error(paid, f"{found} {advice}")
 
     def _read_same_step(self, terminated: Mask, ended: Mask, ends: Rows, infos: Any) -> Call:
         masks = terminated, ended, ends, self._nobody, self._nobody, ended
@@ -260,38 +268,42 @@ class Autoreset:
         if not len(ends):
             return Call(*masks, False, step_infos, None)
         key = final_infos.final_key(infos)
-        if key is None and self._lacks_finals:
-            return Call(*masks, True, step_infos, None, [step_infos])
-        finals = self._finals(infos, key or "final_obs", ends)
-        reset_infos, ending_infos = final_infos.split_at_reset(infos)
-        return Call(*masks, True, step_infos, reset_infos, ending_infos, finals, key)
+        finals, missing = final_infos.finals_in(infos, key or "final_obs", ends)
+        reset_infos, ending_infos, mixed = final_infos.split_at_reset(infos)
+        return Call(
+            *masks, True, step_infos, reset_infos, ending_infos, finals, key, missing, mixed
+        )
 
     def _read_older(self, dones: Mask, infos: Any) -> Call:
         if not isinstance(infos, (list, tuple)) or len(infos) != self.num_envs:
             message = f"With truncated=None, infos must be a list of {self.num_envs} dicts."
             raise BatchError(message, "infos")
-        limited = np.array(final_infos.values_of(infos, "TimeLimit.truncated"), bool)
+        limited = np.array(final_infos.values_of(infos, TIME_LIMIT), bool)
         ended, ends = dones.copy(), dones.nonzero()[0]  # a copy, since it outlives the call
         key = final_infos.final_key(infos) or "terminal_observation"
-        finals = self._finals(infos, key, ends)
-        infos = final_infos.without_finals(infos, "TimeLimit.truncated")
-        masks = ended & ~limited, ended, ends, self._nobody, self._nobody, ended
-        return Call(*masks, len(ends) > 0, infos, None, [infos], finals, key)
-
-    def _finals(self, infos: Any, key: str, ends: Rows) -> Finals:
-        finals, lacking = final_infos.finals_in(infos, key, ends)
-        if lacking:
+        finals, missing = final_infos.finals_in(infos, key, ends)
+        if missing and self.mode is not _SAME_STEP:
             raise BatchError(
-                f"At step {self.calls}, environment {lacking[0]} ended and was reset, but infos "
-                f"has no {key!r} for it, so its final observation is lost.",
+                f"At step {self.calls}, environment {missing[0]} ended and was reset, but infos "
+                f"has no {key!r} for it. If it reports none, declare autoreset_mode=SAME_STEP, "
+                "and its final observations will be marked as missing.",
                 "final_observations",
-                row=lacking[0],
+                row=missing[0],
             )
-        return finals
+        infos = final_infos.without_finals(infos, TIME_LIMIT)
+        masks = ended & ~limited, ended, ends, self._nobody, self._nobody, ended
+        return Call(*masks, len(ends) > 0, infos, None, [infos], finals, key, missing)
+
+    def check_limits(self, at_limit: Mask, infos: Any) -> None:
+        """Refuse ends at the time limit, in the older style, that do not say if they timed out."""
+        unsaid = at_limit & [x is None for x in final_infos.values_of(infos, TIME_LIMIT)]
+        if np.count_nonzero(unsaid):
+            raise self._error(
+                unsaid,
+                f"is done at max_episode_length, but its info has no {TIME_LIMIT!r} to say whether "
+                "it terminated or timed out. Add that key, or pass both terminated and truncated.",
+            )
 
     def _error(self, mask: Mask, text: str) -> BatchError:
         env = int(mask.argmax())
         return BatchError(f"At step {self.calls}, environment {env} {text}", row=env)
-
-    def _warn(self, mask: Mask, text: str) -> None:
-        warn(str(self._error(mask, text)), DataWarning)

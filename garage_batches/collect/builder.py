@@ -105,15 +105,16 @@ class SegmentBuilder(Parametrized, Generic[ObsT, ActT, ArrayT]):
         observations: NestLike,
         rewards: ArrayLike,
         terminated: ArrayLike,
-        truncated: ArrayLike | None,
+        truncated: ArrayLike | Sequence[Mapping[Any, object]] | None,
         infos: Mapping[Any, object] | Sequence[Mapping[Any, object]] | None = None,
         *,
         agent_infos: Mapping[str, object] | None = None,
     ) -> None:
         """Take one call of `env.step`: its actions, then what it returned.
 
-        For Stable-Baselines3's and lagom's environments, pass `dones` as `terminated`, None as
-        `truncated`, and the list of infos. Those reset in the same step, whatever the mode says.
+        Stable-Baselines3's and lagom's environments return `dones` and a list of infos, which may
+        stand as `terminated` and `truncated`; or pass None between them. Those environments reset
+        in the same step, whatever the mode says.
         """
         steps, outcome = self._steps, (observations, rewards, terminated, truncated, infos)
         if steps.storage.filled == steps.storage.length:

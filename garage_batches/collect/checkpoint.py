@@ -60,7 +60,7 @@ def save_buffer(buffer: "TrajectoryBuffer[Any, Any, Any]", path: PathLike) -> No
         "total": ring.index.total,
         "started": steps.started,
         "autoreset": steps.autoreset.settings(),
-        "omitted": {name: sorted(x.keys) for name, x in steps.fields.omissions.items()},
+        "omitted": {name: sorted(x.omitted) for name, x in steps.fields.info_keys.items()},
     }
     with contextlib.closing(Transaction(path, _NO_SPACES, overwrite=True)) as transaction:
         draft = transaction.start._replace(cls=TrajectoryBatch).describe({BUFFER: settings})
@@ -177,7 +177,7 @@ def _restore(buffer: Any, settings: dict[str, Any], tables: Iterator[tuple[str, 
     index.total, steps.started = expect(settings["total"], int), expect(settings["started"], bool)
     steps.autoreset.restore(settings["autoreset"])
     for name, paths in settings["omitted"].items():
-        steps.fields.omissions[name].keys.update(map(tuple, paths))
+        steps.fields.info_keys[name].omitted.update(map(tuple, paths))
     start, found = 0, set()
     for name, table in tables:
         found.add(name)

@@ -15,6 +15,9 @@ from garage_batches.core.nest import Nest
 Finals = Sequence[tuple[Any, Nest]]
 """Each is an index and that environment's observation, or indices and the observations of all."""
 
+TIME_LIMIT = "TimeLimit.truncated"
+"""The info that tells a time-out from a termination, where there is only `done`."""
+
 # gymnasium 1 and Isaac Lab; gymnasium 0.29 and ManiSkill; Stable-Baselines3.
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _REPORTS = frozenset(mark + key for key in (*_FINAL_KEYS, "final_info") for mark in ("", "_"))
@@ -67,11 +70,27 @@ def without_finals(infos: Any, *others: str) -> Any:
     return _selected(infos, lambda info: info.keys() - unwanted)
 
 
-def split_at_reset(infos: Any) -> tuple[Any, list[Any]]:
-    """The infos of a call that ends and resets, as the reset's and those of the ending step."""
+def split_at_reset(infos: Any) -> tuple[Any, list[Any], set[str]]:
+    """The infos of a call that ends and resets: the reset's, the ending step's, and mixed keys.
+
+    A mixed key is in both of the others, as nothing in the call shows that it is the reset's.
+    """
     reset_infos = _selected(infos, lambda info: info.keys() - _REPORTS - _statistics(info))
-    ending = values_of(infos, "final_info"), _selected(infos, _statistics)
-    return reset_infos, [part for part in ending if part is not None and len(part)]
+    final_info, mixed = values_of(infos, "final_info"), keys_in(reset_infos)
+    if isinstance(infos, Mapping) and isinstance(final_info, Mapping):
+        # gymnasium marks each key of its members, so one with no mark was added by a wrapper.
+        mixed -= {*final_info, *(f"{mark}{key}" for key in marks_in(infos) for mark in ("", "_"))}
+    elif "final_info" in keys_in(infos):
+        mixed = set()
+    ending = final_info, _selected(infos, lambda info: _statistics(info) | mixed)
+    return reset_infos, [part for part in ending if part is not None and len(part)], mixed
+
+
+def keys_in(infos: Any) -> set[str]:
+    """The keys that any environment has."""
+    if isinstance(infos, Mapping):
+        return set(infos)
+    return {key for info in infos or () if info for key in info}
 
 
 def _statistics(info: Mapping[str, Any]) -> set[str]:

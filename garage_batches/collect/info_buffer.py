@@ -1,7 +1,7 @@
 """Infos whose keys come, go and nest, gathered a few rows at a time.
 
-The result is what `core.layout` would make by joining those rows. Where it would refuse them, the
-key is left out with a warning, so that an odd info never stops an environment.
+An odd info never stops an environment. A key whose shape changes is padded, values of another kind
+get a key of their own, and only what can be no array is left out, with a warning.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,31 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.collect.info_keys import UNTYPED, InfoKeys, shape_key
 from garage_batches.core import arrays
 from garage_batches.core.arrays import Array, Rows, is_tensor, library, put, take, to_host
 from garage_batches.core.casts import always_holds, common_dtype, exact_array, holds
-from garage_batches.core.errors import DataWarning, KeyPath, place, warn
+from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
 from garage_batches.core.layout import RowType, is_mark
 from garage_batches.core.nest import MAX_DEPTH
 from garage_batches.core.values import where_checked
-
-
-class Omissions:
-    """What has been left out of one infos field. Its buffers share this, to warn only once."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.keys: set[KeyPath] = set()
-        self._reported: set[KeyPath] = set()
-
-    def add(self, path: KeyPath, reason: str, *, whole: bool) -> None:
-        """Report one value, or with `whole` the key at every step, as left out."""
-        if whole:
-            self.keys.add(path)
-        if path not in self._reported:
-            self._reported.add(path)
-            extent = "altogether" if whole else "at such steps"
-            warn(f"{place(self.name, path)} {reason}, so it is left out {extent}.", DataWarning)
 
 
 class InfoBuffer:
@@ -43,10 +26,11 @@ class InfoBuffer:
     The arrays of numbers are on `device`. Which rows have each key is known on the host.
     """
 
-    def __init__(self, size: int, omissions: Omissions, device: Any = None) -> None:
-        self._size, self._omissions, self._device = size, omissions, device
+    def __init__(self, size: int, keys: InfoKeys, device: Any = None) -> None:
+        self._size, self._keys, self._device = size, keys, device
         self._present: dict[KeyPath, NDArray[np.bool_]] = {}
         self._values: dict[KeyPath, Array] = {}
+        self._shapes: dict[KeyPath, Array] = {}  # each row's own, for the keys that are padded
         self._first_types: dict[KeyPath, RowType] = {}
         self._joined: set[tuple[KeyPath, Any]] = set()
 
@@ -61,7 +45,8 @@ class InfoBuffer:
             values = {path: self._zeros(path, size, x) for path, x in self._values.items()}
             for path, x in self._values.items():
                 values[path][: len(x)] = x
-            self._present, self._values, self._size = present, values, size
+            shapes = {path: arrays.grown(x, size) for path, x in self._shapes.items()}
+            self._present, self._values, self._shapes, self._size = present, values, shapes, size
 
     def erase(self, rows: Rows) -> None:
         """Make these rows lack every key."""
@@ -69,6 +54,8 @@ class InfoBuffer:
             present[rows] = False
         for path, values in self._values.items():
             put(values, rows, self._zeros(path, 1, values))
+        for shapes in self._shapes.values():
+            put(shapes, rows, arrays.zeros((), shapes))
 
     def write(self, rows: Rows, infos: Any, mask: NDArray[np.bool_] | None = None) -> None:
         """Copy entry i of `infos` to `rows[i]`, where `mask` is true.
@@ -78,7 +65,7 @@ class InfoBuffer:
         if isinstance(infos, Mapping):
             self._write_dict((), infos, rows, mask, alone=False)
         elif len(infos) != len(rows):
-            self._omissions.add((), f"is not a dict, nor {len(rows)} of them", whole=False)
+            self._keys.omit((), f"is not a dict, nor {len(rows)} of them", whole=False)
         else:
             self._write_each((), infos, rows, mask)
 
@@ -94,7 +81,8 @@ class InfoBuffer:
     ) -> None:
         shape = () if alone else (len(rows),)
         marks = {key: x for key, x in marks_in(infos).items() if getattr(x, "shape", ()) == shape}
-        companions = {f"_{key}" for key in marks}
+        companions, shapes = {f"_{key}" for key in marks}, {} if alone else shapes_in(infos)
+        companions.update(map(shape_key, shapes))
         for key, value in infos.items():
             if key in companions:
                 continue
@@ -102,11 +90,13 @@ class InfoBuffer:
             if key in marks:
                 mark = to_host(marks[key]).reshape(-1)
                 here = mark if mask is None else mask & mark
-            self._write((*path, str(key)), value, rows, here, alone)
+            self._write((*path, str(key)), value, rows, here, alone, shapes.get(key))
 
-    def _write(self, path: KeyPath, value: Any, rows: Rows, mask: Any, alone: bool) -> None:
-        omit = self._omissions.add
-        if path in self._omissions.keys or path[:1] in self._omissions.keys:
+    def _write(
+        self, path: KeyPath, value: Any, rows: Rows, mask: Any, alone: bool, shapes: Array = None
+    ) -> None:
+        omit = self._keys.omit
+        if path in self._keys.omitted or path[:1] in self._keys.omitted:
             return
         chosen = slice(None) if mask is None else mask.nonzero()[0]
         if not len(targets := rows[chosen]):
@@ -114,15 +104,14 @@ class InfoBuffer:
         if isinstance(value, tuple) and any(map(_is_array_or_tuple, value)):
             value = _from_parts(value, None if alone else len(rows))
         if type(value) is not np.ndarray and isinstance(value, Mapping):
-            if path in self._values:
-                return omit(path, "is a dict at only some steps", whole=True)
+            path = self._keys.admit(path, None)
             if len(path) >= MAX_DEPTH:
                 return omit(path[:1], f"nests deeper than {MAX_DEPTH} levels", whole=True)
             self._mark(path, targets)
             return self._write_dict(path, value, rows, mask, alone)
         x = value if type(value) is np.ndarray else self._as_array(path, value)
         boxed = x is None or x.dtype == object
-        if boxed and not alone and _has_length(value, len(rows)):
+        if boxed and not alone and shapes is None and _has_length(value, len(rows)):
             return self._write_each(path, value, rows, mask)
         if x is None or (boxed and not _is_text(x)):
             kind = type(value).__name__
@@ -130,7 +119,8 @@ class InfoBuffer:
         if not alone and x.shape[:1] != (len(rows),):
             reason = f"has shape {tuple(x.shape)}, not a row for each of {len(rows)} environments"
             return omit(path, reason, whole=False)
-        self._store(path, targets, x[None] if alone else take(x, chosen))
+        shapes = None if shapes is None else take(shapes, chosen)
+        self._store(path, targets, x[None] if alone else take(x, chosen), shapes)
 
     def _as_array(self, path: KeyPath, value: Any) -> Array | None:
         if is_tensor(value):
@@ -138,30 +128,80 @@ class InfoBuffer:
         try:
             if type(value) in (float, int, bool):
                 return np.array(value)
-            return exact_array(value, place(self._omissions.name, path))
+            return exact_array(value, place(self._keys.name, path))
         except (ValueError, TypeError, RuntimeError):
             return None
 
-    def _store(self, path: KeyPath, rows: Rows, x: Array) -> None:
-        device, omit = self._device, self._omissions.add
+    def _store(self, path: KeyPath, rows: Rows, x: Array, shapes: Array = None) -> None:
+        device, values = self._device, self._values.get(path)
         if device is not None and x.dtype == np.float64:
             x = x.astype(arrays.widest_float(device), copy=False)
-        if path not in self._values:
-            if path in self._present:
-                return omit(path, "is a dict at only some steps", whole=True)
-            self._first_types[path] = _row_type(x)
-            self._values[path] = self._zeros(path, self._size, arrays.to_device(x[:0], device))
-        values = self._values[path]
-        if values.dtype != x.dtype or values.shape[1:] != x.shape[1:] or x.dtype == object:
-            was, now = self._first_types[path], _row_type(x)
-            if not was.joins(now):
-                return omit(path, f"holds {was} at one step and {now} at another", whole=True)
-            values = self._values[path] = self._widened(path, values, x)
+        if (
+            values is None
+            or values.dtype != x.dtype
+            or values.shape[1:] != x.shape[1:]
+            or x.dtype == object
+            or shapes is not None
+            or path in self._shapes
+        ):
+            path, x = self._make_room(self._keys.admit(path, _row_type(x)), rows, x, shapes)
+            values = self._values[path]
         if device is None:
             values[rows] = x
         else:
             put(values, rows, arrays.to_device(x, device))
         self._mark(path, rows)
+
+    def _make_room(
+        self, path: KeyPath, rows: Rows, x: Array, shapes: Array
+    ) -> tuple[KeyPath, Array]:
+        """Suit a key's array to these rows. Returns the key for them, and the rows to write."""
+        values = self._values.get(path)
+        if x.shape[1:] == UNTYPED:
+            x, shapes = self._keys.empty_type(path).zeros((len(x),)), None
+        if values is None or (values.shape[1:] == UNTYPED and x.shape[1:] != UNTYPED):
+            self._first_types[path] = _row_type(x)
+            empty = arrays.to_device(x[:0], self._device)
+            if values is not None:  # its rows have had only empty lists, of no particular type
+                empty = empty.reshape((0,) * x.ndim)
+            self._values[path] = self._zeros(path, self._size, empty)
+        elif 0 not in x.shape[1:]:
+            try:
+                self._values[path] = self._widened(path, values, x)
+            except BatchError:  # no dtype holds both
+                other = self._keys.rename(path, arrays.dtype_name(x))
+                return self._make_room(self._keys.admit(other, _row_type(x)), rows, x, shapes)
+        if shapes is not None:
+            self._keys.shapes.setdefault(path, tuple(x.shape[1:]))
+        if path in self._keys.shapes:
+            x = self._padded(path, rows, x, shapes)
+        return path, x if 0 not in x.shape[1:] else self._zeros(path, len(x), self._values[path])
+
+    def _padded(self, path: KeyPath, rows: Rows, x: Array, shapes: Array) -> Array:
+        """Pad a key's array and `x` to its greatest shape, and note the shapes of these rows."""
+        values, shape, device = self._values[path], self._keys.shapes[path], self._device
+
+        def shape_of(x: Array) -> Array:
+            return arrays.to_device(np.array([x.shape[1:]], np.int64), device)
+
+        def room_for(size: int) -> Array:
+            return self._zeros(path, size, arrays.zeros((0, *shape), values))
+
+        if path not in self._shapes or values.shape[1:] != shape:
+            held = self._present[path].nonzero()[0] if path in self._present else rows[:0]
+            own = self._shapes.get(path)
+            if own is None:
+                own = arrays.zeros_on((self._size, len(shape)), np.int64, device)
+                put(own, held, shape_of(values))
+            wider = room_for(self._size)
+            put(_corner(wider, values), held, take(values, held))
+            self._values[path], self._shapes[path] = wider, own
+        shapes = shape_of(x) if shapes is None else arrays.to_device(shapes, device)
+        put(self._shapes[path], rows, shapes)
+        padded = room_for(len(x))
+        if 0 not in x.shape[1:]:
+            _corner(padded, x)[...] = arrays.to_device(x, device)
+        return padded
 
     def _widened(self, path: KeyPath, values: Array, x: Array) -> Array:
         held, coming = arrays.numpy_dtype(values.dtype), arrays.numpy_dtype(x.dtype)
@@ -169,7 +209,7 @@ class InfoBuffer:
         if always_holds(held, coming) or ((path, coming) in self._joined and holds(held, x)):
             return arrays.astype(values, held)
         self._joined.add((path, coming))
-        where = place(self._omissions.name, path)
+        where = place(self._keys.name, path)
         dtype = common_dtype([values, x], where)
         if dtype == np.float64 and dtype != arrays.widest_float(self._device):
             dtype = np.dtype(np.float32)
@@ -179,7 +219,7 @@ class InfoBuffer:
 
     def _zeros(self, path: KeyPath, size: int, like: Array) -> Array:
         if like.dtype == object:  # empty text, and not the number 0
-            return self._first_types[path].zeros((size,)).astype(object)
+            return np.zeros((size, *like.shape[1:]), self._first_types[path].dtype).astype(object)
         return RowType.of(like).zeros((size,), self._device)
 
     def _mark(self, path: KeyPath, rows: Rows) -> None:
@@ -198,6 +238,8 @@ class InfoBuffer:
             if parent is not None and self._is_kept(path) and (present := arrange(marks)).any():
                 values = self._values.get(path)
                 parent[key] = dicts.setdefault(path, {}) if values is None else arrange(values)
+                if path in self._shapes:
+                    parent[shape_key(key)] = arrange(self._shapes[path])
                 if not (present if valids is None else present | ~valids).all():
                     parent[f"_{key}"] = present
         return dicts[()]
@@ -206,11 +248,11 @@ class InfoBuffer:
         key = str(path[-1])
         if (
             key[:1] == "_"
-            and path not in self._omissions.keys
+            and path not in self._keys.omitted
             and is_mark(key, self._keys_beside(path))
         ):
-            self._omissions.add(path, f"has the name of the marks of {key[1:]!r}", whole=True)
-        return path not in self._omissions.keys
+            self._keys.omit(path, f"has the name of the marks of {key[1:]!r}", whole=True)
+        return path not in self._keys.omitted
 
     def _keys_beside(self, path: KeyPath) -> list[str]:
         return [str(other[-1]) for other in self._present if other[:-1] == path[:-1]]
@@ -219,6 +261,23 @@ class InfoBuffer:
 def marks_in(infos: Mapping[Any, Any]) -> dict[Any, Array]:
     """The bools under `_key`, for each key of a dict that has them."""
     return {key: x for key in infos if (x := infos.get(f"_{key}")) is not None and _is_bool(x)}
+
+
+def shapes_in(infos: Mapping[Any, Any]) -> dict[Any, Array]:
+    """The shapes under `_key_shape`, for each key of a dict that is padded already."""
+    return {
+        key: x
+        for key in infos
+        if (x := infos.get(shape_key(key))) is not None
+        and getattr(x, "shape", ())[1:] == (getattr(infos[key], "ndim", 0) - 1,)
+        and len(x) == len(infos[key])
+        and arrays.numpy_dtype(x.dtype) == np.int64
+    }
+
+
+def _corner(larger: Array, x: Array) -> Array:
+    """A view of the part of each row of `larger` that a row of `x` fills."""
+    return larger[(slice(None), *map(slice, x.shape[1:]))]
 
 
 def _is_bool(x: Any) -> bool:
@@ -266,5 +325,5 @@ def _is_text(x: NDArray[np.object_]) -> bool:
 def _row_type(x: Array) -> RowType:
     """In numpy's terms, wherever `x` is, and with text that is held as objects as text."""
     if x.dtype == object:
-        return RowType(np.array(x.flat[0]).dtype, x.shape[1:])
+        return RowType(np.array(x.flat[0] if x.size else "").dtype, x.shape[1:])
     return RowType(arrays.numpy_dtype(x.dtype), tuple(x.shape[1:]))

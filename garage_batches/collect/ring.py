@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from garage_batches.collect.autoreset import Mask
-from garage_batches.collect.info_buffer import InfoBuffer, Omissions, marks_in
+from garage_batches.collect.info_buffer import InfoBuffer, marks_in, shapes_in
+from garage_batches.collect.info_keys import InfoKeys, shape_key
 from garage_batches.collect.ring_index import FINAL, OPEN, Calls, Placement, RingIndex
 from garage_batches.collect.step_storage import Fields, Steps, as_text
 from garage_batches.core.arrays import (
@@ -78,21 +79,26 @@ class FrameColumn(RingColumn):
 class InfoRing(InfoBuffer):
     """Infos whose rows are written over. A key or a mark that has once come stays for good."""
 
-    def __init__(self, size: int, omissions: Omissions, device: Any) -> None:
-        super().__init__(size, omissions, device)
+    def __init__(self, size: int, keys: InfoKeys, device: Any) -> None:
+        super().__init__(size, keys, device)
         self._marked: set[KeyPath] = set()
 
     def replace(self, rows: Rows, infos: Nest, is_first: bool) -> None:
         """Put a batch's infos in these rows. `is_first` says that none were written before."""
         given: dict[KeyPath, bool] = {}
         bare = _without_marks(infos, (), given)
-        new = given.keys() - self._present.keys()
-        self._marked |= self._present.keys() - given.keys()
+        held = set(self._present)
+        new = given.keys() - held
+        self._marked |= held - given.keys()
         self._marked |= {path for path in given if given[path] or (path in new and not is_first)}
         if new:  # which brings in even a key that all these rows lack
             self.write(rows[:1], take_rows(bare, slice(1)))
         self.erase(rows)
         self.write(rows, infos)
+        if self._keys.any_renamed:  # some may have gone under other keys than those given
+            for path, present in self._present.items():
+                if not present[rows].all() or not (is_first or path in held):
+                    self._marked.add(path)
 
     def arrays(self) -> dict[str, Any]:
         """The arrays themselves, and the marks of the keys that some row has lacked."""
@@ -101,6 +107,8 @@ class InfoRing(InfoBuffer):
             parent, values = dicts.get(path[:-1]), self._values.get(path)
             if parent is not None and self._is_kept(path):
                 parent[str(path[-1])] = dicts.setdefault(path, {}) if values is None else values
+                if path in self._shapes:
+                    parent[shape_key(path[-1])] = self._shapes[path]
         for path, present in self._present.items():
             if path in self._marked and path[-1] in dicts.get(path[:-1], ()):
                 dicts[path[:-1]][f"_{path[-1]}"] = present
@@ -108,11 +116,12 @@ class InfoRing(InfoBuffer):
 
 
 def _without_marks(infos: Nest, path: KeyPath, found: dict[KeyPath, bool]) -> Nest:
-    """`found` gets the path of every key, and whether that has a mark."""
+    """The infos less all companions. `found` gets each key's path, and whether it has a mark."""
     if not isinstance(infos, dict):
         return infos
     marks = {f"_{key}" for key, x in marks_in(infos).items() if x.ndim == 1}
-    keys = [key for key in infos if key not in marks]
+    companions = marks.union(map(shape_key, shapes_in(infos)))
+    keys = [key for key in infos if key not in companions]
     found |= {(*path, key): f"_{key}" in marks for key in keys}
     return {key: _without_marks(infos[key], (*path, key), found) for key in keys}
 
@@ -153,8 +162,8 @@ class Ring:
             for i, leaf in enumerate(self.leaves)
         ] + [np.zeros(capacity, np.int8)]
         self.infos = {
-            name: InfoRing(0 if name == "episode_infos" else capacity, omissions, fields.device)
-            for name, omissions in fields.omissions.items()
+            name: InfoRing(0 if name == "episode_infos" else capacity, keys, fields.device)
+            for name, keys in fields.info_keys.items()
         }
         self.unfinished: Change | None = None
         self._shown: Nest = None

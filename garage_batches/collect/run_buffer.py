@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from garage_batches.batches.runs import TrajectoryBatch
+from garage_batches.collect import final_infos
 from garage_batches.collect.autoreset import Call, Mask
 from garage_batches.collect.info_buffer import InfoBuffer
 from garage_batches.collect.step_buffer import StepBuffer
@@ -49,10 +50,11 @@ class RunBuffer:
         steps.storage = steps.next_storage(length)
         self.ids, self.num_ended = np.arange(envs), 0
         self._first_ids = np.arange(envs)  # `ids`, as they were when the storage was empty
-        self._reset_infos = InfoBuffer(0, steps.fields.omissions["episode_infos"])
+        self._reset_infos = InfoBuffer(0, steps.fields.info_keys["episode_infos"])
         # By the storage's position, so that emptying it again after Ctrl-C replaces, not repeats.
         self._pieces: dict[int, _Pieces] = {}
         self._started = False
+        self._reset_keys: set[str] = set()  # those of the latest reset that no step has had since
         # Lets a loop drain after every step at next to no cost.
         self._any_over = False
 
@@ -66,7 +68,9 @@ class RunBuffer:
             self.ids = self._first_ids + self._num_envs * storage.count_ends()
         self._started = True
         fresh = steps.reset(observations, mask)
-        self._write_reset_infos(fresh, infos and [infos] if steps.autoreset.single else infos)
+        infos = infos and [infos] if steps.autoreset.single else infos
+        self._reset_keys = final_infos.keys_in(infos)
+        self._write_reset_infos(fresh, infos)
 
     def observe(self, outcome: tuple[Any, ...], agent_infos: Any) -> Call:
         """Take what `env.step` returned for the actions that the `StepBuffer` was given."""
@@ -74,8 +78,14 @@ class RunBuffer:
         if len(call.ends):
             self.num_ended += (self.ids.take(call.ends) < self._limit).tobytes().count(1)
             np.add(self.ids, self._num_envs, self.ids, where=call.ended)
-        if call.any_fresh and call.reset_infos:
-            self._write_reset_infos(call.fresh, call.reset_infos)
+        if call.any_fresh:
+            infos = call.reset_infos
+            if call.mixed_keys:
+                infos = final_infos.without_finals(infos, *(call.mixed_keys - self._reset_keys))
+            if infos:
+                self._write_reset_infos(call.fresh, infos)
+        elif self._reset_keys and call.infos:
+            self._reset_keys -= final_infos.keys_in(call.infos)
         storage = self._steps.storage
         if storage.filled == storage.length:
             self._empty_storage(storage.length)
@@ -127,7 +137,7 @@ class RunBuffer:
         drained = self._join(leaving).batch if leaving else self._no_runs
         # The open runs become the first ones, so that ids and their infos stay small.
         kept = [_Pieces(batch, ids % envs) for batch, ids in self._merge_latest(staying)]
-        infos = InfoBuffer(envs, self._steps.fields.omissions["episode_infos"])
+        infos = InfoBuffer(envs, self._steps.fields.info_keys["episode_infos"])
         infos.write(np.arange(envs), self._episode_infos(self.ids))
         before = self._pieces, self._first_ids, self.ids, self._reset_infos, True
         after = dict(enumerate(kept, -len(kept))), np.arange(envs), np.arange(envs), infos, False
@@ -167,7 +177,7 @@ class RunBuffer:
         for field in schema(TrajectoryBatch):
             name, size = field.name, num_steps if field.axis == "step" else len(ids)
             if field.axis == "step" and field.holds == "infos":
-                infos[name] = InfoBuffer(size, self._steps.fields.omissions[name])
+                infos[name] = InfoBuffer(size, self._steps.fields.info_keys[name])
             elif name == "last_observations" or (
                 field.axis == "step" and stored[0][name] is not None
             ):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from numpy.typing import DTypeLike
 from garage_batches.collect.autoreset import Autoreset, Call, Mask
 from garage_batches.collect.device_checks import Checked, check_on_device
 from garage_batches.collect.final_infos import Finals
-from garage_batches.collect.info_buffer import Omissions
+from garage_batches.collect.info_keys import InfoKeys
 from garage_batches.collect.step_field import OutOfBounds, StepField
 from garage_batches.collect.step_storage import Fields, StepStorage
-from garage_batches.core.arrays import Array, put, to_host
+from garage_batches.core.arrays import Array, Rows, put, to_host
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest
@@ -30,6 +31,10 @@ _NO_CONTEXT = contextlib.nullcontext()
 def ordinary_tensors(device: Any) -> contextlib.AbstractContextManager[object]:
     """Tensors made under `inference_mode` could not be written, or trained on, outside it."""
     return _NO_CONTEXT if device is None else sys.modules["torch"].inference_mode(False)
+
+
+def _are_infos(values: Sequence[object]) -> bool:
+    return bool(values) and isinstance(values[0], Mapping)
 
 
 class StepBuffer:
@@ -63,10 +68,11 @@ class StepBuffer:
             self.observations,
             self.actions,
             self._rewards,
-            {name: Omissions(name) for name in _INFOS},
+            {name: InfoKeys(name) for name in _INFOS},
         )
         self.storage = StepStorage(self.fields, 0, autoreset.fresh)
         self.started = False
+        self._ages: Rows = np.zeros(autoreset.num_envs, np.int64)
         specs = (*self.observations.leaves, *self.actions.leaves)
         self.call_bytes: int = autoreset.num_envs * sum(leaf.low.nbytes for leaf in specs) + 1
 
@@ -94,6 +100,7 @@ class StepBuffer:
         for latest, x in zip(self.storage.latest(), received, strict=True):
             put(latest, envs, x)
         taken = self.autoreset.reset(mask)
+        self._ages[envs] = 0
         if not self.storage.filled:
             self.storage.from_reset = self.autoreset.fresh
         self.started = True
@@ -101,6 +108,8 @@ class StepBuffer:
 
     def add(self, actions: Nest, outcome: tuple[Any, ...], agent_infos: Any) -> None:
         """`act` and `observe`, with one wait for a device unless a value needs a closer look."""
+        if outcome[4] is None and type(last := outcome[3]) in (list, tuple) and _are_infos(last):
+            outcome = (*outcome[:3], None, last)  # `step` gave `dones`, and so only four values
         if self._device is None:
             self.act(actions)
             self.observe(outcome, agent_infos)
@@ -156,7 +165,10 @@ class StepBuffer:
             None if truncated is None else self._flag("truncated", truncated),
             infos,
             functools.partial(self._differ, returned, checked) if infos else None,
+            observations,
         )
+        if truncated is None:
+            ages = self._ages_after(call, infos)
         if self._device is not None:
             returned = self.observations.on_device(returned)
             (rewards,) = self._rewards.on_device([rewards])
@@ -164,7 +176,7 @@ class StepBuffer:
             storage.observations[i][t + 1] = x
         storage.rewards[t] = rewards
         try:
-            if call.finals:
+            if call.finals or call.missing:
                 self._write_reported_finals(call, fit)
             elif len(call.ends):
                 storage.write_finals(returned, call.ends)
@@ -176,7 +188,18 @@ class StepBuffer:
             storage.erase_unfinished()
             raise
         autoreset.calls += 1
+        if truncated is None:
+            self._ages = ages
         return call
+
+    def _ages_after(self, call: Call, infos: Any) -> Rows:
+        """The steps in each episode after a call with only `dones`, whose ends are checked."""
+        ages, limit = self._ages + 1, self.fields.env_spec.max_episode_length
+        if len(call.ends):
+            if limit is not None:
+                self.autoreset.check_limits(call.ended & (ages >= limit), infos)
+            ages[call.ends] = 0
+        return ages
 
     def _differ(self, returned: list[Array], checked: Checked | None, finals: Finals) -> bool:
         if checked is None or checked.finals_equal is None:
@@ -184,13 +207,19 @@ class StepBuffer:
         return not all(checked.finals_equal[envs].all() for envs, _ in finals)
 
     def _write_reported_finals(self, call: Call, tensors_fit: bool) -> None:
+        storage, start = self.storage, self.storage.num_finals
+        if call.missing:  # the observation that the step was taken from is the placeholder
+            storage.write_finals(storage.latest(), call.ends)
         for envs, final in call.finals:
             received = self.observations.receive(final, envs, tensors_fit=tensors_fit)
             if self._device is not None:
                 received = self.observations.on_device(received)
-            self.storage.write_finals(received, np.arange(np.size(envs)))
-        for name in ("env_infos", "episode_infos"):  # it is no info, even where it came before
-            self.fields.omissions[name].keys.add((call.final_key,))
+            if call.missing:
+                storage.replace_finals(start + call.ends.searchsorted(np.ravel(envs)), received)
+            else:
+                storage.write_finals(received, np.arange(np.size(envs)))
+        for name in ("env_infos", "episode_infos") if call.final_key else ():
+            self.fields.info_keys[name].omitted.add((call.final_key,))  # even where it came before
 
     def _flag(self, name: str, value: Any) -> Mask:
         if self._flag_shape is None:

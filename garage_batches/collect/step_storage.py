@@ -8,7 +8,8 @@ import numpy as np
 
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.collect.autoreset import Call, Mask
-from garage_batches.collect.info_buffer import InfoBuffer, Omissions
+from garage_batches.collect.info_buffer import InfoBuffer
+from garage_batches.collect.info_keys import InfoKeys
 from garage_batches.collect.step_field import StepField
 from garage_batches.core import arrays
 from garage_batches.core.arrays import (
@@ -36,7 +37,7 @@ class Fields(NamedTuple):
     observations: StepField
     actions: StepField
     rewards: StepField
-    omissions: dict[str, Omissions]
+    info_keys: dict[str, InfoKeys]
 
 
 class Steps(NamedTuple):
@@ -88,9 +89,10 @@ class StepStorage:
             self.actions = fields.actions.allocate(length, envs)
             (self.rewards,) = fields.rewards.allocate(length, envs)
             self._finals = fields.observations.allocate(0)
-        self._skipped, self._terminated, self._ended = np.zeros((3, length, envs), bool)
-        self._env_infos = InfoBuffer(length * envs, fields.omissions["env_infos"], device)
-        self._agent_infos = InfoBuffer(length * envs, fields.omissions["agent_infos"], device)
+        flags = np.zeros((4, length, envs), bool)
+        self._skipped, self._terminated, self._ended, self._missing = flags
+        self._env_infos = InfoBuffer(length * envs, fields.info_keys["env_infos"], device)
+        self._agent_infos = InfoBuffer(length * envs, fields.info_keys["agent_infos"], device)
 
     def latest(self) -> list[Array]:
         """Views of the observations that the next call starts from."""
@@ -110,12 +112,19 @@ class StepStorage:
             self._finals[i][start:stop] = take(x, rows)
         self.num_finals = stop
 
+    def replace_finals(self, positions: Rows, observations: list[Array]) -> None:
+        """Write over some of the final observations."""
+        for finals, x in zip(self._finals, observations, strict=True):
+            put(finals, positions, x)
+
     def write_flags_and_infos(self, call: Call, agent_infos: Any) -> None:
         """Write those of the next call."""
         t = self.filled
         if len(call.ends):
             self._terminated[t] = call.terminated
             self._ended[t] = call.ended
+        if call.missing:
+            self._missing[t, call.missing] = True
         if call.any_fresh:
             self._skipped[t] = call.skipped
         if call.infos or call.ending_infos or agent_infos:
@@ -131,7 +140,7 @@ class StepStorage:
         """Undo what was written for a call that does not count."""
         t = self.filled
         if t < self.length:
-            self._skipped[t] = self._terminated[t] = self._ended[t] = False
+            self._skipped[t] = self._terminated[t] = self._ended[t] = self._missing[t] = False
             self._env_infos.erase(self._rows_of(t))
             self._agent_infos.erase(self._rows_of(t))
             self.num_finals = int(np.count_nonzero(self._ended))

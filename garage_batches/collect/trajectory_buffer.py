@@ -161,7 +161,7 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         observations: NestLike,
         rewards: ArrayLike,
         terminated: ArrayLike,
-        truncated: ArrayLike | None,
+        truncated: ArrayLike | Sequence[Mapping[Any, object]] | None,
         infos: Mapping[Any, object] | Sequence[Mapping[Any, object]] | None = None,
         *,
         agent_infos: Mapping[str, object] | None = None,

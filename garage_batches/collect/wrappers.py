@@ -66,6 +66,7 @@ class _Stacking(RecordConstructorArgs):
             to_host(truncated).astype(bool).reshape(-1),
             infos and [infos] if single else infos,
             functools.partial(self._field.differ, returned),
+            observations,
         )
         history = _pushed(self._history, returned)
         if len(call.ends) and (key := final_key(infos)):
@@ -79,7 +80,7 @@ class _Stacking(RecordConstructorArgs):
     def _with_final_stacks(self, infos: Any, key: str, call: Call, history: list[Array]) -> Any:
         """`infos` with stacks under `key`. Where nothing was reset, they are the returned ones."""
         stacks = np.full(self._autoreset.num_envs, None)
-        for envs, final in call.finals or [(call.ends, None)]:
+        for envs, final in call.finals if call.finals or call.missing else [(call.ends, None)]:
             rows = np.atleast_1d(envs)
             if final is None:
                 frames = [x[rows] for x in history]
@@ -90,7 +91,7 @@ class _Stacking(RecordConstructorArgs):
         if self._autoreset.single:
             return {**infos, key: stacks[0]}
         if isinstance(infos, Mapping):
-            return {**infos, key: stacks, f"_{key}": call.ended.copy()}
+            return {**infos, key: stacks, f"_{key}": np.array([x is not None for x in stacks])}
         pairs = zip(infos, stacks, strict=True)
         return [info if stack is None else {**info, key: stack} for info, stack in pairs]
 

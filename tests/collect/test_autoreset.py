@@ -21,6 +21,7 @@ from tests.collect.envs import (
 )
 from tests.collect.simulators import record_of, true_record
 
+WRAPPERS = [lambda env: env, gb.Recorder, gb.FrameStack(2).wrap]
 TRUTHFUL = [sim.ManiSkill, sim.Gymnasium029, sim.IsaacLabWithFinals, sim.EnvPool]
 ENVIRONMENTS = {
     **{mode.name: functools.partial(sim.gymnasiums, mode) for mode in MODES},
@@ -110,31 +111,55 @@ def test_a_final_observation_that_differs_is_refused_in_other_modes(cls, mode):
         built(cls(), mode)
 
 
-def test_an_undeclared_reset_that_pays_gives_one_warning():
-    with pytest.warns(
-        gb.DataWarning, match=r"step 3, environment 0 pays.*autoreset_mode"
-    ) as caught:
-        built(sim.IsaacLab(lengths=[[3]]))
-    assert [warning.filename for warning in caught] == [__file__]
-    for use in (lambda env: env, gb.Recorder, gb.FrameStack(2).wrap):
-        env = use(sim.IsaacLab())
-        with pytest.warns(gb.DataWarning, match="autoreset_mode"):
-            gb.Collector(env, constant(env)).segment(4)
+@pytest.mark.parametrize("wrap", WRAPPERS)
+@pytest.mark.parametrize(
+    ("lengths", "found"),
+    [([3], "step 3, environment 0 pays"), ([2, -1], "step 2, environment 0 ends")],
+)
+def test_with_no_mode_a_reset_that_pays_or_ends_is_refused(wrap, lengths, found):
+    with pytest.raises(gb.BatchError, match=f"{found}.*autoreset_mode"):
+        built(sim.IsaacLab(lengths=[lengths]))
+    env = wrap(sim.IsaacLab(lengths=[lengths]))
+    with pytest.raises(gb.BatchError, match=f"{found}.*autoreset_mode"):
+        gb.Collector(env, constant(env)).episodes(3)
 
 
-def test_an_undeclared_reset_that_ends_is_a_step_and_so_is_every_later_call():
-    env = gb.Recorder(sim.IsaacLab(lengths=[[2, -1, 3]]))
-    with pytest.warns(gb.DataWarning, match=r"step 2, environment 0 ends.*autoreset_mode"):
-        segment = gb.Collector(env, constant(env)).segment(7)
-    for runs in (segment.evolve().to_trajectories(), env.drain(cut=True).evolve()):
-        assert runs.rewards.tolist() == [2, 3, 12, 22, 23, 24, 32]
-        assert seen(runs) == [[1, 2, 11], [11, 21], [21, 22, 23, 31], [31, 32]]
-        assert runs.timeouts.tolist() == [False, False, True, False, False, False, False]
+def test_a_buffer_that_refuses_a_call_for_want_of_a_mode_keeps_the_steps_before():
+    env, buffer = sim.IsaacLab(lengths=[[3]]), gb.TrajectoryBuffer(SCALAR_SPEC, 99, num_envs=1)
+    buffer.start(env.reset()[0])
+    with pytest.raises(gb.BatchError, match=r"pays.*TrajectoryBuffer"):
+        for _ in range(4):
+            buffer.add([0], *env.step([0]))
+    assert buffer.to_trajectories().rewards.tolist() == [2, 3, 4]
 
 
-def test_a_declared_reset_within_the_call_needs_its_final_observation():
-    with pytest.raises(gb.BatchError, match="no 'final_obs'"):
-        built(sim.IsaacLab(), SAME)
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_with_no_mode_the_first_end_among_tensors_is_refused(torch, wrap):
+    class Tensors(sim.IsaacLab):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return torch.tensor(observations), 0 * rewards, *rest
+
+    with pytest.raises(gb.BatchError, match=r"step 2, environment 0 ends with no.*autoreset_mode"):
+        built(Tensors())
+    env = wrap(Tensors())
+    collector = gb.Collector(env, constant(env))
+    assert collector.segment(2).valids.all()
+    with pytest.raises(gb.BatchError, match=r"step 2, environment 0 ends with no.*autoreset_mode"):
+        collector.segment(1)
+
+
+def test_done_at_the_time_limit_must_say_whether_it_timed_out():
+    spec = gb.EnvSpec(SCALAR_SPEC.observation_space, SCALAR_SPEC.action_space, 2)
+    builder, final = gb.SegmentBuilder(spec, 1, 5), {"terminal_observation": 9}
+    builder.start([0])
+    builder.add([0], [10], [1], [True], None, [final])
+    builder.add([0], [11], [1], [False], None, [{}])
+    with pytest.raises(gb.BatchError, match=r"step 2, environment 0 is done at max_episode_length"):
+        builder.add([0], [20], [1], [True], None, [final])
+    builder.add([0], [20], [1], [True], None, [final | {"TimeLimit.truncated": False}])
+    builder.add([0], [30], [1], [True], None, [final])
+    assert builder.build().terminals.tolist() == [[True, False, True, True]]
 
 
 @pytest.mark.parametrize("mode", [None, *MODES])
@@ -162,16 +187,14 @@ def test_gymnasiums_marks_inside_a_reported_dict_observation_are_no_part_of_it()
     assert episodes.env_infos["final_observation"]["x"].tolist() == [1, 1]
 
 
-def test_a_mode_that_shows_itself_late_warns_of_the_calls_before():
+def test_a_mode_that_shows_itself_late_is_refused():
     builder = gb.SegmentBuilder(SCALAR_SPEC, 1, 3)
     builder.start([0])
     builder.add([0], [0], [1], [True], [False], {"final_obs": np.zeros(1)})
     builder.add([0], [1], [0], [False], [False])
-    with pytest.warns(gb.DataWarning, match="earlier steps were mistaken for resets"):
+    with pytest.raises(gb.BatchError, match="earlier steps were mistaken for resets"):
         builder.add([0], [0], [1], [True], [False], {"final_obs": np.array([2])})
-    segment = builder.build()
-    assert segment.final_observations.tolist() == [0, 2]
-    assert segment.env_infos == {}
+    assert len(builder) == 2
 
 
 def test_an_autoreset_wrapper_around_a_single_environment():
@@ -230,10 +253,10 @@ def test_a_second_reset_without_shared_memory_is_expected_of_any_version(monkeyp
     assert batches == [[[0, 1, 2]], [[20, 21, 22]]]
 
 
-def test_a_second_reset_that_turns_out_to_pay_gives_a_warning():
+def test_a_second_reset_that_turns_out_to_pay_is_refused():
     env = counters([3])
     env.shared_memory = False  # but it resets as a mended worker would
     collector = gb.Collector(env, constant(env))
     collector.episodes(1)
-    with pytest.warns(gb.DataWarning, match="use shared_memory=True"):
+    with pytest.raises(gb.BatchError, match="with shared_memory=True"):
         collector.episodes(1)

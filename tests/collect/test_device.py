@@ -156,7 +156,6 @@ def moved(value, tensor):
     ("cls", "mode"),
     [
         *((cls, mode) for cls in (sim.ManiSkill, sim.IsaacLabWithFinals) for mode in (None, SAME)),
-        (sim.EnvPool, None),
         (sim.EnvPool, NEXT),
         (sim.StableBaselines, SAME),
     ],
@@ -196,8 +195,10 @@ def test_evidence_and_faults_among_tensors_are_found(device, tensor):
         builder.add(zeros, seen, zeros + reward, zeros, zeros)
         return builder.build()
 
-    with pytest.warns(gb.DataWarning, match="environment 1 pays"):
-        two_calls(None, None, 1)
+    with pytest.raises(gb.BatchError, match="environment 1 ends with no final observation"):
+        two_calls(None, None)
+    with pytest.raises(gb.BatchError, match="environment 1 pays"):
+        two_calls(None, {"final_obs": np.float32([1, 2])}, 1)
     with pytest.raises(gb.BatchError, match="environment 1: observations has NaN"):
         two_calls(SAME, {"final_obs": np.float32([0, np.nan])})
     with pytest.raises(gb.BatchError, match="reports 'final_obs'"):

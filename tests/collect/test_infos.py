@@ -4,7 +4,8 @@ import pytest
 
 import garage_batches as gb
 from tests.builders import SCALAR_SPEC
-from tests.collect.envs import MODES, Counter, constant, counters, lists
+from tests.collect import simulators as sim
+from tests.collect.envs import MODES, SAME, Counter, constant, counters, lists
 
 
 @pytest.fixture(params=[None, *MODES])
@@ -88,14 +89,28 @@ def test_a_value_that_is_no_array_is_left_out_with_one_warning(collect):
 
 @pytest.mark.parametrize("change_at", [2, 513])
 @pytest.mark.parametrize(
-    ("before", "after"), [([1], [1, 2]), (1, "one"), (1, {"a": 1}), ({"a": 1}, 1)]
+    ("before", "after", "key"),
+    [
+        (1, [1, 2], "x_numbers_1d"),
+        (1, [], "x_numbers_1d"),
+        (1, "one", "x_text"),
+        ("one", b"one", "x_bytes"),
+        (1, {"a": 1}, "x_dict"),
+        ({"a": 1}, 1, "x_numbers"),
+    ],
 )
-def test_a_key_that_changes_its_kind_is_left_out_whole(before, after, change_at):
-    env = Counter([520], step_info=lambda n: {"x": before if n < change_at else after, "n": n})
-    with pytest.warns(gb.DataWarning, match=r"env_infos\['x'\].*altogether") as caught:
-        batch = gb.Collector(env, constant(env)).episodes(1)
+def test_values_of_another_kind_get_a_key_of_their_own(before, after, key, change_at):
+    def value(infos, name, row):
+        x = infos[name]
+        return {"a": x["a"][row]} if isinstance(x, dict) else x[row].tolist()
+
+    env = Counter([520], step_info=lambda n: {"x": before if n < change_at else after})
+    with pytest.warns(gb.DataWarning, match=rf"env_infos\['x'\].*under '{key}'") as caught:
+        infos = gb.Collector(env, constant(env)).episodes(1).evolve().env_infos
     assert len(caught) == 1
-    assert list(batch.env_infos) == ["n"]
+    assert infos["_x"].tolist() == [n < change_at for n in range(1, 521)]
+    assert np.array_equal(infos[f"_{key}"], ~infos["_x"])
+    assert (value(infos, "x", change_at - 2), value(infos, key, change_at - 1)) == (before, after)
 
 
 def test_a_dict_that_holds_itself_is_left_out():
@@ -185,3 +200,47 @@ def test_a_single_environments_tuple_of_tensors_is_stacked(torch):
     h = torch.ones(3, requires_grad=True)
     collector = gb.Collector(Counter([1]), lambda _: gb.PolicyStep(0, {"state": (h, 2 * h)}))
     assert collector.episodes(1).agent_infos["state"].tolist() == [[[1] * 3, [2] * 3]]
+
+
+class Costly(sim.IsaacLabWithFinals):
+    """Reports a cost at each step and reset, beside any `final_obs`, and has no `final_info`."""
+
+    def reset(self, **options):
+        return super().reset()[0], {"cost": np.zeros(self.num_envs)}
+
+    def report(self, finals, ended):
+        return {"cost": np.where(ended, 7, 1), **({"final_obs": finals} if ended.any() else {})}
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_an_info_beside_a_final_observation_is_the_ending_steps(declared):
+    def collector():
+        return gb.Collector(Costly(declared, [[2], [-3]]), lambda _: [0, 0])
+
+    assert lists(collector().segment(4).env_infos) == {"cost": [[1, 7, 1, 7], [1, 1, 7, 1]]}
+    episodes = collector().episodes(3)
+    assert lists(episodes.env_infos) == {"cost": [1, 7, 1, 7, 1, 1, 7]}
+    assert lists(episodes.episode_infos_by_episode) == {"cost": [0] * 3, "_cost": [1, 0, 1]}
+
+
+@pytest.mark.parametrize("num_envs", [None, 1])
+def test_a_buffer_keeps_an_info_beside_a_final_observation(num_envs):
+    def rows(x):
+        return [x] if num_envs else x
+
+    buffer = gb.TrajectoryBuffer(SCALAR_SPEC, 9, num_envs=num_envs, autoreset_mode=SAME)
+    buffer.start(rows(0))
+    buffer.add(*map(rows, (0, 10, 1, True, False, {"final_obs": 1, "cost": 7})))
+    assert lists(buffer.to_trajectories().env_infos) == {"cost": [7]}
+
+
+def test_what_a_vector_wrapper_adds_to_an_ending_call_is_the_steps():
+    class Charging(gym.vector.VectorWrapper):
+        def step(self, actions):
+            *outcome, infos = self.env.step(actions)
+            return *outcome, {**infos, "cost": np.where(outcome[2], 7, 1)}
+
+    env = Charging(counters([2], mode=SAME, reset_info=lambda count: {"start": count}))
+    episodes = gb.Collector(env, constant(env)).episodes(2)
+    assert lists(episodes.env_infos) == {"cost": [1, 7, 1, 7]}
+    assert lists(episodes.episode_infos_by_episode) == {"start": [0, 10]}

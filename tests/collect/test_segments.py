@@ -10,7 +10,6 @@ from tests.collect.envs import (
     DISABLED,
     MODES,
     NEXT,
-    SAME,
     Counter,
     constant,
     counters,
@@ -67,17 +66,6 @@ def test_an_invalid_slot_pays_nothing_whatever_a_wrapper_adds():
     assert segment.step_types.tolist() == [[TERMINAL, MID]]
 
 
-def test_a_same_step_reset_needs_the_final_observation():
-    builder = started(SAME)
-    builder.add([0], [1], [1], [False], [False])
-    for infos in (None, {}, {"final_obs": np.array([None])}):
-        with pytest.raises(gb.BatchError, match=r"step 1, environment 0 .* no 'final_obs'"):
-            builder.add([0], [10], [1], [True], [False], infos)
-    builder.add([0], [10], [1], [True], [False], {"final_obs": np.array([2], object)})
-    builder.add([0], [11], [1], [False], [False])
-    assert seen(builder.build().to_trajectories()) == [[0, 1, 2], [10, 11]]
-
-
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("name", "action"), GAMES)
 def test_a_segment_equals_its_environments_replayed(name, action, mode):
@@ -97,8 +85,7 @@ def test_stable_baselines_vector_environments(name, action):
     builder.start(env.reset())
     actions = np.array([action] * 3)
     for t in range(30):
-        observations, rewards, dones, infos = env.step(actions)
-        builder.add(actions, observations, rewards, dones, None, infos, agent_infos={"V": [t] * 3})
+        builder.add(actions, *env.step(actions), agent_infos={"V": [t] * 3})
     segment = builder.build()
     assert_equals_replay(segment, make, action)
     assert segment.timeouts.any() and segment.valids.all()

@@ -11,7 +11,18 @@ from gymnasium import spaces
 import garage_batches as gb
 from garage_batches.core.nest import map_leaves
 from tests.builders import MID, SCALAR_SPEC, TERMINAL, assert_frozen, runs, two_episodes
-from tests.collect.envs import DISABLED, MODES, NESTED, NEXT, Sampled, counters, lists, seen, vector
+from tests.collect.envs import (
+    DISABLED,
+    MODES,
+    NESTED,
+    NEXT,
+    Counter,
+    Sampled,
+    counters,
+    lists,
+    seen,
+    vector,
+)
 from tests.interrupts import at_every_line
 from tests.sampling.plain import chi_square, numbered
 
@@ -165,9 +176,9 @@ def test_infos_that_come_and_go_are_marked_and_odd_ones_stop_nothing():
     ):
         buffer.add(0, 0.0, 0.0, False, False, info)
         assert lists(buffer.to_trajectories().env_infos) == expected
-    buffer.add(0, 0.0, 0.0, False, False, {"a": [1, 2]})
-    with pytest.warns(gb.DataWarning, match=r"env_infos\['a'\] holds .* left out"):
-        assert set(buffer.to_trajectories().env_infos) == {"b", "_b"}
+    with pytest.warns(gb.DataWarning, match="under 'a_numbers_1d'"):
+        buffer.add(0, 0.0, 0.0, False, False, {"a": [1, 2]})
+    assert buffer.to_trajectories().env_infos["a_numbers_1d"].tolist() == [[0, 0], [0, 0], [1, 2]]
 
 
 def test_an_info_with_the_name_of_a_mark_is_left_out_aloud():
@@ -385,3 +396,20 @@ def test_adding_waits_at_most_once_and_sampling_never(torch, device, waits, num_
             draws = [sampler.draw(4) for sampler in samplers]
         assert waited == []
     assert {draw.weights.device for draw in draws} == {device}
+
+
+@pytest.mark.parametrize("kind", ["DummyVecEnv", "SubprocVecEnv"])
+def test_it_takes_what_a_stable_baselines_vector_environment_returns(kind):
+    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
+    makers = [lambda: Counter([2, -1]), lambda: Counter([-3], 100)]
+    env = getattr(vec_env, kind)(makers, *(["fork"] if kind == "SubprocVecEnv" else []))
+    buffer = gb.TrajectoryBuffer(gb.EnvSpec.from_env(env), 99, num_envs=env.num_envs)
+    buffer.start(env.reset())
+    action = np.zeros(2, int)
+    for _ in range(4):
+        buffer.add(action, *env.step(action))
+    env.close()
+    runs = buffer.to_trajectories()
+    assert seen(runs) == [[0, 1, 2], [10, 11], [20, 21], [100, 101, 102, 103], [110, 111]]
+    assert np.flatnonzero(runs.terminals).tolist() == [1]
+    assert np.flatnonzero(runs.timeouts).tolist() == [2, 6]
