@@ -18,12 +18,14 @@ import numpy as np
 from gymnasium import spaces
 
 from garage_batches.batches.runs import TrajectoryBatch
-from garage_batches.collect.ring_index import OPEN, RECORD
+from garage_batches.collect.ring import without_missing_finals
+from garage_batches.collect.ring_index import COLUMNS, ENDING, FLAGS, MISSING, OPEN, RECORD
 from garage_batches.collect.step_storage import as_text
-from garage_batches.core.arrays import Array, numpy_dtype, take, take_rows, to_device, to_host
+from garage_batches.core.arrays import Array, Rows, numpy_dtype, take, take_rows, to_device, to_host
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.run_index import MISSING_FINAL, Ending
 from garage_batches.core.schema import STEP_TYPE, trusted
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import MID
@@ -40,7 +42,8 @@ from garage_batches.store.transaction import Transaction
 if TYPE_CHECKING:
     from garage_batches.collect.trajectory_buffer import TrajectoryBuffer
 
-VERSION = 1
+VERSION = 2
+"""It adds unknown endings and the column `FLAGS` to `runs`. With no use for those, 1 is written."""
 
 _NO_SPACES = EnvSpec(spaces.Dict({}), spaces.Dict({}))
 _STEP_INFOS = ("env_infos", "agent_infos")
@@ -50,8 +53,13 @@ _SHARD_BYTES = 1 << 26
 def save_buffer(buffer: "TrajectoryBuffer[Any, Any, Any]", path: PathLike) -> None:
     """Write a buffer that is settled and locked."""
     steps, ring = buffer._steps, buffer._ring
+    records = np.unique(ring.index.slots[: ring.index.filled, RECORD])  # which are numbered anew
+    entries = ring.index.records[records]
+    version = (
+        VERSION if entries[:, FLAGS].any() or (entries[:, ENDING] > Ending.TIMED_OUT).any() else 1
+    )
     settings = {
-        "version": VERSION,
+        "version": version,
         "env_spec": spec_to_json(buffer.env_spec),
         "capacity": buffer.capacity,
         "num_envs": None if steps.autoreset.single else steps.autoreset.num_envs,
@@ -64,15 +72,16 @@ def save_buffer(buffer: "TrajectoryBuffer[Any, Any, Any]", path: PathLike) -> No
     }
     with contextlib.closing(Transaction(path, _NO_SPACES, overwrite=True)) as transaction:
         draft = transaction.start._replace(cls=TrajectoryBatch).describe({BUFFER: settings})
-        for name, table in _tables(buffer):
+        for name, table in _tables(buffer, records, version):
             draft = draft.add([write_shard(draft.folder, [Part.of(_as_run(name, table))])])
         transaction.commit(draft)
 
 
-def _tables(buffer: "TrajectoryBuffer[Any, Any, Any]") -> Iterator[tuple[str, Nest]]:
+def _tables(
+    buffer: "TrajectoryBuffer[Any, Any, Any]", records: Rows, version: int
+) -> Iterator[tuple[str, Nest]]:
     steps, ring, index = buffer._steps, buffer._ring, buffer._ring.index
     infos = {name: x.arrays() for name, x in ring.infos.items()}
-    records = np.unique(index.slots[: index.filled, RECORD])  # which are numbered anew
     lanes = index.lanes.copy()
     lanes[OPEN] = np.where(lanes[OPEN] < 0, -1, records.searchsorted(lanes[OPEN]))
     yield "lanes", {"index": lanes.T}
@@ -80,7 +89,9 @@ def _tables(buffer: "TrajectoryBuffer[Any, Any, Any]") -> Iterator[tuple[str, Ne
     latest = [as_text(to_host(x)) for x in steps.storage.latest()]
     yield "envs", {"flags": np.stack(flags, 1), "arrays": _by_position(latest)}
     if len(records):
-        columns = {"index": index.records, "infos": infos["episode_infos"]}
+        columns = {"index": index.records[:, : _width(version)], "infos": infos["episode_infos"]}
+        if ring.marks_finals:
+            columns["infos"][MISSING_FINAL] = index.records[:, MISSING].astype(bool)
         yield "runs", take_rows(columns, records)
     columns = {"index": index.slots, "arrays": _by_position(ring.arrays)}
     columns |= {name: infos[name] for name in _STEP_INFOS}
@@ -91,6 +102,10 @@ def _tables(buffer: "TrajectoryBuffer[Any, Any, Any]") -> Iterator[tuple[str, Ne
         table["index"] = table["index"].copy()
         table["index"][:, RECORD] = records.searchsorted(table["index"][:, RECORD])
         yield "slots", table
+
+
+def _width(version: int) -> int:
+    return FLAGS if version == 1 else len(COLUMNS)
 
 
 def _by_position(arrays: list[Array]) -> dict[str, Array]:
@@ -193,9 +208,12 @@ def _restore(buffer: Any, settings: dict[str, Any], tables: Iterator[tuple[str, 
                 latest[...] = to_device(x, buffer._device)
         elif name == "runs":
             count = len(table["index"])
-            index.records = _like(np.zeros((count, 6), np.int64), table["index"], name).copy()
+            index.records = np.zeros((count, len(COLUMNS)), np.int64)
+            stored = index.records[:, : _width(settings["version"])]
+            stored[...] = _like(stored, table["index"], name)
+            infos, ring.marks_finals = without_missing_finals(table["infos"])
             ring.infos["episode_infos"].reserve(count)
-            ring.infos["episode_infos"].replace(np.arange(count), table["infos"], True)
+            ring.infos["episode_infos"].replace(np.arange(count), infos, True)
         else:
             start = _restore_slots(buffer, table, start)
     if start != index.filled or not found >= {"lanes", "envs"}:

@@ -17,6 +17,7 @@ from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.transfer import to_arrays
 from garage_batches.core.types import ActT, ArrayT, ObsT, Seed
+from garage_batches.core.unknown import FINALS
 from garage_batches.sampling.sampler import Seeded
 
 Fields = dict[str, Nest]
@@ -30,6 +31,7 @@ class _Ring(NamedTuple):
         layout: Theirs.
         size: The number of rows in use.
         next: The row that the next step goes to.
+        unknown: For each thing that is unknown, how many more steps it takes to overwrite it all.
         unwritten: The latest steps, if they may not yet be wholly in the rows before `next`.
     """
 
@@ -37,6 +39,7 @@ class _Ring(NamedTuple):
     layout: Fields
     size: int
     next: int
+    unknown: dict[str, int]
     unwritten: Fields | None = None
 
 
@@ -56,7 +59,7 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
         require_spec(env_spec)
         self._env_spec, self._capacity = env_spec, positive("capacity", capacity)
         self._rng = np.random.default_rng(seed)
-        self._ring = _Ring({}, {}, 0, 0)
+        self._ring = _Ring({}, {}, 0, 0, {})
         self._lock = threading.RLock()
         self._adder = threading.get_ident()
 
@@ -69,6 +72,11 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
     def capacity(self) -> int:
         """The most steps that it holds."""
         return self._capacity
+
+    @property
+    def unknown(self) -> frozenset[str]:
+        """What is unknown about any batch of which it holds a step, and so about its samples."""
+        return frozenset(self._ring.unknown)
 
     def __len__(self) -> int:
         return self._ring.size
@@ -86,16 +94,19 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
             message = f"The buffer and the batch have different specs: {difference}."
             raise BatchError(message, "env_spec")
         steps = batch.to_time_steps()
-        if len(steps) > self._capacity:
-            steps = steps[-self._capacity :]
-        if not len(steps):
+        if (count := len(steps)) > self._capacity:
+            steps, count = steps[-self._capacity :], self._capacity
+        if not count:
             return
         with self._lock:
             self._adder = threading.get_ident()
             ring, new = self._room_for(steps, fill_missing)
-            size, end = min(ring.size + len(steps), self._capacity), ring.next + len(steps)
+            size, end = min(ring.size + count, self._capacity), (ring.next + count) % self._capacity
+            if (unknown := ring.unknown) or steps._unknown:
+                unknown = {name: left - count for name, left in unknown.items() if left > count}
+                unknown |= dict.fromkeys(steps._unknown, self._capacity)
             try:
-                self._ring = _Ring(ring.fields, ring.layout, size, end % self._capacity, new)
+                self._ring = _Ring(ring.fields, ring.layout, size, end, unknown, new)
                 self._written()
             except BaseException:
                 self._written()  # now, before the caller can change the batch's tensors
@@ -108,8 +119,11 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
             if not ring.size:
                 raise ValueError("The replay buffer is empty, so there are no steps to sample.")
             rows = uniform(self._rng, ring.size, positive("batch_size", batch_size))
-            fields = take_fields(ring.fields, rows, device_of(ring.fields["rewards"]))
-        return trusted(TimeStepBatch, self._env_spec, fields)
+            fields = ring.fields
+            if FINALS in ring.unknown:
+                fields = fields | {"next_observations": None}
+            fields = take_fields(fields, rows, device_of(fields["rewards"]))
+        return trusted(TimeStepBatch, self._env_spec, fields, frozenset(ring.unknown))
 
     def _written(self) -> _Ring:
         """The ring, with its latest steps copied in. Copying them twice does no harm."""
@@ -124,13 +138,15 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
     def _room_for(self, steps: Any, fill_missing: bool) -> tuple[_Ring, Fields]:
         """The ring and the steps' fields, in one layout. The buffer is not changed."""
         ring = self._written()
-        device = device_of(ring.fields["rewards"] if ring.size else steps.rewards)
-        if device_of(steps.rewards) != device:
-            steps = to_arrays(steps) if device is None else steps.to(device)
         new = contents(steps)
+        device = device_of((ring.fields if ring.size else new)["rewards"])
+        if device_of(new["rewards"]) != device:
+            new = contents(to_arrays(steps) if device is None else steps.to(device))
+        if new["next_observations"] is None:  # placeholders, which no sample shows
+            new["next_observations"] = new["observations"]
         if not ring.size:
             layout = layout_of(new)
-            return _Ring(self._allocate(layout, device), layout, 0, 0), new
+            return _Ring(self._allocate(layout, device), layout, 0, 0, {}), new
         if has_layout(new, ring.layout):
             return ring, new
         try:
@@ -173,7 +189,8 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
             if self._adder != threading.get_ident():  # which may go on adding while this is saved
                 fields = dict(take_rows(fields, np.arange(self._capacity)))
             settings = {"_env_spec": self._env_spec, "_capacity": self._capacity, "_rng": self._rng}
-            return settings | {"_ring": fields, "_size": ring.size, "_next": ring.next}
+            state = {"_ring": fields, "_size": ring.size, "_next": ring.next}
+            return settings | state | {"_unknown": ring.unknown}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         ReplayBuffer.__init__(self, state["_env_spec"], state["_capacity"], seed=state["_rng"])
@@ -182,7 +199,8 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
             if field.name not in fields:
                 device = device_of(fields["rewards"])
                 fields[field.name] = field.default_for((self._capacity,), device)
-        self._ring = _Ring(fields, layout_of(fields), state["_size"], state["_next"])
+        unknown = state.get("_unknown", {})
+        self._ring = _Ring(fields, layout_of(fields), state["_size"], state["_next"], unknown)
 
 
 def _copy_in(ring: Fields, start: int, steps: Fields) -> None:

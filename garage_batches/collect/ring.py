@@ -8,7 +8,7 @@ import numpy as np
 from garage_batches.collect.autoreset import Mask
 from garage_batches.collect.info_buffer import InfoBuffer, marks_in, shapes_in
 from garage_batches.collect.info_keys import InfoKeys, shape_key
-from garage_batches.collect.ring_index import FINAL, OPEN, Calls, Placement, RingIndex
+from garage_batches.collect.ring_index import FINAL, MISSING, OPEN, Calls, Placement, RingIndex
 from garage_batches.collect.step_storage import Fields, Steps, as_text
 from garage_batches.core.arrays import (
     Array,
@@ -24,11 +24,15 @@ from garage_batches.core.arrays import (
 )
 from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
+from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.core.spaces import Leaf
-from garage_batches.core.table import Table
+from garage_batches.core.table import Table, missing_finals
 
 if TYPE_CHECKING:
     from garage_batches.store.codecs import Codec
+
+
+_BOOLS = np.array([False, True])
 
 
 class RingColumn:
@@ -126,6 +130,14 @@ def _without_marks(infos: Nest, path: KeyPath, found: dict[KeyPath, bool]) -> Ne
     return {key: _without_marks(infos[key], (*path, key), found) for key in keys}
 
 
+def without_missing_finals(episode_infos: Nest) -> tuple[Nest, bool]:
+    """Episode infos less the mark that the ring keeps in its index, and whether they had that."""
+    if MISSING_FINAL not in episode_infos or missing_finals(episode_infos) is None:
+        return episode_infos, False
+    apart = (MISSING_FINAL, f"_{MISSING_FINAL}")
+    return {key: x for key, x in episode_infos.items() if key not in apart}, True
+
+
 class Change(NamedTuple):
     """Steps on their way in: where they go, their rows for each of the arrays, and their infos."""
 
@@ -133,6 +145,7 @@ class Change(NamedTuple):
     blocks: list[Array]
     infos: dict[str, Nest]
     is_first: bool
+    marks_finals: bool
 
 
 class Ring:
@@ -147,6 +160,8 @@ class Ring:
         leaves: The specs of all those but the last.
         codecs: One or None for each leaf of the observations.
         infos: By field. Episode infos have a row for each of the index's records.
+        marks_finals: Whether the runs have the episode info `MISSING_FINAL`, which once it has come
+            stays. Its values are in the index.
         table: The columns, with no runs. It is replaced whenever their layout changes.
     """
 
@@ -167,6 +182,7 @@ class Ring:
         }
         self.unfinished: Change | None = None
         self._shown: Nest = None
+        self.marks_finals = False
         self.show()
 
     def prepare(self, calls: Calls, steps: Steps, episode_infos: Nest = EMPTY) -> Change:
@@ -183,8 +199,9 @@ class Ring:
         others = *steps.actions, steps.rewards, calls.step_types.ravel()
         blocks += [take(x, sources) for x in others]
         infos = {name: take_rows(x, sources) if x else EMPTY for name, x in steps.infos.items()}
-        infos["episode_infos"] = episode_infos
-        return Change(placement, blocks, infos, not self.index.total)
+        infos["episode_infos"], marked = without_missing_finals(episode_infos)
+        marked = marked or calls.missing is not None
+        return Change(placement, blocks, infos, not self.index.total, marked)
 
     def _encoded(self, leaf: int, frames: Array) -> Array:
         codec = self.codecs[leaf]
@@ -194,7 +211,7 @@ class Ring:
         """Write the unfinished change, if there is one."""
         if self.unfinished is None:
             return
-        placement, blocks, infos, is_first = self.unfinished
+        placement, blocks, infos, is_first, marks_finals = self.unfinished
         index, count = self.index, len(placement.sources)
         index.apply(placement)
         self.infos["episode_infos"].reserve(len(index.records))
@@ -205,6 +222,8 @@ class Ring:
                 if len(rows := placement.records if name == "episode_infos" else slots):
                     ring.replace(rows, infos[name], is_first)
                 self._may_differ = True
+        if marks_finals:
+            self.marks_finals = self._may_differ = True
         if self._may_differ:
             self.show()
         self.unfinished = None
@@ -222,7 +241,8 @@ class Ring:
     def show(self) -> None:
         """Make `table` anew, if the arrays are no longer those that it has."""
         infos = {name: ring.arrays() for name, ring in self.infos.items()}
-        if not same_leaves(shown := (tuple(self.arrays), infos), self._shown):
+        shown = (*self.arrays, _BOOLS if self.marks_finals else None), infos
+        if not same_leaves(shown, self._shown):
             self.table, self._shown = self._table(infos), shown
         self._may_differ = False
 
@@ -253,9 +273,13 @@ class Ring:
             "step_types": step_types,
             **{name: map_leaves(of_steps, infos[name]) for name in ("env_infos", "agent_infos")},
         }
+        episode_infos = map_leaves(of_runs, infos["episode_infos"])
+        if self.marks_finals:
+            missing = RingColumn(_BOOLS, lambda x: index.records[x, MISSING], device)
+            episode_infos = {**episode_infos, MISSING_FINAL: missing}
         runs = {
             "last_observations": observations(lambda x: index.slots_of(index.records[x, FINAL])),
-            "episode_infos_by_episode": map_leaves(of_runs, infos["episode_infos"]),
+            "episode_infos_by_episode": episode_infos,
         }
         return Table(env_spec, index.runs(np.arange(0)), steps, runs).on(device)
 

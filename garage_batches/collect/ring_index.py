@@ -8,8 +8,10 @@ A *lane* is one environment's observations. They have consecutive *rows* that on
 is a range of rows as in any table, and the step at a row is in the slot of the row after it.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,13 +19,14 @@ from garage_batches.collect.autoreset import Mask
 from garage_batches.core.arrays import Rows, grown, nonzero, offsets_of, ranges
 from garage_batches.core.run_index import Ending, RunIndex, endings_of
 from garage_batches.core.step_type import TERMINAL
+from garage_batches.core.unknown import KNOWN, NAMES, Unknown
 
 LANE_BITS = 40
 """A row is its lane shifted by so many bits, plus a count from 1."""
 
 # A run's record: the rows of its first and final observations, how many runs its lane had before
-# it, its `Ending`, and two flags of a `RunIndex`.
-FIRST, FINAL, NUMBER, ENDING, FROM_RESET, MISSING = range(6)
+# it, its `Ending`, and the `from_reset`, `missing_finals` and `flags` of a `RunIndex`.
+FIRST, FINAL, NUMBER, ENDING, FROM_RESET, MISSING, FLAGS = COLUMNS = range(7)
 # For each lane: its oldest row, its next row, its number of runs, and its open run's record or -1.
 OLDEST, NEXT, RUNS, OPEN = range(4)
 # For each slot: its row, and its run's record.
@@ -42,6 +45,7 @@ class Calls(NamedTuple):
         step_types: Their types.
         from_reset: True where a step is taken from a reset.
         joins: [N], whether each lane may go on with its open run.
+        missing: True where an episode ends with no final observation. None if that is nowhere.
         whole: For runs that are not to be continued, their index.
     """
 
@@ -50,6 +54,7 @@ class Calls(NamedTuple):
     step_types: NDArray[np.int8]
     from_reset: Mask
     joins: Mask | bool
+    missing: Mask | None = None
     whole: RunIndex | None = None
 
 
@@ -63,6 +68,7 @@ class Placement(NamedTuple):
         records: The record of each new run.
         writes: The changes to the index's arrays.
         state: Its new `total`, `lanes` and spare records.
+        doubtful: The records of the runs that end here and may have something unknown, if any do.
     """
 
     sources: Rows
@@ -71,6 +77,7 @@ class Placement(NamedTuple):
     records: Rows
     writes: Writes
     state: tuple[int, Rows, Rows]
+    doubtful: Rows | None
 
 
 class _RowMap:
@@ -98,7 +105,8 @@ class RingIndex:
         total: How many slots have been filled, and so the next id.
         lanes: [4, lanes], by `OLDEST` and so on.
         slots: [capacity, 2], by `ROW` and `RECORD`.
-        records: [at least the runs held, 6], by `FIRST` and so on. They are reused.
+        records: [at least the runs held, 7], by `FIRST` and so on. They are reused.
+        unknown: What is unknown about the runs of which a step is held.
     """
 
     def __init__(self, capacity: int, num_lanes: int) -> None:
@@ -107,7 +115,10 @@ class RingIndex:
         self.lanes[OLDEST] = self.lanes[NEXT] = (np.arange(num_lanes) << LANE_BITS) + 1
         self.lanes[OPEN] = -1
         self.slots = np.zeros((capacity, 2), np.int64)
-        self.records = np.zeros((0, 6), np.int64)
+        self.records = np.zeros((0, len(COLUMNS)), np.int64)
+        self.unknown: Unknown = KNOWN
+        # For each of `NAMES` and each lane, the final row of its latest run with that unknown.
+        self._unknown_until = np.zeros((len(NAMES), num_lanes), np.int64)
         self._spare = np.zeros(0, np.int64)
         self._shifts = 0, self._spare  # at that total, each lane's positions less its numbers
         self._map_rows(np.full(num_lanes, capacity // num_lanes))
@@ -146,12 +157,15 @@ class RingIndex:
                 and np.array_equal(rows[order], ranges(held, finals + 1))
                 and np.array_equal(numbers, counts[lanes] - later)
                 and np.array_equal(firsts >> LANE_BITS, lanes)
-                and ((endings >= Ending.CUT) & (endings <= Ending.TIMED_OUT)).all()
+                and ((endings >= Ending.CUT) & (endings <= Ending.UNKNOWN)).all()
+                and np.isin(self.records[:, MISSING], (0, 1)).all()
+                and (self.records[:, FLAGS] >> 31 == 0).all()
                 and (self.records[opened[opened >= 0], FINAL] == following[opened >= 0] - 1).all()
             )
         if not sound:
             raise ValueError("its runs do not fit its slots")
         self._map_rows(np.maximum(sizes, self.capacity // len(sizes)))
+        self._follow_unknown(np.arange(len(self.records)))
 
     def slots_of(self, rows: Rows, shift: int = 0) -> Rows:
         """The slot of each of these rows plus `shift`, all of which are held."""
@@ -177,9 +191,10 @@ class RingIndex:
         entries = self.records.take(records, 0)
         firsts = entries[:, FIRST]
         held = np.maximum(firsts, self._oldest(firsts))
-        flags = entries[:, FROM_RESET] > held - firsts, entries[:, MISSING].astype(bool)
+        marks = entries[:, FROM_RESET] > held - firsts, entries[:, MISSING].astype(bool)
         endings = entries[:, ENDING].astype(np.int8)
-        return RunIndex(held, entries[:, FINAL] - held, records, endings, *flags)
+        flags = entries[:, FLAGS].astype(np.int32) if self.unknown else None
+        return RunIndex(held, entries[:, FINAL] - held, records, endings, *marks, flags)
 
     def _oldest(self, rows: Rows) -> Any:
         """The oldest row that is held of each of these rows' lanes."""
@@ -254,11 +269,18 @@ class RingIndex:
         runs = _accumulated(np.maximum, runs)
         owners = records.take(runs.take(sources))
         writes.append((self.records[:, FINAL], owners, rows))  # the last of each run's stays
+        doubtful = None
         if len(ends):
-            endings = endings_of(calls.step_types.ravel()[ends])
-            writes.append((self.records[:, ENDING], records[runs.take(ends)], endings))
+            endings, ended = endings_of(calls.step_types.ravel()[ends]), records[runs.take(ends)]
+            writes.append((self.records[:, ENDING], ended, endings))
+            if calls.missing is not None:
+                doubtful = ended[calls.missing.take(ends)]
+                writes.append((self.records[:, MISSING], doubtful, True))
             records[runs.take(ends)] = -1
             ends = sources.searchsorted(ends, "right") - 1
+        if calls.whole and calls.whole.unknown:  # whose step types may be placeholders
+            doubtful = new
+            writes.append((self.records[:, ENDING], new, calls.whole.endings))
         own[OPEN] = -1 if calls.whole else records.take(runs[-1])
 
         total, excess = self.total + len(rows), max(len(rows) - self.capacity, 0)
@@ -274,7 +296,7 @@ class RingIndex:
             if self._map:
                 places = self._map.places(rows[part])
                 writes.append((self._map.slots, places, np.arange(slots.start, slots.stop)))
-        return Placement(sources, beginnings, ends, new, writes, (total, lanes, spare))
+        return Placement(sources, beginnings, ends, new, writes, (total, lanes, spare), doubtful)
 
     def _overwrite(self, lanes: Rows, total: int, never_held: Rows) -> None:
         """Move on the `lanes` past the rows that are lost when `total` slots have been filled."""
@@ -314,12 +336,25 @@ class RingIndex:
         for array, where, values in placement.writes:
             array[where] = values
         self.total, self.lanes, self._spare = placement.state
+        if self.unknown or placement.doubtful is not None:
+            self._follow_unknown(placement.doubtful)
+
+    def _follow_unknown(self, records: Rows | None) -> None:
+        """Work out `unknown` anew, given these further runs, which are over."""
+        until = self._unknown_until
+        if records is not None:
+            flags = self.records[records, FLAGS].astype(np.int32)
+            bits = attrs.evolve(self.runs(records), flags=flags).unknown_bits
+            for bit, latest in enumerate(until):
+                finals = self.records[records[bits >> bit & 1 == 1], FINAL]
+                np.maximum.at(latest, finals >> LANE_BITS, finals)
+        self.unknown = frozenset(itertools.compress(NAMES, (until > self.lanes[OLDEST]).any(1)))
 
 
 def _new_records(calls: Calls, own: Rows, firsts: Rows, rows: Rows) -> Rows:
     """Those of the runs that begin at these calls and rows. The lanes `own` count them."""
     records, lanes, order = (
-        np.zeros((len(rows), 6), np.int64),
+        np.zeros((len(rows), len(COLUMNS)), np.int64),
         firsts % own.shape[1],
         rows.argsort(),
     )
@@ -328,7 +363,9 @@ def _new_records(calls: Calls, own: Rows, firsts: Rows, rows: Rows) -> Rows:
         own[RUNS, in_order] + np.arange(len(rows)) - in_order.searchsorted(in_order)
     )
     records[:, FIRST], records[:, FROM_RESET] = rows, calls.from_reset.take(firsts)
-    records[:, MISSING] = calls.whole.missing_finals if calls.whole else False
+    if calls.whole:
+        records[:, MISSING] = calls.whole.missing_finals
+        records[:, FLAGS] = 0 if calls.whole.flags is None else calls.whole.flags
     own[RUNS] += np.bincount(lanes, minlength=own.shape[1])
     return records
 

@@ -13,7 +13,9 @@ from garage_batches.collect.step_buffer import StepBuffer
 from garage_batches.collect.step_storage import opaque_rows
 from garage_batches.core.arrays import Array, Rows, nonzero, offsets_of, put, ranges, take
 from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.core.schema import contents, schema, trusted
+from garage_batches.core.table import missing_finals
 
 # A segment holds about this many bytes, within these least and greatest numbers of calls.
 _SEGMENT_BYTES = 1 << 20
@@ -184,6 +186,7 @@ class RunBuffer:
                 room_for = functools.partial(_room_for, size)
                 fields[name] = map_leaves(room_for, *(part[name] for part in stored))
         per_step = fields.keys() - {"lengths", "from_reset", "last_observations"}
+        missing = np.zeros(len(ids), bool)
         for part, start, run in zip(stored, starts, runs, strict=True):
             rows = ranges(start, start + part["lengths"])
             for name in per_step:
@@ -193,8 +196,12 @@ class RunBuffer:
             # A run's latest piece has its last observation.
             _scatter(fields["last_observations"], run, part["last_observations"])
             fields["from_reset"][run] |= part["from_reset"]
+            if (marks := missing_finals(part["episode_infos_by_episode"])) is not None:
+                missing[run] = marks
         fields |= {name: buffer.read(lambda x: x) for name, buffer in infos.items()}
         fields["episode_infos_by_episode"] = self._episode_infos(ids)
+        if missing.any():
+            fields["episode_infos_by_episode"][MISSING_FINAL] = missing
         return _Pieces(trusted(TrajectoryBatch, self._steps.fields.env_spec, fields), ids)
 
 

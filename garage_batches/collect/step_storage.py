@@ -26,6 +26,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.schema import trusted
 from garage_batches.core.step_type import types_of
 from garage_batches.core.transfer import hand_over
+from garage_batches.core.unknown import FINALS, FLAGS_FIELD, KNOWN, Flag
 
 
 class Fields(NamedTuple):
@@ -78,6 +79,7 @@ class StepStorage:
         self._fields, self.length, self.from_reset = fields, length, from_reset
         self.position: int = after.position + 1 if after else 0
         self.filled = self.num_finals = 0
+        self._any_missing = False
         self._first = fields.observations.allocate(envs)
         for first, x in zip(self._first, after.latest() if after else (), strict=False):
             first[...] = x
@@ -124,7 +126,7 @@ class StepStorage:
             self._terminated[t] = call.terminated
             self._ended[t] = call.ended
         if call.missing:
-            self._missing[t, call.missing] = True
+            self._missing[t, call.missing] = self._any_missing = True
         if call.any_fresh:
             self._skipped[t] = call.skipped
         if call.infos or call.ending_infos or agent_infos:
@@ -176,9 +178,21 @@ class StepStorage:
             "env_infos": self._env_infos.read(arrange, valids),
             "agent_infos": self._agent_infos.read(arrange, valids),
         }
+        unknown = KNOWN
+        if (missing := self.missing_finals()) is not None:
+            fields[FLAGS_FIELD] = np.where(missing[when, env][order], Flag.FINAL, 0).astype(
+                np.int32
+            )
+            unknown = frozenset([FINALS]) if (missing & ~self._terminated[:t]).any() else KNOWN
         if device is None:
-            return trusted(SegmentBatch, env_spec, fields)
-        return hand_over(SegmentBatch, env_spec, fields, device)
+            return trusted(SegmentBatch, env_spec, fields, unknown)
+        return hand_over(SegmentBatch, env_spec, fields, device, unknown)
+
+    def missing_finals(self) -> Mask | None:
+        """[T, N], true at each end that has no final observation. None if there is no such end."""
+        if self._any_missing and (missing := self._missing[: self.filled]).any():
+            return missing
+        return None
 
     def flags(self) -> tuple[Mask, Array, Mask]:
         """[T, N] each: where there is a step, its type, and whether it is taken from a reset."""

@@ -23,6 +23,7 @@ from garage_batches.core.arrays import (
     numpy_dtype,
     put,
     take,
+    take_rows,
     to_device,
     to_host,
     widest_float,
@@ -31,8 +32,8 @@ from garage_batches.core.casts import holds
 from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError, DataWarning, warn
-from garage_batches.core.nest import EMPTY, leaves, map_leaves
-from garage_batches.core.schema import trusted
+from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves
+from garage_batches.core.schema import contents, trusted
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import RunSource
 from garage_batches.core.transfer import resolve_device
@@ -145,6 +146,12 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         with self._lock:
             return self._settled().index.num_steps
 
+    @property
+    def unknown(self) -> frozenset[str]:
+        """What is unknown about the runs that it holds now, as on a batch."""
+        with self._lock:
+            return self._settled().index.unknown
+
     def start(self, observations: NestLike, *, mask: ArrayLike | None = None) -> None:
         """Take the observations that `env.reset` returned. A run in mid-episode is cut.
 
@@ -180,7 +187,7 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
 
         A segment's row continues its environment's open run if it does not begin at a reset, and
         its first observation is that run's last. Otherwise the open run is cut. Rewards are kept
-        in float32, until some come in float64.
+        in float32, until some come in float64. What is unknown about the runs stays so.
         """
         if not isinstance(batch, (RunSource, SegmentBatch)):
             why = ", whose steps have no order: see ReplayBuffer" * hasattr(batch, "discounts")
@@ -205,13 +212,13 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
     def _add_runs(self, batch: RunBatch[Any, Any, Any]) -> None:
         if not len(batch):
             return
-        index, runs = batch._table.index, batch[:]  # a view, on which to derive next observations
+        index, fields = batch._table.index, contents(batch)
         valids, from_reset = np.ones((index.num_steps, 1), bool), np.zeros(index.num_steps, bool)
         from_reset[index.firsts] = index.from_reset
-        step_types = to_host(runs.step_types).astype(np.int8)[:, None]
-        calls = Calls(slice(-1, None), valids, step_types, from_reset[:, None], False, index)
-        steps = self._stored(runs)
-        self._ring.unfinished = self._ring.prepare(calls, steps, runs.episode_infos_by_episode)
+        step_types = to_host(fields["step_types"]).astype(np.int8)[:, None]
+        calls = Calls(slice(-1, None), valids, step_types, from_reset[:, None], False, whole=index)
+        steps = self._stored(fields | {"next_observations": batch._following()})
+        self._ring.unfinished = self._ring.prepare(calls, steps, batch.episode_infos_by_episode)
 
     def _add_segment(self, segment: SegmentBatch[Any, Any, Any]) -> None:
         steps, envs = self._steps, self._steps.fields.num_envs
@@ -226,18 +233,28 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
             steps.observations.cast(map_leaves(lambda x, t=t: x[:, t], segment.observations))
             for t in (0, -1)
         )
-        change = None
+        change, missing = None, segment._missing_finals
         if valids.any():
             joins = self._ring.ends_with(first) & ~from_reset
             starts = to_host(segment.episode_starts)
-            calls = Calls(slice(envs), valids.T, step_types.T.astype(np.int8), starts.T, joins)
+            calls = Calls(
+                slice(envs),
+                valids.T,
+                step_types.T.astype(np.int8),
+                starts.T,
+                joins,
+                missing.T if missing.any() else None,
+            )
             in_time_order = np.maximum(valids.cumsum() - 1, 0).reshape(envs, -1).T.ravel()
-            change = self._ring.prepare(calls, self._stored(segment.to_time_steps()[in_time_order]))
+            rows, fields = segment._valid_steps()
+            fields["next_observations"] = segment._following(rows)
+            change = self._ring.prepare(calls, self._stored(take_rows(fields, in_time_order)))
         # `add` goes on from the segment's end, in the environments whose own steps these are.
         ended, autoreset = step_types[:, -1] >= TERMINAL, steps.autoreset
         own = self._equal(first, steps.storage.latest()) & ~(from_reset & autoreset.running())
         own |= not steps.started
-        pending = ended & self._equal(last, steps.observations.cast(segment.last_observations))
+        reached = segment._following(np.arange(1, envs + 1) * segment.shape[1] - 1)
+        pending = ended & ~missing[:, -1] & self._equal(last, steps.observations.cast(reached))
         pending &= autoreset.mode is not AutoresetMode.SAME_STEP
         fresh = np.where(own, (ended & ~pending) | ~valids[:, -1], autoreset.fresh)
         pending = autoreset.or_nobody(np.where(own, pending, autoreset.pending))
@@ -252,19 +269,19 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         equal = self._steps.observations.equal_rows(observations, others)
         return np.all([np.ones_like(self._joins), *map(to_host, equal)], 0)  # type: ignore[no-any-return]
 
-    def _stored(self, batch: Any) -> Steps:
-        """A flat batch's steps in the buffer's dtypes, and on its device."""
-        rewards, steps = batch.rewards, self._steps
+    def _stored(self, fields: Mapping[str, Nest]) -> Steps:
+        """The fields of some transitions in the buffer's dtypes, and on its device."""
+        rewards, steps = fields["rewards"], self._steps
         wide = numpy_dtype(rewards.dtype) == np.float64 or not holds(np.dtype(np.float32), rewards)
         dtype = np.dtype(widest_float(self._device) if wide else np.float32)
         if not holds(dtype, rewards):
             warn(f"rewards has values that {dtype} cannot hold, so they are rounded.", DataWarning)
         return Steps(
-            steps.observations.cast(batch.observations),
-            steps.observations.cast(batch.next_observations),
-            steps.actions.cast(batch.actions),
+            steps.observations.cast(fields["observations"]),
+            steps.observations.cast(fields["next_observations"]),
+            steps.actions.cast(fields["actions"]),
             to_device(astype(rewards, dtype), self._device),
-            {"env_infos": batch.env_infos, "agent_infos": batch.agent_infos},
+            {name: fields[name] for name in ("env_infos", "agent_infos")},
         )
 
     def _settled(self) -> Ring:
@@ -273,7 +290,8 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
             with ordinary_tensors(self._device):
                 ring.finish()
                 if (storage := steps.storage).filled:
-                    calls = Calls(slice(len(self._joins)), *storage.flags(), self._joins)
+                    lanes = slice(len(self._joins))
+                    calls = Calls(lanes, *storage.flags(), self._joins, storage.missing_finals())
                     change = ring.prepare(calls, storage.to_steps(calls.valids), EMPTY)
                     state = change, steps.next_storage(storage.length), self._joins | True
                     ring.unfinished, steps.storage, self._joins = state
@@ -288,8 +306,8 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         """
         with self._lock:
             ring = self._settled()
-            fields = ring.table.over(ring.index.all_runs()).read()
-        return trusted(TrajectoryBatch, self.env_spec, fields)
+            fields, unknown = ring.table.over(ring.index.all_runs()).read(), ring.index.unknown
+        return trusted(TrajectoryBatch, self.env_spec, fields, unknown)
 
     def save(self, path: "PathLike") -> None:
         """Store what is held, and where each environment stands, in the folder `path`.

@@ -102,7 +102,7 @@ def test_a_damaged_file_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "later release"),
+        ({"version": 3}, "later release"),
         ({"capacity": 3}, "slots has int64"),
         ({"capacity": -1}, "capacity must be"),
         ({"total": 5}, "shards are missing"),

@@ -221,7 +221,7 @@ def test_wide_unsigned_leaves_are_built(device, tensor, waits, dtype):
     segment = builder.build()
     assert len(waited) == 1
     assert segment.final_observations.tolist() == [[60000]]
-    assert segment.env_infos["depth"].tolist() == [[[1]], [[0]]]
+    assert segment.env_infos["depth"].tolist() == [[[1]], [[60000]]]
 
 
 def test_calls_under_inference_mode_spoil_no_later_ones(torch, device, tensor):
