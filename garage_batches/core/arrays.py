@@ -139,7 +139,7 @@ def take(x: Array, rows: Array) -> Array:
             return x[rows]
         rows = rows if type(rows) is np.ndarray else to_host(rows)
         # take() is the faster, but first copies the whole of an array that is not contiguous.
-        return x.take(rows, 0) if x.flags.c_contiguous and x.flags.aligned else x[rows]
+        return x.take(rows, 0) if (flags := x.flags).c_contiguous and flags.aligned else x[rows]
     if not is_tensor(x):
         return x.take(rows if type(rows) in (np.ndarray, slice) else to_host(rows))
     if type(rows) is slice:
@@ -174,7 +174,10 @@ def take_fields(fields: Mapping[str, Nest], rows: Array, device: Any) -> dict[st
     """`take_rows` for each field of a batch on `device`, with no walk of those that are arrays."""
     if device is not None:
         return dict(take_rows(dict(fields), rows))
-    return {name: take_rows(nest, rows) for name, nest in fields.items()}
+    return {
+        name: take(nest, rows) if type(nest) is np.ndarray else take_rows(nest, rows)
+        for name, nest in fields.items()
+    }
 
 
 def put(x: Array, rows: Array, values: Array) -> None:

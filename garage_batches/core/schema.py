@@ -152,7 +152,9 @@ def trusted(
     values["env_spec"] = env_spec
     for name, nest in fields.items():
         if type(nest) is np.ndarray:
-            freeze(nest)
+            nest.setflags(False)  # `freeze`, at a third of its cost
+            if nest.base is not None:
+                freeze(nest)
         elif nest is not EMPTY and isinstance(nest, (dict, tuple, np.ndarray)):
             nest = map_leaves(freeze, nest)
         values[name] = nest

@@ -148,14 +148,17 @@ class Table:
 
         What lies past a run's last step is its final observation.
         """
-        seen = take_rows(member(self.steps["observations"], path), window.rows)
+        seen, finals = self.steps["observations"], self.runs["last_observations"]
+        if path:
+            seen, finals = member(seen, path), member(finals, path)
+        seen = take_rows(seen, window.rows)
         if self._widened is not None:
             seen = map_leaves(RowType.cast, member(self._widened, path), seen)
-        past = (window.overhang > 0).ravel().nonzero()[0]
+        overhang = window.overhang
+        past = (overhang if overhang.dtype == bool else overhang > 0).ravel().nonzero()[0]
         if len(past):
             rows = self.index.run_rows.take(window.runs_at(past))
-            finals = take_rows(member(self.runs["last_observations"], path), rows)
-            overwrite(seen, window, past, finals)
+            overwrite(seen, window, past, take_rows(finals, rows))
         return seen
 
     def next_observations(self, runs: NDArray[Any], rows: Rows, path: KeyPath = ()) -> Nest:
