@@ -47,7 +47,7 @@ def _open(location: Location, options: Options) -> Source:
         raise StorageError(f"It lacks the group data. Its keys are {list(file)!s:.200}.")
     data = file.group("data")
     names, findings = _masked(file, in_order(data), options.split)
-    if empty := [name for name in names if _is_empty(data, name)]:
+    if empty := _empty(data, names):
         message = f"Demos with no steps are left out: {empty!s:.200}."
         findings.append(Finding("warning", "empty-episode", message, case="stored"))
         names = [name for name in names if name not in empty]
@@ -74,9 +74,18 @@ def _open(location: Location, options: Options) -> Source:
     return Source(parts, len(names), findings=findings, metadata=metadata)
 
 
-def _is_empty(data: Hdf5, name: str) -> bool:
-    """Two resets in a row make Isaac Lab write a demo with only its initial state."""
-    return as_metadata(data.attribute(name, "num_samples")) == 0
+def _empty(data: Hdf5, names: list[str]) -> list[str]:
+    """Two resets in a row make Isaac Lab write a demo with only its initial state.
+
+    Its `num_samples` counts `actions`, so is 0 throughout a file that has them under another name.
+    """
+    counts = {name: as_metadata(data.attribute(name, "num_samples")) for name in names}
+    counted = any(counts.values())
+    return [
+        name
+        for name, count in counts.items()
+        if not count and ((counted and count == 0) or set(data.group(name)) <= {"initial_state"})
+    ]
 
 
 def _metadata(data: Hdf5, names: list[str]) -> dict[str, Any]:

@@ -183,6 +183,14 @@ def test_an_empty_isaac_lab_demo_is_left_out(tmp_path, name):
     assert (dataset.lengths.tolist(), dataset.metadata["episode_seeds"]) == ([3, 2], [None, 6])
 
 
+def test_isaac_lab_counts_no_samples_if_the_actions_have_another_name(tmp_path):
+    renamed = {"actions": None, "processed_actions": lambda s: s[:-1]}
+    path = builders.robomimic(tmp_path, ISAAC | renamed)
+    for demo in ("data/demo_2", "data/demo_10"):
+        set_attributes(path, demo, num_samples=0)
+    assert gb.read(path, columns={"actions": "processed_actions"}).num_steps == 5
+
+
 def test_a_stale_total_is_a_warning(tmp_path):
     set_attributes(path := builders.robomimic(tmp_path), "data", total=9)
     batch, warned = read_warned(path)
