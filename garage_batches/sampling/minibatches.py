@@ -4,16 +4,19 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.runs import RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import fraction, positive, type_of
-from garage_batches.core.arrays import Array, take, to_device
+from garage_batches.core.arrays import Array, Rows, take, to_device
 from garage_batches.core.schema import rebuild
 from garage_batches.core.table import runs_of
 from garage_batches.core.types import ActT, ArrayT, ObsT, Seed
+from garage_batches.core.unknown import BOUNDARIES, require_known
+from garage_batches.sampling.groups import episode_groups
 
 if TYPE_CHECKING:
     from garage_batches.store.dataset import Dataset
@@ -94,21 +97,50 @@ def train_val_split(
 def train_val_split(
     batch: Any, val_fraction: float, *, seed: Seed, lazy: bool = False
 ) -> tuple[Any, Any]:
-    """Deal whole runs at random into a training and a validation batch, each in the old order.
+    """Deal whole episodes at random into a training and a validation batch, each in the old order.
 
-    `val_fraction` counts runs, and is rounded to the nearest. Unless it is 0 or 1, neither side is
-    empty. A segment gives its trajectories, and a `Dataset` is read into memory. With `lazy`, a
-    `Dataset` gives two views of the same runs instead, and nothing is read.
+    Runs with the same observations and actions stay on one side, and so do the pieces of one
+    episode. `val_fraction` counts runs, and is met as nearly as that allows. Unless it is 0 or 1,
+    neither side is empty. A segment gives its trajectories, and a `Dataset` is read into memory.
+    With `lazy`, it gives two views of the same runs instead. Images are read only where the other
+    observations cannot tell runs apart, and then few of them.
     """
     runs = runs_of(batch, "train_val_split()")
     if lazy and isinstance(runs, RunBatch):
         raise TypeError(f"lazy=True is for a Dataset, but a {type_of(batch)} is in memory already.")
-    share, count = fraction("val_fraction", val_fraction), len(runs)
-    held_out = round(share * count)
+    share = fraction("val_fraction", val_fraction)
     if 0 < share < 1:
-        if count < 2:
-            raise ValueError(f"A split needs at least 2 runs, but the batch has {count}.")
-        held_out = min(max(held_out, 1), count - 1)
-    order = np.random.default_rng(seed).permutation(count)
+        groups = _groups(runs, has_gaps=not isinstance(batch, SegmentBatch))
+        held_out = _held_out(np.bincount(groups), round(share * len(runs)), seed)[groups]
+    else:
+        held_out = np.full(len(runs), share == 1)
     pick = runs.select if lazy else runs.__getitem__
-    return pick(np.sort(order[held_out:])), pick(np.sort(order[:held_out]))
+    return pick(np.flatnonzero(~held_out)), pick(np.flatnonzero(held_out))
+
+
+def _groups(runs: Any, has_gaps: bool) -> Rows:
+    """The number of each run's episode. There are at least two."""
+    require_known(runs.unknown, "A split by episode", BOUNDARIES)
+    if len(runs) < 2:
+        raise ValueError(f"A split needs at least 2 runs, but the batch has {len(runs)}.")
+    for by_rewards in (False, True):  # a bandit's episodes may differ in nothing else
+        if (groups := episode_groups(runs._table, has_gaps=has_gaps, by_rewards=by_rewards)).any():
+            return groups
+    raise ValueError(
+        f"A split needs at least 2 different episodes, but all {len(runs)} runs are copies or "
+        "pieces of one, so whatever was held out would be trained on. Record more varied episodes, "
+        "or choose the runs by indexing."
+    )
+
+
+def _held_out(sizes: Rows, wanted: int, seed: Seed) -> NDArray[np.bool_]:
+    """Some groups but not all, at random, with about `wanted` runs between them."""
+    order = np.random.default_rng(seed).permutation(len(sizes))
+    chosen: list[int] = []
+    for group, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        if size < 2 * wanted and len(chosen) < len(sizes) - 1:  # it brings the count nearer
+            chosen.append(group)
+            wanted -= size
+    held_out = np.zeros(len(sizes), bool)
+    held_out[chosen or order[sizes[order].argmin()]] = True
+    return held_out
