@@ -1,7 +1,7 @@
 """Drawing each batch from several samplers, in fixed shares."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from garage_batches.batches.windows import WindowBatch, join_windows
 from garage_batches.core.arguments import fraction, positive
 from garage_batches.core.arrays import Rows, offsets_of, take_rows, to_host
 from garage_batches.core.casts import real_array
+from garage_batches.core.conventions import Conventions, require_agreement
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, place
 from garage_batches.core.layout import layout_of
@@ -40,7 +41,8 @@ class Mixture(Sampler[B]):
     after another's, and `draw` gives each item's run and step in its own source.
 
     Args:
-        samplers: All of transitions or all of windows, with equal nests and shapes.
+        samplers: All of transitions or all of windows, with equal nests and shapes. Sources whose
+            metadata has the same feature names in another order are refused.
         weights: A finite, non-negative number for each. Its share is in proportion.
         seed: An integer, or a `np.random.Generator`. The samplers' own streams are not used.
     """
@@ -86,6 +88,25 @@ class Mixture(Sampler[B]):
     def draw(self, batch_size: int, *, beta: float = BETA) -> Draw[B]:
         """As `sample`, with where each item came from. `beta` is for a `Prioritized` member."""
         return self._weighted_draw(positive("batch_size", batch_size), fraction("beta", beta))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The random stream and any member's priorities. JSON and `torch.save` take it."""
+        members = [x.state_dict() if x._num_prioritized else None for x in self._samplers]
+        return super().state_dict() | {"members": members}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state_dict()`, with the same samplers in the same order."""
+        if "members" in state:  # one from 0.2.0 has none, and its member's was saved beside it
+            saved = {i: x for i, x in enumerate(state["members"]) if x is not None}
+            own = [i for i, x in enumerate(self._samplers) if x._num_prioritized]
+            if own != list(saved):
+                raise ValueError(
+                    f"The state has priorities for samplers {list(saved)}, but here samplers {own} "
+                    "have them. Give the samplers as they were when it was saved."
+                )
+            for position, member in saved.items():
+                self._samplers[position].load_state_dict(member)
+        super().load_state_dict(state)
 
     def __len__(self) -> int:
         return sum(map(len, self._samplers))
@@ -163,7 +184,16 @@ def _checked(samplers: Any) -> list[Sampler[Any]]:
                     f"A mixture needs equal nests and shapes, but {where} is {a} in sampler 0 and "
                     f"{b} in sampler {position}."
                 )
+    require_agreement(list(map(_conventions, samplers)), "sampler", only_order=True)
     return list(samplers)
+
+
+def _conventions(sampler: Any) -> Conventions:
+    """What its sources' metadata says that their numbers mean."""
+    if isinstance(sampler, Mixture):
+        return {path: x for member in sampler._samplers for path, x in _conventions(member).items()}
+    inner = sampler._sampler if sampler._num_prioritized else sampler
+    return getattr(inner._source, "_conventions", {})
 
 
 def _hull(a: EnvSpec, b: EnvSpec) -> EnvSpec:

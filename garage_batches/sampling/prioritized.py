@@ -1,23 +1,32 @@
 """Prioritised replay, over any transition or window sampler."""
 
 import base64
+import functools
 import threading
+import zlib
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
 from garage_batches.core.arguments import fraction, positive
-from garage_batches.core.arrays import Rows, to_host
+from garage_batches.core.arrays import Rows, ranges, to_host
 from garage_batches.core.casts import real_array
+from garage_batches.core.nest import Nest
+from garage_batches.core.schema import contents
+from garage_batches.core.table import RunSource
 from garage_batches.core.types import ArrayLike, Index, Seed
 from garage_batches.sampling import live
+from garage_batches.sampling.hashes import Hashes, columns_of, hash_rows
 from garage_batches.sampling.sampler import BETA, B, Draw, Fields, Places, Sampler, StepSampler
 from garage_batches.sampling.sum_tree import Floats, SumTree
 
 MAX_ALPHA = 4
 MAX_PRIORITY = 1e60
 """With `MAX_ALPHA`, it keeps every sum finite."""
+
+_PROBES = 512
+"""How many of a buffer's steps a state has the hashes of."""
 
 
 class Prioritized(Sampler[B]):
@@ -159,10 +168,51 @@ class Prioritized(Sampler[B]):
                 "seen": self._seen,
                 "waiting": self._waiting.tolist(),
                 "masses": base64.b64encode(masses.data).decode(),
+                **({"probes": self._probes()} if self._index else {"checksum": self._checksum}),
             }
 
+    @functools.cached_property
+    def _checksum(self) -> int:
+        """That of a fixed source's items, in order."""
+        source = self._sampler._source
+        if isinstance(source, RunSource):
+            anchors = self._sampler._anchors
+            hashes = _hash_steps(source._table.steps, ranges(anchors.firsts, anchors.lasts + 1))
+        else:
+            hashes = _hash_steps(contents(source), np.arange(len(source)))
+        return zlib.crc32(hashes.astype("<u8").data)
+
+    def _probes(self, ids: Rows | None = None) -> list[list[int]]:
+        """The id and hash of each of these steps that a buffer still holds. By default, of some.
+
+        A checksum of them all would not do, since a buffer that was saved later has lost some.
+        """
+        index = self._index
+        assert index is not None
+        if ids is None:
+            count = min(index.filled, _PROBES)
+            ids = np.linspace(index.total - index.filled, index.total - 1, count).astype(np.int64)
+        ids = ids[index.holds(ids)]
+        runs, rows = index.runs_at(ids % index.capacity)
+        hashes = _hash_steps(self._sampler._ring.table.steps, np.maximum(rows, runs.firsts))
+        hashes[rows < runs.firsts] = 0  # a run's first observation, to which no step led
+        probes: list[list[int]] = np.c_[ids, (hashes >> np.uint64(32)).astype(np.int64)].tolist()
+        return probes
+
+    def _has_steps_of(self, state: Mapping[str, Any]) -> bool:
+        """Whether the state's priorities are of these steps. One from 0.2.0 does not say."""
+        if not self._index:
+            return "probes" not in state and state.get("checksum") in (None, self._checksum)
+        saved = dict(state.get("probes", ()))
+        held = self._probes(np.array(list(saved), np.int64))
+        return "checksum" not in state and all(saved[name] == value for name, value in held)
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state_dict()`, over the same data or a buffer saved then or later."""
+        """Go on from `state_dict()`, over the same data or a buffer saved then or later.
+
+        Raises:
+            ValueError: The steps are others, or in another order. Images are not compared.
+        """
         if "masses" not in state:
             raise ValueError("The state has no priorities, so it is not that of a Prioritized.")
         with self._lock:
@@ -175,6 +225,12 @@ class Prioritized(Sampler[B]):
                 raise ValueError(
                     "The state has priorities of steps that this buffer has never had. Load the "
                     "buffer that was saved with it, and make the samplers over that."
+                )
+            if not self._has_steps_of(state):
+                raise ValueError(
+                    "The state's priorities are those of other steps, or of these in another "
+                    "order. Make the sampler over the same runs in the same order, or over the "
+                    "buffer that was saved with the state."
                 )
             masses = np.frombuffer(base64.b64decode(state["masses"]), "<f8")
             if len(masses) != min(seen, size) or not (np.isfinite(masses) & (masses >= 0)).all():
@@ -190,6 +246,12 @@ class Prioritized(Sampler[B]):
             "A Prioritized cannot be pickled or copied: a copy, as in a loader's worker, would "
             "miss every update. Use num_workers=0, and state_dict() for a checkpoint."
         )
+
+
+def _hash_steps(fields: Mapping[str, Nest], rows: Rows) -> Hashes:
+    """Without images, which are slow to decode, and may decode otherwise on another machine."""
+    nests = tuple(fields[name] for name in ("observations", "actions", "rewards"))
+    return hash_rows(columns_of(nests, images=False), rows)
 
 
 def _checked(ids: ArrayLike, priorities: ArrayLike) -> tuple[Rows, Floats]:

@@ -135,3 +135,17 @@ def test_samplers_that_differ_are_refused_by_name():
         gb.Mixture([steps, batch], [1, 1])
     with pytest.raises(TypeError, match="list of samplers"):
         gb.Mixture([], [])
+
+
+def test_the_same_feature_names_in_another_order_are_refused(tmp_path):
+    def named(*names, fps=10):
+        metadata = {"fps": fps, "features": {"action": {"dtype": "float32", "names": names}}}
+        gb.save(source(0), tmp_path / "-".join(names), metadata=metadata)
+        return gb.TransitionSampler(gb.Dataset(tmp_path / "-".join(names)))
+
+    first, swapped = named("elbow", "grip"), named("grip", "elbow")
+    plain, other_robot = gb.TransitionSampler(source(1)), named("wheel", "mast", fps=50)
+    assert len(gb.Mixture([first, plain, other_robot, first], [1] * 4).sample(4)) == 4
+    for member in (swapped, gb.Prioritized(swapped), gb.Mixture([plain, swapped], [1, 1])):
+        with pytest.raises(ValueError, match=r"in sampler 0, but .* in sampler 2.*another order"):
+            gb.Mixture([first, plain, member], [1, 1, 1])

@@ -160,6 +160,69 @@ def test_a_state_of_something_else_is_refused():
             other.load_state_dict(given)
 
 
+def buffer_of(batch):
+    (buffer := gb.TrajectoryBuffer(SCALAR_SPEC, 100)).extend(batch)
+    return buffer
+
+
+@pytest.mark.parametrize("make", [lambda x: x, lambda x: x.to_time_steps(), buffer_of])
+@pytest.mark.parametrize("order", [[1, 0, 2], [0, 1, 3]])
+def test_priorities_do_not_load_over_other_runs_or_another_order(make, order):
+    batch = numbered([3] * 4)
+    saved, same, other = (
+        gb.Prioritized(gb.TransitionSampler(make(batch[runs])), seed=0)
+        for runs in ([0, 1, 2], [0, 1, 2], order)
+    )
+    saved.update(ids := saved.draw(99).ids, ids % 3)
+    state, before = json.loads(json.dumps(saved.state_dict())), other.state_dict()
+    with pytest.raises(ValueError, match="of other steps, or of these in another order"):
+        other.load_state_dict(state)
+    assert other.state_dict() == before
+    same.load_state_dict(state)
+    assert same.sample(20) == saved.sample(20)
+
+
+def test_priorities_load_over_a_stored_or_moved_copy(tmp_path, device):
+    gb.save(batch := numbered([3, 2]), tmp_path)
+    saved = gb.Prioritized(gb.TransitionSampler(batch[[1, 0]]))
+    saved.update(np.arange(5), [0, 0, 0, 1, 0])
+    for source in (gb.Dataset(tmp_path).select([1, 0]), batch[[1, 0]].to(device)):
+        (other := gb.Prioritized(gb.TransitionSampler(source))).load_state_dict(saved.state_dict())
+        assert other.sample(2).observations.tolist() == [2, 2]
+
+
+def test_the_checksum_in_saved_states_never_changes():
+    """It is pinned as released: with another, users' saved priorities would be refused."""
+    state = gb.Prioritized(gb.TransitionSampler(two_episodes())).state_dict()
+    assert state["checksum"] == 2784482021
+
+
+@pytest.mark.parametrize("more", range(0, 40, 3))
+def test_priorities_load_over_a_buffer_that_has_gone_on(more):
+    batch, buffer = numbered([2, 1, 3] * 20), gb.TrajectoryBuffer(SCALAR_SPEC, 100)
+    buffer.extend(batch[:20])
+    saved = gb.Prioritized(gb.TransitionSampler(buffer), seed=0)
+    saved.update(ids := saved.draw(99).ids, ids % 3)
+    state = saved.state_dict()
+    buffer.extend(batch[20 : 20 + more])
+    (later := gb.Prioritized(gb.TransitionSampler(buffer))).load_state_dict(state)
+    assert later.sample(50) == saved.sample(50)
+
+
+def test_a_mixtures_state_has_its_members_priorities():
+    def make(first=False):
+        member = gb.Prioritized(gb.TransitionSampler(numbered([4])))
+        pair = [gb.TransitionSampler(numbered([1])), gb.Mixture([member], [1])]
+        return member, gb.Mixture(pair[::-1] if first else pair, [1, 1])
+
+    (member, saved), (_, restored) = make(), make()
+    member.update(np.arange(4), [0, 0, 1, 0])
+    restored.load_state_dict(state := json.loads(json.dumps(saved.state_dict())))
+    assert restored.sample(20).observations.tolist() == [1] * 10 + [3] * 10
+    with pytest.raises(ValueError, match=r"priorities for samplers \[1\], but here samplers \[0\]"):
+        make(first=True)[1].load_state_dict(state)
+
+
 def test_priorities_may_be_tensors_with_gradients(torch, device):
     prioritized = gb.Prioritized(gb.TransitionSampler(two_episodes(), device=device), seed=0)
     errors = torch.tensor([[0.0]] * 6 + [[1.0]], requires_grad=True).to(device)
