@@ -89,9 +89,9 @@ def _tables(
     latest = [as_text(to_host(x)) for x in steps.storage.latest()]
     yield "envs", {"flags": np.stack(flags, 1), "arrays": _by_position(latest)}
     if len(records):
-        columns = {"index": index.records[:, : _width(version)], "infos": infos["episode_infos"]}
         if ring.marks_finals:
-            columns["infos"][MISSING_FINAL] = index.records[:, MISSING].astype(bool)
+            infos["episode_infos"][MISSING_FINAL] = index.records[:, MISSING].astype(bool)
+        columns = {"index": index.records[:, : _width(version)], "infos": infos["episode_infos"]}
         yield "runs", take_rows(columns, records)
     columns = {"index": index.slots, "arrays": _by_position(ring.arrays)}
     columns |= {name: infos[name] for name in _STEP_INFOS}

@@ -81,8 +81,10 @@ class InfoBuffer:
     ) -> None:
         shape = () if alone else (len(rows),)
         marks = {key: x for key, x in marks_in(infos).items() if getattr(x, "shape", ()) == shape}
-        companions, shapes = {f"_{key}" for key in marks}, {} if alone else shapes_in(infos)
-        companions.update(map(shape_key, shapes))
+        companions = {f"_{key}" for key in marks}
+        only_pairs = len(infos) == 2 * len(marks)  # as gymnasium gives them
+        if shapes := {} if alone or only_pairs else shapes_in(infos):
+            companions.update(map(shape_key, shapes))
         for key, value in infos.items():
             if key in companions:
                 continue
@@ -281,6 +283,8 @@ def _corner(larger: Array, x: Array) -> Array:
 
 
 def _is_bool(x: Any) -> bool:
+    if type(x) is np.ndarray:
+        return x.dtype.kind == "b"
     dtype = getattr(x, "dtype", type(x))
     return bool(dtype == library(x).bool if is_tensor(x) else dtype == np.bool_ or dtype is bool)
 

@@ -194,7 +194,10 @@ class RingIndex:
         marks = entries[:, FROM_RESET] > held - firsts, entries[:, MISSING].astype(bool)
         endings = entries[:, ENDING].astype(np.int8)
         flags = entries[:, FLAGS].astype(np.int32) if self.unknown else None
-        return RunIndex(held, entries[:, FINAL] - held, records, endings, *marks, flags)
+        runs = RunIndex(held, entries[:, FINAL] - held, records, endings, *marks, flags)
+        if not self.unknown:  # which saves every draw from working it out
+            vars(runs)["cannot_bootstrap"] = np.zeros(len(records), bool)
+        return runs
 
     def _oldest(self, rows: Rows) -> Any:
         """The oldest row that is held of each of these rows' lanes."""

@@ -25,6 +25,7 @@ _BOOL = np.dtype(bool)
 _FALSE, _TRUE = np.array([False]), np.array([True])  # a single environment's, never written
 _FLAG = make_leaf("bool", _BOOL, False, True, "iub")
 _INFOS = ("env_infos", "agent_infos", "episode_infos")
+_SEQUENCES = frozenset([list, tuple])
 _NO_CONTEXT = contextlib.nullcontext()
 
 
@@ -108,8 +109,12 @@ class StepBuffer:
 
     def add(self, actions: Nest, outcome: tuple[Any, ...], agent_infos: Any) -> None:
         """`act` and `observe`, with one wait for a device unless a value needs a closer look."""
-        if outcome[4] is None and type(last := outcome[3]) in (list, tuple) and _are_infos(last):
-            outcome = (*outcome[:3], None, last)  # `step` gave `dones`, and so only four values
+        if type(outcome[3]) in _SEQUENCES and outcome[4] is None and _are_infos(outcome[3]):
+            outcome = (
+                *outcome[:3],
+                None,
+                outcome[3],
+            )  # `step` gave `dones`, and so only four values
         if self._device is None:
             self.act(actions)
             self.observe(outcome, agent_infos)
@@ -128,7 +133,8 @@ class StepBuffer:
             raise RuntimeError(
                 "There is no first observation yet: a reset must come before a step."
             )
-        self.autoreset.check_ready()
+        if self.autoreset.pending is not self.autoreset.plain.pending:
+            self.autoreset.check_ready()
         try:
             received = self.actions.receive(actions, tensors_fit=tensors_fit)
         except BatchError as error:
@@ -167,8 +173,7 @@ class StepBuffer:
             functools.partial(self._differ, returned, checked) if infos else None,
             observations,
         )
-        if truncated is None:
-            ages = self._ages_after(call, infos)
+        ages = self._ages_after(call, infos) if truncated is None else self._ages
         if self._device is not None:
             returned = self.observations.on_device(returned)
             (rewards,) = self._rewards.on_device([rewards])
@@ -176,11 +181,11 @@ class StepBuffer:
             storage.observations[i][t + 1] = x
         storage.rewards[t] = rewards
         try:
-            if call.finals or call.missing:
-                self._write_reported_finals(call, fit)
-            elif len(call.ends):
-                storage.write_finals(returned, call.ends)
             if agent_infos or call is not autoreset.plain:
+                if call.finals or call.missing:
+                    self._write_reported_finals(call, fit)
+                elif len(call.ends):
+                    storage.write_finals(returned, call.ends)
                 storage.write_flags_and_infos(call, agent_infos)
             # One statement with no call in it, so that Ctrl-C cannot come between its parts.
             autoreset.pending, autoreset.fresh, storage.filled = call.pending, call.fresh, t + 1
@@ -188,8 +193,7 @@ class StepBuffer:
             storage.erase_unfinished()
             raise
         autoreset.calls += 1
-        if truncated is None:
-            self._ages = ages
+        self._ages = ages
         return call
 
     def _ages_after(self, call: Call, infos: Any) -> Rows:

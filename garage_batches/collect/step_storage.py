@@ -91,8 +91,9 @@ class StepStorage:
             self.actions = fields.actions.allocate(length, envs)
             (self.rewards,) = fields.rewards.allocate(length, envs)
             self._finals = fields.observations.allocate(0)
-        flags = np.zeros((4, length, envs), bool)
-        self._skipped, self._terminated, self._ended, self._missing = flags
+        flags = np.zeros((4, length, envs), bool)  # indexed, as unpacking an array is slower
+        self._skipped, self._terminated = flags[0], flags[1]
+        self._ended, self._missing = flags[2], flags[3]
         self._env_infos = InfoBuffer(length * envs, fields.info_keys["env_infos"], device)
         self._agent_infos = InfoBuffer(length * envs, fields.info_keys["agent_infos"], device)
 

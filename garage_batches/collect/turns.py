@@ -26,12 +26,12 @@ class Turns:
     def __init__(self, env: Any, autoreset: Autoreset) -> None:
         self._env, self._autoreset = env.unwrapped, autoreset
         self._resets: _Resets = vars(self._env).setdefault(_ATTRIBUTE, _Resets())
-        self._seen = self._resets.count
+        self._seen: int = self._resets.count
 
     @property
     def was_taken(self) -> bool:
         """Whether another user has reset the environment since `keep`."""
-        return self._seen != self._resets.count
+        return bool(self._seen != self._resets.count)
 
     def take(self) -> None:
         """Call before a reset with no mask."""
