@@ -91,12 +91,13 @@ class Sampler(Seeded, Generic[B]):
     """Whether all items are equally likely."""
     _is_live: bool = False
     """Whether its items or their chances change as it is used, so that a copy would go stale."""
+    _is_seeded: bool = True
     _num_prioritized: int = 0
     _unknown: Unknown = KNOWN
     """What is unknown about its samples. Over a live source, about the latest."""
 
     def __init__(self, seed: Seed, device: Device | None) -> None:
-        self._rng = np.random.default_rng(seed)
+        self._rng, self._is_seeded = np.random.default_rng(seed), seed is not None
         self._device = None if device is None else resolve_device(device)
 
     def __len__(self) -> int:

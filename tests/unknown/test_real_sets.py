@@ -13,7 +13,6 @@ SKIP = {"on_invalid": "skip"}
 SETS = {
     "minari/door-human-v2": ("h5py", {}, set()),
     "d4rl/door-v0_demos_clipped.hdf5": ("h5py", {}, {F}),
-    "d4rl/flow-ring-v0-idm-noise-test.hdf5": ("h5py", SKIP, {E, F}),
     "d4rl/guda-physical/10_episodes.hdf5": ("h5py", {}, set()),
     "d3rlpy/cartpole_v1.1.0.h5": ("h5py", {}, {F}),
     "d3rlpy/cartpole_replay_old.h5": ("h5py", {}, set()),
@@ -100,6 +99,14 @@ def test_cloning_needs_nothing_settled_and_targets_do(real_data, torch, device, 
     assert returns.device == advantages.device == device
     expected = plain_targets(runs, values.tolist(), last_values.tolist())
     np.testing.assert_allclose([returns.tolist(), advantages.tolist()], expected, 1e-4, 1e-4)
+
+
+def test_a_file_with_nan_in_every_episode_opens_once_that_is_mended(real_data):
+    with pytest.importorskip("h5py").File(real_data / "d4rl/flow-ring-v0-idm-noise-test.hdf5") as f:
+        columns = {name: x[:] for name, x in f.items()}
+    runs = gb.read(columns | {"actions": np.nan_to_num(columns["actions"])})
+    assert runs.unknown == {E, F}  # all three "terminate" after 5,000 steps
+    assert len(gb.TransitionSampler(runs)) == 15_000
 
 
 def test_a_file_of_one_row_has_no_transition(real_data):
