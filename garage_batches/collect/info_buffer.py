@@ -105,6 +105,8 @@ class InfoBuffer:
             return
         if isinstance(value, tuple) and any(map(_is_array_or_tuple, value)):
             value = _from_parts(value, None if alone else len(rows))
+        if alone and type(value) in (list, tuple) and _are_records(value):
+            value = {key: [record[key] for record in value] for key in value[0]}
         if type(value) is not np.ndarray and isinstance(value, Mapping):
             path = self._keys.admit(path, None)
             if len(path) >= MAX_DEPTH:
@@ -287,6 +289,13 @@ def _is_bool(x: Any) -> bool:
         return x.dtype.kind == "b"
     dtype = getattr(x, "dtype", type(x))
     return bool(dtype == library(x).bool if is_tensor(x) else dtype == np.bool_ or dtype is bool)
+
+
+def _are_records(values: Any) -> bool:
+    """Whether these are one or more dicts with the same keys."""
+    return bool(values) and all(
+        isinstance(x, Mapping) and x.keys() == values[0].keys() for x in values
+    )
 
 
 def _is_array_or_tuple(x: Any) -> bool:

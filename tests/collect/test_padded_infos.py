@@ -69,6 +69,13 @@ def test_members_of_a_vector_environment_differ_in_shape(mode):
     assert unpadded(runs.episode_infos_by_episode["sim"]) == [info(n)["sim"]["x"] for n in firsts]
 
 
+def test_a_list_of_dicts_is_a_dict_of_padded_lists():
+    hand, foot = {"body": "hand", "force": 0.5}, {"body": "foot", "force": 2.0}
+    infos = collected([[hand], [foot, hand]]).env_infos["x"]
+    assert unpadded(infos, "body") == [["hand"], ["foot", "hand"]]
+    assert unpadded(infos, "force") == [[0.5], [2, 0.5]]
+
+
 def test_a_collectors_later_batches_keep_the_greatest_shape():
     sizes = {1: 2, 11: 3, 21: 1}
     collector = gb.Collector(Counter([1], step_info=lambda n: {"x": [n] * sizes[n]}), lambda _: 0)
