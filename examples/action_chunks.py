@@ -10,7 +10,6 @@ Run it again with the same `--output`, and it resumes exactly where the last che
 import argparse
 import functools
 import tempfile
-import warnings
 from pathlib import Path
 
 import gymnasium as gym
@@ -144,9 +143,7 @@ def record(folder, num_episodes, seed):
         return np.clip((env.target - env.hand) / 4 + rng.normal(0, 0.5, 2), -3, 3)
 
     episodes = play(expert, env, num_episodes, seed)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*became video")  # which is lossy, and fine here
-        gb.write(episodes, folder, format="lerobot", metadata={"fps": 10})
+    gb.write(episodes, folder, format="lerobot", metadata={"fps": 10})
     print(f"expert: mean return {episodes.total_rewards.mean():.2f}, {episodes.num_steps} steps")
 
 

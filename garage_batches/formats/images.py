@@ -1,4 +1,4 @@
-"""A column of PNG or JPEG bytes, as the pixels that they stand for."""
+"""A column of encoded images, as the pixels that they stand for, and the encoding of one."""
 
 import io
 import math
@@ -18,6 +18,8 @@ _MODES = {(1, "uint8"): "L", (2, "uint8"): "LA", (3, "uint8"): "RGB", (4, "uint8
 _MODES |= {(1, "uint16"): "I;16", (1, "float32"): "RGBA"}
 # The modes that become each of those with no loss.
 _WIDENS_TO = {"L": ("1",), "RGB": ("1", "L", "P"), "RGBA": ("1", "L", "P", "RGB"), "I;16": ("I",)}
+_USUAL_FORMATS = ("PNG", "JPEG")
+_JPEG_QUALITY = 95
 
 
 class Images(FileColumn):
@@ -32,8 +34,10 @@ class Images(FileColumn):
         extra: The extra to name if Pillow is missing.
         shape: (height, width) or (height, width, channels). By default, the height and width in
             the first image's header, with three channels.
-        dtype: uint8, uint16 for grey PNGs, or float32 if a PNG's four channels are its bytes.
+        dtype: uint8, uint16 for grey images, or float32 for a TIFF of floats or a PNG whose four
+            channels are their bytes.
         reverse_channels: Whether the encoder took red for blue, as OpenCV does when given RGB.
+        formats: Pillow's names for the formats that are decoded.
     """
 
     encoded = True
@@ -47,9 +51,10 @@ class Images(FileColumn):
         *,
         dtype: DTypeLike = np.uint8,
         reverse_channels: bool = False,
+        formats: tuple[str, ...] = _USUAL_FORMATS,
     ) -> None:
         self._column, self._name, self._extra = column, name, extra
-        self._reverse_channels = reverse_channels
+        self._reverse_channels, self._formats = reverse_channels, formats
         if shape is None:
             shape = (*image_size(column, name, extra), 3)
         self.shape, self.dtype = (column.shape[0], *shape), np.dtype(dtype)
@@ -86,35 +91,55 @@ class Images(FileColumn):
         return pixels
 
     def _decode(self, data: Any, where: str) -> NDArray[Any]:
-        with _opened(data, where, self._extra) as image:
-            fits = image.mode in (self._mode, *_WIDENS_TO.get(self._mode, ()))
+        with open_image(data, where, self._extra, self._formats) as image:
+            is_floats = image.mode == "F" and self.dtype.kind == "f"
+            fits = is_floats or image.mode in (self._mode, *_WIDENS_TO.get(self._mode, ()))
             if (image.height, image.width) != self.shape[1:3] or not fits:
                 raise StorageError(
                     f"{where} is an image of {image.height} by {image.width} in {image.mode}, but "
                     f"its column has the shape {self.shape[1:]}."
                 )
             try:
-                is_ready = image.mode in (self._mode, "I")
-                return np.asarray(image if is_ready else image.convert(self._mode))
+                is_ready = image.mode in (self._mode, "I", "F")
+                pixels = np.asarray(image if is_ready else image.convert(self._mode))
             except (OSError, SyntaxError, ValueError) as error:
                 raise StorageError(f"{where} is a damaged image: {error}.") from error
+            if image.mode == "I" and (pixels != pixels.astype(np.uint16)).any():
+                raise StorageError(f"{where} has values that do not fit 16 bits.")
+            return pixels
 
 
 def image_size(column: Column, name: str, extra: str) -> tuple[int, int]:
     """The height and width in the header of a column's first image. Nothing is decoded."""
     if not column.shape[0]:
         raise StorageError(f"{name} has no image from which to tell their size.")
-    with _opened(column.take(slice(0, 1))[0], f"Row 0 of {name}", extra) as image:
+    with open_image(column.take(slice(0, 1))[0], f"Row 0 of {name}", extra) as image:
         return image.height, image.width
 
 
-def _opened(data: Any, where: str, extra: str) -> Any:
+def open_image(data: Any, where: str, extra: str, formats: tuple[str, ...] = _USUAL_FORMATS) -> Any:
     """An image of which only the header has been read."""
     pillow = require("PIL.Image", extra)
     if not isinstance(data, (bytes, memoryview, np.ndarray)) or not len(data):
         raise StorageError(f"{where} holds no image. File names are never followed.")
     try:
         file = io.BytesIO(data.tobytes() if isinstance(data, np.ndarray) else data)
-        return pillow.open(file, formats=["JPEG", "PNG"])
+        return pillow.open(file, formats=formats)
     except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
-        raise StorageError(f"{where} is not a PNG or JPEG image of a usable size.") from error
+        kinds = " or ".join(formats)
+        raise StorageError(f"{where} is not a {kinds} image of a usable size.") from error
+
+
+def encode_image(pixels: NDArray[Any], extra: str, *, jpeg: bool = False) -> bytes:
+    """An [H, W, C] image as JPEG, or exactly: bytes as PNG, and uint16 or float32 as TIFF."""
+    image = require("PIL.Image", extra).fromarray(
+        np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    )
+    file = io.BytesIO()
+    if jpeg:
+        image.save(file, "JPEG", quality=_JPEG_QUALITY)
+    elif pixels.dtype == np.uint8:
+        image.save(file, "PNG", compress_level=3)
+    else:
+        image.save(file, "TIFF", compression="tiff_adobe_deflate")
+    return file.getvalue()

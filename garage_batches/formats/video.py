@@ -4,10 +4,9 @@ Frames are numbered in the order in which they are shown.
 """
 
 import contextlib
-import functools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +25,10 @@ NO_FRAME = -1
 """The frame number of a row that its video does not reach."""
 
 _LONGEST_RETRY = 2000
+
+# FFmpeg's numbers for colour matrices and ranges. A stream that states no matrix has BT.601's.
+_BT709, _FCC, _BT601, _SMPTE240M, _BT2020 = 1, 4, 5, 7, 9
+_LIMITED_RANGE, _FULL_RANGE = 1, 2
 
 # FFmpeg would otherwise follow a playlist under a video's name to the files that it lists.
 _PLAIN_FILES = {"format_whitelist": "mov,matroska", "protocol_whitelist": "file"}
@@ -131,10 +134,12 @@ def _scanned_timeline(container: Any, stream: Any) -> Timeline:
 
 
 class VideoColumn:
-    """A `Column` of RGB frames. Row i is frame `frames[i]` of `videos[files[i]]`."""
+    """A `Column` of RGB frames. Row i is frame `frames[i]` of `videos[files[i]]`.
+
+    With `levels`, the videos hold 12-bit codes, and a frame has one channel: each code's level.
+    """
 
     encoded = True
-    dtype = np.dtype(np.uint8)
 
     def __init__(
         self,
@@ -143,13 +148,14 @@ class VideoColumn:
         frames: Rows,
         size: tuple[int, int],
         *,
-        channels_first: bool = False,
+        levels: NDArray[Any] | None = None,
     ) -> None:
         self._videos, self._files, self._frames = videos, files, frames
-        self._size, self._channels_first = size, channels_first
-        self.shape = (len(frames), 3, *size) if channels_first else (len(frames), *size, 3)
+        self._size, self._levels = size, levels
+        self.shape = (len(frames), *size, 3 if levels is None else 1)
+        self.dtype: np.dtype[Any] = np.dtype(np.uint8) if levels is None else levels.dtype
 
-    def take(self, rows: slice | Rows, /) -> NDArray[np.uint8]:
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
         """These rows. Each frame is decoded once, in the order of the files."""
         rows = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
         flat = rows.ravel()
@@ -157,25 +163,48 @@ class VideoColumn:
         if len(flat):
             files, frames = self._files[flat], self._frames[flat]
             order = np.lexsort((frames, files))
-            slots = pixels.transpose(0, 2, 3, 1) if self._channels_first else pixels
             for group in np.split(order, np.flatnonzero(np.diff(files[order])) + 1):
-                self._decode(self._videos[files[group[0]]], flat, group, slots)
+                self._decode(self._videos[files[group[0]]], flat, group, pixels)
         return pixels.reshape(*rows.shape, *self.shape[1:])
 
-    def _decode(self, video: Video, rows: Rows, group: Rows, slots: NDArray[np.uint8]) -> None:
+    def _decode(self, video: Video, rows: Rows, group: Rows, slots: NDArray[Any]) -> None:
         """Fill the slots of a group, whose rows have ascending frames of one video."""
         row = int(rows[group[0]])
         try:
             with _pool.borrow(video) as decoder:
                 for slot, row in zip(group.tolist(), rows[group].tolist(), strict=True):
                     frame = decoder.frame(int(self._frames[row]))
-                    if frame.shape[:2] != self._size:
-                        raise StorageError(f"Its size is {frame.shape[:2]}, and not {self._size}.")
-                    slots[slot] = frame
+                    if (size := (frame.height, frame.width)) != self._size:
+                        raise StorageError(f"Its size is {size}, and not {self._size}.")
+                    levels = self._levels
+                    slots[slot] = decoder.rgb() if levels is None else levels[_codes(frame)]
         except (StorageError, OSError, require("av", "video").FFmpegError) as error:
             reason = getattr(error, "strerror", None) or str(error).removeprefix(f"{video.path}: ")
             message = f"{video.path}: The frame for row {row:,} cannot be read. {reason}"
             raise StorageError(message) from error
+
+
+def _codes(frame: Any) -> NDArray[Any]:
+    """The first plane of a frame as it is stored, which a conversion would rescale."""
+    if not frame.format.name.endswith("12le"):
+        raise StorageError(f"It is in {frame.format.name}, but depth codes have 12 bits.")
+    plane = frame.planes[0]
+    codes = np.frombuffer(plane, "<u2", frame.height * plane.line_size // 2)
+    return np.asarray(codes.reshape(frame.height, -1)[:, : frame.width, None] & 0xFFF)
+
+
+def _colour_options(frame: Any) -> dict[str, Any]:
+    """The arguments with which PyAV before 17 obeys a frame's colour matrix and range."""
+    matrix = frame.colorspace if frame.colorspace in (_BT709, _FCC, _SMPTE240M, _BT2020) else _BT601
+    if frame.format.is_rgb or (matrix == _BT601 and frame.color_range != _FULL_RANGE):
+        return {}
+    return {
+        "src_colorspace": matrix,
+        "src_color_range": frame.color_range or _LIMITED_RANGE,
+        # RGB has no matrix, but nothing is passed on to swscale unless the two differ.
+        "dst_colorspace": _BT709 if matrix == _BT601 else _BT601,
+        "dst_color_range": _FULL_RANGE,
+    }
 
 
 class _Decoder:
@@ -189,15 +218,15 @@ class _Decoder:
         self._stream.codec_context.thread_count = 1
         # A decoder would otherwise patch a damaged frame with parts of its neighbours.
         self._stream.codec_context.options = {"err_detect": "explode"}
-        one_thread = {"threads": 1} if _av_version() >= 17 else {}
-        reformat = av.video.reformatter.VideoReformatter().reformat
-        self._to_rgb = functools.partial(reformat, format="rgb24", **one_thread)
+        self._obeys_tags = _av_version() >= 17
+        self._reformatter = av.video.reformatter.VideoReformatter()
         self._decoded: Any = self._container.decode(self._stream)
         self._position = -1
-        self._pixels: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._frame: Any = None
+        self._pixels: NDArray[np.uint8] | None = None
 
-    def frame(self, number: int) -> NDArray[np.uint8]:
-        """The pixels of a frame, which the caller must not change."""
+    def frame(self, number: int) -> Any:
+        """Move to a frame, and return it as PyAV decodes it."""
         ticks, _, keys = self._timeline
         if not 0 <= number < len(ticks):
             raise StorageError(f"The video's {len(ticks):,} frames do not reach it.")
@@ -213,7 +242,15 @@ class _Decoder:
                     frame = self._advance(number)
             if frame is None:
                 raise StorageError(f"The video is damaged or cut short at frame {number:,}.")
-            self._position, self._pixels = number, self._to_rgb(frame).to_ndarray()
+            self._position, self._frame, self._pixels = number, frame, None
+        return self._frame
+
+    def rgb(self) -> NDArray[np.uint8]:
+        """The pixels of the current frame, which the caller must not change."""
+        if self._pixels is None:
+            options = {"threads": 1} if self._obeys_tags else _colour_options(self._frame)
+            converted = self._reformatter.reformat(self._frame, format="rgb24", **options)
+            self._pixels = np.asarray(converted.to_ndarray())
         return self._pixels
 
     def _seek(self, key: int) -> None:
@@ -285,26 +322,56 @@ def close_decoders(videos: Sequence[Video]) -> None:
     _pool.close(videos)
 
 
-def pixel_format(size: tuple[int, ...]) -> str:
-    """How `Encoder` stores colour: at half the resolution, which needs even sides, or in full."""
-    return "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
+class Codec(NamedTuple):
+    """How to encode a video.
+
+    Attributes:
+        name: The codec, as a video's header states it.
+        encoder: FFmpeg's encoder.
+        options: The encoder's. Every other frame is a key frame, so any can be reached quickly.
+        pixel_formats: That for frames whose sides are even, and that for the others.
+    """
+
+    name: str
+    encoder: str
+    options: Mapping[str, str]
+    pixel_formats: tuple[str, str]
+
+    def pixel_format(self, size: tuple[int, ...]) -> str:
+        """How frames of this height and width are stored."""
+        return self.pixel_formats[size[0] % 2 or size[1] % 2]
+
+
+H264 = Codec(
+    "h264",
+    "libx264",
+    {"g": "2", "crf": "20", "preset": "veryfast", "bf": "0"},
+    ("yuv420p", "yuv444p"),
+)
+AV1 = Codec("av1", "libsvtav1", {"g": "2", "crf": "30", "preset": "12"}, ("yuv420p", "yuv420p"))
+# A slower preset saves a sixth of the size, and takes three times as long to decode.
+LOSSLESS = Codec(
+    "h264", "libx264rgb", {"g": "2", "crf": "0", "preset": "ultrafast"}, ("rgb24", "rgb24")
+)
 
 
 class Encoder:
-    """Writes RGB frames of one size as H.264 in a new MP4 file. It must be closed.
+    """Writes RGB frames of one size in a new MP4 file. It must be closed.
 
     Attributes:
         count: The number of frames so far.
     """
 
-    def __init__(self, path: Path, size: tuple[int, ...], rate: Fraction) -> None:
+    def __init__(
+        self, path: Path, size: tuple[int, ...], rate: Fraction, codec: Codec = H264
+    ) -> None:
         self._av, self._path = require("av", "video"), path
-        self.count, self._format = 0, pixel_format(size)
-        # Every other frame is a key frame, so any can be reached quickly.
-        options = {"crf": "20", "preset": "veryfast", "g": "2", "bf": "0"}
+        self.count, self._format = 0, codec.pixel_format(size)
+        if codec is AV1:
+            os.environ.setdefault("SVT_LOG", "1")  # or it prints its settings for every file
         with self._failing():
             self._container = self._av.open(f"file:{path}", "w", format="mp4")
-            self._stream = self._container.add_stream("libx264", rate, options)
+            self._stream = self._container.add_stream(codec.encoder, rate, dict(codec.options))
         context = self._stream.codec_context
         (context.height, context.width), context.pix_fmt = size, self._format
         self._reformatter = self._av.video.reformatter.VideoReformatter()

@@ -94,8 +94,7 @@ def test_a_freeze_and_a_blackout_are_found_in_a_video(tmp_path):
     frames = np.uint8(120 + np.multiply.outer(waves, [100, -60, 30])) + noise(48, 48, 3) % 9
     frames[10:35], frames[100:] = frames[10], 0
     batch = batch_of({"top": frames, "state": floats(3)})
-    with pytest.warns(gb.DataWarning, match="became video"):
-        gb.write(batch, tmp_path / "set", format="lerobot", metadata={"fps": 10})
+    gb.write(batch, tmp_path / "set", format="lerobot", metadata={"fps": 10}, compression="h264")
     found = {f.kind: f.as_dict() for f in Audit.of(gb.read(tmp_path / "set")).findings()}
     assert (places(found["frozen-camera"]), places(found["black-camera"])) == ([(0, 10)], [(2, 20)])
 

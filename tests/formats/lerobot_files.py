@@ -54,10 +54,10 @@ def save_video(path, numbers, *, rate=FPS, times=None, size=SIZE, codec="libx264
     return path
 
 
-def png(pixels):
+def png(pixels, format="PNG"):
     from PIL import Image
 
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    Image.fromarray(pixels).save(file := io.BytesIO(), format)
     return {"bytes": file.getvalue(), "path": "frame.png"}
 
 
@@ -120,6 +120,63 @@ def lerobot_set(folder, version="v3.0", lengths=(5, 3, 4), camera="video", *, ro
     usual |= {"total_episodes": len(lengths), "total_frames": sum(lengths)}
     usual |= dict(zip(("data_path", "video_path"), _V3 if is_v3 else _V2, strict=True))
     (folder / "meta/info.json").write_text(json.dumps(usual | info))
+    return folder
+
+
+def language(episode, numbers):
+    """`rows` for lerobot's two lists of messages. The first episode has no event."""
+    message = {"role": "assistant", "content": f"plan é {episode}", "style": "plan"}
+    plans = [message | {"timestamp": 0.5, "camera": None, "tool_calls": None}] * (episode + 1)
+    say = {"type": "function", "function": {"name": "say", "arguments": {"text": "Done."}}}
+    event = message | {"content": None, "style": None, "camera": None, "tool_calls": [say]}
+    events = [[event] * (episode > 0 and step == 1) for step in range(len(numbers))]
+    return {"language_persistent": [plans] * len(numbers), "language_events": events}
+
+
+MODALITY = {"state": {"arm": {"start": 0, "end": 2}}, "annotation": {"task": {}, "validity": {}}}
+
+
+def annotated_set(folder, tasks, numbers):
+    """GR00T's layout: an episode of 2 steps for each number, whose annotations index the tasks."""
+
+    def rows(episode, _):
+        chosen, valid = np.full(2, numbers[episode]), np.full(2, tasks.index("valid"))
+        return {"task_index": chosen, "annotation.task": chosen, "annotation.validity": valid}
+
+    lerobot_set(folder, "v2.0", [2] * len(numbers), None, rows=rows)
+    lines = (json.dumps({"task_index": i, "task": task}) for i, task in enumerate(tasks))
+    (folder / "meta/tasks.jsonl").write_text("\n".join(lines))
+    (folder / "meta/modality.json").write_text(json.dumps(MODALITY))
+    return folder
+
+
+def depth_set(folder, millimetres, unit="mm", use_log=True):
+    """One episode, whose video has a frame of 12-bit codes for each depth."""
+    import av
+
+    scale = (lambda x: np.log(x + 1.5)) if use_log else (lambda x: x)
+    shares = (scale(np.array(millimetres) / 1000) - scale(0.1)) / (scale(4) - scale(0.1))
+    with av.open(str(video_file(lerobot_set(folder, lengths=[len(shares)]), 0)), "w") as container:
+        stream = container.add_stream("libx265", FPS, {"x265-params": "lossless=1:log-level=none"})
+        stream.height, stream.width, stream.pix_fmt = 64, 72, "gray12le"
+        for i, code in enumerate(np.rint(4095 * shares)):
+            frame = av.VideoFrame(72, 64, "gray12le")
+            np.frombuffer(frame.planes[0], np.uint16)[:] = code
+            frame.pts = i
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    video = {
+        "pix_fmt": "gray12le",
+        "depth_min": 0.1,
+        "depth_max": 4,
+        "shift": 1.5,
+        "use_log": use_log,
+    }
+    info = {f"video.{key}": x for key, x in video.items()} | {
+        "is_depth_map": True,
+        "depth_unit": unit,
+    }
+    edit_info(folder, lambda x: x["features"][CAMERA].update(shape=[64, 72, 1], info=info))
     return folder
 
 
@@ -189,6 +246,19 @@ def filmed_runs(lengths, channels_first=False):
         rewards=numbers / 2,
         step_types=step_types.astype(gb.StepType),
         lengths=lengths,
+    )
+
+
+def noisy_runs(lengths, shape=(*SIZE, 3), high=256):
+    """Runs whose frames no lossy codec would keep."""
+    batch, rng = filmed_runs(lengths), np.random.default_rng(0)
+    frames, finals = (
+        rng.integers(high, size=(n, *shape), dtype=np.uint8) for n in (sum(lengths), len(lengths))
+    )
+    seen = spaces.Dict(top=spaces.Box(0, 255, shape, np.uint8))
+    spec = gb.EnvSpec(seen, batch.env_spec.action_space)
+    return batch.evolve(
+        env_spec=spec, observations={"top": frames}, last_observations={"top": finals}
     )
 
 

@@ -5,6 +5,7 @@ import itertools
 import json
 import pickle
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -18,12 +19,16 @@ from tests.formats.files import endings, read_warned
 from tests.formats.lerobot_files import (
     CAMERA,
     EPISODES,
+    MODALITY,
     SIZE,
     TASKS,
+    annotated_set,
     data_file,
+    depth_set,
     edit_info,
     edit_table,
     filmed_runs,
+    language,
     lerobot_set,
     numbers_in,
     png,
@@ -32,7 +37,7 @@ from tests.formats.lerobot_files import (
     video_file,
 )
 
-pa, _, _ = map(pytest.importorskip, ("pyarrow", "av", "PIL"))
+pa, pq, av, _ = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet", "av", "PIL"))
 
 V2, V3 = "v2.1", "v3.0"
 ROWS = row_numbers([5, 3, 4])
@@ -63,8 +68,7 @@ def test_every_version_reads_without_a_warning(tmp_path, version, camera):
     assert batch.lengths.tolist() == [5, 3, 4]
     assert batch.observations["images.top"].shape == (12, *SIZE, 3)
     assert numbers_in(batch.last_observations["images.top"]) == [4, 102, 203]
-    assert endings(batch) == [MID] * 3
-    assert not batch.rewards.any()
+    assert batch.unknown == {"endings", "rewards", "final_observations"}
     assert batch.episode_infos_by_episode["task"].tolist() == [*TASKS, TASKS[0]]
     assert batch.episode_infos_by_episode["last_observation_missing"].all()
     assert batch.env_infos["index"].tolist() == list(range(12))
@@ -87,39 +91,56 @@ def test_metadata_has_what_a_subset_would_not_outdate(tmp_path):
             "robot_type",
             "features",
             "lab",
+            "tasks",
         }
         assert (reader.metadata["fps"], reader.metadata["lab"]) == (10, None)
+        assert reader.metadata["tasks"] == TASKS
 
 
 # Columns
 
 
 @pytest.mark.parametrize(
-    ("flags", "expected", "warning"),
+    ("flags", "expected"),
     [
-        ({"next.done": [4, 102]}, [TERMINAL, TERMINAL, MID], "does not say why"),
-        ({"next.done": [4, 102], "next.truncated": [102]}, [TERMINAL, TIMEOUT, MID], ""),
-        ({"next.truncated": [203]}, [MID, MID, TIMEOUT], ""),
-        ({"next.done": [3, 4], "next.truncated": []}, [TERMINAL, MID, MID], "ignored"),
-        ({"next.done": [], "next.success": [4]}, [MID] * 3, ""),
+        ({"done": [4, 102, 203]}, [None] * 3),
+        ({"done": [4]}, [None] * 3),
+        ({"done": [], "success": [4]}, [None] * 3),
+        ({"truncated": [203]}, [None, None, TIMEOUT]),
+        ({"terminated": [4]}, [TERMINAL, None, None]),
+        ({"done": [4, 102], "truncated": [102]}, [TERMINAL, TIMEOUT, MID]),
+        ({"done": [4, 102], "terminated": [4]}, [TERMINAL, TIMEOUT, MID]),
+        ({"terminated": [4], "truncated": [4, 102]}, [TERMINAL, TIMEOUT, MID]),
+        ({"done": [4, 102], "terminated": [4], "truncated": []}, [TERMINAL, None, MID]),
     ],
 )
-def test_rewards_and_end_flags(tmp_path, flags, expected, warning):
-    def rows(_, numbers):
-        return {"next.reward": numbers / 2} | {n: np.isin(numbers, at) for n, at in flags.items()}
+def test_an_ending_is_known_only_where_the_flags_tell(tmp_path, flags, expected):
+    def rows(_, n):
+        return {"next.reward": n / 2} | {f"next.{key}": np.isin(n, at) for key, at in flags.items()}
+
+    batch = gb.read(lerobot_set(tmp_path, camera=None, rows=rows))
+    assert (2 * batch.rewards).tolist() == ROWS
+    assert [None if "endings" in run.unknown else endings(run)[0] for run in batch] == expected
+    assert ("next.success" in batch.env_infos) == ("success" in flags)
+    settled = gb.read(tmp_path, unknown_ending="timeout")
+    assert endings(settled) == [TIMEOUT if x is None else x for x in expected]
+
+
+def test_a_flag_in_mid_episode_ends_nothing_and_is_kept(tmp_path):
+    def rows(_, n):
+        return {"next.done": np.isin(n, [3, 4]), "next.truncated": n < 0}
 
     batch, warned = read_warned(lerobot_set(tmp_path, camera=None, rows=rows))
-    assert (2 * batch.rewards).tolist() == ROWS
-    assert endings(batch) == expected
-    assert warning in warned if warning else not warned
-    assert ("next.success" in batch.env_infos) == ("next.success" in flags)
+    assert endings(batch) == [TERMINAL, MID, MID]
+    assert "ignored" in warned
+    assert np.flatnonzero(batch.env_infos["next.done"]).tolist() == [3, 4]
 
 
 def test_rewards_and_flags_that_are_all_nan_stay_infos(tmp_path):
     names = ("next.reward", "next.done")
     lerobot_set(tmp_path, camera=None, rows=lambda _, n: dict.fromkeys(names, n * np.nan))
     batch = gb.read(tmp_path)
-    assert not batch.rewards.any()
+    assert batch.unknown >= {"rewards", "endings"}
     assert batch.env_infos.keys() > set(names)
 
 
@@ -127,6 +148,50 @@ def test_a_task_that_changes_in_an_episode_is_a_step_info(tmp_path):
     batch = gb.read(lerobot_set(tmp_path, V2, [3], None, rows=lambda _, n: {"task_index": n // 2}))
     assert batch.env_infos["task"].tolist() == [TASKS[0], TASKS[0], TASKS[1]]
     assert "task" not in batch.episode_infos_by_episode
+
+
+def test_text_takes_memory_for_each_value_and_not_for_each_row(tmp_path):
+    steps, long = 20_000, "wipe " * 400
+
+    def rows(_, n):
+        return {"task_index": np.int64(n == 7), "note": ["a"] * (steps - 1) + [long]}
+
+    lerobot_set(tmp_path, V2, [steps], None, rows=rows)
+    (tmp_path / "meta/tasks.jsonl").write_text(f'{{"task": "go"}}\n{{"task": "{long}"}}')
+    tracemalloc.start()
+    dataset = gb.Dataset(tmp_path)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < steps * len(long) / 4  # an array of either would take 16 times that
+    sampler = gb.WindowSampler(dataset, offsets={"env_infos": [0]})
+    assert [sampler[i].env_infos["task"].item() for i in (6, 7)] == ["go", long]
+    assert sampler[steps - 1].env_infos["note"].item() == long
+
+
+def test_infos_of_varying_size_and_null_text_are_kept(tmp_path):
+    columns = {"contacts": [[1], [], [2, 3]], "said": ["go", None, ""]}
+    batch, warned = read_warned(lerobot_set(tmp_path, V2, [3], None, rows=lambda *_: columns))
+    assert not warned
+    assert list(map(json.loads, batch.env_infos["contacts"])) == columns["contacts"]
+    assert batch.env_infos["said"].tolist() == ["go", "", ""]
+    assert batch.env_infos["_said"].tolist() == [True, False, True]
+
+
+def test_language_columns_are_json(tmp_path):
+    batch = gb.read(lerobot_set(tmp_path, camera=None, rows=language))
+    for name in ("language_persistent", "language_events"):
+        rows = [language(e, np.arange(length))[name] for e, length in enumerate([5, 3, 4])]
+        assert list(map(json.loads, batch.env_infos[name])) == [*itertools.chain(*rows)]
+
+
+def test_annotations_come_with_their_text(tmp_path):
+    with gb.Dataset(
+        annotated_set(tmp_path, ["valid", "wipe", "pick", "pour"], [3, 1, 2])
+    ) as dataset:
+        infos = dataset.env_infos
+        assert infos["annotation.task"].tolist() == [3, 3, 1, 1, 2, 2]
+        assert infos["annotation.task.text"][::2].tolist() == ["pour", "wipe", "pick"]
+        assert dataset.metadata["modality"] == MODALITY
 
 
 def test_tasks_from_elsewhere(tmp_path):
@@ -239,6 +304,34 @@ def test_embedded_depth_images_keep_their_values(tmp_path):
     assert depths[:, 0, 0].tolist() == [[300 * n] for n in ROWS]
 
 
+@pytest.mark.parametrize("depths", [np.uint16([1000, 1050, 65535]), np.float32([1, 1.05, 1e-3])])
+def test_depths_in_tiff_images_keep_their_values(tmp_path, depths):
+    rows = {CAMERA: [png(np.full(SIZE, depth), "TIFF") for depth in depths]}
+    batch = gb.read(lerobot_set(tmp_path, V3, [3], "image", rows=lambda *_: rows))
+    frames = batch.observations["images.top"]
+    assert (frames.dtype, frames.shape) == (depths.dtype, (3, *SIZE, 1))
+    assert (frames == depths[:, None, None, None]).all()
+
+
+@pytest.mark.parametrize("use_log", [True, False])
+@pytest.mark.parametrize(
+    ("unit", "dtype", "scale"), [("mm", np.uint16, 1), ("m", np.float32, 1000)]
+)
+def test_depths_in_a_video_are_in_the_sets_unit(tmp_path, unit, dtype, scale, use_log):
+    with gb.Dataset(depth_set(tmp_path, [1000, 1050, 1100], unit, use_log)) as dataset:
+        frames = dataset[:].observations["images.top"]
+    assert (frames.dtype, frames.shape) == (dtype, (3, 64, 72, 1))
+    assert abs(frames * float(scale) - np.reshape([1000, 1050, 1100], (3, 1, 1, 1))).max() <= 1
+
+
+def test_a_video_that_only_shows_depths_is_refused_unless_it_is_named(tmp_path):
+    stated = {"video.is_depth_map": True, "video.pix_fmt": "yuv420p"}
+    edit_info(lerobot_set(tmp_path), lambda x: x["features"][CAMERA].update(video_info=stated))
+    with pytest.raises(gb.StorageError, match=r"depth map.*columns="):
+        gb.read(tmp_path)
+    assert numbers_in(gb.read(tmp_path, columns={"observations": CAMERA}).observations) == ROWS
+
+
 def test_images_that_are_only_file_names_are_left_out(tmp_path):
     rows = {CAMERA: pa.array([{"bytes": b"", "path": "../a.png"}])}
     batch, warned = read_warned(lerobot_set(tmp_path, V2, [1], "image", rows=lambda *_: rows))
@@ -251,12 +344,74 @@ def test_images_that_are_only_file_names_are_left_out(tmp_path):
 
 @pytest.mark.parametrize("file", [data_file, video_file])
 @pytest.mark.parametrize(("version", "left"), [(V2, {1: 3, 2: 4}), (V3, {2: 4})])
-def test_episodes_whose_files_are_absent_are_left_out(tmp_path, version, left, file):
+def test_episodes_whose_files_are_absent_are_refused_or_skipped(tmp_path, version, left, file):
     file(lerobot_set(tmp_path, version), 0, version).unlink()
-    batch, warned = read_warned(tmp_path)
+    for open_it in (gb.read, gb.Dataset):
+        with pytest.raises(
+            gb.StorageError, match=r"of (the )?3 episodes.*index 0.*on_invalid='skip'"
+        ):
+            open_it(tmp_path)
+    batch, warned = read_warned(tmp_path, on_invalid="skip")
     assert_rows(batch, row_numbers(left))
-    assert "left out: episode_index 0" in warned
     assert "stale" not in warned
+
+
+def test_episodes_that_only_the_total_declares_are_missed_too(tmp_path):
+    with pytest.raises(gb.StorageError, match=r"3 of the 5 episodes.*on_invalid='skip'"):
+        gb.read(lerobot_set(tmp_path, camera=None, total_episodes=5))
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "field"),
+    [
+        ("observation.points", lambda n: [[1.0] * (i + 1) for i in range(len(n))], "observations"),
+        ("next.reward", lambda n: n[:, None] * [1.0, 2], "rewards"),
+        ("next.reward", lambda n: ["good"] * len(n), "rewards"),
+        (CAMERA, lambda n: [{"bytes": b"GIF89a", "path": ""}] * len(n), "observations"),
+    ],
+)
+def test_what_cannot_be_decoded_is_refused_or_left_out(tmp_path, name, column, field):
+    camera = "image" if name == CAMERA else None
+    lerobot_set(tmp_path, camera=camera, rows=lambda _, n: {name: column(n)})
+    with pytest.raises(gb.StorageError, match=f"{name}.*on_invalid='skip'"):
+        gb.read(tmp_path)
+    batch, _ = read_warned(tmp_path, on_invalid="skip")
+    assert (list(batch.observations), batch.num_steps) == (["state"], 12)
+    assert "rewards" in batch.unknown
+    assert read_warned(tmp_path, columns={field: "index"})[0].num_steps == 12
+
+
+def test_a_camera_whose_videos_are_all_damaged_is_refused_or_left_out(tmp_path):
+    video_file(lerobot_set(tmp_path, V2, [3]), 0, V2).write_bytes(bytes(100))
+    with pytest.raises(gb.StorageError, match=r"episode_000000\.mp4.*on_invalid='skip'"):
+        gb.read(tmp_path)
+    assert list(read_warned(tmp_path, on_invalid="skip")[0].observations) == ["state"]
+
+
+@pytest.mark.parametrize("version", [V2, V3])
+@pytest.mark.parametrize(
+    "stray",
+    [{"note": ["a"]}, {"episode_index": [0], "action": ["a"]}, {"episode_index": [9]}, None],
+)
+def test_stray_files_are_reported_and_not_read(tmp_path, version, stray):
+    path = data_file(lerobot_set(tmp_path, version), 7, version)
+    if stray is None:
+        path.write_text("not Parquet")
+    else:
+        pq.write_table(pa.table(stray), path)
+    shutil.copy(path, path.with_name("backup.parquet"))
+    batch, warned = read_warned(tmp_path)
+    assert_rows(batch, ROWS)
+    assert path.name in warned
+    assert "backup.parquet" in warned
+
+
+def test_a_file_that_the_metadata_misplaces_is_no_stray(tmp_path):
+    lerobot_set(
+        tmp_path, camera=None, rows=lambda e, n: {"index": n.astype("i4" if e > 1 else "i8")}
+    )
+    data_file(tmp_path, 1).rename(data_file(tmp_path, 5))
+    assert read_warned(tmp_path)[0].actions[:, 0].tolist() == ROWS
 
 
 def test_a_camera_with_no_files_is_left_out(tmp_path):
@@ -392,14 +547,41 @@ def test_a_short_shared_video_does_not_lend_a_neighbours_frames(tmp_path):
     assert_rows(read_warned(tmp_path, on_invalid="skip")[0], row_numbers({0: 5, 2: 4}))
 
 
+@pytest.mark.parametrize("counter", ["frame_index", "index"])
+def test_a_run_is_cut_where_frames_are_missing(tmp_path, counter):
+    steps = np.array([0, 1, 2, 50, 51, 52])
+    columns = {"frame_index": None, counter: steps, "timestamp": np.float32(steps / 10)}
+    with pytest.warns(gb.DataWarning, match="The run is cut there"):
+        dataset = gb.Dataset(lerobot_set(tmp_path, V3, [6], rows=lambda *_: columns))
+    assert dataset.lengths.tolist() == [3, 3]
+    assert dataset[:].from_reset.tolist() == [True, False]
+    assert dataset.episode_infos_by_episode["task"].tolist() == [TASKS[0]] * 2
+    assert_rows(dataset[:], list(range(6)))
+    windows = gb.WindowSampler(dataset, offsets={"actions": [0, 1]}, seed=0).sample(50)
+    assert [2, 3] not in windows.actions[..., 0].tolist()
+
+
+def test_a_frame_index_that_never_advances_cuts_nothing(tmp_path):
+    lerobot_set(tmp_path, camera=None, rows=lambda _, n: {"frame_index": 0 * n})
+    assert gb.read(tmp_path).lengths.tolist() == [5, 3, 4]
+
+
+def test_frames_that_no_episode_claims_are_a_finding(tmp_path):
+    save_video(video_file(lerobot_set(tmp_path, V3, [4, 3]), 0), range(10))
+    found = findings(tmp_path)["unclaimed-frames"]
+    assert found.severity == "warning"
+    assert "file-000.mp4 has 10 frames, but its episodes claim 7" in found.message
+    assert shown(read_warned(tmp_path)[0]) == list(range(7))
+
+
 def test_uneven_timestamps_and_frame_numbers_are_findings(tmp_path):
     columns = {
         "timestamp": np.float32([0, 0.2, 0.4, 1.4, 1.6, 1.5]),
-        "frame_index": np.array([0, 1, 2, 7, 8, 9]),
+        "frame_index": np.array([0, 5, 6, 7, 8, 9]),
     }
     found = findings(lerobot_set(tmp_path, V2, [6], None, rows=lambda *_: columns))
     kinds = ("timestamp-gap", "timestamp-order", "step-gap")
-    assert [found[kind].places[:, 1].tolist() for kind in kinds] == [[2], [4], [2]]
+    assert [found[kind].places[:, 1].tolist() for kind in kinds] == [[2], [4], [0]]
     assert "fps is 10, but the timestamps show 5 rows" in found["stale-metadata"].message
 
 
@@ -423,20 +605,18 @@ def test_opening_reads_only_the_videos_headers(tmp_path, monkeypatch, version):
             [416, 470, 470, 412, 328],
             -17347.7965,
             5,
-            {"missing-files", "stale-metadata", "unknown-ending"},
+            {"missing-files", "stale-metadata"},
         ),
-        ("v21-cr5-part", [197, 215], 144.0989, 0, {"missing-files", "timestamp-gap"}),
+        ("v21-cr5-part", [197, 215], 144.0989, 0, {"incomplete", "timestamp-gap"}),
         ("v30-rerun-novideo", [299, 300, 300], 2095.7728, 0, {"missing-files", "stale-metadata"}),
         ("derived-v30-video", [137, 145, 231], 339108, 0, set()),
         ("derived-v30-image", [137, 145, 231], 339108, 0, set()),
     ],
 )
 def test_real_sets(real_data, name, lengths, actions, rewards, warnings):
-    import av
-
     path = real_data / "lerobot" / name
     with Reader(path) as reader:
-        batch = next(reader.batches("raise", 1))
+        batch = next(reader.batches("skip", 1))
     assert {f.kind for f in reader.findings if f.severity != "note"} == warnings
     assert reader.metadata["fps"] == json.loads((path / "meta/info.json").read_text())["fps"]
     for file in sorted(path.rglob("*.mp4"))[:1]:
@@ -444,10 +624,16 @@ def test_real_sets(real_data, name, lengths, actions, rewards, warnings):
         with av.open(str(file)) as container:
             for row, frame in zip(range(len(frames)), container.decode(video=0), strict=False):
                 assert row % 17 or (frames[row] == frame.to_ndarray(format="rgb24")).all()
-    batch, _ = read_warned(path, columns={"observations": "observation.state"})
+    batch, _ = read_warned(path, on_invalid="skip", columns={"observations": "observation.state"})
     assert batch.lengths.tolist() == lengths
     assert batch.actions.sum(dtype=float) == pytest.approx(actions, abs=1e-4)
-    assert batch.rewards.sum() == rewards
+    assert batch.rewards.sum() == rewards if rewards else "rewards" in batch.unknown
+    assert "endings" in batch.unknown
+
+
+def test_a_real_partial_download_is_refused(real_data):
+    with pytest.raises(gb.StorageError, match=r"2 of the 81 episodes.*on_invalid='skip'"):
+        gb.Dataset(real_data / "lerobot/v21-cr5-part")
 
 
 # In place
@@ -455,8 +641,8 @@ def test_real_sets(real_data, name, lengths, actions, rewards, warnings):
 
 @pytest.mark.parametrize("camera", ["video", "image"])
 def test_a_folder_is_sampled_in_place_and_closed(tmp_path, camera):
-    with gb.Dataset(lerobot_set(tmp_path, camera=camera)) as dataset:
-        assert dataset[:] == gb.read(tmp_path)
+    with gb.Dataset(lerobot_set(tmp_path, camera=camera), unknown_ending="cut") as dataset:
+        assert dataset[:] == gb.read(tmp_path, unknown_ending="cut")
         steps = gb.TransitionSampler(pickle.loads(pickle.dumps(dataset)), seed=0).sample(32)
         assert shown(steps) == steps.actions[:, 0].tolist()
         assert numbers_in(steps.next_observations["images.top"]) == [n + 1 for n in shown(steps)]
@@ -466,8 +652,7 @@ def test_a_folder_is_sampled_in_place_and_closed(tmp_path, camera):
 
 
 def test_opening_a_dataset_decodes_no_frame(tmp_path, monkeypatch):
-    with pytest.warns(gb.DataWarning, match="not exact"):
-        gb.write(filmed_runs([2, 3]), tmp_path / "ours", format="lerobot", metadata={"fps": 5})
+    gb.write(filmed_runs([2, 3]), tmp_path / "ours", format="lerobot", metadata={"fps": 5})
     monkeypatch.delattr(video, "_Decoder")
     for folder in (lerobot_set(tmp_path / "theirs"), tmp_path / "ours"):
         with gb.Dataset(folder) as dataset:

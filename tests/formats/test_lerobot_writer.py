@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,17 +11,15 @@ from gymnasium import spaces
 
 import garage_batches as gb
 from garage_batches.formats import writer
+from garage_batches.formats.lerobot import series
 from garage_batches.formats.lerobot import statistics as lerobot_statistics
-from garage_batches.formats.lerobot import writer as lerobot_writer
 from garage_batches.formats.reader import Reader
 from tests.builders import MID, TERMINAL, TIMEOUT, runs, two_episodes
-from tests.formats.files import read_warned
 from tests.formats.lerobot_files import (
     EPISODES,
-    edit_info,
-    edit_table,
     filmed_runs,
     lerobot_set,
+    noisy_runs,
     numbers_in,
     rich_runs,
     row_numbers,
@@ -33,13 +33,6 @@ def write(batch, path, **metadata):
     return path
 
 
-def write_lossy(batch, path):
-    with pytest.warns(gb.DataWarning, match="close but not exact") as caught:
-        write(batch, path)
-    assert len(caught) == 1
-    return path
-
-
 def meta(folder, name):
     return json.loads((folder / f"meta/{name}.json").read_text())
 
@@ -47,9 +40,9 @@ def meta(folder, name):
 @pytest.fixture
 def in_small_files(monkeypatch):
     monkeypatch.setattr(writer, "CHUNK_BYTES", 1)
-    monkeypatch.setattr(lerobot_writer, "_DATA_MB", 0)
-    monkeypatch.setattr(lerobot_writer, "_VIDEO_SECONDS", 0.8)
-    monkeypatch.setattr(lerobot_writer, "_FILES_IN_CHUNK", 2)
+    monkeypatch.setattr(series, "DATA_MB", 1e-6)
+    monkeypatch.setattr(series, "_VIDEO_SECONDS", 0.8)
+    monkeypatch.setattr(series, "FILES_IN_CHUNK", 2)
 
 
 def test_nests_infos_endings_and_final_observations_come_back(tmp_path):
@@ -70,28 +63,36 @@ def test_runs_that_start_in_mid_episode_come_back(tmp_path):
     assert gb.read(write(batch, tmp_path)) == batch
 
 
+@pytest.mark.parametrize("shape", [(32, 48, 3), (3, 32, 48), (17, 49, 3)])
+@pytest.mark.parametrize("high", [11, 256])
+def test_every_pixel_comes_back(tmp_path, in_small_files, shape, high):
+    batch = noisy_runs([5, 3, 4, 9], shape, high)
+    assert gb.read(write(batch, tmp_path)) == batch
+    assert gb.Dataset(tmp_path)[[3, 0]] == batch[[3, 0]]
+    assert [len([*tmp_path.glob(f"{kind}/**/file-*")]) for kind in ("data", "videos")] == [4, 4]
+
+
 @pytest.mark.parametrize("channels_first", [False, True])
-def test_every_row_and_final_observation_has_its_frame(tmp_path, in_small_files, channels_first):
+@pytest.mark.parametrize(("compression", "codec"), [("h264",) * 2, ("av1",) * 2, ("jpeg", None)])
+def test_compression_changes_only_the_pixels(
+    tmp_path, in_small_files, compression, codec, channels_first
+):
     batch = filmed_runs([5, 3, 4, 9], channels_first)
-    back = gb.read(write_lossy(batch, tmp_path))
-    axes = (0, 2, 3, 1) if channels_first else (0, 1, 2, 3)
+    gb.write(batch, tmp_path, format="lerobot", metadata={"fps": 10}, compression=compression)
+    back, axes = gb.read(tmp_path), (0, 2, 3, 1) if channels_first else (0, 1, 2, 3)
     assert numbers_in(back.observations["top"].transpose(axes)) == row_numbers([5, 3, 4, 9])
     assert numbers_in(back.last_observations["top"].transpose(axes)) == [5, 103, 204, 309]
     exact = {"observations": batch.observations, "last_observations": batch.last_observations}
     assert back.evolve(**exact) == batch
-    assert [len([*tmp_path.glob(f"{kind}/**/file-*")]) for kind in ("data", "videos")] == [4, 3]
+    feature = meta(tmp_path, "info")["features"]["observation.top"]
+    assert feature.get("info", {}).get("video.codec") == codec
+    assert len([*tmp_path.rglob("*.mp4")]) == 3 * bool(codec)
 
 
-def test_another_set_keeps_its_names_tasks_and_missing_finals(tmp_path):
-    source = lerobot_set(tmp_path / "old", "v2.0")
-    edit_info(source, lambda info: info["features"]["action"].update(names=["x", "y", "z"]))
-    with Reader(source) as reader, pytest.warns(gb.DataWarning, match="not exact"):
-        write(batch := gb.read(source), tmp_path / "new", **reader.metadata)
-    info, back = meta(tmp_path / "new", "info"), gb.read(tmp_path / "new")
-    assert (info["robot_type"], info["features"]["action"]["names"]) == ("arm", ["x", "y", "z"])
-    assert info["features"]["observation.images.top"]["dtype"] == "video"
-    for key, x in batch.episode_infos_by_episode.items():
-        assert (back.episode_infos_by_episode[key] == x).all()
+def test_a_missing_final_frame_is_the_last_one_as_it_was_compressed(tmp_path):
+    source = gb.Dataset(lerobot_set(tmp_path / "old"))
+    gb.write(source, tmp_path / "new", format="lerobot", compression="h264")
+    back = gb.read(tmp_path / "new")
     frames, finals = back.observations["images.top"], back.last_observations["images.top"]
     assert (frames[[4, 7, 11]] == finals).all()
 
@@ -104,7 +105,7 @@ def test_metadata_comes_back(tmp_path):
 
 def test_the_formats_own_columns_suffice(tmp_path):
     batch = runs([[1, 2, 3], [4, 5], [6, 7]], [TERMINAL, TIMEOUT, MID], [1.0, 2, 3, 4])
-    edit_info(write(batch, tmp_path, task="walk"), lambda info: info.pop("garage_batches"))
+    shutil.rmtree(write(batch, tmp_path, task="walk") / "meta/garage_batches")
     back = gb.read(tmp_path)
     assert back.observations["state"].tolist() == [[1], [2], [4], [6]]
     assert (back.rewards == batch.rewards).all()
@@ -112,31 +113,10 @@ def test_the_formats_own_columns_suffice(tmp_path):
     assert back.episode_infos_by_episode["task"].tolist() == ["walk"] * 3
 
 
-def test_a_part_of_what_was_written_keeps_its_own_fields(tmp_path, in_small_files):
-    batch = rich_runs()
-    write(batch, tmp_path, episode_seeds=[7, 8, 9])
-    (tmp_path / "data/chunk-000/file-000.parquet").unlink()
-    assert read_warned(tmp_path)[0] == batch[1:]
-    with Reader(tmp_path) as reader:
-        assert reader.metadata["episode_seeds"] == [8, 9]
-
-
-@pytest.mark.parametrize("change", ["rows", "own files"])
-def test_own_fields_that_no_longer_fit_are_left_out(tmp_path, change):
-    write(two_episodes(), tmp_path)
-    if change == "rows":
-        edit_table(tmp_path / "data/chunk-000/file-000.parquet", lambda rows: rows[1:])
-    else:
-        shutil.rmtree(tmp_path / "meta/garage_batches")
-    batch, warned = read_warned(tmp_path)
-    assert "read as any other LeRobot folder" in warned
-    assert batch.last_observations["state"].tolist() == [[4], [103]]
-
-
 def test_statistics(tmp_path, in_small_files, monkeypatch):
     monkeypatch.setattr(lerobot_statistics, "_BLOCK_VALUES", 14)
     batch = filmed_runs([5, 3, 40])
-    stats = meta(write_lossy(batch, tmp_path), "stats")
+    stats = meta(write(batch, tmp_path), "stats")
     x = batch.actions.astype(float)
     expected = {"min": x.min(0), "max": x.max(0), "mean": x.mean(0), "std": x.std(0), "count": [48]}
     for key, value in (expected | {"q10": np.quantile(x, 0.1, 0)}).items():
@@ -166,10 +146,46 @@ def test_bytes_that_are_no_colour_camera_stay_exact(tmp_path, shape):
     assert gb.read(write(batch, tmp_path)) == batch
 
 
-def test_an_info_that_lerobot_cannot_load_is_left_out_with_a_warning(tmp_path):
-    with pytest.warns(gb.DataWarning, match=r"env_infos\['words'\].*left out"):
-        write(two_episodes(env_infos={"words": np.full((7, 2), "a")}), tmp_path)
-    assert gb.read(tmp_path) == two_episodes().to_trajectories()
+def test_infos_that_lerobot_cannot_load_come_back(tmp_path):
+    words = np.array([["a", "bc"]] * 6 + [["", "é"]])
+    infos = {"words": words, "one": words[:, :1], "none": np.zeros((7, 0, 2), np.int8)}
+    batch = two_episodes(env_infos=infos).to_trajectories()
+    batch = batch.with_episode_infos(words=words[:2], none=np.zeros((2, 0)))
+    assert gb.read(write(batch, tmp_path)) == batch
+    assert not infos.keys() & meta(tmp_path, "info")["features"].keys()
+
+
+def test_text_that_lerobot_would_take_for_messages_is_refused(tmp_path):
+    with pytest.raises(gb.StorageError, match="language_events"):
+        write(two_episodes(env_infos={"language_events": np.full(7, "go")}), tmp_path)
+
+
+_KILLED_AT_A_MOVE = """
+import itertools, os, sys
+import garage_batches as gb
+from tests.formats.lerobot_files import filmed_runs
+
+def dying(move, moves=itertools.count()):
+    return lambda *paths: os._exit(9) if next(moves) == int(sys.argv[2]) else move(*paths)
+
+os.replace, os.rename = dying(os.replace), dying(os.rename)
+gb.write(filmed_runs([2, 3]), sys.argv[1], format="lerobot", metadata={"fps": 10})
+"""
+
+
+def test_a_kill_while_the_files_move_into_an_empty_folder_leaves_no_data_set(tmp_path):
+    for moves in range(9):
+        (folder := tmp_path / str(moves)).mkdir()
+        run = subprocess.run(
+            [sys.executable, "-c", _KILLED_AT_A_MOVE, folder, str(moves)], check=False
+        )
+        if not run.returncode:
+            break
+        assert run.returncode == 9
+        with pytest.raises(gb.StorageError):
+            gb.read(folder)
+    assert moves > 0
+    assert gb.read(folder) == filmed_runs([2, 3])
 
 
 @pytest.mark.parametrize("metadata", [None, {"fps": 0}, {"fps": "30"}, {"fps": True}])

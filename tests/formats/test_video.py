@@ -206,3 +206,39 @@ def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
     assert b"VideoHandler" in data
     path.write_bytes(data.replace(b"VideoHandler", b"Vid\xe9oHandler"))
     assert video.Video(path).size == (16, 32)
+
+
+@pytest.mark.parametrize("full_range", [False, True])
+@pytest.mark.parametrize(
+    ("matrix", "red", "blue"), [(1, 0.2126, 0.0722), (6, 0.299, 0.114), (9, 0.2627, 0.0593)]
+)
+@pytest.mark.parametrize("codec", ["libx264", "libsvtav1"])
+def test_colours_follow_the_streams_matrix_and_range(
+    tmp_path, codec, matrix, red, blue, full_range
+):
+    """The planes are worked out from the definitions in BT.709, BT.601 and BT.2020."""
+    r, g, b = colour = np.array([200, 30, 60])
+    luma = red * r + (1 - red - blue) * g + blue * b
+    chroma = np.array([(b - luma) / (2 - 2 * blue), (r - luma) / (2 - 2 * red)])
+    if not full_range:
+        luma, chroma = 16 + luma * 219 / 255, chroma * 224 / 255
+    planes = np.uint8(np.rint([luma, *(128 + chroma)])).repeat([4096, 1024, 1024]).reshape(96, 64)
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream(codec, 10, {"crf": "1"})
+        context = stream.codec_context
+        context.height = context.width = 64
+        frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
+        for tagged in (context, frame):
+            tagged.colorspace, tagged.color_range = matrix, 1 + full_range
+        container.mux([*stream.encode(frame), *stream.encode()])
+    pixels = column_of(tmp_path / "a.mp4", count=1).take(slice(None))
+    assert abs(pixels - colour).max() <= 3
+
+
+@pytest.mark.parametrize("size", [SIZE, (17, 49)])
+def test_the_lossless_codec_keeps_noise(tmp_path, size):
+    frames = np.random.default_rng(0).integers(256, size=(5, *size, 3), dtype=np.uint8)
+    encoder = video.Encoder(tmp_path / "a.mp4", size, Fraction(10), video.LOSSLESS)
+    encoder.add(frames)
+    encoder.close()
+    np.testing.assert_array_equal(column_of(tmp_path / "a.mp4", count=5).take(slice(None)), frames)

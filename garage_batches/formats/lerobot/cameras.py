@@ -1,29 +1,36 @@
 """The cameras of a LeRobot folder, in videos or among the rows, and what is wrong with them."""
 
-import io
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from garage_batches.audit.findings import Finding
-from garage_batches.core.errors import StorageError, require
-from garage_batches.core.nest import leaves
+from garage_batches.audit.findings import Finding, Severity
+from garage_batches.core.errors import StorageError
 from garage_batches.core.table import Column
-from garage_batches.formats.images import Images
+from garage_batches.formats.images import Images, open_image
 from garage_batches.formats.lerobot.checks import listed
 from garage_batches.formats.lerobot.clips import Clips
+from garage_batches.formats.lerobot.depth import depth_levels, is_depth
 from garage_batches.formats.lerobot.folder import Folder
 from garage_batches.formats.lerobot.rows import Episodes, ImageBytes
-from garage_batches.formats.mapping import Columns
+from garage_batches.formats.mapping import Columns, names_in
 from garage_batches.formats.parts import warning_at
 from garage_batches.formats.video import Video, close_decoders
 
+_FORMATS = ("PNG", "JPEG", "TIFF")
 # The channels and the dtype for each of Pillow's modes that does not become RGB.
-_MODES = {"L": (1, np.uint8), "RGBA": (4, np.uint8), "I;16": (1, np.uint16), "I": (1, np.uint16)}
+_MODES: dict[str, tuple[int, Any]] = {
+    "L": (1, np.uint8),
+    "RGBA": (4, np.uint8),
+    "F": (1, np.float32),
+}
+_MODES |= {"I;16": (1, np.uint16), "I": (1, np.uint16)}
 
 
 class Cameras:
-    """The cameras that have files. If `columns` names the observations, only those that it names.
+    """The cameras that can be read. If `columns` names the observations, only those that it names.
 
     Attributes:
         sizes: The height and width of each.
@@ -38,24 +45,49 @@ class Cameras:
         self.filmed_by: dict[str, Clips] = {}
         self.videos: list[Video] = []
         self._modes: dict[str, str] = {}
+        self._levels: dict[str, NDArray[Any] | None] = {}
         times = np.split(stored.times(folder.fps), np.cumsum(stored.lengths)[:-1])
         timestamps = dict(zip(stored.ids.tolist(), times, strict=True))
         names = [n for n, x in folder.features.items() if x.get("dtype") in ("video", "image")]
-        names = list(dict.fromkeys(names + stored.images))
+        names, chosen = list(dict.fromkeys(names + stored.images)), names_in(columns)
         if columns and "observations" in columns:
-            chosen = [name for _, x in leaves(dict(columns)) for name in np.ravel(x).tolist()]
             names = [name for name in names if name in chosen]
         for name in names:
+            fault, feature = None, folder.features.get(name, {})
             data = _bytes(name, stored).take(slice(0, 1))[0] if name in stored.images else None
             if data and isinstance(data, bytes):
-                self.sizes[name], self._modes[name] = _header(name, data)
+                fault = self._add_images(name, data)
             elif (clips := Clips(folder, name, timestamps)).videos:
-                self.sizes[name], self.filmed_by[name] = clips.size, clips
-                self.videos += clips.videos
-                findings += _depth(name, folder)
+                fault = self._add_videos(name, clips, feature, name in chosen)
+            elif clips.faults:
+                fault = next(iter(clips.faults.values()))[1]
             else:
                 message = f"The camera {name} has no files or embedded images, and is left out."
                 findings.append(Finding("warning", "missing-files", message, field=name))
+            if fault:
+                message = f"The camera {name} cannot be decoded. {fault}"
+                findings.append(Finding("error", "undecodable", message, field=name))
+
+    def _add_images(self, name: str, first: bytes) -> str | None:
+        """Returns why the camera cannot be added, if so."""
+        try:
+            with open_image(first, "Its first row", "lerobot", _FORMATS) as image:
+                self.sizes[name], self._modes[name] = (image.height, image.width), image.mode
+        except StorageError as error:
+            return str(error)
+        return None
+
+    def _add_videos(self, name: str, clips: Clips, feature: Any, is_named: bool) -> str | None:
+        """Returns why the camera cannot be added, if so."""
+        levels = depth_levels(name, feature) if is_depth(feature) else None
+        if is_depth(feature) and levels is None and not is_named:
+            return (
+                "It is a depth map, but has neither 12-bit codes nor their scale. Name it in "
+                "columns= to read the video's colours."
+            )
+        self.sizes[name], self.filmed_by[name], self._levels[name] = clips.size, clips, levels
+        self.videos += clips.videos
+        return None
 
     def close(self) -> None:
         """Close the decoders that are open."""
@@ -69,9 +101,9 @@ class Cameras:
             if absent := stored.ids[~has_file].tolist():
                 message = (
                     f"The camera {name} has no video for {len(absent):,} of {len(kept):,} "
-                    f"episodes, which are left out: episode_index {listed(absent)}."
+                    f"episodes: episode_index {listed(absent)}."
                 )
-                findings.append(Finding("warning", "missing-files", message, field=name))
+                findings.append(Finding("error", "incomplete", message, field=name))
         if not kept.any():
             raise StorageError(
                 f"No episode has a video from each of {list(self.filmed_by)}. Fetch the others, "
@@ -81,15 +113,18 @@ class Cameras:
 
     def columns(self, episodes: Episodes) -> dict[str, Column]:
         """Each camera's frames, unread."""
-        columns: dict[str, Column] = {}
-        for name, size in self.sizes.items():
-            if name in self.filmed_by:
-                columns[name] = self.filmed_by[name].column(episodes.ids)
-            else:
-                channels, dtype = _MODES.get(self._modes[name], (3, np.uint8))
-                shape = (*size, channels)
-                columns[name] = Images(_bytes(name, episodes), name, "lerobot", shape, dtype=dtype)
-        return columns
+        return {
+            name: self.filmed_by[name].column(episodes.ids, self._levels[name])
+            if name in self.filmed_by
+            else self.images(name, _bytes(name, episodes))
+            for name in self.sizes
+        }
+
+    def images(self, name: str, encoded: Column) -> Column:
+        """Encoded images that are of the same size and kind as a camera's frames."""
+        channels, dtype = _MODES.get(self._modes.get(name, "RGB"), (3, np.uint8))
+        shape = (*self.sizes[name], channels)
+        return Images(encoded, name, "lerobot", shape, dtype=dtype, formats=_FORMATS)
 
     def faulty(self) -> list[int]:
         """The episodes in which a row has no frame."""
@@ -106,7 +141,7 @@ class Cameras:
         return found
 
     def mismatches(self, episodes: Episodes) -> Iterator[Finding]:
-        """The episodes that have more or fewer frames than rows."""
+        """The episodes that have more or fewer frames than rows, and the frames of no episode."""
         firsts = np.cumsum(episodes.lengths) - episodes.lengths
         for name, clips in self.filmed_by.items():
             found = [clips.clips.get(episode) for episode in episodes.ids.tolist()]
@@ -121,26 +156,16 @@ class Cameras:
                 yield from warning_at(
                     "frame-count", message, episodes.lengths, firsts[[*odd]], name
                 )
+            if clips.unclaimed:
+                # Frames before or between episodes are what deleting one leaves behind.
+                video = max(clips.unclaimed, key=lambda video: video.runs_on)
+                message = (
+                    f"{video.path} has {video.frames:,} frames, but its episodes claim "
+                    f"{video.claimed:,}. Each has those between its stated times, as in lerobot."
+                )
+                severity: Severity = "warning" if video.runs_on else "note"
+                yield Finding(severity, "unclaimed-frames", message, field=name)
 
 
 def _bytes(name: str, episodes: Episodes) -> ImageBytes:
     return ImageBytes(name, episodes.groups, episodes.places)
-
-
-def _header(name: str, data: bytes) -> tuple[tuple[int, int], str]:
-    """The size and the mode of an image."""
-    pillow = require("PIL.Image", "lerobot")
-    try:
-        with pillow.open(io.BytesIO(data), formats=["JPEG", "PNG"]) as image:
-            return (image.height, image.width), image.mode
-    except OSError as error:
-        raise StorageError(f"Row 0 of {name} is not a PNG or JPEG image.") from error
-
-
-def _depth(name: str, folder: Folder) -> list[Finding]:
-    stated = folder.features.get(name, {})
-    info = stated.get("info") or stated.get("video_info")
-    if isinstance(info, dict) and (info.get("video.is_depth_map") or info.get("is_depth_map")):
-        message = f"{name} is a depth map, but is read as 8-bit colour, like any video."
-        return [Finding("warning", "depth-video", message, field=name)]
-    return []

@@ -8,26 +8,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding
-from garage_batches.formats.columns import is_numbers
 from garage_batches.formats.lerobot.folder import Folder
 from garage_batches.formats.lerobot.rows import Episodes
+from garage_batches.formats.lerobot.tasks import TEXT
 from garage_batches.formats.parts import warning_at
 
 _LONGEST_STEP = 1.5
 """How many times the usual step between two timestamps makes a gap."""
 
 
+def absent_episodes(folder: Folder, stored: Episodes) -> Iterator[Finding]:
+    """The error of a folder that holds fewer episodes than it declares."""
+    absent = sorted(folder.episodes.keys() - set(stored.ids.tolist()))
+    total = folder.info.get("total_episodes")
+    declared = max(len(stored.ids) + len(absent), total if isinstance(total, int) else 0)
+    if declared > len(stored.ids):
+        message = f"The data files hold {len(stored.ids):,} of the {declared:,} episodes declared"
+        message += (
+            f", and lack episode_index {listed(absent)}." if absent else " in total_episodes."
+        )
+        yield Finding("error", "incomplete", message)
+
+
 def stale_metadata(
     folder: Folder, stored: Episodes, sizes: Mapping[str, tuple[int, int]]
 ) -> Iterator[Finding]:
-    """What the metadata lists but the files lack, and one finding for all that it has wrong."""
+    """One finding for all that the metadata has wrong."""
     lengths = dict(zip(stored.ids.tolist(), stored.lengths.tolist(), strict=True))
-    if absent := sorted(folder.episodes.keys() - lengths.keys()):
-        message = (
-            f"{len(absent):,} of the {len(folder.episodes):,} episodes in the metadata have no "
-            f"rows in the data files, and are left out: episode_index {listed(absent)}."
-        )
-        yield Finding("warning", "missing-files", message, case="episodes")
+    absent = sorted(folder.episodes.keys() - lengths.keys())
     stale = [*_stale_counts(folder, lengths, absent), *_stale_features(folder, stored, sizes)]
     if stale:
         more = f"; and {len(stale) - 8:,} more" * (len(stale) > 8)
@@ -62,7 +70,9 @@ def _stale_counts(folder: Folder, lengths: Mapping[int, int], absent: list[int])
 def _stale_features(
     folder: Folder, stored: Episodes, sizes: Mapping[str, tuple[int, int]]
 ) -> Iterator[str]:
-    if undeclared := [name for name in stored.arrays if name not in folder.features]:
+    # A mark, or the text of an annotation, is not a column of the files.
+    columns = [name for name in stored.arrays if name.removeprefix("_") == name.removesuffix(TEXT)]
+    if undeclared := [name for name in columns if name not in folder.features]:
         yield f"the features lack {undeclared!s:.200}"
     for name, feature in folder.features.items():
         dtype, shape, x = feature.get("dtype"), feature.get("shape"), stored.arrays.get(name)
@@ -80,17 +90,15 @@ def _stale_features(
 
 
 def uneven_times(episodes: Episodes, fps: float) -> Iterator[Finding]:
-    """Gaps, steps back, another rate than `fps`, and frame numbers that skip."""
+    """Gaps, steps back, and another rate than `fps`."""
     inside = np.ones(len(episodes.places) - 1, bool)
     inside[np.cumsum(episodes.lengths)[:-1] - 1] = False
 
     def after(rows: NDArray[np.bool_], kind: str, message: str, field: str) -> list[Finding]:
         return warning_at(kind, message, episodes.lengths, np.flatnonzero(rows & inside), field)
 
-    if is_numbers(frames := episodes.arrays.get("frame_index")):
-        message = "frame_index skips or repeats after a row. The episode stays whole."
-        frames = np.asarray(frames).ravel()
-        yield from after(frames[1:] != frames[:-1] + 1, "step-gap", message, "frame_index")
+    if (counter := episodes.counter()) is not None:
+        inside &= counter[1:] == counter[:-1] + 1  # the run is cut at the others
     with np.errstate(invalid="ignore", over="ignore"):
         steps = np.diff(times := episodes.times(fps))
         drift = abs(times - episodes.step_numbers() / fps)
@@ -111,7 +119,7 @@ def uneven_times(episodes: Episodes, fps: float) -> Iterator[Finding]:
         longest = float(steps[onward & inside].max())
         message = (
             f"The timestamps have a gap after a row, of up to {longest:.3g} s where {usual:.3g} s "
-            "is usual. Rows may be missing, but the episode stays whole."
+            "is usual. No frame number is skipped there, so the episode stays whole."
         )
         gaps = onward & (steps > _LONGEST_STEP * usual)
         yield from after(gaps, "timestamp-gap", message, "timestamp")

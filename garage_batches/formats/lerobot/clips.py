@@ -31,6 +31,15 @@ class Clip(NamedTuple):
     size: int
 
 
+class Unclaimed(NamedTuple):
+    """A video of which the episodes claim too few frames, and whether it goes on past the last."""
+
+    path: Path
+    frames: int
+    claimed: int
+    runs_on: bool
+
+
 class Clips:
     """A camera's videos, and the clip of each episode that has one. Nothing is decoded.
 
@@ -44,6 +53,7 @@ class Clips:
         clips: By episode.
         faults: By episode, the first step that has no frame, and why.
         size: The height and width of most of the videos.
+        unclaimed: The videos that have frames outside all episodes.
     """
 
     def __init__(self, folder: Folder, name: str, timestamps: Mapping[int, Times]) -> None:
@@ -51,6 +61,7 @@ class Clips:
         self.videos: list[Video] = []
         self.clips: dict[int, Clip] = {}
         self.faults: dict[int, tuple[int, str]] = {}
+        self.unclaimed: list[Unclaimed] = []
         for path, episodes in self._episodes_by_file().items():
             if stored := [episode for episode in episodes if episode in timestamps]:
                 check_interrupt()
@@ -62,8 +73,6 @@ class Clips:
                     self.faults |= dict.fromkeys(stored, (0, f"{str(error).rstrip('.')}."))
                 else:
                     self.videos.append(video)
-        if self.faults and not self.videos:
-            raise StorageError(next(iter(self.faults.values()))[1])
         sizes = [video.size for video in self.videos] or [(0, 0)]
         self.size = max(dict.fromkeys(sizes), key=sizes.count)
         for episode, (file, frames, _) in self.clips.items():
@@ -75,19 +84,12 @@ class Clips:
                 message = f"{video.path} has no frame for some of its episode's rows."
                 self.faults[episode] = int(lacking.argmax()), message
 
-    def column(self, episodes: Rows, *, channels_first: bool = False) -> VideoColumn:
-        """The frames of these episodes, end to end."""
+    def column(self, episodes: Rows, levels: NDArray[Any] | None = None) -> VideoColumn:
+        """The frames of these episodes, end to end. `levels` are those of a video of depths."""
         clips = list(map(self._clip, episodes.tolist()))
         files = np.repeat([clip.file for clip in clips], [len(clip.frames) for clip in clips])
         frames = np.concatenate([clip.frames for clip in clips])
-        return VideoColumn(self.videos, files, frames, self.size, channels_first=channels_first)
-
-    def finals(self, episodes: Rows, video: Video, repeated: Any, first: bool) -> VideoColumn:
-        """Each episode's frame in a video of final observations, or its last one if `repeated`."""
-        clips = list(map(self._clip, episodes.tolist()))
-        files = np.where(repeated, [clip.file for clip in clips], len(self.videos))
-        frames = np.where(repeated, [clip.frames[-1] for clip in clips], episodes)
-        return VideoColumn([*self.videos, video], files, frames, self.size, channels_first=first)
+        return VideoColumn(self.videos, files, frames, self.size, levels=levels)
 
     def _clip(self, episode: int) -> Clip:
         return self.clips.get(episode) or Clip(0, np.full(self._length(episode), NO_FRAME), 0)
@@ -132,6 +134,9 @@ class Clips:
             following = ordered[ordered[:-1].searchsorted(starts, "right")]
             edges = np.stack([starts, np.fmin(stops, following)], 1)
             bounds = times.searchsorted(edges - self._period(times) / 2)
+            if (claimed := int(np.diff(bounds).clip(0).sum())) < len(times):
+                runs_on = bool(bounds.max() < len(times))
+                self.unclaimed.append(Unclaimed(video.path, len(times), claimed, runs_on))
         for episode, start, (first, stop) in zip(episodes, starts, bounds.tolist(), strict=True):
             if (timestamps := self._timestamps.get(episode)) is not None:
                 if stop - first == len(timestamps):

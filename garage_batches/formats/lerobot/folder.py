@@ -13,10 +13,11 @@ from typing import Any
 from garage_batches.core.errors import StorageError, require
 from garage_batches.formats.errors import as_storage_error
 from garage_batches.formats.own_fields import OWN
+from garage_batches.store.metadata import MAX_BYTES
 from garage_batches.store.spec_json import expect
 
 INFO, TASKS, OWN_FOLDER = "meta/info.json", "meta/tasks.parquet", f"meta/{OWN}"
-OWN_RUNS = f"{OWN_FOLDER}/runs.parquet"
+MODALITY = "meta/modality.json"
 
 TEMPLATES = {
     "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
@@ -31,7 +32,7 @@ _NUMBERS = ("episode_index", "episode_chunk", "chunk_index", "file_index")
 COUNTERS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 """The columns that lerobot adds to every data set."""
 
-REWARD, DONE, TRUNCATED, TASK = "next.reward", "next.done", "next.truncated", "task"
+REWARD, TASK = "next.reward", "task"
 
 LAYOUT = (
     *TEMPLATES,
@@ -46,6 +47,7 @@ LAYOUT = (
 _VERSIONS = "Only v2.0, v2.1 and v3.0 are read. lerobot has scripts that convert between versions."
 _MAX_JSON_BYTES = 1 << 28
 _MAX_TEMPLATE_FIELDS = 8
+_MAX_TASK_BYTES = MAX_BYTES // 2
 
 FileKey = tuple[int, ...]
 """A file's episode, or in v3.0 its chunk and its number in that."""
@@ -67,8 +69,8 @@ class Folder:
         self.path = path.absolute()
         if not (path / INFO).exists() and (path / "meta_data").is_dir():
             raise StorageError(f"It is of LeRobot's version 1. {_VERSIONS}")
+        self.info = self.read_json(INFO)
         with as_storage_error(self.path / INFO):
-            self.info: dict[str, Any] = expect(_parse(self._read(INFO)), dict)
             by_layout = "v3.0" if (path / "meta/episodes").is_dir() else "v2.0"
             version = str(self.info.get("codebase_version") or by_layout)
             if not re.match(r"v?[23](\.|$)", version):
@@ -86,6 +88,28 @@ class Folder:
             index: next((x for x in (task.get(TASK), *task.values()) if isinstance(x, str)), "")
             for index, task in tasks.items()
         }
+
+    def metadata(self) -> dict[str, Any]:
+        """What holds for any of its episodes, and so for a subset or a copy."""
+        metadata = {key: value for key, value in self.info.items() if key not in LAYOUT}
+        tasks = [self.tasks.get(index) for index in range(len(self.tasks))]
+        if tasks and None not in tasks and len(json.dumps(tasks)) < _MAX_TASK_BYTES:
+            metadata["tasks"] = tasks
+        if (self.path / MODALITY).exists():
+            metadata["modality"] = self.read_json(MODALITY)
+        return metadata
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in one of its files."""
+        with as_storage_error(self.path / name):
+            parsed: dict[str, Any] = expect(_parse(self._read(name)), dict)
+            return parsed
+
+    def data_keys(self) -> set[FileKey]:
+        """The data files in which the metadata places its episodes."""
+        keys: set[FileKey] = {(episode,) for episode in self.episodes}
+        places: Any = self.episodes.values()
+        return keys | {(x.get("data/chunk_index"), x.get("data/file_index")) for x in places}
 
     def files(self, template_name: str, camera: str = "") -> dict[FileKey, Path]:
         """The files that fit a template, in order.
@@ -133,7 +157,8 @@ class Folder:
                 else:
                     lines = self._read(f"meta/{path.name}").splitlines()
                     rows = [_parse(line) for line in lines if line.strip()]
-                records |= {int(row.get(key, i)): row for i, row in enumerate(rows)}
+                if len(tables) < 2 or all(key in row for row in rows):  # or the file is a stray
+                    records |= {int(row.get(key, i)): row for i, row in enumerate(rows)}
         return records
 
 

@@ -1,6 +1,7 @@
 """The rows of a LeRobot folder's Parquet files: arrays in memory, and images that stay there."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,15 @@ from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.formats.arrow import from_arrow
-from garage_batches.formats.columns import is_numbers
-from garage_batches.formats.errors import check_interrupt
-from garage_batches.formats.lerobot.folder import TASK, FileKey, Folder, open_parquet
+from garage_batches.formats.columns import NO_ROWS, is_numbers
+from garage_batches.formats.errors import as_storage_error, check_interrupt
+from garage_batches.formats.lerobot.folder import FileKey, Folder, open_parquet
+from garage_batches.formats.lerobot.tasks import annotation_texts, read_tasks
+from garage_batches.formats.lerobot.texts import LANGUAGE, Texts, as_json
 
 _CACHE_BYTES = 128 << 20
+# How the names of columns start that must hold numbers of one shape.
+_NUMERIC = ("observation", "state", "action", "reward", "next.")
 
 
 class RowGroup(NamedTuple):
@@ -35,8 +40,7 @@ class Episodes(NamedTuple):
         lengths: [R] its rows.
         arrays: Every column but the images and the tasks' text, by name.
         places: [N] where each row is among those of the groups.
-        tasks: [N] the place of each row's task in `texts`.
-        texts: The tasks. There are none if the data set has none.
+        tasks: Each row's task, if the data set has any.
         images: The names of the columns of images.
         groups: The files' row groups.
     """
@@ -45,8 +49,7 @@ class Episodes(NamedTuple):
     lengths: Rows
     arrays: dict[str, Nest]
     places: Rows
-    tasks: Rows
-    texts: NDArray[np.str_]
+    tasks: Texts | None
     images: list[str]
     groups: list[RowGroup]
 
@@ -62,7 +65,7 @@ class Episodes(NamedTuple):
             lengths=self.lengths[runs],
             arrays=dict(map_leaves(lambda x: x[rows], self.arrays)),
             places=self.places[rows],
-            tasks=self.tasks[rows],
+            tasks=self.tasks and self.tasks[rows],
         )
 
     def times(self, fps: float) -> NDArray[np.float64]:
@@ -75,77 +78,132 @@ class Episodes(NamedTuple):
         """The place of each row in its episode."""
         return np.arange(len(self.places)) - self._firsts().repeat(self.lengths)
 
+    def counter(self) -> NDArray[Any] | None:
+        """The recorder's own count of each episode's rows, which shows where some are missing."""
+        for name in ("frame_index", "index"):
+            if is_numbers(x := self.arrays.get(name)) and not np.ma.is_masked(x):
+                steps = np.asarray(x).ravel()
+                counted = steps - steps[self._firsts()].repeat(self.lengths)
+                if counted.any():  # or the column only fills a place
+                    return steps if name == "frame_index" else counted
+        return None
+
     def task_changes(self) -> bool:
         """Whether any episode has more than one task."""
-        return bool((self.tasks != self.tasks[self._firsts()].repeat(self.lengths)).any())
+        if self.tasks is None:
+            return False
+        codes = self.tasks.codes
+        return bool((codes != codes[self._firsts()].repeat(self.lengths)).any())
 
-    def task(self, *, by_step: bool) -> NDArray[np.str_]:
+    def task(self, *, by_step: bool) -> Nest:
         """The text of each row's task, or of each episode's first."""
-        return self.texts[self.tasks if by_step else self.tasks[self._firsts()]]
+        assert self.tasks is not None
+        return self.tasks if by_step else self.tasks.take(self._firsts())
 
     def _firsts(self) -> Rows:
         return offsets_of(self.lengths)[:-1]
 
 
+class _DataFile(NamedTuple):
+    """A file's columns but its images, the episode of each row, and where its images are."""
+
+    path: Path
+    table: Any
+    episodes: Rows
+    images: list[str]
+    groups: list[RowGroup]
+
+
 def read_episodes(folder: Folder, findings: list[Finding]) -> Episodes:
     """The episodes that the data files hold, whatever the metadata lists."""
     pa = require("pyarrow", "lerobot")
-    tables, ids, groups, images = [], [], [], dict[str, None]()
-    shared = pa.schema([])
-    for key, path in folder.files("data_path").items():
-        check_interrupt()
-        with open_parquet(path) as file:
-            schema, footer = file.schema_arrow, file.metadata
-            images |= dict.fromkeys(field.name for field in schema if _is_image(field, folder))
-            names = [name for name in schema.names if name not in images]
-            table = file.read(names, use_threads=False).select(names)
-            table.validate(full=True)
-            sizes = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
-            if sum(sizes) != len(table):
-                raise StorageError(f"It claims {sum(sizes):,} rows, but holds {len(table):,}.")
-            if len(table):
-                ids.append(_episode_ids(table, key))
-                tables.append(_without_extensions(table, pa))
-                # Here, so that the error for a column of another type names its file.
-                shared = pa.unify_schemas([shared, tables[-1].schema], promote_options="permissive")
-                groups += [RowGroup(path, i, size) for i, size in enumerate(sizes) if size]
-    if not tables:
+    files, shared = _data_files(folder, findings), pa.schema([])
+    if not files:
         raise StorageError("It has no data files with rows in them, where data_path says they are.")
-    table = pa.concat_tables(tables, promote_options="permissive")
-    arrays = {f.name: from_arrow(x, f) for f, x in zip(table.schema, table.columns, strict=True)}
-    arrays.pop("__index_level_0__", None)
-    episodes = np.concatenate(ids)
-    places = _order(episodes, arrays.get("frame_index"), findings)
+    for file in files:
+        with as_storage_error(file.path):  # so that a column of another type names its file
+            shared = pa.unify_schemas([shared, file.table.schema], promote_options="permissive")
+    table = pa.concat_tables([file.table for file in files], promote_options="permissive")
+    arrays = dict(_arrays(table, pa))
+    episodes = np.concatenate([file.episodes for file in files])
+    places = _order(episodes, arrays.get("frame_index"), files, findings)
     if (np.diff(places) != 1).any():
         arrays = dict(map_leaves(lambda x: x[places], arrays))
-    tasks, texts = _tasks(folder, arrays, episodes[places], findings)
-    indices, lengths = np.unique(episodes, return_counts=True)
-    return Episodes(indices, lengths, arrays, places, tasks, texts, list(images), groups)
+    tasks = read_tasks(folder, arrays, episodes[places], findings)
+    arrays |= annotation_texts(folder, arrays)
+    images = list(dict.fromkeys(name for file in files for name in file.images))
+    groups = [group for file in files for group in file.groups]
+    return Episodes(*np.unique(episodes, return_counts=True), arrays, places, tasks, images, groups)
 
 
-def _tasks(
-    folder: Folder, arrays: dict[str, Nest], episodes: Rows, findings: list[Finding]
-) -> tuple[Rows, NDArray[np.str_]]:
-    """By `task_index`, or else a column of text, or else what is stated of the episodes."""
-    is_text = isinstance(x := arrays.get(TASK), np.ndarray) and (x.dtype.kind, x.ndim) == ("U", 1)
-    column = arrays.pop(TASK) if is_text else None
-    indices: Any = arrays.get("task_index")
-    if is_numbers(indices) and (folder.tasks or column is None):
-        keys, rows = np.unique(np.ma.filled(indices, -1).ravel(), return_inverse=True)
-        texts = [folder.tasks.get(key) for key in keys.tolist()]
-        if None in texts:
-            message = f"The tasks lack task_index {keys[texts.index(None)]}, so its text is empty."
-            findings.append(Finding("warning", "stale-metadata", message, field=TASK))
-        texts = [text or "" for text in texts]
-    elif column is not None:
-        keys, rows = np.unique(column, return_inverse=True)
-        texts = keys.tolist()
-    else:
-        keys, rows = np.unique(episodes, return_inverse=True)
-        stated = (folder.episodes.get(key, {}).get("tasks") for key in keys.tolist())
-        texts = [str(x[0]) if isinstance(x, list) and x else None for x in stated]
-    distinct, order = np.unique([text or "" for text in texts], return_inverse=True)
-    return order[rows], distinct if any(text is not None for text in texts) else distinct[:0]
+def _data_files(folder: Folder, findings: list[Finding]) -> list[_DataFile]:
+    """The files that have rows, less those of another schema that the metadata does not count."""
+    paths, counted = folder.files("data_path"), folder.data_keys()
+    if counted.isdisjoint(paths):
+        counted = set(paths)
+    files = {key: _data_file(folder, key, path) for key, path in paths.items() if key in counted}
+    schemas = [dict(_types(file)) for file in files.values()]
+    lacking = folder.episodes.keys() - {e for f in files.values() for e in np.unique(f.episodes)}
+    for key in paths.keys() - counted:
+        with contextlib.suppress(StorageError):
+            file = _data_file(folder, key, paths[key])
+            if dict(_types(file)) in schemas or not lacking.isdisjoint(np.unique(file.episodes)):
+                files[key] = file
+    chunks = {path.parent for path in paths.values()}
+    beside = {path for chunk in chunks for path in chunk.glob("[!.]*.parquet")}
+    if strays := sorted(beside - {file.path for file in files.values()}):
+        names = ", ".join(str(path.relative_to(folder.path)) for path in strays[:5])
+        message = (
+            f"{len(strays):,} Parquet files are not counted by the metadata and are not of this "
+            f"data set's layout, so they are not read: {names}{' and others' * (len(strays) > 5)}."
+        )
+        findings.append(Finding("warning", "stray-files", message))
+    return [files[key] for key in sorted(files) if len(files[key].table)]
+
+
+def _types(file: _DataFile) -> Iterator[tuple[str, Any]]:
+    return ((field.name, field.type) for field in file.table.schema)
+
+
+def _data_file(folder: Folder, key: FileKey, path: Path) -> _DataFile:
+    pa = require("pyarrow", "lerobot")
+    check_interrupt()
+    with open_parquet(path) as file:
+        schema = file.schema_arrow
+        images = [field.name for field in schema if _is_image(field, folder)]
+        names = [name for name in schema.names if name not in (*images, "__index_level_0__")]
+        table = file.read(names, use_threads=False).select(names)
+        table.validate(full=True)
+        groups = row_groups(path, file)
+        if (rows := sum(group.rows for group in groups)) != len(table):
+            raise StorageError(f"It claims {rows:,} rows, but holds {len(table):,}.")
+        episodes = _episode_ids(table, key) if rows else NO_ROWS
+        return _DataFile(path, _plain(table, pa) if rows else table, episodes, images, groups)
+
+
+def row_groups(path: Path, file: Any) -> list[RowGroup]:
+    """Those of an open Parquet file that have rows."""
+    sizes = (file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))
+    return [RowGroup(path, i, size) for i, size in enumerate(sizes) if size]
+
+
+def _arrays(table: Any, pa: Any) -> Iterator[tuple[str, Nest]]:
+    """Each column. An info whose rows differ in size becomes JSON, and null text gets a mark."""
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if field.type == pa.dictionary(pa.int32(), pa.string()):
+            yield field.name, Texts.from_arrow(column)
+            if column.null_count and f"_{field.name}" not in table.schema.names:
+                yield f"_{field.name}", column.is_valid().to_numpy()
+            continue
+        x = from_arrow(column, field)
+        if (
+            isinstance(x, np.ndarray)
+            and x.dtype.kind == "O"
+            and not field.name.startswith(_NUMERIC)
+        ):
+            with contextlib.suppress(TypeError):  # bytes have no JSON
+                x = Texts.from_arrow(pa.chunked_array([as_json(column)]))
+        yield field.name, x
 
 
 def _is_image(field: Any, folder: Folder) -> bool:
@@ -157,10 +215,15 @@ def _is_image(field: Any, folder: Folder) -> bool:
     return declared == "image" and str(field.type).endswith("binary")
 
 
-def _without_extensions(table: Any, pa: Any) -> Any:
-    """Once `datasets` is imported, its arrays of several axes come as a type of its own."""
+def _plain(table: Any, pa: Any) -> Any:
+    """The table with its text as dictionaries, and with types that every file can share."""
     for i, field in enumerate(table.schema):
-        if isinstance(field.type, pa.BaseExtensionType):
+        if field.name in LANGUAGE and hasattr(field.type, "value_type"):
+            table = table.set_column(i, field.name, as_json(table[i]))
+        elif field.type in (pa.string(), pa.large_string()):
+            table = table.set_column(i, field.name, table[i].cast(pa.string()).dictionary_encode())
+        elif isinstance(field.type, pa.BaseExtensionType):
+            # Once `datasets` is imported, its arrays of several axes come as a type of its own.
             chunks = [chunk.storage for chunk in table[i].chunks]
             table = table.set_column(i, field.name, pa.chunked_array(chunks))
     return table
@@ -178,7 +241,7 @@ def _episode_ids(table: Any, key: FileKey) -> Rows:
     return np.asarray(ids, np.int64).ravel()
 
 
-def _order(episodes: Rows, frames: Any, findings: list[Finding]) -> Rows:
+def _order(episodes: Rows, frames: Any, files: list[_DataFile], findings: list[Finding]) -> Rows:
     """The rows, by episode. Within one they go by `frame_index`, if that tells them all apart."""
     order = np.argsort(episodes, kind="stable")
     inside = np.diff(episodes[order]) == 0
@@ -191,8 +254,10 @@ def _order(episodes: Rows, frames: Any, findings: list[Finding]) -> Rows:
                 findings.append(Finding("warning", "unordered-rows", message, field="frame_index"))
             return by_frame
     if (apart := inside & (np.diff(order) != 1)).any():
+        episode = episodes[order[apart.argmax()]]
+        names = " and ".join(file.path.name for file in files if episode in file.episodes)
         raise StorageError(
-            f"episode_index {episodes[order[apart.argmax()]]} is in two places in the data files. "
+            f"episode_index {episode} is in two places in the data files, in {names:.200}. "
             "If a file is left over from another version of the data set, remove it."
         )
     return order

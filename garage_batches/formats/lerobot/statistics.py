@@ -17,8 +17,8 @@ _Values = NDArray[np.float64]
 class Statistics:
     """Those of one feature, in bounded memory.
 
-    A camera's are by channel, from 0 to 1, and of a sample of its pixels. Past a million values,
-    the quantiles of any feature are of a sample too.
+    A camera's are by channel and of a sample of its pixels, with bytes scaled to run from 0 to 1.
+    Past a million values, the quantiles of any feature are of a sample too.
     """
 
     def __init__(self) -> None:
@@ -57,8 +57,8 @@ class Statistics:
     def _pixels(self, frames: NDArray[Any]) -> _Values:
         numbers = np.arange(len(frames)).repeat(_PIXELS_OF_FRAME)
         ys, xs = (self._rng.integers(side, size=len(numbers)) for side in frames.shape[1:3])
-        pixels: _Values = frames[numbers, ys, xs, :, None, None] / 255
-        return pixels
+        pixels: _Values = frames[numbers, ys, xs, :, None, None].astype(np.float64)
+        return pixels / 255 if frames.dtype == np.uint8 else pixels
 
     def _merge(self, x: _Values) -> None:
         with np.errstate(all="ignore"):
