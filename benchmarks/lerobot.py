@@ -1,9 +1,9 @@
 """Samples of 2 observations and 16 actions from LeRobot folders, which stay where they are.
 
 Times are for one sample, with no loader workers. Ours come 64 at a time from a `WindowSampler` over
-a `Dataset`, as tensors. lerobot 0.4.4's come from a torch `DataLoader` with the same batch size,
-and its frames are decoded by PyAV (tests/lerobot/reference.py). It gives them as floats, and we
-give bytes. Those rows need `tox run -e lerobot -- python -m benchmarks.lerobot`.
+a `Dataset`, as tensors. lerobot 0.6.1's come from a torch `DataLoader` with the same batch size,
+and its frames are decoded by torchcodec, its default. Both give them as bytes. Those rows need
+`make bench-lerobot`.
 
 - No camera: the states and actions of the 96 x 96 set, with its video undeclared.
 - 96 x 96: 513 rows of PushT in one AV1 video, and the same with embedded PNG images.
@@ -47,7 +47,8 @@ def against_lerobot(work, folder, target, size=64):
     with gb.Dataset(folder) as dataset:
         ours = sampler_of(dataset, device="cpu")
         seen = {f"observation.{key}": SEEN for key in dataset.env_spec.observation_space}
-        theirs = reference.load(folder, seen | {"action": ACTED}, dataset.metadata["fps"])
+        offsets, fps = seen | {"action": ACTED}, dataset.metadata["fps"]
+        theirs = reference.load(folder, offsets, fps, return_uint8=True)
         rows = RandomSampler(theirs, replacement=True, num_samples=1 << 30)
         batches = iter(DataLoader(theirs, size, sampler=rows))
         times = best_times(lambda: ours.sample(size), lambda: next(batches), rounds=5)
@@ -68,7 +69,8 @@ def bare_pair(container, rng):
 
 def against_pyav(folder, size=8):
     with contextlib.ExitStack() as stack:
-        ours, rng = sampler_of(stack.enter_context(gb.Dataset(folder))), np.random.default_rng(0)
+        dataset = stack.enter_context(gb.Dataset(folder, on_invalid="skip"))
+        ours, rng = sampler_of(dataset), np.random.default_rng(0)
         videos = [stack.enter_context(av.open(str(path))) for path in folder.rglob("*.mp4")]
         for video in videos:
             video.streams.video[0].thread_count = 1
