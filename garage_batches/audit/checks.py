@@ -13,6 +13,7 @@ from garage_batches.audit.actions import ActionEntries
 from garage_batches.audit.cameras import faulty_cameras, is_picture
 from garage_batches.audit.findings import NOWHERE, Finding, Findings, Places, later
 from garage_batches.audit.statistics import Statistics
+from garage_batches.audit.time_limits import piled_up
 from garage_batches.audit.values import (
     Chunk,
     extreme_values,
@@ -137,16 +138,15 @@ class Audit:
     def _piled_up(self) -> tuple[str, NDArray[np.bool_]]:
         lengths, endings = self.statistics.lengths, self.statistics.endings
         terminated = endings == Ending.TERMINATED
-        length = lengths[terminated].max(initial=0)
-        runs = terminated & (lengths == length)
-        count, total = int(runs.sum()), int(terminated.sum())
         # Some terminations at the longest length are chance, if the time limit is marked as such.
-        pile = count >= max(3, total / 10) and not (endings == Ending.TIMED_OUT).any()
+        runs = piled_up(lengths, terminated)
+        count, total, length = int(runs.sum()), int(terminated.sum()), lengths.max(initial=0)
+        is_chance = count < total and (endings == Ending.TIMED_OUT).any()
         message = (
             f"{count:,} of the {total:,} terminations come after exactly {length:,} steps, and "
             "none later. That looks like a time limit, after which the value is not zero."
         )
-        return message, runs & (pile or count == total > 1)
+        return message, runs & (not is_chance)
 
     def _carried_on(self) -> tuple[str, NDArray[np.bool_]]:
         followed = self.statistics.endings == Ending.TIMED_OUT

@@ -5,13 +5,14 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.core.arrays import offsets_of
 from garage_batches.core.errors import KeyPath, StorageError, require
 from garage_batches.core.nest import MAX_DEPTH, Nest, map_with_paths, member
 from garage_batches.formats.columns import FileColumn, block_rows
@@ -38,6 +39,8 @@ def from_arrow(array: Any, field: Any, depth: int = 0) -> Nest:
     shape = (field.metadata or {}).get(b"shape")
     if shape is None or x.dtype.kind == "O":
         return x
+    if not len(x) and not hasattr(array.type, "list_size"):  # no list shows its size
+        return x.reshape(0, *map(int, shape.split(b",")))
     return x.reshape(len(x), *_row_shape(shape, math.prod(x.shape[1:])))
 
 
@@ -67,17 +70,23 @@ def _to_numpy(array: Any, pa: Any) -> NDArray[Any]:
 
 
 def to_arrow(name: str, x: NDArray[Any]) -> tuple[Any, Any]:
-    """The field and the array for a column. Rows that are not scalars become flat lists."""
+    """The field and the array for a column. Rows that are not scalars become flat lists.
+
+    Masked rows become nulls. Their lists have no fixed size, which many readers could not load.
+    """
     pa = require("pyarrow", "parquet")
-    flat = x.reshape(-1)
-    array = pa.array(flat.astype(object), pa.string()) if x.dtype.kind == "U" else pa.array(flat)
-    if x.ndim > 1:
-        size = math.prod(x.shape[1:])
-        array = (
-            pa.FixedSizeListArray.from_arrays(array, size)
-            if size
-            else pa.ListArray.from_arrays(np.zeros(len(x) + 1, np.int32), array)
-        )
+    is_null, size = None, math.prod(x.shape[1:])
+    if np.ma.isMaskedArray(x):
+        is_null, x = np.ma.getmaskarray(x).any(tuple(range(1, x.ndim))), np.asarray(x)
+    flat = (x[~is_null] if is_null is not None and x.ndim > 1 else x).reshape(-1)
+    values, kind = (flat.astype(object), pa.string()) if x.dtype.kind == "U" else (flat, None)
+    array = pa.array(values, kind, mask=is_null if x.ndim == 1 else None)
+    if x.ndim > 1 and size and is_null is None:
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    elif x.ndim > 1:
+        is_null = np.zeros(len(x), bool) if is_null is None else is_null
+        offsets = offsets_of(size * ~is_null).astype(np.int32)
+        array = pa.ListArray.from_arrays(pa.array(offsets, mask=np.append(is_null, False)), array)
     shape = ",".join(map(str, x.shape[1:]))
     return pa.field(name, array.type, metadata={"shape": shape} if shape else None), array
 
@@ -131,14 +140,20 @@ class Parquet:
         with self._handle.opened() as file:
             return file.parquet.read()
 
-    def columns(self) -> dict[str, Nest]:
-        """Its columns by name. A struct is a dict of them."""
+    def columns(self, nullable: Collection[str] = ()) -> dict[str, Nest]:
+        """Its columns by name. A struct is a dict of them.
+
+        The null rows of those that are `nullable` are masked, even if the others are lists or text.
+        """
         columns = {}
         for field in self.schema:
             with self._handle.opened() as file:
-                sample = next(file.batches(field.name, 0, 1), None)
-            first = sample[field.name] if sample else self._pa.nulls(0, field.type)
-            column = functools.partial(_Column, self._handle, self.offsets, field)
+                rows = (batch[field.name] for batch in file.batches(field.name, 0, 1))
+                if field.name in nullable:
+                    rows = (row for row in rows if not row.null_count)
+                first = next(rows, self._pa.nulls(0, field.type))
+            kind = _Nullable if field.name in nullable else _Column
+            column = functools.partial(kind, self._handle, self.offsets, field)
             columns[field.name] = map_with_paths(column, from_arrow(first, field))
         return columns
 
@@ -159,7 +174,7 @@ class _Column(FileColumn):
         self.dtype = np.dtype(str) if first.dtype.kind == "U" else first.dtype
         # Only a look at every row tells whether lists are ragged, or text has nulls.
         may_vary = self.dtype.kind == "U" or (
-            first.ndim > 1 and not hasattr(field.type, "list_size")
+            first.ndim > 1 and not (hasattr(field.type, "list_size") or self._has_stated_shape())
         )
         with handle.opened() as file:
             if may_vary and not all(map(self._is_regular, self._blocks_from(file, 0))):
@@ -170,7 +185,9 @@ class _Column(FileColumn):
         with self._handle.opened() as file:
             pieces = self._pieces(file, start, stop)
             if self.dtype.kind in "UO":  # the widest text is not known beforehand
-                return np.concatenate([x[:0], *(piece for _, piece in pieces)])
+                parts = [x[:0], *(piece for _, piece in pieces)]
+                masked = any(map(np.ma.isMaskedArray, parts))
+                return np.ma.concatenate(parts) if masked else np.concatenate(parts)
             for rows, piece in pieces:
                 if np.ma.isMaskedArray(piece):
                     x = np.ma.asarray(x)
@@ -196,7 +213,32 @@ class _Column(FileColumn):
 
     def _blocks_from(self, file: _File, group: int) -> Iterator[NDArray[Any]]:
         for batch in file.batches(self._field.name, group, block_rows(self)):
-            yield member(from_arrow(batch[self._field.name], self._field), self._path)
+            yield self._block(batch[self._field.name])
+
+    def _block(self, array: Any) -> NDArray[Any]:
+        block: NDArray[Any] = member(from_arrow(array, self._field), self._path)
+        return block
+
+    def _has_stated_shape(self) -> bool:
+        return False
 
     def _is_regular(self, block: NDArray[Any]) -> bool:
         return block.shape[1:] == self.shape[1:] and block.dtype.kind == self.dtype.kind
+
+
+class _Nullable(_Column):
+    """A column whose null rows are masked."""
+
+    def _block(self, array: Any) -> NDArray[Any]:
+        if not array.null_count:
+            return super()._block(array)
+        is_valid = array.is_valid().to_numpy(zero_copy_only=False)
+        values = np.empty((0, *self.shape[1:]), self.dtype)
+        if is_valid.any():
+            values = super()._block(array.drop_null())
+        block = np.ma.masked_array(np.zeros((len(array), *values.shape[1:]), values.dtype), True)
+        block[is_valid] = values
+        return block
+
+    def _has_stated_shape(self) -> bool:
+        return b"shape" in (self._field.metadata or {})

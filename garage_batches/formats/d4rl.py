@@ -6,26 +6,21 @@ from collections.abc import Mapping
 import numpy as np
 
 from garage_batches.audit.findings import Finding, Remedy
-from garage_batches.core.arrays import Rows, offsets_of, ranges
+from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import DataWarning, StorageError, warn
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.core.spaces import space_kind
 from garage_batches.core.step_type import FIRST, MID
+from garage_batches.core.unknown import FINALS
 from garage_batches.formats import hdf5
-from garage_batches.formats.columns import NO_ROWS, flagged, pick, scalar
-from garage_batches.formats.mapping import replaced, required
-from garage_batches.formats.own_fields import (
-    OWN,
-    escaped,
-    flag_findings,
-    flat_rows,
-    own_columns,
-    unescaped,
-    warning_of_stand_ins,
-)
-from garage_batches.formats.parts import FLAGS, make_part, pop_flags, split
+from garage_batches.formats.columns import NO_ROWS, flagged, is_numbers, pick, scalar
+from garage_batches.formats.flat import add_time_limits, count_rows, find_runs
+from garage_batches.formats.mapping import names_in, replaced, required
+from garage_batches.formats.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
+from garage_batches.formats.parts import FLAGS, make_part
 from garage_batches.formats.source import Export, Format, Location, Options, Source
+from garage_batches.formats.table import spelled_like
 from garage_batches.store.metadata import NO_METADATA
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 
@@ -35,32 +30,43 @@ _KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_ob
 def _open(location: Location, options: Options) -> Source:
     """Episodes end at either flag. With no `timeouts` they also end at the limit, as in D4RL."""
     keys = location.keys
-    columns = required(keys, options.columns, *_KEYS[:4])
-    columns |= {name: keys[name] for name in _KEYS[4:] if name in keys}
-    columns["env_infos"], findings = _infos(keys)
+    columns = required(keys, options.columns, "observations", "actions", "terminals")
+    columns |= {name: keys[name] for name in _KEYS if name in keys}
+    infos, findings = _infos(keys)
+    columns["env_infos"] = infos
     own, env_spec, metadata = keys.get(OWN), None, NO_METADATA
     if own is not None:
         env_spec = spec_from_json(json.loads(scalar(own, "env_spec")))
         metadata = json.loads(scalar(own, "metadata")) if "metadata" in own else metadata
         columns = unescaped(columns | own_columns(own))
-        if "step" in own:
-            columns["step"] = own["step"]
+        columns |= {name: own[name] for name in ("step", "next_observations") if name in own}
     columns = replaced(columns, keys, options.columns, *FLAGS)
-    has_timeouts = "timeouts" in columns
-    rows, terminals, timeouts = pop_flags(columns)
-    cuts = NO_ROWS if own is None else timeouts[np.isin(timeouts, _cuts(own, rows))]
-    ends = {"terminals": terminals, "timeouts": timeouts, None: np.union1d(terminals, timeouts)}
-    lasts = ends[None if options.ends == "both" else options.ends]
-    limit = None if has_timeouts else options.max_episode_length
-    if limit:
-        lasts = np.union1d(lasts, _at_limit(split(rows, lasts, terminals, timeouts)[0], limit))
-    lengths, endings = split(rows, lasts, terminals, np.setdiff1d(timeouts, cuts))
-    if limit:
-        endings[lengths == limit] = Ending.UNKNOWN
-    findings += flag_findings(lengths, terminals, timeouts, columns, cuts)
-    source = Source.of(make_part(lengths, endings, columns, findings, repeated=True), env_spec)
-    remedies = {} if options.ends else _remedies(terminals, timeouts)
-    return source._replace(remedies=remedies, metadata=metadata).less_spaces(options.columns)
+    cuts = NO_ROWS
+    if own is not None and "timeouts" in columns:
+        rows = count_rows(columns)
+        cuts = np.intersect1d(flagged(columns["timeouts"], "timeouts", rows), _cuts(own, rows))
+    elif "timeouts" not in {*columns, *(options.columns or {})}:
+        taken = names_in(options.columns)
+        _add_other_marks(columns, {key: x for key, x in infos.items() if key not in taken})
+    lengths, endings, flags, found = find_runs(columns, options, own=own is not None, cuts=cuts)
+    part = make_part(lengths, endings, columns, findings + found, repeated=True, flags=flags)
+    remedies = {}
+    if not options.ends and (endings == Ending.TERMINATED).any():
+        text = "If the time-outs are wrong, read the file with {}."
+        remedies["timeout-carries-on"] = Remedy(text, "ends", "terminals")
+    source = Source.of(part, env_spec)._replace(remedies=remedies, metadata=metadata)
+    return source.less_spaces(options.columns)
+
+
+def _add_other_marks(columns: dict[str, Nest], infos: Mapping[str, Nest]) -> None:
+    """A file with no `timeouts` may show those ends as a table does. The columns stay infos too."""
+    rows = count_rows(columns)
+    usable = {key: x for key, x in infos.items() if is_numbers(x) and x.shape[0] == rows}
+    for field in ("timeouts", "dones", "episode", "step"):
+        if len(names := spelled_like(field, usable)) == 1:
+            columns[field] = usable[names[0]]
+    if "timeouts" not in columns:
+        add_time_limits(columns, infos)
 
 
 def _infos(keys: Mapping[str, Nest]) -> tuple[dict[str, Nest], list[Finding]]:
@@ -84,24 +90,6 @@ def _cuts(own: Mapping[str, Nest], rows: int) -> Rows:
     return np.concatenate([flagged(step_types, "step_types", rows, t) for t in (FIRST, MID)])
 
 
-def _at_limit(lengths: Rows, limit: int) -> Rows:
-    """The rows at which each stretch between two flags has gone another `limit` steps."""
-    counts = lengths // limit
-    steps = ranges(np.ones_like(counts), counts + 1) * limit
-    return np.repeat(offsets_of(lengths)[:-1], counts) + steps - 1
-
-
-def _remedies(terminals: Rows, timeouts: Rows) -> dict[str, Remedy]:
-    """One flag can be passed over only if the other is there to end the episodes."""
-    remedies = {}
-    if len(timeouts):
-        remedies["terminal-run"] = Remedy("If it does, read the file with {}.", "ends", "timeouts")
-    if len(terminals):
-        text = "If the time-outs are wrong, read the file with {}."
-        remedies["timeout-carries-on"] = Remedy(text, "ends", "terminals")
-    return remedies
-
-
 def _write(export: Export) -> None:
     """Every run ends at exactly one flag, since other readers know no other way to end one."""
     for space in (export.env_spec.observation_space, export.env_spec.action_space):
@@ -110,14 +98,15 @@ def _write(export: Export) -> None:
                 f"D4RL's layout holds one array of numbers for each space, not a {kind}. "
                 "Write 'minari' or 'parquet', or flatten the space first."
             )
-    count = 0
+    count, lacks_finals = 0, False
     with hdf5.create(export.path) as file:
         # Text of a fixed length, since damage to that of a variable one can make HDF5 hang.
         file[f"{OWN}/env_spec"] = np.bytes_(json.dumps(spec_to_json(export.env_spec)))
         if export.metadata:
             file[f"{OWN}/metadata"] = np.bytes_(json.dumps(export.metadata))
-        for batch in warning_of_stand_ins(export.batches, "D4RL's layout"):
+        for batch in export.batches:
             index = batch._table.index
+            lacks_finals |= bool(index.missing_finals.any())
             for flat in flat_rows(batch):
                 runs = flat.pop("episode")
                 is_last = flat["step"] == index.lengths[runs] - 1
@@ -127,6 +116,8 @@ def _write(export: Export) -> None:
                 columns = {name: flat.pop(name) for name in _KEYS}
                 columns |= {"infos": flat.pop("env_infos"), OWN: flat}
                 hdf5.append(file, escaped(columns), chunk_rows=max(batch.num_steps, 256))
+        if lacks_finals:  # other readers would take the placeholders for real
+            file.move("next_observations", f"{OWN}/next_observations")
     if count:
         message = (
             f"D4RL's layout has no cut runs, so other libraries will see {count:,} as timed out."
@@ -140,6 +131,7 @@ FORMAT = Format(
     _open,
     _write,
     options=("ends", "columns"),
+    holds_unknown=(FINALS,),
     suffixes=(".hdf5", ".h5"),
     compares_images=True,
     one_layout=True,

@@ -38,14 +38,28 @@ def columns_of(data: Any, depth: int = 0) -> dict[str, Nest]:
 
 
 def _nest(values: Any, depth: int) -> Nest:
-    """A column, or a group for a dict, or for cells that are dicts of the same keys."""
+    """A column, or a group for a dict or for cells that are dicts. What a cell lacks is null."""
     if isinstance(values, Mapping):
         return columns_of(values, depth + 1)
     x = _array(values)
     cells = x.tolist() if x.dtype.kind == "O" and x.ndim == 1 else []
-    if len(cells) and all(isinstance(c, Mapping) and c.keys() == cells[0].keys() for c in cells):
-        return columns_of({key: [cell[key] for cell in cells] for key in cells[0]}, depth + 1)
+    is_null = np.array(
+        [cell is None or (isinstance(cell, float) and cell != cell) for cell in cells]
+    )
+    present = [cell for cell, null in zip(cells, is_null, strict=True) if not null]
+    if present and all(isinstance(cell, Mapping) for cell in present):
+        keys = dict.fromkeys(key for cell in present for key in cell)
+        dicts = [cell if isinstance(cell, Mapping) else {} for cell in cells]
+        members = {key: _objects([cell.get(key) for cell in dicts]) for key in keys}
+        return columns_of(members, depth + 1)
+    if is_null.any() and (found := _array(_objects(present))).dtype.kind != "O" and len(found):
+        x = np.ma.masked_array(np.zeros((len(cells), *found.shape[1:]), found.dtype), True)
+        x[~is_null] = found
     return InMemory(x)
+
+
+def _objects(cells: list[Any]) -> NDArray[Any]:
+    return np.fromiter(cells, object, len(cells))
 
 
 def _array(values: Any) -> NDArray[Any]:
@@ -57,6 +71,6 @@ def _array(values: Any) -> NDArray[Any]:
         cells = x.tolist()
         packed = np.array(cells)
     except ValueError:  # rows of differing shapes
-        return np.empty(len(values), object)
+        return _objects(list(values))
     is_mixed = packed.dtype.kind == "U" and not all(isinstance(cell, str) for cell in cells)
     return x if is_mixed else packed

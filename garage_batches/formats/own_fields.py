@@ -4,7 +4,7 @@ They are found in the schema, so every writer carries a new field, and a file wi
 default.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,12 +13,10 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.batches.runs import TrajectoryBatch, size_in_bytes
 from garage_batches.core.arrays import Rows, take_rows
-from garage_batches.core.errors import DataWarning, warn
 from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.core.schema import contents, schema
 from garage_batches.core.step_type import TERMINAL, TIMEOUT
-from garage_batches.formats.columns import NO_ROWS, flagged
+from garage_batches.formats.columns import flagged
 from garage_batches.formats.parts import odd_flags, warning_at
 
 OWN = "garage_batches"
@@ -43,25 +41,25 @@ def own_columns(keys: Mapping[str, Nest]) -> dict[str, Nest]:
 
 
 def flag_findings(
-    lengths: Rows, terminals: Rows, timeouts: Rows, own: Mapping[str, Nest], cuts: Rows = NO_ROWS
+    lengths: Rows, terminals: Rows, timeouts: Rows, own: Mapping[str, Nest]
 ) -> list[Finding]:
-    """`odd_flags`, and the rows at which stored step types contradict the flags.
+    """`odd_flags`, and `stale_step_types` if any are stored."""
+    stale = stale_step_types(lengths, terminals, timeouts, own) if "step_types" in own else []
+    return odd_flags(lengths, terminals, timeouts) + stale
 
-    `cuts` are the rows at which a time-out flag stands for a cut.
-    """
-    if "step_types" not in own:
-        return odd_flags(lengths, terminals, timeouts)
+
+def stale_step_types(
+    lengths: Rows, terminals: Rows, timeouts: Rows, own: Mapping[str, Nest]
+) -> list[Finding]:
+    """The rows at which the stored step types contradict the flags."""
     terminated, timed_out = (
         flagged(own["step_types"], "step_types", int(lengths.sum()), step_type)
         for step_type in (TERMINAL, TIMEOUT)
     )
-    true_timeouts = np.setdiff1d(timeouts, np.union1d(terminals, cuts))
+    true_timeouts = np.setdiff1d(timeouts, terminals)
     stale = np.union1d(np.setxor1d(terminals, terminated), np.setxor1d(true_timeouts, timed_out))
     message = "step_types contradicts the end flags, so one of them was edited. The flags are used."
-    return [
-        *odd_flags(lengths, terminals, timeouts, terminated),
-        *warning_at("conflict", message, lengths, stale, "step_types"),
-    ]
+    return warning_at("conflict", message, lengths, stale, "step_types")
 
 
 def flat_rows(batch: TrajectoryBatch[Any, Any]) -> Iterator[dict[str, Nest]]:
@@ -95,23 +93,6 @@ def flat_rows(batch: TrajectoryBatch[Any, Any]) -> Iterator[dict[str, Nest]]:
             if (nest := fields[field.name]) is not None:
                 columns[field.argument] = take_rows(nest, piece if field.axis == "step" else runs)
         yield columns
-
-
-def warning_of_stand_ins(
-    batches: Iterable[TrajectoryBatch[Any, Any]], format: str
-) -> Iterator[TrajectoryBatch[Any, Any]]:
-    """The batches, and then a warning if other libraries would bootstrap from a stand-in."""
-    count = 0
-    for batch in batches:
-        count += int(batch._table.index.cannot_bootstrap.sum())
-        yield batch
-    if count:
-        warn(
-            f"{format} has no missing final observations, so other libraries will take the "
-            f"repeated one for real in {count:,} runs that did not terminate. This package keeps "
-            f"the mark, {MISSING_FINAL!r}. Reading the source with missing_final='drop' avoids it.",
-            DataWarning,
-        )
 
 
 def member_name(index: int) -> str:

@@ -6,30 +6,18 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
-
-import numpy as np
+from typing import Any, BinaryIO
 
 from garage_batches.audit.findings import Finding
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest
-from garage_batches.formats import arrow
-from garage_batches.formats.columns import (
-    id_changes,
-    is_numbers,
-    nested,
-    pick,
-)
+from garage_batches.core.unknown import ENDINGS, FINALS, REWARDS
+from garage_batches.formats import arrow, nulls
+from garage_batches.formats.columns import is_numbers, nested, pick
+from garage_batches.formats.flat import find_runs
 from garage_batches.formats.mapping import names_in, replaced, required
-from garage_batches.formats.own_fields import (
-    OWN,
-    escaped,
-    flag_findings,
-    flat_rows,
-    own_columns,
-    unescaped,
-)
-from garage_batches.formats.parts import FLAGS, make_part, pop_flags, split
+from garage_batches.formats.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
+from garage_batches.formats.parts import FLAGS, make_part
 from garage_batches.formats.source import Export, Format, Location, Options, Source
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 
@@ -39,10 +27,13 @@ from garage_batches.store.spec_json import spec_from_json, spec_to_json
 _TAG = b"garage_batches footer crc32"
 
 _REQUIRED = ("observations", "actions", "rewards", *FLAGS)
+_MARKS = {nulls.NO_NEXT, nulls.OWN_FLAGS}
 
 
 def _detect(location: Location) -> bool:
-    """Any other Parquet file is a table."""
+    """Any other Parquet file is a table. So is a DataFrame, unless it has our marks of nulls."""
+    if location.data is not None:
+        return "episode" in location.keys and bool(_MARKS & location.keys.keys())
     if not location.start.startswith(arrow.SIGNATURE):
         return False
     schema = arrow.Parquet(location.path, location.stack).schema
@@ -53,33 +44,39 @@ def _detect(location: Location) -> bool:
 
 def _open(location: Location, options: Options) -> Source:
     """A file that we wrote, or that another program has filtered and saved again."""
-    file = arrow.Parquet(location.path, location.stack)
-    _check_footer(location.path)
-    own = json.loads((file.schema.metadata or {}).get(OWN.encode(), "{}"))
-    named = file.columns()
-    for empty in own.get("empty", ()):
-        if not any(f"{name}/".startswith(f"{empty}/") for name in named):
-            named[empty] = {}
-    keys = unescaped(nested(named))
-    pick(keys, "episode")
-    columns = required(keys, options.columns, *_REQUIRED)
-    columns |= {name: keys[name] for name in ("next_observations", "env_infos") if name in keys}
-    columns |= own_columns(keys)
+    own, keys = _contents(location) if location.data is None else ({}, location.keys)
+    keys = unescaped(keys)
+    columns = pick(keys, "episode") | required(keys, options.columns, *_REQUIRED)
+    optional = "next_observations", nulls.NO_NEXT, "env_infos"
+    columns |= {name: keys[name] for name in optional if name in keys} | own_columns(keys)
     if is_numbers(keys.get("step")):
         columns["step"] = keys["step"]
-    known = {*columns, *names_in(options.columns), "episode", *FLAGS, "__index_level_0__"}
+    known = {*columns, *names_in(options.columns), *FLAGS, "__index_level_0__"}
     columns = replaced(columns, keys, options.columns, *FLAGS)
-    rows, terminals, timeouts = pop_flags(columns)
-    lasts = np.concatenate([id_changes(keys["episode"]), terminals, timeouts])
-    lengths, endings = split(rows, lasts, terminals, timeouts)
-    findings = flag_findings(lengths, terminals, timeouts, columns)
+    nulls.fill_flags(columns, getattr(columns["episode"], "shape", (0,))[0])
+    runs = find_runs(columns, options, own=True)
+    endings = nulls.read_nulls(columns, runs)
+    findings = runs.findings
     for name in keys:
         if name not in known:
             message = f"The column {name} is not read. As env_infos/{name} it would be."
             findings.append(Finding("note", "skipped", message, field=name))
-    part = make_part(lengths, endings, columns, findings, repeated=True)
+    part = make_part(runs.lengths, endings, columns, findings, repeated=True, flags=runs.flags)
     source = Source.of(part, spec_from_json(own["env_spec"]) if own else None)
     return source._replace(metadata=own.get("metadata", {})).less_spaces(options.columns)
+
+
+def _contents(location: Location) -> tuple[dict[str, Any], dict[str, Nest]]:
+    """Our entry in a file's metadata, and its columns."""
+    file = arrow.Parquet(location.path, location.stack)
+    _check_footer(location.path)
+    own = json.loads((file.schema.metadata or {}).get(OWN.encode(), "{}"))
+    following = [x for x in file.schema.names if x.partition("/")[0] == "next_observations"]
+    named = file.columns(nullable=following if nulls.NO_NEXT in file.schema.names else ())
+    for empty in own.get("empty", ()):
+        if not any(f"{name}/".startswith(f"{empty}/") for name in named):
+            named[empty] = {}
+    return own, nested(named)
 
 
 def _write(export: Export) -> None:
@@ -88,7 +85,8 @@ def _write(export: Export) -> None:
     spec, writer, episodes = spec_to_json(export.env_spec), None, 0
     with contextlib.ExitStack() as stack:
         for batch in export.batches:
-            for columns in flat_rows(batch):
+            for rows in flat_rows(batch):
+                columns = nulls.with_nulls(rows, batch._table.index, export.unknown)
                 columns["episode"] += episodes
                 named = dict(_flattened(escaped(columns)))
                 empty = [name for name, x in named.items() if isinstance(x, dict)]
@@ -144,7 +142,8 @@ FORMAT = Format(
     _detect,
     _open,
     _write,
-    options=("columns",),
+    options=("ends", "columns"),
+    holds_unknown=(ENDINGS, REWARDS, FINALS),
     suffixes=(".parquet",),
     compares_images=True,
     one_layout=True,

@@ -134,7 +134,10 @@ def _readable(
         where = place(name, path)
         message = f"{where} holds objects, which are never unpickled."
         if not is_info:
-            raise StorageError(message)
+            other = "observations" if name == "last_observations" else name
+            raise StorageError(
+                f'{message} columns={{"{other}": ...}} can name others in its place.'
+            )
         message += " It is left out."
         found.append(Finding("warning", "skipped", message, field=name, case=where))
     elif size != rows or not nest.shape:
@@ -169,28 +172,14 @@ def split(rows: int, lasts: Rows, terminals: Rows, timeouts: Rows) -> tuple[Rows
     return np.diff(lasts, prepend=-1), endings
 
 
-def odd_flags(
-    lengths: Rows, terminals: Rows, timeouts: Rows, confirmed: Rows = NO_ROWS
-) -> list[Finding]:
-    """Terminal flags on consecutive rows, unless `confirmed`, and flags that end nothing."""
+def odd_flags(lengths: Rows, terminals: Rows, timeouts: Rows) -> list[Finding]:
+    """The flags that end nothing."""
     lasts = np.cumsum(lengths) - 1
     if len(lasts) == 1 and (np.append(terminals, timeouts) == lasts[0]).all():
         return []  # spares the set operations, for formats that have a part for each episode
-    adjacent = terminals[np.isin(terminals + 1, terminals) | np.isin(terminals - 1, terminals)]
-    return [
-        *warning_at(
-            "terminal-run",
-            "The terminal flag is set on consecutive rows. It may mark success, not an end.",
-            lengths,
-            np.setdiff1d(adjacent, confirmed),
-        ),
-        *warning_at(
-            "ignored-flag",
-            "An end flag in the middle of an episode is ignored.",
-            lengths,
-            np.setdiff1d(np.union1d(terminals, timeouts), lasts),
-        ),
-    ]
+    message = "An end flag in the middle of an episode is ignored."
+    ignored = np.setdiff1d(np.union1d(terminals, timeouts), lasts)
+    return warning_at("ignored-flag", message, lengths, ignored)
 
 
 def warning_at(

@@ -55,8 +55,9 @@ def repair(
     runs.drop_empty("An episode has no steps, and is left out.", "stored")
     if runs.take_own_flags() or format.name == "dataset":
         options = options._replace(stated_limit=None)  # what that settles was settled before
-    runs.settle_endings(options)
+    runs.report_tails()
     cuts = runs.cut_at_breaks(format.compares_images)
+    runs.settle_endings(options)
     runs.collapse_repeated_fields()
     runs.settle_starts()
     runs.unmark_finals(cuts)
@@ -100,11 +101,14 @@ class _Runs:
             )
             self._select(self.index.lengths > 0)
 
+    def report_tails(self) -> None:
+        message = "An episode's last row has no end flag, so the run is cut."
+        places = self._at_ends(self.index.endings == Ending.CUT)
+        self._report("unflagged-tail", message, places, "note")
+
     def settle_endings(self, options: Options) -> None:
         """Decide the endings that the file does not give, as far as the caller has told them."""
         index, limit = self.index, options.max_episode_length or options.stated_limit
-        message = "An episode's last row has no end flag, so the run is cut."
-        self._report("unflagged-tail", message, self._at_ends(index.endings == Ending.CUT), "note")
         if not (unknown := (index.endings >= Ending.COMPLETE) & ~index.has(Flag.UNFLAGGED)).any():
             return
         endings, rows = index.endings.copy(), index.lengths + index.has(Flag.DROPPED)
@@ -314,7 +318,9 @@ class _Runs:
         seen = _selected(self.steps["observations"], index.lasts)
         either = functools.partial(_either, dropped)
         self._add("last_observations", map_leaves(either, self.runs["last_observations"], seen))
-        flags = Flag.DROPPED * (dropped & (index.endings >= Ending.COMPLETE))
+        flags = Flag.DROPPED * (
+            dropped & ((index.endings >= Ending.COMPLETE) | index.has(Flag.BOUNDARY))
+        )
         self.index = self.index.trimmed(0, dropped).with_flags(flags)
         self.drop_empty(_ONE_ROW, "dropped")
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
+from garage_batches.core.run_index import Ending
 from tests.builders import MID
 
 SCALAR_BOX = {"type": "Box", "dtype": "float32", "shape": [], "low": -np.inf, "high": np.inf}
@@ -80,3 +81,8 @@ def seen(batch):
 def endings(batch):
     """TERMINAL, TIMEOUT or MID (cut) for each run."""
     return np.maximum(batch.step_types[np.cumsum(batch.lengths) - 1], MID).tolist()
+
+
+def reported(source):
+    """The name of each run's `Ending`, which may be an unknown one."""
+    return [Ending(ending).name for ending in source._table.index.endings]

@@ -35,7 +35,7 @@ def test_a_gap_in_the_steps_cuts_the_run(tmp_path):
     batch = runs([[0, 1, 2, 3, 4, 5]], [TERMINAL])
     path = edited_parquet(tmp_path, batch, [0, 1, 3, 4], next_observations=None)
     back, warned = read_warned(path)
-    assert (seen(back), endings(back)) == ([[0, 1], [3, 4, 4]], [MID, TERMINAL])
+    assert (seen(back), endings(back)) == ([[0, 1, 1], [3, 4, 4]], [MID, TERMINAL])
     assert back.from_reset.tolist() == [True, False]
     assert "rows are missing. The run is cut there. At episode 0 step 1 (row 1)." in warned
 

@@ -18,8 +18,14 @@ def test_next_observations_give_each_episode_its_own_final_one(file):
     assert_frozen(batch)
 
 
-def test_without_them_a_timed_out_run_gives_up_its_last_row(file):
-    batch, warned = read_warned(d4rl(file, [0, 1, 10, 11], timeouts=[1, 3]))
+def test_without_them_a_timed_out_run_keeps_its_last_reward_and_has_no_last_transition(file):
+    batch = gb.read(d4rl(file, [0, 1, 10, 11], timeouts=[1, 3], rewards=[0, 1, 0, 1]))
+    assert (batch.total_rewards.tolist(), batch.unknown) == ([1, 1], {"final_observations"})
+    assert batch.to_time_steps().next_observations.tolist() == [1, 11]
+
+
+def test_on_request_it_gives_up_its_last_row(file):
+    batch, warned = read_warned(d4rl(file, [0, 1, 10, 11], timeouts=[1, 3]), missing_final="drop")
     assert seen(batch) == [[0, 1], [10, 11]]
     assert endings(batch) == [TIMEOUT, TIMEOUT]
     assert "dropped" in warned
@@ -27,10 +33,11 @@ def test_without_them_a_timed_out_run_gives_up_its_last_row(file):
 
 
 def test_without_them_a_terminated_episode_keeps_its_last_step_and_is_marked(file):
-    batch, warned = read_warned(d4rl(file, [0, 1, 10, 11, 20], terminals=[1], timeouts=[3]))
+    path = d4rl(file, [0, 1, 10, 11, 20], terminals=[1], timeouts=[3])
+    batch, warned = read_warned(path, missing_final="drop")
     assert seen(batch) == [[0, 1, 1], [10, 11]]
     assert batch.episode_infos_by_episode["last_observation_missing"].tolist() == [True, False]
-    assert "last_observation_missing'] is set. At episode 0 step 1 (row 1)." in warned
+    assert not batch.unknown
     assert "is left out. At episode 2 step 0 (row 4)." in warned
 
 
@@ -40,19 +47,6 @@ def test_rows_after_the_last_flag_are_a_cut_run(file):
     assert batch.lengths.tolist() == [3, 2]
     assert batch.total_rewards.tolist() == [3, 10]
     assert endings(batch) == [TERMINAL, MID]
-
-
-@pytest.mark.parametrize(
-    ("ends", "lengths", "totals"),
-    [(None, [3, 1, 1, 1], [1, 1, 1, 0]), ("timeouts", [6], [3])],
-)
-def test_a_run_of_terminal_flags_is_reported_however_it_is_split(file, ends, lengths, totals):
-    path = d4rl(file, range(6), range(1, 7), [2, 3, 4], [5], rewards=[0, 0, 1, 1, 1, 0])
-    batch, warned = read_warned(path, ends=ends)
-    assert batch.lengths.tolist() == lengths
-    assert batch.total_rewards.tolist() == totals
-    (line,) = [line for line in warned.splitlines() if "consecutive rows" in line]
-    assert all(f"(row {row})" in line for row in (2, 3, 4))
 
 
 def test_termination_wins_over_a_time_out_on_the_same_row(file):
@@ -74,8 +68,8 @@ def test_next_observations_at_another_precision_are_no_break(file):
 
 def test_with_no_timeouts_key_episodes_also_end_at_the_limit(file):
     path = d4rl(file, range(10), terminals=[4, 7], timeouts=None)
-    batch, _ = read_warned(path, max_episode_length=3)
-    assert seen(batch) == [[0, 1, 2], [3, 4, 4], [5, 6, 7], [8, 9]]
+    batch = gb.read(path, max_episode_length=3)
+    assert seen(batch) == [[0, 1, 2, 2], [3, 4, 4], [5, 6, 7, 7], [8, 9, 9]]
     assert endings(batch) == [TIMEOUT, TERMINAL, TIMEOUT, MID]
     assert batch.env_spec.max_episode_length == 3
 
@@ -149,7 +143,7 @@ def test_nan_is_refused_by_its_row_in_the_file_or_skipped(file):
     assert isinstance(caught.value, gb.StorageError)
     assert str(path) in str(caught.value)
     batch, warned = read_warned(path, on_invalid="skip")
-    assert seen(batch) == [[0, 1]]
+    assert seen(batch) == [[0, 1, 1]]
     assert "(row 3). Each such episode is skipped." in warned
 
 

@@ -45,7 +45,7 @@ def assert_same_as_read(path, **options):
     assert sorted(messages[:count]) == sorted(messages[count:])
     with dataset:
         assert_batches_equal(dataset[:], batch)
-        if batch.to_time_steps().rewards.size:
+        if len(batch.to_time_steps()):
             ours, theirs = (gb.TransitionSampler(x, seed=0).sample(16) for x in (dataset, batch))
             assert_batches_equal(ours, theirs)
 
@@ -92,7 +92,7 @@ def test_whatever_is_written_opens_as_it_reads(tmp_path_factory, format, data, h
     shape=st.sampled_from([(), (32, 32)]),
     dtype=st.sampled_from([">f4", "u1"]),
     has_next=st.booleans(),
-    missing_final=st.sampled_from([None, "repeat"]),
+    missing_final=st.sampled_from([None, "drop"]),
     chunk_bytes=st.sampled_from([1, 1 << 20]),
 )
 def test_repairs_are_those_of_read(

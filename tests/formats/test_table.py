@@ -8,8 +8,17 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from tests.builders import MID, TERMINAL, TIMEOUT, two_episodes
-from tests.formats.files import d4rl, endings, flags, minari_set, read_warned, save_keys, seen
+from tests.builders import TERMINAL, TIMEOUT, two_episodes
+from tests.formats.files import (
+    d4rl,
+    endings,
+    flags,
+    minari_set,
+    read_warned,
+    reported,
+    save_keys,
+    seen,
+)
 
 STEPS = {"states": np.float32([0, 1, 2, 10, 11]), "action": [0, 1, 0, 1, 0], "Reward": np.ones(5)}
 NEXT = np.float32([1, 2, 3, 11, 12])
@@ -56,10 +65,10 @@ def test_usual_spellings_need_no_columns(table):
         {"next_state": NEXT, "step": [0, 1, 2, 3, 4]},
     ],
 )
-def test_a_bare_boundary_is_a_cut_and_no_row_is_lost(marks):
+def test_a_bare_boundary_has_an_unknown_ending_and_no_row_is_lost(marks):
     batch = gb.read(STEPS | marks)
     assert batch.lengths.tolist() == [3, 2]
-    assert endings(batch) == [MID, MID]
+    assert reported(batch) == ["UNKNOWN", "UNKNOWN"]
     assert batch.from_reset.all()
 
 
@@ -71,25 +80,19 @@ def test_a_counter_shows_missing_rows():
 
 
 @pytest.mark.parametrize(
-    ("more", "options", "expected", "warns"),
+    ("more", "options", "expected"),
     [
-        ({}, {}, [TERMINAL, TERMINAL], True),
-        ({}, {"max_episode_length": 3}, [TIMEOUT, TERMINAL], True),
-        ({}, {"unknown_ending": "timeout"}, [TIMEOUT, TIMEOUT], False),
-        ({}, {"unknown_ending": "cut", "max_episode_length": 3}, [TIMEOUT, MID], False),
-        ({"truncated": flags(5, 2)}, {}, [TIMEOUT, TERMINAL], False),
-        ({"terminated": flags(5, 2)}, {}, [TERMINAL, TIMEOUT], False),
+        ({}, {}, ["COMPLETE", "COMPLETE"]),
+        ({}, {"max_episode_length": 3}, ["TIMED_OUT", "TERMINATED"]),
+        ({}, {"unknown_ending": "timeout"}, ["TIMED_OUT", "TIMED_OUT"]),
+        ({}, {"unknown_ending": "cut", "max_episode_length": 3}, ["TIMED_OUT", "CUT"]),
+        ({"truncated": flags(5, 2)}, {}, ["TIMED_OUT", "TERMINATED"]),
+        ({"terminated": flags(5, 2)}, {}, ["TERMINATED", "TIMED_OUT"]),
+        ({"terminated": flags(5, 2), "truncated": flags(5)}, {}, ["TERMINATED", "COMPLETE"]),
     ],
 )
-def test_dones_are_ends_of_unknown_reason(more, options, expected, warns):
-    batch, warned = read_warned(STEPS | {"dones": flags(5, 2, 4)} | more, **options)
-    assert endings(batch) == expected
-    assert ("does not say why" in warned) == warns
-
-
-def test_rows_out_of_order_get_a_warning():
-    assert "comes back" in read_warned(STEPS | {"episode": [0, 1, 0, 1, 0]})[1]
-    assert "shuffled" in read_warned(STEPS | {"next_states": NEXT[::-1]})[1]
+def test_dones_are_ends_of_unknown_reason(more, options, expected):
+    assert reported(gb.read(STEPS | {"dones": flags(5, 2, 4)} | more, **options)) == expected
 
 
 def test_columns_are_stacked_and_grouped(table):
@@ -109,7 +112,6 @@ def test_columns_are_stacked_and_grouped(table):
     [
         ({"obs": NEXT}, 'columns={"observations": "states"}'),
         ({"action": None, "push": NEXT}, 'columns={"actions": "NAME"}'),
-        ({"Reward": None}, 'columns={"rewards": None}'),
         ({"done": None}, 'columns={"episode": None}'),
     ],
 )
@@ -157,7 +159,7 @@ def test_a_dict_reads_as_the_file_of_the_same_keys(tmp_path):
 def test_columns_choose_among_those_of_the_released_formats(tmp_path, h5py):
     path = d4rl(tmp_path / "a.h5", [0, 1, 2], timeouts=[2], **{"infos/x": [5.0, 6, 7]})
     batch, _ = read_warned(path, columns={"observations": ["observations", "infos/x"]})
-    assert seen(batch) == [[[0, 5], [1, 6], [2, 7]]]
+    assert seen(batch) == [[[0, 5], [1, 6], [2, 7], [2, 7]]]
     assert list(batch.env_infos) == ["x"]
     path = minari_set(tmp_path / "set", {"infos/x": [5.0, 6, 7, 8]})
     batch = gb.read(path, columns={"observations": "infos/x", "rewards": "infos/x"})
@@ -183,8 +185,8 @@ def test_an_option_that_the_format_lacks_is_refused(file):
 
 def test_repeat_keeps_the_reward_that_drop_reports_as_lost(file):
     path = d4rl(file, [0, 1, 10, 11, 20], terminals=[4], timeouts=[1, 3], rewards=[0, 2, 0, 0.5, 9])
-    assert "reward lost is 2.5 in all, which missing_final='repeat'" in read_warned(path)[1]
-    batch = gb.read(path, missing_final="repeat")
+    assert "reward lost is 2.5 in all" in read_warned(path, missing_final="drop")[1]
+    batch = gb.read(path)
     assert seen(batch) == [[0, 1, 1], [10, 11, 11], [20, 20]]
     assert batch.total_rewards.tolist() == [2, 0.5, 9]
     assert batch.episode_infos_by_episode["last_observation_missing"].all()
@@ -194,7 +196,8 @@ def test_repeat_keeps_the_reward_that_drop_reports_as_lost(file):
 def test_the_lost_reward_is_summed_over_the_parts_of_a_file(file):
     episode = {"observations": [0.0, 1], "actions": [0, 1], "rewards": [0, 1.5], "terminated": 0}
     keys = {f"{name}_{i}": x for i in range(3) for name, x in episode.items()}
-    assert "reward lost is 4.5 " in read_warned(save_keys(file, num_episodes=3, **keys))[1]
+    path = save_keys(file, num_episodes=3, **keys)
+    assert "reward lost is 4.5 " in read_warned(path, missing_final="drop")[1]
 
 
 @pytest.mark.parametrize(
