@@ -213,6 +213,11 @@ def loader(**ranks):
     return BatchDataset(gb.TransitionSampler(trajectories(), seed=6), 2, **ranks)
 
 
+def resumed_loader():
+    (dataset := loader()).set_epoch(2, start_batch=1)
+    return dataset
+
+
 def loader_states():
     """After the first batch of epoch 2: of one process, of two ranks, and of torchdata's loader."""
     from torchdata.stateful_dataloader import StatefulDataLoader
@@ -252,6 +257,7 @@ def write(folder):
         **{f"normalizer_{name}": x for name, x in normalizers().items()},
         **{f"replay_{adds}": examples.replay_buffer(adds) for adds in range(3)},
         "replay_tensors": examples.replay_buffer(device="cpu"),
+        "loader": resumed_loader(),
         "draw": gb.TransitionSampler(trajectories(), weights=np.arange(9) == 4).draw(2),
     }
     (folder / "pickles").mkdir()

@@ -53,6 +53,12 @@ def unpickled(name, folder=FOLDER):
     return pickle.loads(data.replace(b"VFOLDER/", b"V%s/" % bytes(folder.resolve())))
 
 
+def as_it_was(value):
+    """Windows did not record what their source lacked."""
+    is_windows = isinstance(value, gb.WindowBatch)
+    return trusted(gb.WindowBatch, value.env_spec, contents(value)) if is_windows else value
+
+
 def assert_equal_but_for_loss(found, expected):
     """The greys of two frames differ by 5 or more, so each frame is the right one."""
     for name in ("observations", "last_observations"):
@@ -118,6 +124,7 @@ def test_what_was_guessed_then_is_known_now(format):
     assert runs.observations.tolist() == [0, 1, 10, 11, 20, 21]
     assert runs.actions.tolist() == [0, 1] * 3
     assert runs.rewards.tolist() == [0] * 6
+    assert runs.unknown == {"final_observations"}  # that of the run that was cut
     assert runs.episode_infos_by_episode[examples.MISSING].tolist() == [True] * 3
     assert gb.TransitionSampler(runs, gamma=0.5)[:].discounts.tolist() == [0.5, 0, 0.5, 0, 0.5]
 
@@ -207,6 +214,12 @@ def test_a_loader_finishes_the_epoch_that_it_was_in(torch, rank):
     assert rewards(dataset) == saved["next"]
 
 
+def test_a_pickled_loader_finishes_the_epoch_that_it_was_in(torch):
+    dataset = unpickled("loader")
+    assert rewards(dataset) == STATES["loader"]["next"]
+    assert sorted(sum(rewards(dataset), [])) == [x / 2 for x in range(9)]  # noqa: RUF017
+
+
 def test_a_stateful_loader_finishes_the_epoch_that_it_was_in(torch):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
     loader = stateful.StatefulDataLoader(examples.loader(), batch_size=None)
@@ -236,9 +249,7 @@ def test_normalizers(kind):
 
 @pytest.mark.parametrize("name", examples.values())
 def test_a_pickle_equals_what_was_pickled(name):
-    value, expected = unpickled(name), examples.values()[name]
-    if isinstance(value, gb.WindowBatch):  # which did not record what their source lacked
-        expected = trusted(gb.WindowBatch, expected.env_spec, contents(expected))
+    value, expected = unpickled(name), as_it_was(examples.values()[name])
     assert value == expected
     if name in examples.batches():
         assert_frozen(value)
@@ -249,13 +260,13 @@ def test_a_pickle_equals_what_was_pickled(name):
 
 @pytest.mark.parametrize("name", examples.batches())
 def test_pickled_tensors(torch, name):
-    assert unpickled(f"tensor_{name}") == examples.batches()[name].to("cpu")
+    assert unpickled(f"tensor_{name}") == as_it_was(examples.batches()[name]).to("cpu")
 
 
 @pytest.mark.parametrize("name", examples.samplers())
 def test_a_pickled_sampler_goes_on(name):
     sampler = unpickled(f"sampler_{name}")
-    assert sampler[:] == examples.samplers()[name][:]
+    assert as_it_was(sampler[:]) == as_it_was(examples.samplers()[name][:])
     sampler.draw(3)
     assert sampler.sample(8).rewards.tolist() == STATES[name]["next"]
 

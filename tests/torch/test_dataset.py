@@ -104,6 +104,32 @@ def test_ranks_have_disjoint_shares_and_as_many_batches_whatever_their_seeds(ste
     assert all(1 <= len(batch) <= size for share in shares for batch in share)
 
 
+@pytest.mark.parametrize("steps", [30, 31, 32])
+def test_shares_change_with_each_whole_epoch_and_stay_disjoint(steps):
+    ranks = [dataset(4, steps, seed=rank, rank=rank, world_size=3) for rank in range(3)]
+    firsts = set()
+    for _ in range(4):
+        next(iter(ranks[1]))  # one rank alone looks at a batch
+        shares = [epoch(data) for data in ranks]
+        assert items(itertools.chain(*shares)) == list(range(steps))
+        assert {*map(len, shares)} == {3}
+        firsts.add(tuple(items(shares[0])))
+    assert len(firsts) == 4
+
+
+@needs_fork
+@pytest.mark.parametrize("persistent", [False, True])
+def test_shares_do_not_depend_on_the_workers(persistent):
+    alone, shared = (dataset(2, 20, rank=1, world_size=2) for _ in range(2))
+    batches = forked(shared, 3, persistent_workers=persistent)
+    assert [epoch(batches) for _ in range(3)] == [epoch(alone) for _ in range(3)]
+
+
+def test_unshuffled_shares_stay_in_order():
+    data = dataset(3, shuffle=False, rank=1, world_size=2)
+    assert epoch(data) == epoch(data) == [[1, 3, 5], [7, 9]]
+
+
 def test_ranks_with_one_seed_draw_different_streams():
     first, second = (epoch(dataset(50, num_batches=1, rank=r, world_size=2)) for r in (0, 1))
     assert first != second

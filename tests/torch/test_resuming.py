@@ -13,7 +13,16 @@ from hypothesis import strategies as st
 import garage_batches as gb
 from tests.builders import SCALAR_SPEC
 from tests.sampling.plain import numbered
-from tests.torch.test_dataset import BatchDataset, dataset, epoch, forked, loader, needs_fork, torch
+from tests.torch.test_dataset import (
+    BatchDataset,
+    dataset,
+    epoch,
+    forked,
+    items,
+    loader,
+    needs_fork,
+    torch,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
@@ -65,6 +74,51 @@ def test_start_batch_leaves_out_that_many_batches_once(size, num_batches, rank, 
     restored.load_state_dict(resumed.state_dict())
     for batches in (resumed, restored):
         assert [epoch(batches), epoch(batches)] == [whole[1][start:], whole[2]]
+
+
+def test_a_job_with_no_seed_resumes_where_it_stopped():
+    taken = epoch(itertools.islice(dataset(4, 32, seed=None), 4))
+    resumed = dataset(4, 32, seed=None)
+    resumed.set_epoch(0, start_batch=4)
+    assert items(taken + epoch(resumed)) == list(range(32))
+
+
+def test_draws_with_no_seed_differ_between_jobs():
+    assert epochs(1, 64, seed=None, num_batches=1) != epochs(1, 64, seed=None, num_batches=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"batch_size": 3}, "batch_size 2, but here it is 3"),
+        ({"steps": 21}, "num_items 20, but here it is 21"),
+        ({"world_size": 3}, "world_size 2, but here it is 3"),
+        ({"shuffle": False}, "shuffle 1, but here it is 0"),
+        ({"rank": 1, "seed": 1}, "by rank 0, with another seed than rank 1"),
+    ],
+)
+def test_a_pass_is_not_finished_with_other_batches(options, text):
+    same = {"batch_size": 2, "steps": 20, "rank": 0, "world_size": 2}
+    saved, other = dataset(**same), dataset(**same | options)
+    other.load_state_dict(saved.state_dict())
+    assert len(epoch(other)) == len(other)  # a whole epoch needs nothing of the one before
+    next(batches := iter(saved))
+    with pytest.raises(ValueError, match=text):
+        iter(other).load_state_dict(batches.state_dict())
+    saved.set_epoch(0, start_batch=1)
+    other.load_state_dict(saved.state_dict())
+    with pytest.raises(ValueError, match=text):
+        iter(other)
+    other.set_epoch(1)
+    assert len(epoch(other)) == len(other)
+
+
+def test_a_state_from_within_an_epoch_gives_the_next_epochs_shares():
+    whole = epochs(2, 2, 20, rank=0, world_size=2)
+    saved, restored = (dataset(2, 20, rank=0, world_size=2) for _ in range(2))
+    next(iter(saved))
+    restored.load_state_dict(saved.state_dict())
+    assert epoch(restored) == whole[1]
 
 
 @needs_fork
