@@ -11,6 +11,7 @@ from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.formats.columns import flagged, pick, scalar, size_of
 from garage_batches.formats.episodes import absent
+from garage_batches.formats.flat import Runs, find_runs
 from garage_batches.formats.mapping import replaced, required
 from garage_batches.formats.own_fields import member_name
 from garage_batches.formats.parts import Part, make_part, odd_flags, pop_flags, split, warning_at
@@ -43,17 +44,15 @@ def _open(location: Location, options: Options) -> Source:
 def _flat(keys: Mapping[str, Nest], options: Options) -> Part:
     columns = required(keys, options.columns, "observations", "actions", "rewards", "terminals")
     columns = replaced(columns, keys, options.columns, "terminals")
-    rows, terminals, _ = pop_flags(columns)
-    lasts = terminals
     if "episode_terminals" in keys:
-        lasts = flagged(keys["episode_terminals"], "episode_terminals", rows)
-    timeouts = np.setdiff1d(lasts, terminals)
-    both = np.union1d(terminals, timeouts)
-    lasts = {"terminals": terminals, "timeouts": timeouts, "both": both, None: lasts}[options.ends]
-    lengths, endings = split(rows, lasts, terminals, timeouts)
-    findings = odd_flags(lengths, terminals, timeouts)
+        runs = _marked_runs(columns, keys["episode_terminals"], options)
+    else:  # as in D4RL, `terminals` may then mark time limits or success too
+        limit = options.max_episode_length
+        rows = limit and limit + ("version" not in keys)
+        runs = find_runs(columns, options._replace(max_episode_length=rows))
+    lengths, endings, flags, findings = runs
     if "version" in keys:
-        return make_part(lengths, endings, columns, findings)
+        return make_part(lengths, endings, columns, findings, flags=flags)
     message = (
         "This dump has no version, so each reward is stored one row late and is moved back. An "
         "episode's last row gives its final observation, and is not a step."
@@ -65,7 +64,19 @@ def _flat(keys: Mapping[str, Nest], options: Options) -> Part:
         columns,
         findings,
         extra_rows={"observations": "last", "actions": "last", "rewards": "first"},
+        flags=flags,
     )
+
+
+def _marked_runs(columns: dict[str, Nest], marks: Nest, options: Options) -> Runs:
+    """`episode_terminals` marks every end, and `terminals` on that row says why."""
+    rows, terminals, _ = pop_flags(columns)
+    lasts = flagged(marks, "episode_terminals", rows)
+    timeouts = np.setdiff1d(lasts, terminals)
+    both = np.union1d(terminals, timeouts)
+    lasts = {"terminals": terminals, "timeouts": timeouts, "both": both, None: lasts}[options.ends]
+    lengths, endings = split(rows, lasts, terminals, timeouts)
+    return Runs(lengths, endings, None, odd_flags(lengths, terminals, timeouts))
 
 
 def _episodes(keys: Mapping[str, Nest], ids: list[int], options: Options) -> Iterator[Part]:

@@ -43,7 +43,9 @@ def assert_same(theirs, ours, rows=slice(None)):
     assert theirs.keys() == ours.keys()
     for path, x in ours.items():
         y = np.asarray(theirs[path])[rows]
-        assert np.array_equal(y, x) and (x.dtype.kind == "U" or y.dtype == x.dtype), path
+        if x.dtype.kind == "U":  # Minari gives the text among infos as bytes
+            y = np.char.decode(y.astype(bytes), "utf-8").astype(x.dtype)
+        assert np.array_equal(y, x) and y.dtype == x.dtype, path
 
 
 @pytest.mark.parametrize("name", SETS)

@@ -42,6 +42,28 @@ def test_d3rlpy_without_a_version_has_its_rewards_one_row_late(tmp_path):
     assert warned.endswith("At episode 0 step 2 (row 2), episode 1 step 2 (row 5): 2 in all.")
 
 
+def d3rlpy_unmarked(path, terminals, version="1.0"):
+    keys = dict.fromkeys(["observations", "actions", "rewards"], np.ones(len(terminals)))
+    return save_keys(
+        path / "a.h5", terminals=terminals, discrete_action=False, version=version, **keys
+    )
+
+
+@pytest.mark.parametrize(("version", "steps"), [("1.0", 4), (None, 3)])
+def test_d3rlpy_terminals_alone_may_be_time_limits(tmp_path, version, steps):
+    path = d3rlpy_unmarked(tmp_path, np.arange(20) % 4 == 3, version)
+    assert stated_endings(read_warned(path)[0]) == ["COMPLETE"] * 5
+    batch, _ = read_warned(path, max_episode_length=steps)
+    assert (batch.lengths.tolist(), endings(batch)) == ([steps] * 5, [TIMEOUT] * 5)
+
+
+def test_d3rlpy_terminals_alone_may_mark_success(tmp_path):
+    path = d3rlpy_unmarked(tmp_path, flags(5, 2, 3, 4))
+    with pytest.raises(gb.UnknownError, match="ends="):
+        _ = gb.read(path).total_rewards
+    assert gb.read(path, ends="both").total_rewards.tolist() == [3, 1, 1]
+
+
 def test_d3rlpy_2_has_entries_by_episode_and_tuple_member(tmp_path):
     keys = {"columns": ["observations", "actions", "rewards", "terminated"], "version": "2.1"}
     for i in range(11):

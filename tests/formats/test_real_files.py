@@ -93,9 +93,9 @@ def test_nan_actions_are_refused_or_skipped(real_data):
     [
         (MINARI, {"longer-than-limit": 25}),
         (DOOR, {MISSING: 50, "timeout-carries-on": 25}),
-        (NOISE, {MISSING: 3, "nan": 26, "terminations-at-one-length": 3}),
+        (NOISE, {MISSING: 3, "nan": 26, "unknown-ending": 3}),
         (ONE_ROW, {MISSING: 1, "unflagged-tail": 1}),
-        (NEW, {MISSING: 1582, "terminal-run": 2896, "ignored-flag": 1448}),
+        (NEW, {MISSING: 1582, "ignored-flag": 1448}),
         (OLD, {"late-rewards": 1240}),
         (IMITATION, {"skipped": 0, "unknown-ending": 57}),
         (SB2, {MISSING: 100, "unknown-ending": 100}),
