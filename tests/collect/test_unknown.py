@@ -215,7 +215,6 @@ def test_runs_come_back_as_they_went_in_and_are_saved_in_the_least_version(kind,
     assert version == (2 if KINDS[kind][1] - {FINALS} else 1)
 
 
-@pytest.mark.filterwarnings("ignore::garage_batches.DataWarning")  # the reader's
 def test_a_file_that_contradicts_its_flags_stays_so(tmp_path):
     steps = np.arange(6, dtype=np.float32)[:, None]
     columns = {"observations": steps[:5], "next_observations": steps[1:], "actions": steps[:5]}
