@@ -332,6 +332,14 @@ def test_a_video_that_only_shows_depths_is_refused_unless_it_is_named(tmp_path):
     assert numbers_in(gb.read(tmp_path, columns={"observations": CAMERA}).observations) == ROWS
 
 
+def test_a_camera_is_not_left_out_for_an_episode_without_images(tmp_path):
+    def rows(episode, n):
+        return {} if episode else {CAMERA: [{"bytes": b"", "path": "a.png"}] * len(n)}
+
+    with pytest.raises(gb.StorageError, match=f"Row 0 of {CAMERA} holds no image"):
+        gb.read(lerobot_set(tmp_path, camera="image", rows=rows))
+
+
 def test_images_that_are_only_file_names_are_left_out(tmp_path):
     rows = {CAMERA: pa.array([{"bytes": b"", "path": "../a.png"}])}
     batch, warned = read_warned(lerobot_set(tmp_path, V2, [1], "image", rows=lambda *_: rows))

@@ -16,8 +16,10 @@ from tests.formats.lerobot_files import (
     SIZE,
     TASKS,
     annotated_set,
+    data_file,
     depth_set,
     edit_info,
+    edit_table,
     language,
     lerobot_set,
     png,
@@ -161,6 +163,24 @@ def test_a_copy_has_its_sources_flags_and_takes_the_same_arguments(tmp_path, fla
         {"missing_final": "drop", "unknown_ending": "timeout"},
     ):
         assert read_warned(copy, **options)[0] == read_warned(source, **options)[0]
+
+
+def test_columns_settle_a_copy_as_they_do_its_source(tmp_path):
+    def rows(_, n):
+        return {"won": n == 4, "late": n == 102}
+
+    copy = copied(lerobot_set(tmp_path / "a", camera=None, rows=rows), tmp_path / "b")
+    columns = {"rewards": "won", "terminals": "won", "timeouts": "late"}
+    back = gb.read(copy, columns=columns)
+    assert (endings(back), back.total_rewards.tolist()) == ([TERMINAL, TIMEOUT, MID], [1, 0, 0])
+    edit_table(data_file(copy, 0), lambda table: table.append_column("next.reward", [[2.0] * 12]))
+    assert read_warned(copy)[0].total_rewards.tolist() == [10, 6, 8]
+
+
+def test_numbers_that_are_only_named_like_annotations_gain_no_text(tmp_path):
+    batch = runs([[1, 2]], [MID]).evolve(env_infos={"annotation.score": np.zeros(1, int)})
+    gb.write(batch, tmp_path, format="lerobot", metadata={"fps": 1})
+    assert gb.read(tmp_path) == batch
 
 
 def test_settled_endings_and_rewards_are_stated(tmp_path):

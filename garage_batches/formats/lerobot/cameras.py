@@ -54,8 +54,7 @@ class Cameras:
             names = [name for name in names if name in chosen]
         for name in names:
             fault, feature = None, folder.features.get(name, {})
-            data = _bytes(name, stored).take(slice(0, 1))[0] if name in stored.images else None
-            if data and isinstance(data, bytes):
+            if data := _first_image(name, stored):
                 fault = self._add_images(name, data)
             elif (clips := Clips(folder, name, timestamps)).videos:
                 fault = self._add_videos(name, clips, feature, name in chosen)
@@ -71,7 +70,7 @@ class Cameras:
     def _add_images(self, name: str, first: bytes) -> str | None:
         """Returns why the camera cannot be added, if so."""
         try:
-            with open_image(first, "Its first row", "lerobot", _FORMATS) as image:
+            with open_image(first, "Its first image", "lerobot", _FORMATS) as image:
                 self.sizes[name], self._modes[name] = (image.height, image.width), image.mode
         except StorageError as error:
             return str(error)
@@ -165,6 +164,14 @@ class Cameras:
                 )
                 severity: Severity = "warning" if video.runs_on else "note"
                 yield Finding(severity, "unclaimed-frames", message, field=name)
+
+
+def _first_image(name: str, episodes: Episodes) -> bytes | None:
+    """The first of the episodes' first rows that has an image embedded."""
+    firsts = np.cumsum(episodes.lengths) - episodes.lengths if name in episodes.images else ()
+    column = _bytes(name, episodes)
+    images = (column.take(slice(row, row + 1))[0] for row in firsts)
+    return next((x for x in images if x and isinstance(x, bytes)), None)
 
 
 def _bytes(name: str, episodes: Episodes) -> ImageBytes:

@@ -22,9 +22,12 @@ from garage_batches.formats.lerobot.fields import (
 from garage_batches.formats.lerobot.folder import COUNTERS, TASK, Folder
 from garage_batches.formats.lerobot.own import UNRECOGNISED, Own, open_own
 from garage_batches.formats.lerobot.rows import Episodes, read_episodes
+from garage_batches.formats.lerobot.tasks import TEXT
 from garage_batches.formats.mapping import Columns, names_in
 from garage_batches.formats.parts import Part, make_part
 from garage_batches.formats.source import Location, Options, Source
+
+_BITS = "unknown_flags"
 
 
 def open_lerobot(location: Location, options: Options) -> Source:
@@ -103,13 +106,35 @@ class _Parts:
         return make_part(episodes.lengths, endings, columns, found)
 
     def ours(self, episodes: Episodes, own: Own, numbers: Rows) -> Part:
-        """Episodes of a folder that we wrote, which are all recognised or all not.
+        """Episodes of a folder that we wrote, which are all recognised or all not."""
+        columns, found = self._own_columns(episodes, own, numbers), self._cameras.faults(episodes)
+        flags = {field: columns.pop(field) for field in FLAGS if field in columns}
+        bits = columns.get(_BITS, np.zeros(len(numbers), np.int32))
+        if len(flags) < 2 and "step_types" in columns and not self._given.keys() & FLAGS:
+            endings = endings_of(columns["step_types"][offsets_of(episodes.lengths)[1:] - 1])
+            # Such a step type only holds a place. The repair rules take the ending from the bits.
+            endings[bits & Flag.ENDING > 0] = Ending.CUT
+        else:
+            # Flags in mid-episode were reported when they were first read.
+            endings = read_endings(episodes.lengths, flags, [])
+            bits = bits & ~(Flag.ENDING | Flag.ENDED | Flag.DROPPED)
+        if self._given.get("rewards") or "rewards" in self._defaults:
+            bits = bits & ~Flag.REWARDS
+        if _BITS in columns:
+            columns[_BITS] = bits
+        has_task = any(TASK in columns.get(infos, ()) for infos in ("env_infos", "episode_infos"))
+        is_default = episodes.tasks is None or [*episodes.tasks.values] == [own.default_task]
+        if self._task_changes or not (has_task or is_default):
+            self._add_task(episodes, columns)
+        if numbers[0] == UNRECOGNISED:
+            self._add_counter(episodes, columns)
+        return make_part(episodes.lengths, endings, columns, found)
 
-        A field that the caller has chosen, or that has lost a column, is read as from any folder.
-        """
+    def _own_columns(self, episodes: Episodes, own: Own, numbers: Rows) -> dict[str, Nest]:
+        """A field that the caller has chosen, or whose columns changed, is read as from any set."""
         private = own.steps(episodes, numbers)
         named = self._named(episodes) | private
-        fields, found = own.columns(episodes, numbers, named), self._cameras.faults(episodes)
+        fields = own.columns(episodes, numbers, named)
         kept = {field: nest for field, nest in fields.items() if field not in self._given}
         self.own_fields |= kept.keys()
         defaults = {
@@ -117,6 +142,8 @@ class _Parts:
             for field, names in self._defaults.items()
             if field in ("observations", "actions") or names not in own.names
         }
+        if "rewards" in defaults:  # another program has added them
+            kept.pop("rewards", None)
         done = dict.fromkeys(kept.keys() & {"observations", "actions", "rewards"})
         columns = mapped(self._folder, named, defaults, {**self._given, **done})
         if "observations" not in kept or "next_observations" in columns:
@@ -126,24 +153,10 @@ class _Parts:
             finals = mapped_finals(self._folder, own.finals(episodes, numbers, named), names)
             kept |= {} if finals is None else {"last_observations": finals}
         if "env_infos" in kept:  # a column that no field has is an info, as in any folder
-            used = {*own.names_of(kept), *private, *COUNTERS}
+            used = {*own.names_of(kept), *(name + TEXT for name in own.names), *private, *COUNTERS}
             added = {name: x for name, x in columns["env_infos"].items() if name not in used}
             kept["env_infos"] = {**kept["env_infos"], **added}
-        columns |= kept
-        flags = {field: columns.pop(field) for field in FLAGS if field in columns}
-        # Flags in mid-episode were reported when they were first read.
-        endings = read_endings(episodes.lengths, flags, [])
-        if len(flags) < 2 and "step_types" in columns and not self._given.keys() & FLAGS:
-            endings = endings_of(columns["step_types"][offsets_of(episodes.lengths)[1:] - 1])
-            # Such a step type only holds a place. The repair rules take the ending from the bits.
-            endings[columns.get("unknown_flags", 0 * endings) & Flag.ENDING > 0] = Ending.CUT
-        has_task = any(TASK in columns.get(infos, ()) for infos in ("env_infos", "episode_infos"))
-        is_default = episodes.tasks is None or [*episodes.tasks.values] == [own.default_task]
-        if self._task_changes or not (has_task or is_default):
-            self._add_task(episodes, columns)
-        if numbers[0] == UNRECOGNISED:
-            self._add_counter(episodes, columns)
-        return make_part(episodes.lengths, endings, columns, found)
+        return columns | kept
 
     def _named(self, episodes: Episodes) -> dict[str, Nest]:
         named = episodes.arrays | self._cameras.columns(episodes)
@@ -152,9 +165,8 @@ class _Parts:
     def _add_task(self, episodes: Episodes, columns: dict[str, Any]) -> None:
         if episodes.tasks is not None:
             infos = "env_infos" if self._task_changes else "episode_infos"
-            columns[infos] = {TASK: episodes.task(by_step=self._task_changes)} | columns.get(
-                infos, {}
-            )
+            task = episodes.task(by_step=self._task_changes)
+            columns[infos] = {TASK: task, **columns.get(infos, {})}
 
     def _add_counter(self, episodes: Episodes, columns: dict[str, Any]) -> None:
         """With it, the repair rules cut a run where rows are missing."""
