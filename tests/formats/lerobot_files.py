@@ -157,7 +157,9 @@ def depth_set(folder, millimetres, unit="mm", use_log=True):
     scale = (lambda x: np.log(x + 1.5)) if use_log else (lambda x: x)
     shares = (scale(np.array(millimetres) / 1000) - scale(0.1)) / (scale(4) - scale(0.1))
     with av.open(str(video_file(lerobot_set(folder, lengths=[len(shares)]), 0)), "w") as container:
-        stream = container.add_stream("libx265", FPS, {"x265-params": "lossless=1:log-level=none"})
+        stream = container.add_stream(
+            "libx265", FPS, {"x265-params": "lossless=1:bframes=0:log-level=none"}
+        )
         stream.height, stream.width, stream.pix_fmt = 64, 72, "gray12le"
         for i, code in enumerate(np.rint(4095 * shares)):
             frame = av.VideoFrame(72, 64, "gray12le")

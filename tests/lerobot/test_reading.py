@@ -103,10 +103,10 @@ def test_depths(tmp_path, kind, unit, dtype, scale):
         return {name: ((1000 + 5 * n + ramp) * scale).astype(dtype)}
 
     # With a video of several short episodes, lerobot's own loader misses a frame.
-    depths = gb.read(folder := record(tmp_path / "set", features, values, [2])).observations[
+    depths = gb.read(folder := record(tmp_path / "set", features, values, [9])).observations[
         "images.depth"
     ]
-    given = np.stack([values(n)[name] for n in row_numbers([2])])
+    given = np.stack([values(n)[name] for n in row_numbers([9])])
     assert (depths.dtype, depths.shape) == (dtype, given.shape)
     # A code is under 2 mm wide at these depths.
     np.testing.assert_allclose(depths, given, 0, 1.0 * scale * (kind == "video"))

@@ -18,10 +18,10 @@ def labelled(lengths, tasks):
     )
 
 
-def merge(folder, *sources):
+def merge(folder, *sources, **options):
     from lerobot.datasets.dataset_tools import merge_datasets
 
-    return merge_datasets(list(map(reference.load, sources)), "local/merged", folder)
+    return merge_datasets(list(map(reference.load, sources)), "local/merged", folder, **options)
 
 
 def delete(folder, source, episodes):
@@ -79,6 +79,8 @@ def test_deleting_and_merging_in_turn(tmp_path):
     # The episodes now share a video, which lerobot encodes again in YUV.
     delete(tmp_path / "cut", tmp_path / "merged", [1, 3])
     assert_same_steps(gb.read(tmp_path / "cut"), batch[[0, 1, 1]], pixel_error=2)
+    merge(tmp_path / "again", tmp_path / "cut", tmp_path / "set", concatenate_videos=False)
+    assert_same_steps(gb.read(tmp_path / "again"), batch[[0, 1, 1, 0, 1]], pixel_error=2)
 
 
 @pytest.mark.parametrize("compression", ["h264", "av1", "jpeg"])
