@@ -192,9 +192,20 @@ class _Column(FileColumn):
 @contextlib.contextmanager
 def create(path: Path) -> Iterator[Any]:
     """A new file that keeps its keys in the order of writing. A failed write is an OSError."""
+    h5py = require("h5py", "hdf5")
+    # HDF5 crashes the process if it cannot write what it has buffered when an array is closed. So
+    # it gets no cache for chunks, and no sieve buffer for the arrays that have none.
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    slots, chunks, _, policy = access.get_cache()
+    access.set_cache(slots, chunks, 0, policy)
+    access.set_sieve_buf_size(0)
+    access.set_libver_bounds(h5py.h5f.LIBVER_EARLIEST, h5py.h5f.LIBVER_LATEST)
+    creation = h5py.h5p.create(h5py.h5p.FILE_CREATE)
+    creation.set_link_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
+    creation.set_obj_track_times(False)
     try:
-        # On a full disk, HDF5 crashes the process if its cache holds chunks that it cannot write.
-        with require("h5py", "hdf5").File(path, "w-", track_order=True, rdcc_nbytes=0) as file:
+        made = h5py.h5f.create(os.fsencode(path), h5py.h5f.ACC_EXCL, creation, access)
+        with h5py.File(made) as file:
             yield _with_small_cache(file)
     except (OSError, RuntimeError) as error:
         if not (found := re.search(r"errno = (\d+)", str(error))):
