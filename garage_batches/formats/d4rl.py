@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from garage_batches.audit.findings import Finding, Remedy
-from garage_batches.core.arrays import Rows
+from garage_batches.core.arrays import Rows, take
 from garage_batches.core.errors import DataWarning, StorageError, warn
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
@@ -16,7 +16,7 @@ from garage_batches.core.unknown import FINALS
 from garage_batches.formats import hdf5
 from garage_batches.formats.columns import NO_ROWS, flagged, is_numbers, pick, scalar
 from garage_batches.formats.flat import add_time_limits, count_rows, find_runs
-from garage_batches.formats.mapping import names_in, replaced, required
+from garage_batches.formats.mapping import BOUNDARIES, names_in, replaced, required
 from garage_batches.formats.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
 from garage_batches.formats.parts import FLAGS, make_part
 from garage_batches.formats.source import Export, Format, Location, Options, Source
@@ -45,9 +45,10 @@ def _open(location: Location, options: Options) -> Source:
     if own is not None and "timeouts" in columns:
         rows = count_rows(columns)
         cuts = np.intersect1d(flagged(columns["timeouts"], "timeouts", rows), _cuts(own, rows))
-    elif "timeouts" not in {*columns, *(options.columns or {})}:
+    elif own is None:
         taken = names_in(options.columns)
-        _add_other_marks(columns, {key: x for key, x in infos.items() if key not in taken})
+        others = {key: x for key, x in infos.items() if key not in taken}
+        _add_other_marks(columns, others, "timeouts" in {*columns, *(options.columns or {})})
     lengths, endings, flags, found = find_runs(columns, options, own=own is not None, cuts=cuts)
     part = make_part(lengths, endings, columns, findings + found, repeated=True, flags=flags)
     remedies = {}
@@ -58,14 +59,21 @@ def _open(location: Location, options: Options) -> Source:
     return source.less_spaces(options.columns)
 
 
-def _add_other_marks(columns: dict[str, Nest], infos: Mapping[str, Nest]) -> None:
-    """A file with no `timeouts` may show those ends as a table does. The columns stay infos too."""
+def _add_other_marks(
+    columns: dict[str, Nest], infos: Mapping[str, Nest], has_timeouts: bool
+) -> None:
+    """Other columns may show episodes as they do in a table. They stay infos too."""
     rows = count_rows(columns)
     usable = {key: x for key, x in infos.items() if is_numbers(x) and x.shape[0] == rows}
-    for field in ("timeouts", "dones", "episode", "step"):
-        if len(names := spelled_like(field, usable)) == 1:
-            columns[field] = usable[names[0]]
-    if "timeouts" not in columns:
+    spelled = {field: spelled_like(field, usable) for field in BOUNDARIES if field != "terminals"}
+    marks = {field: usable[names[0]] for field, names in spelled.items() if len(names) == 1}
+    if "step" in marks:
+        # Without ids, such a name may as well be that of a duration, or of another counter.
+        strides = np.diff(take(marks["step"], slice(0, rows)).reshape(-1))
+        if "episode" not in marks and (has_timeouts or 2 * (strides == 1).sum() < len(strides)):
+            del marks["step"]
+    columns |= {f: x for f, x in marks.items() if not has_timeouts or f in ("episode", "step")}
+    if not (has_timeouts or "timeouts" in marks):
         add_time_limits(columns, infos)
 
 

@@ -185,13 +185,15 @@ class _Flags(NamedTuple):
 
 def _restore_final_observations(columns: dict[str, Nest], rows: int, ends: Rows) -> None:
     """A vector environment that resets at once returns the final observation among its infos."""
-    following = columns.get("next_observations")
+    following = columns.get("next_observations", {})
+    if isinstance(following, dict) or following.dtype.kind not in "biuf":
+        return
     for path, x in leaves(columns.get("env_infos", {})):
-        if path and path[-1] in _FINALS and x.shape == getattr(following, "shape", None):
-            if x.dtype.kind in "biuf" and following.dtype.kind in "biuf" and x.shape[:1] == (rows,):
-                finals = take(x, ends)
-                is_null = np.ma.filled(finals != finals, True).any(tuple(range(1, finals.ndim)))
-                columns["next_observations"] = Either(_mask(rows, ends[~is_null]), x, following)
+        is_alike = x.shape == following.shape and x.shape[:1] == (rows,) and x.dtype.kind in "biuf"
+        if path and path[-1] in _FINALS and is_alike:
+            finals = take(x, ends)
+            is_null = np.ma.filled(finals != finals, True).any(tuple(range(1, finals.ndim)))
+            columns["next_observations"] = Either(_mask(rows, ends[~is_null]), x, following)
             return
 
 

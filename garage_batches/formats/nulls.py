@@ -67,8 +67,8 @@ def fill_flags(columns: dict[str, Nest], rows: int) -> None:
     if getattr(columns.get("step_types"), "shape", None) == (rows,):
         types, is_null = _values(columns["step_types"])
         columns["step_types"] = InMemory(np.where(is_null, implied, types))
-    if getattr(rewards := columns.get("rewards"), "dtype", None) == np.dtype(object):
-        columns["rewards"] = InMemory(np.ma.masked_array(*_values(rewards)))
+    if getattr(columns.get("rewards"), "dtype", None) == np.dtype(object):
+        columns["rewards"] = InMemory(np.ma.masked_array(*_values(columns["rewards"])))
     columns[_NO_ENDING] = InMemory(is_open)
 
 

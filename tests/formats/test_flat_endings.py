@@ -105,6 +105,14 @@ def test_a_d4rl_file_may_show_its_other_ends_as_a_table_does(file, more, expecte
     assert (reported(batch), len(batch.env_infos)) == (expected, 1)
 
 
+def test_a_d4rl_files_ids_put_it_in_order_but_a_duration_is_no_counter(file):
+    marks = {"episode": [0, 1, 0, 1], "t": [0, 0, 1, 1]}
+    batch = gb.read(d4rl(file, [0, 10, 1, 11], terminals=[2], timeouts=[3], **marks))
+    assert seen(batch) == [[0, 1, 1], [10, 11, 11]]
+    path = d4rl(file, [0, 1, 2], terminals=[2], timeouts=None, timestep=[0.05] * 3)
+    assert gb.read(path).lengths.tolist() == [3]
+
+
 @pytest.mark.parametrize(
     ("names", "ending"),
     [
