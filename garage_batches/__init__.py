@@ -14,7 +14,6 @@ from garage_batches.collect.builder import SegmentBuilder
 from garage_batches.collect.collector import Collector
 from garage_batches.collect.policy import PolicyStep
 from garage_batches.collect.recorder import Recorder
-from garage_batches.collect.replay import ReplayBuffer
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import (
     BatchError,
@@ -24,6 +23,7 @@ from garage_batches.core.errors import (
     UnknownError,
 )
 from garage_batches.core.step_type import StepType
+from garage_batches.replay.replay_buffer import ReplayBuffer
 from garage_batches.sampling.minibatches import minibatches, sequence_minibatches, train_val_split
 from garage_batches.sampling.mixture import Mixture
 from garage_batches.sampling.transitions import TransitionSampler, n_step
@@ -44,9 +44,9 @@ from garage_batches.transforms.normalizer import Normalizer
 from garage_batches.transforms.relabel import relabel_goals
 
 if TYPE_CHECKING:
-    from garage_batches.collect.trajectory_buffer import TrajectoryBuffer
     from garage_batches.formats.reader import read
     from garage_batches.formats.writer import write
+    from garage_batches.replay.trajectory_buffer import TrajectoryBuffer
     from garage_batches.sampling.prioritized import Prioritized
     from garage_batches.store.dataset import Dataset, load
     from garage_batches.store.writer import DatasetWriter, save
@@ -56,7 +56,7 @@ else:
         "Dataset": "store.dataset",
         "DatasetWriter": "store.writer",
         "Prioritized": "sampling.prioritized",
-        "TrajectoryBuffer": "collect.trajectory_buffer",
+        "TrajectoryBuffer": "replay.trajectory_buffer",
         "load": "store.dataset",
         "read": "formats.reader",
         "save": "store.writer",

@@ -7,10 +7,11 @@ import types
 _MOVED = {
     "batches.episodes": "batches.runs",
     "batches.trajectories": "batches.runs",
+    "collect.replay": "replay.replay_buffer",
     "frames.stack": "transforms.frame_stack",
     "io.store.dataset": "store.dataset",
     "sampling.normalizer": "transforms.normalizer",
-    "sampling.replay": "collect.replay",
+    "sampling.replay": "replay.replay_buffer",
     "sampling.window_batch": "batches.windows",
 }
 _REMOVED_PACKAGES = ("frames", "io", "io.store")

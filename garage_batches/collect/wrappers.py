@@ -2,9 +2,8 @@
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
-import attrs
 import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
@@ -15,34 +14,40 @@ from garage_batches.collect.autoreset import Autoreset, Call
 from garage_batches.collect.final_infos import final_key
 from garage_batches.collect.step_field import StepField
 from garage_batches.core.arrays import Array, to_host
+from garage_batches.core.frames import join_frames, stacked_space
 from garage_batches.core.nest import Nest
 from garage_batches.core.spaces import leaf_specs
 from garage_batches.core.types import ActT, Infos, ObsT
-from garage_batches.transforms.frame_stack import FrameStack
+
+
+class _Frames(NamedTuple):
+    size: int
+    padding: str
+    axis: int | None
 
 
 class _Stacking(RecordConstructorArgs):
     """Keeps each environment's latest frames, in arrays of [N, size, ...].
 
-    `frames` may be a dict of a `FrameStack`'s arguments, as `env.spec` records it, for JSON.
+    `frames` is a dict of a `FrameStack`'s arguments, as `env.spec` records it, for JSON.
     """
 
     env: Any
 
-    def __init__(self, env: Any, frames: FrameStack | Mapping[str, Any]) -> None:
-        frames = self._frames = FrameStack(**frames) if isinstance(frames, Mapping) else frames
-        axis = None if frames.axis is None else int(frames.axis)
-        RecordConstructorArgs.__init__(self, frames=attrs.asdict(frames) | {"axis": axis})
+    def __init__(self, env: Any, frames: Mapping[str, Any]) -> None:
+        size, padding, axis = self._frames = _Frames(**frames)
+        RecordConstructorArgs.__init__(self, frames=dict(frames))
         autoreset = self._autoreset = Autoreset.of(env)
         wrapper: Any = gymnasium.Wrapper if autoreset.single else VectorWrapper
         wrapper.__init__(self, env)
         space = env.observation_space if autoreset.single else env.single_observation_space
-        self.observation_space = frames.space(space)
+        specs = leaf_specs(space, "observation_space")
+        self.observation_space = stacked_space(specs, size, padding == "zero", axis)
         if not autoreset.single:
             self.single_observation_space = self.observation_space
             self.observation_space = batch_space(self.observation_space, autoreset.num_envs)
-        self._field = StepField("observations", leaf_specs(space), autoreset, "keep")
-        self._history = self._field.allocate(autoreset.num_envs, frames.size)
+        self._field = StepField("observations", specs, autoreset, "keep")
+        self._history = self._field.allocate(autoreset.num_envs, size)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -103,7 +108,7 @@ class _Stacking(RecordConstructorArgs):
 
     def _stacks(self, history: list[Array], *, alone: bool) -> Nest:
         """New arrays, which the caller may change."""
-        joined = map(self._frames._join, history)
+        joined = (join_frames(x, self._frames.axis) for x in history)
         return self._field.nest([(x[0] if alone else x).copy() for x in joined])
 
 

@@ -1,7 +1,7 @@
 """Finding items in a source that is still growing, at a cost that does not depend on its size.
 
 Slots are drawn, and each gets a run of its own in a small index over the source's columns. Those
-that anchor no item are passed over. `collect.ring_index` explains slots, rows and ids.
+that anchor no item are passed over. `replay.ring_index` explains slots, rows and ids.
 """
 
 import threading
@@ -17,8 +17,8 @@ from garage_batches.core.types import ActT, ArrayT, ObsT, Parametrized
 from garage_batches.core.unknown import KNOWN
 
 if TYPE_CHECKING:
-    from garage_batches.collect.ring import Ring
-    from garage_batches.collect.ring_index import RingIndex
+    from garage_batches.replay.ring import Ring
+    from garage_batches.replay.ring_index import RingIndex
 
 Margins = Callable[[RunIndex], tuple[Any, Any]]
 """How many of each run's first steps anchor no item, and how many of its last."""

@@ -25,8 +25,8 @@ from garage_batches.core.unknown import KNOWN, Unknown
 from garage_batches.sampling import live
 
 if TYPE_CHECKING:
-    from garage_batches.collect.ring import Ring
-    from garage_batches.collect.ring_index import RingIndex
+    from garage_batches.replay.ring import Ring
+    from garage_batches.replay.ring_index import RingIndex
 
 BETA = 0.4
 """How far importance weights undo priorities, by default."""

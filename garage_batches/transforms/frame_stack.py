@@ -11,18 +11,19 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.constructor import report_out_of_bounds
 from garage_batches.batches.runs import RunBatch
+from garage_batches.collect.wrappers import StackedEnv, StackedVectorEnv
 from garage_batches.core.arguments import choose, positive, type_of
 from garage_batches.core.arrays import (
     Array,
     Rows,
-    library,
     merge_leading,
     ranges,
     take_rows,
     to_device,
 )
 from garage_batches.core.casts import copy_to_numpy
-from garage_batches.core.errors import BatchError, KeyPath, place
+from garage_batches.core.errors import BatchError, place
+from garage_batches.core.frames import join_frames, stacked_space
 from garage_batches.core.layout import RowType, union
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.run_index import RunIndex
@@ -33,16 +34,6 @@ from garage_batches.core.types import ActT, ArrayT, NestLike
 from garage_batches.core.unknown import BOUNDARIES, require_known
 from garage_batches.core.validate import Entry, find_arrays
 from garage_batches.core.values import check_leaf
-
-
-def join_frames(x: Array, axis: int | None) -> Array:
-    """Concatenate [rows, frames, ...] on an axis of the frames. Scalars make a vector."""
-    if axis is None or x.ndim == 2:
-        return x
-    rows, size, *shape = x.shape
-    axis %= len(shape)
-    shape[axis] *= size
-    return library(x).moveaxis(x, 1, axis + 1).reshape(rows, *shape)
 
 
 def axis_outermost(x: Array, axis: int | None) -> Array:
@@ -61,33 +52,6 @@ def consecutive(x: Array, size: int, dtype: Any) -> Array:
     if len(x) >= size:
         frames[size - 1 :] = np.moveaxis(sliding_window_view(stored, size, 0), -1, 1)
     return frames.transpose(0, 1, *np.argsort(order) + 2)
-
-
-def stacked_space(specs: Nest, size: int, zeros: bool, axis: int | None, path: KeyPath = ()) -> Any:
-    """The space of `size` frames that fit `specs`, or that are 0 if `zeros` is true."""
-    if isinstance(specs, dict):
-        pairs = [(k, stacked_space(s, size, zeros, axis, (*path, k))) for k, s in specs.items()]
-        return spaces.Dict(pairs)
-    if isinstance(specs, tuple):
-        members = enumerate(specs)
-        return spaces.Tuple(stacked_space(s, size, zeros, axis, (*path, i)) for i, s in members)
-    where, axes = place("observation_space", path), max(len(specs.shape), 1)
-    if specs.kind == "Text":
-        raise BatchError(f"{where} is Text, which cannot be stacked.", "observation_space", path)
-    if axis is not None and not -axes <= axis < axes:
-        message = f"{where} has shape {specs.shape}, so it has no axis {axis} to stack frames on."
-        raise BatchError(message, "observation_space", path)
-    dtype = specs.dtype
-    low, high = (join_frames(np.stack([b] * size)[None], axis)[0] for b in (specs.low, specs.high))
-    if zeros and size > 1:
-        low, high = np.minimum(low, dtype.type(0)), np.maximum(high, dtype.type(0))
-    if specs.kind == "MultiBinary":
-        return spaces.MultiBinary(low.shape)
-    if specs.kind != "Box":
-        counts = high.astype(object) - low.astype(object) + 1
-        if counts.max(initial=0) <= np.iinfo(dtype).max:
-            return spaces.MultiDiscrete(counts.astype(dtype), dtype, start=low)
-    return spaces.Box(low, high, dtype=dtype)
 
 
 R = TypeVar("R", bound=RunBatch[Any, Any, Any])
@@ -130,10 +94,9 @@ class FrameStack:
     def wrap(self, env: Env[Any, ActT]) -> Env[Any, ActT]: ...
     def wrap(self, env: Any) -> Any:
         """Wrap a single or vector environment, so that its observations are stacks."""
-        # The wrappers follow autoreset modes, so they live above this module.
-        from garage_batches.collect.wrappers import StackedEnv, StackedVectorEnv
-
-        return (StackedVectorEnv if isinstance(env, VectorEnv) else StackedEnv)(env, self)
+        axis = None if self.axis is None else int(self.axis)
+        wrapper = StackedVectorEnv if isinstance(env, VectorEnv) else StackedEnv
+        return wrapper(env, attrs.asdict(self) | {"axis": axis})
 
     def apply(self, batch: R, lookback: NestLike | None = None) -> R:
         """The same runs with stacks as observations: those that `wrap` would have given.

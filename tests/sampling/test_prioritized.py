@@ -10,7 +10,7 @@ import garage_batches as gb
 from garage_batches.sampling import sum_tree
 from garage_batches.sampling.sum_tree import SumTree
 from tests.builders import SCALAR_SPEC, two_episodes
-from tests.collect.test_trajectory_buffer import counting
+from tests.replay.test_trajectory_buffer import counting
 from tests.sampling.plain import chi_square, numbered
 
 

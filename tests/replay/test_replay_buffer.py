@@ -141,7 +141,7 @@ def test_an_interrupted_add_takes_all_of_its_batch_or_none(capacity, infos):
     ]
     assert outcomes[1].rewards.tolist() == [1, 2, 3, 1, 1, 1][-capacity:]
     seen = set()
-    for interrupt in at_every_line("collect/"):  # what it calls elsewhere changes nothing
+    for interrupt in at_every_line("replay/"):  # what it calls elsewhere changes nothing
         ring = filled(capacity, first)
         with interrupt:
             ring.add(second, fill_missing=True)
@@ -150,7 +150,7 @@ def test_an_interrupted_add_takes_all_of_its_batch_or_none(capacity, infos):
 
 
 def test_an_interrupted_first_add_leaves_a_buffer_that_works():
-    for interrupt in at_every_line("collect/"):
+    for interrupt in at_every_line("replay/"):
         ring = gb.ReplayBuffer(SCALAR_SPEC, 7, seed=0)
         with interrupt:
             ring.add(numbered([3]))

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
+from typing import Any, NoReturn, Self, overload
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -12,8 +12,6 @@ from garage_batches.batches.runs import RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.collect.autoreset import Autoreset, Mask
 from garage_batches.collect.policy import check_info
-from garage_batches.collect.ring import Ring
-from garage_batches.collect.ring_index import Calls
 from garage_batches.collect.step_buffer import StepBuffer, ordinary_tensors
 from garage_batches.collect.step_storage import Steps, StepStorage
 from garage_batches.core.arguments import positive, type_of
@@ -38,11 +36,12 @@ from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import RunSource
 from garage_batches.core.transfer import resolve_device
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, NestLike, ObsT, Tensor
+from garage_batches.replay.checkpoint import load_buffer, save_buffer
+from garage_batches.replay.ring import Ring
+from garage_batches.replay.ring_index import Calls
 from garage_batches.sampling.live import LiveSource
-
-if TYPE_CHECKING:
-    from garage_batches.store.codecs import Compression
-    from garage_batches.store.system import PathLike
+from garage_batches.store.codecs import Compression, codecs_for
+from garage_batches.store.system import PathLike
 
 MAX_CAPACITY = 1 << 36
 MAX_ENVS = 1 << 22
@@ -77,7 +76,7 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         num_envs: int | None = None,
         autoreset_mode: AutoresetMode | str | None = None,
         device: None = None,
-        compression: "Compression" = None,
+        compression: Compression = None,
     ) -> None: ...
     @overload
     def __init__(
@@ -98,10 +97,8 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         num_envs: int | None = None,
         autoreset_mode: AutoresetMode | str | None = None,
         device: Device | None = None,
-        compression: "Compression" = None,
+        compression: Compression = None,
     ) -> None:
-        from garage_batches.store.codecs import codecs_for  # the store lies above this package
-
         envs = 1 if num_envs is None else positive("num_envs", num_envs)
         if envs > MAX_ENVS:
             raise ValueError(f"num_envs is {envs:,}, but the limit is {MAX_ENVS:,}.")
@@ -309,20 +306,18 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
             fields, unknown = ring.table.over(ring.index.all_runs()).read(), ring.index.unknown
         return trusted(TrajectoryBatch, self.env_spec, fields, unknown)
 
-    def save(self, path: "PathLike") -> None:
+    def save(self, path: PathLike) -> None:
         """Store what is held, and where each environment stands, in the folder `path`.
 
         As with `save` of a batch, the folder holds the old data or the new whatever happens.
         Nothing is pickled, and frames stay as they were compressed. Other threads wait meanwhile.
         """
-        from garage_batches.collect.checkpoint import save_buffer  # which needs the store
-
         with self._lock:
             self._settled()
             save_buffer(self, path)
 
     @classmethod
-    def load(cls, path: "PathLike", *, device: Device | None = None) -> Self:
+    def load(cls, path: PathLike, *, device: Device | None = None) -> Self:
         """The buffer that was saved in `path`: where it was, or on `device`.
 
         `add` goes on with the open runs. If the environments were reset, call `start` first.
@@ -330,8 +325,6 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         Raises:
             StorageError: A file is missing or damaged, or the folder holds something else.
         """
-        from garage_batches.collect.checkpoint import load_buffer
-
         buffer: Self = load_buffer(cls, path, device)
         return buffer
 

@@ -8,7 +8,6 @@ import numpy as np
 from garage_batches.collect.autoreset import Mask
 from garage_batches.collect.info_buffer import InfoBuffer, marks_in, shapes_in
 from garage_batches.collect.info_keys import InfoKeys, shape_key
-from garage_batches.collect.ring_index import FINAL, MISSING, OPEN, Calls, Placement, RingIndex
 from garage_batches.collect.step_storage import Fields, Steps, as_text
 from garage_batches.core.arrays import (
     Array,
@@ -27,6 +26,7 @@ from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
 from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Table, missing_finals
+from garage_batches.replay.ring_index import FINAL, MISSING, OPEN, Calls, Placement, RingIndex
 
 if TYPE_CHECKING:
     from garage_batches.store.codecs import Codec

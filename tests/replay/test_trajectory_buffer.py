@@ -312,7 +312,7 @@ def test_an_interrupt_leaves_all_of_a_call_or_none(call):
 
     call(finished := make())
     allowed = outcome(make()), outcome(finished)
-    for interrupt in at_every_line("collect/ring", "collect/traj", "collect/step_storage"):
+    for interrupt in at_every_line("replay/ring", "replay/traj", "collect/step_storage"):
         buffer = make()
         with interrupt:
             call(buffer)

@@ -18,8 +18,6 @@ import numpy as np
 from gymnasium import spaces
 
 from garage_batches.batches.runs import TrajectoryBatch
-from garage_batches.collect.ring import without_missing_finals
-from garage_batches.collect.ring_index import COLUMNS, ENDING, FLAGS, MISSING, OPEN, RECORD
 from garage_batches.collect.step_storage import as_text
 from garage_batches.core.arrays import Array, Rows, numpy_dtype, take, take_rows, to_device, to_host
 from garage_batches.core.env_spec import EnvSpec
@@ -31,6 +29,8 @@ from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import MID
 from garage_batches.core.transfer import resolve_device
 from garage_batches.core.values import check_leaf
+from garage_batches.replay.ring import without_missing_finals
+from garage_batches.replay.ring_index import COLUMNS, ENDING, FLAGS, MISSING, OPEN, RECORD
 from garage_batches.store.folder import pin_stored
 from garage_batches.store.manifest import BUFFER, read_any_manifest
 from garage_batches.store.parts import Part
@@ -40,7 +40,7 @@ from garage_batches.store.system import PathLike, resolve
 from garage_batches.store.transaction import Transaction
 
 if TYPE_CHECKING:
-    from garage_batches.collect.trajectory_buffer import TrajectoryBuffer
+    from garage_batches.replay.trajectory_buffer import TrajectoryBuffer
 
 VERSION = 2
 """It adds unknown endings and the column `FLAGS` to `runs`. With no use for those, 1 is written."""

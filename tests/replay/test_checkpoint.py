@@ -8,14 +8,14 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
-from garage_batches.collect import checkpoint
-from garage_batches.collect.ring_index import FINAL, NEXT, NUMBER, OPEN, RECORD, ROW
+from garage_batches.replay import checkpoint
+from garage_batches.replay.ring_index import FINAL, NEXT, NUMBER, OPEN, RECORD, ROW
 from garage_batches.store.manifest import seal
 from tests.builders import SCALAR_SPEC, two_episodes
-from tests.collect import saved_buffer
 from tests.collect.envs import MODES, NESTED, Sampled, lists, seen, vector
-from tests.collect.test_trajectory_buffer import PICTURES, counting, play, played
 from tests.interrupts import Interrupt
+from tests.replay import saved_buffer
+from tests.replay.test_trajectory_buffer import PICTURES, counting, play, played
 
 load = gb.TrajectoryBuffer.load
 
@@ -81,7 +81,7 @@ def test_an_interrupted_save_leaves_the_old_buffer_or_the_new(tmp_path):
     old, new = counting(steps=1), counting(steps=2)
     old.save(tmp_path)
     for line in itertools.count(0, 9):
-        with (interrupt := Interrupt(line, "collect/checkpoint")):
+        with (interrupt := Interrupt(line, "replay/checkpoint")):
             new.save(tmp_path)
         if interrupt.place is None:
             break
