@@ -14,7 +14,8 @@ def garage_spec(box=spaces.Box):
 
 
 def observations(count, start=1):
-    return np.arange(start, start + count * 24, dtype=np.float32).reshape(count, 4, 3, 2)
+    """Stacked, as garage's are, so that they own their memory."""
+    return np.stack(np.arange(start, start + count * 24, dtype=np.float32).reshape(-1, 4, 3, 2))
 
 
 def _steps(count, spec):
@@ -24,7 +25,10 @@ def _steps(count, spec):
         "observations": observations(count),
         "actions": actions,
         "rewards": np.arange(count),
-        "env_infos": {"goal": np.arange(2.0 * count).reshape(count, 2), "foo": np.arange(count)},
+        "env_infos": {
+            "goal": np.arange(2.0 * count).reshape(count, 2).copy(),
+            "foo": np.arange(count),
+        },
         "agent_infos": {"prev_action": actions, "hidden": np.arange(count)},
     }
 

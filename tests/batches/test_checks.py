@@ -99,7 +99,7 @@ UNEVEN = spaces.Box(np.float32([-1, -np.inf]), np.float32([1, 5]))
 
 @pytest.mark.parametrize("count", [3, 50_000])
 def test_values_outside_a_float_box_warn_once_or_are_refused(count):
-    actions = np.tile([1.0, 5.0], (count, 1))
+    actions = np.full((count, 2), [1.0, 5.0])
     with_actions(UNEVEN, actions.copy(), strict_bounds=True)
     actions[-2:, 0] = 1.5
     assert refusal(with_actions, UNEVEN, actions, strict_bounds=True)[2] == count - 2

@@ -34,12 +34,31 @@ def test_a_batch_and_all_that_derives_from_it_is_frozen(cls, make):
             part.env_infos["foo"] = 0
 
 
-def test_a_mere_reshape_is_taken_with_its_base():
-    flat = np.arange(1.0, 49)
-    observations = flat.reshape(2, 4, 3, 2)
-    batch = gb.TimeStepBatch(**step_data() | {"observations": observations})
-    assert batch.observations is observations
-    assert_frozen([flat, observations])
+@pytest.mark.parametrize("rows", [slice(2), slice(None)])
+@pytest.mark.parametrize("count", [2, 3])
+def test_rows_of_a_loaded_array_are_copied(tmp_path, rows, count):
+    np.save(tmp_path / "x.npy", np.ones((count, 4, 3, 2), np.float32))
+    loaded = np.load(tmp_path / "x.npy")
+    batch = gb.TimeStepBatch(**step_data() | {"observations": loaded[:2][rows]})
+    loaded += 5
+    assert (batch.observations.max(), loaded.min()) == (1, 6)
+    assert_frozen(batch)
+
+
+def test_a_reshape_is_copied_and_its_base_is_left_writable():
+    flat = np.ones(48)
+    batch = gb.TimeStepBatch(**step_data() | {"observations": flat.reshape(2, 4, 3, 2)})
+    flat += 5
+    assert batch.observations.max() == 1
+
+
+def test_a_writable_view_of_an_array_that_was_frozen_since_is_copied():
+    owner = np.ones(2)
+    view, other = owner[:], owner[:]
+    with_rewards(owner)
+    batch = with_rewards(view)
+    other[0] = 9
+    assert batch.rewards.tolist() == [1, 1]
 
 
 def test_memory_that_nobody_can_write_is_not_copied(tmp_path):
@@ -47,7 +66,7 @@ def test_memory_that_nobody_can_write_is_not_copied(tmp_path):
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
     frozen = np.arange(5.0)
     frozen.flags.writeable = False
-    for rewards in (np.linspace(0, 1, 2), np.frombuffer(bytes(16)), mapped, frozen[1:3]):
+    for rewards in (np.ones(2), np.frombuffer(bytes(16)), mapped, frozen[1:3]):
         assert with_rewards(rewards).rewards is rewards
 
 
@@ -171,12 +190,3 @@ def test_a_fresh_process_reads_a_pickle():
     code += "print(b.total_rewards, b.env_infos['stats']['score'], b.rewards.flags.writeable)"
     printed = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(small()))
     assert printed.strip() == b"[3.] [3 4] False"
-
-
-def test_a_whole_view_of_a_reshaped_buffer_is_shared_and_from_arrays_is_not():
-    """Such a view has the same base, and as many references to it, as a reshape of `flat`."""
-    buffer = np.ones(48).reshape(2, 4, 3, 2)
-    copied = gb.TimeStepBatch.from_arrays(**step_data() | {"observations": buffer[:2]})
-    shared = gb.TimeStepBatch(**step_data() | {"observations": buffer[:2]})
-    buffer += 5
-    assert (copied.observations.max(), shared.observations.max()) == (1, 6)
