@@ -18,6 +18,7 @@ from garage_batches.core.errors import place
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.schema import trusted
+from garage_batches.core.sealed import Sealed
 from garage_batches.core.table import Table, runs_of
 from garage_batches.core.transfer import hand_over, resolve_device
 from garage_batches.core.types import ArrayLike, Device, Index, Parametrized, Seed
@@ -35,7 +36,7 @@ B = TypeVar("B", covariant=True)
 Fields = dict[str, Nest]
 
 
-class Seeded(Parametrized):
+class Seeded(Sealed, Parametrized):
     """Something with a random stream of its own."""
 
     _rng: np.random.Generator
@@ -243,8 +244,8 @@ class StepSampler(Sampler[B]):
         return index
 
     def _live_fields(self, anchors: live.Anchors) -> Fields:
-        unknown = self._source.unknown
-        self._unknown = unknown and self._admit(unknown)
+        if (unknown := self._source.unknown) or self._unknown:
+            self._unknown = unknown and self._admit(unknown)
         if (table := self._ring.table) is not self._followed:
             self._follow(table)
             self._followed = table
