@@ -100,7 +100,7 @@ def test_an_integer_that_would_change_is_refused(seed):
 
 def test_floats_are_rounded_quietly_but_do_not_overflow_so():
     assert to_jax(two_episodes(rewards=np.full(7, 0.1))).rewards[0] == np.float32(0.1)
-    with pytest.warns(gb.DataWarning, match=r"rewards has 1e\+39 at row 0, which becomes inf"):
+    with pytest.raises(gb.BatchError, match=r"rewards has 1e\+39 at row 0, which becomes inf"):
         to_jax(two_episodes(rewards=np.full(7, 1e39)))
 
 

@@ -1,4 +1,4 @@
-"""Changing dtypes without changing values. Where that cannot be done, the user is warned."""
+"""Changing dtypes without changing values. Where that cannot be done, they are refused."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Array, is_tensor, numpy_dtype, take, to_host
-from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
+from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.nest import MAX_DEPTH, Nest, match
 from garage_batches.core.spaces import Leaf
 
@@ -20,8 +20,8 @@ def common_dtype(parts: Iterable[Array], where: str) -> np.dtype[Any]:
     """The dtype that holds every value of these arrays, tensors or columns.
 
     It is numpy's choice, unless that would round a 64-bit integer and an integer dtype serves. If
-    none does, it is numpy's with a `DataWarning` about `where`. Values are read only if their
-    dtype leaves a doubt, and a `RowType` has none to read.
+    none does, that is a BatchError about `where`. Values are read only if their dtype leaves a
+    doubt, and a `RowType` has none to read.
     """
     parts = list(parts)
     dtypes = {numpy_dtype(dtype) for dtype in {x.dtype for x in parts}}
@@ -33,11 +33,15 @@ def common_dtype(parts: Iterable[Array], where: str) -> np.dtype[Any]:
         if all(holds(dtype, x, unread=False) for x in parts):
             return dtype
     names = " and ".join(sorted(map(str, dtypes)))
-    warn(
-        f"{where} joins {names}. No dtype holds all its values, and {usual} changes some.",
-        DataWarning,
+    raise _inexact(f"{where} joins {names}", usual, where)
+
+
+def _inexact(subject: str, usual: np.dtype[Any], where: str) -> BatchError:
+    return BatchError(
+        f"{subject}. No dtype holds all its values, and {usual} changes some. Keep them under "
+        f"separate keys, or accept the change with astype('{usual}').",
+        where.partition("[")[0],
     )
-    return usual
 
 
 def holds(dtype: np.dtype[Any], column: Array, *, unread: bool = True) -> bool:
@@ -77,7 +81,7 @@ def _in_range(x: NDArray[Any], dtype: np.dtype[Any]) -> bool:
 def exact_array(value: Any, where: str) -> NDArray[Any]:
     """`np.array(value)`, without the changes that numpy makes to Python's values in silence.
 
-    Large integers get a dtype that holds them, or a `DataWarning`. Text stays as objects if it
+    Large integers get a dtype that holds them, or are a BatchError. Text stays as objects if it
     ends in NUL, or stands among numbers.
     """
     x = np.array(value, order="C")
@@ -95,8 +99,7 @@ def exact_array(value: Any, where: str) -> NDArray[Any]:
         limits = np.iinfo(dtype)
         if all(limits.min <= v <= limits.max and v % 1 == 0 for v in given):
             return np.array([int(v) for v in given], dtype).reshape(x.shape)
-    warn(f"No dtype holds all the values of {where}, and {x.dtype} rounds some.", DataWarning)
-    return x
+    raise _inexact(f"{where} has large integers among other numbers", x.dtype, where)
 
 
 def _python_value(v: Any) -> Any:
@@ -120,6 +123,8 @@ def copy_to_numpy(specs: Nest, value: Any, name: str, path: KeyPath = ()) -> Nes
             x = [to_host(row) if is_tensor(row) else row for row in x]
         try:
             return exact_array(to_host(x) if is_tensor(x) else x, place(name, path))
+        except BatchError as error:
+            raise BatchError(str(error), name, path) from None
         except ValueError as error:
             message = f"{place(name, path)} cannot become one array: its rows differ in shape."
             raise BatchError(message, name, path) from error

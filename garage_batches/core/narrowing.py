@@ -1,4 +1,4 @@
-"""Telling when a cast to a narrower float dtype did more than round."""
+"""Refusing a cast to a narrower float dtype that does more than round."""
 
 import math
 from typing import Any
@@ -6,56 +6,85 @@ from typing import Any
 import numpy as np
 
 from garage_batches.core.arrays import Array, dtype_name, is_tensor, library, to_host
-from garage_batches.core.errors import DataWarning, KeyPath, place, warn
+from garage_batches.core.errors import BatchError, KeyPath, place
+
+# The range of float32 and of bfloat16. No value in ordinary use lies beyond it.
+_WIDE_RANGE = 1e38
 
 
-def narrow(path: KeyPath, x: Array, dtype: Any, remedy: str) -> Array:
-    """`x` in a float dtype of its own library, after `check_narrowing`."""
+def narrow(path: KeyPath, x: Array, dtype: Any, remedy: str, *, may_vanish: bool = False) -> Array:
+    """`x` in a float dtype of its own library, after `check_narrowing`. CUDA is not waited for."""
     if is_tensor(x):
         cast = x.to(dtype)
     else:
         with np.errstate(over="ignore"):
             cast = x.astype(dtype)
-    check_narrowing(path, x, cast, remedy)
+    if not is_asserted(x):
+        check_narrowing(path, x, cast, remedy, may_vanish=may_vanish)
+    elif is_checked(x, cast):
+        message = f"{place(str(path[0]), path[1:])} overflows {dtype_name(cast)}. {remedy}"
+        library(x)._assert_async((cast.float().isfinite() | ~x.isfinite()).all(), message)
     return cast
 
 
-def check_narrowing(path: KeyPath, x: Array, cast: Array, remedy: str) -> None:
-    """Warn if a value of `x` means something else in `cast`. `path` begins with the field's name.
+def is_asserted(x: Array) -> bool:
+    """Whether `x` is on CUDA, which can check it by itself, so that the host need not wait."""
+    return bool(is_tensor(x) and x.is_cuda)
 
-    Values that are not readable go unchecked.
+
+def check_narrowing(
+    path: KeyPath, x: Array, cast: Array, remedy: str, *, may_vanish: bool = False
+) -> None:
+    """Refuse `cast` if a value of `x` means something else in it. `path` begins with the field.
+
+    With `may_vanish`, it is mere rounding even if every value becomes 0, as for a single row.
     """
-    if cast.dtype.itemsize > x.dtype.itemsize or 0 in x.shape or not _is_readable(x):
+    if cast.dtype.itemsize > x.dtype.itemsize or 0 in x.shape or not is_checked(x, cast):
         return
-    before, limits = to_host(x), library(cast).finfo(cast.dtype)
-    largest, is_discount = max(-float(before.min()), float(before.max())), path == ("discounts",)
-    if not is_discount and (largest == 0 or float(limits.tiny) <= largest <= float(limits.max)):
+    limits, is_discount = library(cast).finfo(cast.dtype), path == ("discounts",)
+    largest = _largest(x)
+    small_enough = largest <= float(limits.max)
+    if small_enough and not is_discount and (may_vanish or not 0 < largest < float(limits.tiny)):
         return
-    after = to_host(cast.double() if is_tensor(cast) else cast)
+    before, after = to_host(x), to_host(cast.float() if cast.dtype.itemsize == 1 else cast)
     # For want of an infinity, some dtypes overflow to NaN or stop at their greatest value.
     too_large = np.abs(before, dtype=np.longdouble) > float(limits.max) * (1 + float(limits.eps))
     changes = {
         "is out of range": np.isfinite(before) & (too_large | ~np.isfinite(after)),
-        "so do all its other values": (before != 0) & ~after.any(),
+        "so do all its other values": (before != 0) & (not may_vanish and not after.any()),
         "no longer discounts": is_discount & (before < 1) & (after == 1),
         "marks a termination": is_discount & (before > 0) & (after == 0),
     }
     for meaning, changed in changes.items():
         if changed.any():
-            first = int(changed.argmax())
-            warn(
-                f"{place(str(path[0]), path[1:])} has {before.flat[first]!s} at row "
-                f"{first // math.prod(before.shape[1:])}, which becomes {after.flat[first]:g} in "
-                f"{dtype_name(cast)}, and {meaning}. {remedy}",
-                DataWarning,
+            first, name = int(changed.argmax()), str(path[0])
+            row = first // math.prod(before.shape[1:])
+            raise BatchError(
+                f"{place(name, path[1:])} has {before.flat[first]!s} at row {row}, which becomes "
+                f"{after.flat[first]:g} in {dtype_name(cast)}, and {meaning}. {remedy}",
+                name,
+                path[1:],
+                row,
             )
-            return
 
 
-def _is_readable(x: Array) -> bool:
-    """Whether the values can be read with no wait for a device, and no harm to a trace."""
+def is_checked(x: Array, cast: Array) -> bool:
+    """Whether the values of `x` are read to check its cast.
+
+    A traced tensor has none. One on a device is read only if the new dtype is of little range,
+    such as float16.
+    """
     if not is_tensor(x):
         return True
     torch = library(x)
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return bool(x.is_cpu and not traced)
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    return bool(x.is_cpu or (torch.finfo(cast.dtype).max < _WIDE_RANGE and not x.is_meta))
+
+
+def _largest(x: Array) -> float:
+    """The greatest magnitude, or NaN. Only that one number leaves a device."""
+    if is_tensor(x) and not x.is_cpu:
+        return float(x.detach().float().abs().max())
+    x = to_host(x)
+    return max(-float(x.min()), float(x.max()))

@@ -141,14 +141,15 @@ def _cast(path: KeyPath, x: Array, device: Any, dtype: Any) -> Array:
     """A float leaf in `dtype`, on its way to `device`. Other leaves are as they were.
 
     Values that pass through the host are cast there, where checking them makes no device wait, and
-    a device without float64 never meets one.
+    a device without float64 never meets one. Discounts are never narrower than float32, since
+    bfloat16 makes 0.999 into 1.
     """
+    if path == ("discounts",) and dtype.itemsize < 4:
+        dtype = sys.modules["torch"].float32
     if is_tensor(x):
         if not x.is_floating_point() or x.dtype == dtype:
             return x
-        if not x.is_cpu and device.type != "cpu":
-            return x.to(device, dtype)
-        before = x.cpu()
+        before = x.cpu() if device.type == "cpu" else x
         after = before.to(dtype)
     elif x is None or x.dtype.char not in "efd" or torch_dtype(x.dtype) == dtype:
         return x

@@ -7,12 +7,14 @@ import sys
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from garage_batches.core.arguments import fraction
 from garage_batches.core.arrays import Array, dtype_name, is_tensor, to_device, to_host
 from garage_batches.core.casts import real_array
-from garage_batches.core.errors import BatchError, DataWarning, warn
+from garage_batches.core.errors import BatchError
+from garage_batches.core.narrowing import is_asserted, is_checked
+from garage_batches.targets.flags import as_flags
+from garage_batches.targets.flags import require_flags as require_flags
 
 PER_STEP = "that of rewards"
 
@@ -34,15 +36,6 @@ def is_traced(x: Array) -> bool:
         return _is_jax_tracer(x)
     torch = sys.modules["torch"]
     return bool(torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
-
-
-def is_on_host(x: Array) -> bool:
-    """Whether the values of `x` can be read without waiting for a device."""
-    if is_traced(x):
-        return False
-    if is_jax(x):
-        return all(device.platform == "cpu" for device in x.devices())
-    return x.is_cpu if is_tensor(x) else True
 
 
 def namespace(x: Array) -> Any:
@@ -114,9 +107,7 @@ class Placement:
             return x
         x = _shaped(name, x, shape, rule)
         if x.dtype != self._bool:
-            if _is_floating(x) and is_on_host(x):
-                require_flags(name, to_host(x))
-            x = x != 0
+            x = as_flags(name, x) if _is_floating(x) else x != 0
         return self.move(x)
 
     def move(self, x: Array) -> Array:
@@ -135,19 +126,6 @@ class Placement:
     def result(self, y: Array) -> Array:
         """A solution, in the dtype that the caller gets."""
         return y if y.dtype == self._result_dtype else _cast("The result", y, self._result_dtype)
-
-
-def require_flags(name: str, x: NDArray[Any]) -> None:
-    """Refuse numbers that are neither plainly true nor plainly false."""
-    unclear = ~((x <= 0) | (x >= 1))
-    if unclear.any():
-        index = [int(i) for i in np.unravel_index(unclear.argmax(), x.shape)]
-        raise BatchError(
-            f"{name} is {x[tuple(index)]!s} at index {index}, but a flag must be 0 or 1. If these "
-            "are probabilities or discounts, compare them with a threshold first.",
-            name,
-            row=index[0] if index else None,
-        )
 
 
 def as_array(name: str, x: Any) -> Array:
@@ -181,18 +159,23 @@ def _shaped(name: str, x: Any, shape: tuple[int, ...], rule: str) -> Array:
 
 
 def _cast(name: str, x: Array, dtype: Any) -> Array:
-    """`x` in a float dtype, or in the one of that name. On the host, an overflow is a warning."""
+    """`x` in a float dtype, or in the one of that name. An overflow is refused."""
     if is_tensor(x):
         cast = x.to(getattr(namespace(x), dtype) if isinstance(dtype, str) else dtype)
     else:
         with np.errstate(over="ignore"):
             cast = x.astype(dtype, copy=False)
-    if cast.dtype.itemsize < x.dtype.itemsize and _is_floating(x) and is_on_host(x):
-        infinite = np.isinf(to_host(cast))
-        if infinite.any() and (lost := to_host(x)[infinite & np.isfinite(to_host(x))]).size:
-            warn(
-                f"{name} holds {lost[0]!s}, which becomes infinite in {dtype_name(cast)}. Pass "
-                "the values (or the rewards, if there are none) in a wider dtype.",
-                DataWarning,
+    narrows = cast.dtype.itemsize < x.dtype.itemsize and _is_floating(x)
+    if narrows and not is_traced(x) and is_checked(x, cast):
+        xp = namespace(x)
+        lost = xp.isfinite(x) & ~xp.isfinite(cast.float() if is_tensor(cast) else cast)
+        remedy = "Pass the values (or the rewards, if there are none) in a wider dtype."
+        if is_asserted(x):
+            xp._assert_async(~lost.any(), f"{name} overflows {dtype_name(cast)}. {remedy}")
+        elif lost.any():
+            raise BatchError(
+                f"{name} holds {to_host(x)[to_host(lost)][0]!s}, which becomes infinite in "
+                f"{dtype_name(cast)}. {remedy}",
+                name if name.isidentifier() else None,
             )
     return cast

@@ -30,8 +30,8 @@ def to_torch(
     Args:
         batch: Any batch, of numpy arrays or tensors.
         device: Where the tensors go. Asking for CUDA where there is none is a RuntimeError.
-        dtype: If given, the dtype of every float leaf. The others keep theirs. A cast that does
-            more than round is a `DataWarning`, unless the values never pass through the host.
+        dtype: If given, the dtype of every float leaf, but discounts are at least float32. A cast
+            that does more than round is a `BatchError`.
         non_blocking: Stage the arrays in pinned memory, and return before they reach the GPU.
     """
     require_batch(batch)

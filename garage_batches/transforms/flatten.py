@@ -19,7 +19,7 @@ from garage_batches.core.arrays import (
     widest_float,
 )
 from garage_batches.core.casts import exact_array, holds
-from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
+from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.narrowing import narrow
 from garage_batches.core.nest import Nest, leaves, match
 from garage_batches.core.spaces import Leaf, leaf_specs
@@ -64,7 +64,7 @@ def flatten(space: object, nest: Nest) -> Array:
 
     Members come in the space's order, and discrete ones are one-hot from their `start`; a value
     outside them is refused. `nest` may hold arrays or tensors, with any leading axes or none.
-    A cast that overflows a float or rounds an integer member is a `DataWarning`.
+    A cast that overflows a float or rounds an integer member is refused too.
     """
     specs = leaf_specs(space)
     arrays = dict(leaves(match_arrays(specs, nest, "nest")))
@@ -107,17 +107,18 @@ def _as_floats(x: Array, dtype: np.dtype[Any], path: KeyPath) -> Array:
     if x.dtype == wanted:
         return x
     require_real(x, "nest", path)
-    return narrow(("nest", *path), x, wanted, "Give its space a wider dtype.")
+    return narrow(("nest", *path), x, wanted, "Give its space a wider dtype.", may_vanish=True)
 
 
 def _check_integers(leaf: Leaf, x: Array, dtype: np.dtype[Any], path: KeyPath) -> None:
-    """Warn if `dtype` rounds them. They are read only if the space's bounds leave a doubt."""
+    """Refuse any that `dtype` rounds. They are read only if the space's bounds leave a doubt."""
     largest = max(-int(leaf.low.min(initial=0)), int(leaf.high.max(initial=0)))
     if largest > 2 / float(np.finfo(dtype).eps) and not holds(dtype, x):
-        warn(
+        raise BatchError(
             f"{place('nest', path)} has integers that {dtype}, the dtype of the flat rows, rounds. "
             "Flatten that member by itself.",
-            DataWarning,
+            "nest",
+            path,
         )
 
 

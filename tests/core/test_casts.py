@@ -1,9 +1,8 @@
-"""Wherever two dtypes meet, the values survive or there is a warning."""
+"""Wherever two dtypes meet, the values survive or the join is refused."""
 
 import itertools
 import math
 import tempfile
-import warnings
 from types import MappingProxyType
 
 import numpy as np
@@ -143,14 +142,12 @@ def some_dtype_holds(values):
 def check(join, a, b):
     """Python compares its integers and floats exactly."""
     values = [*a.tolist(), *b.tolist()]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        results = join(a, b)
     if some_dtype_holds(values):
+        results = join(a, b)
         assert [x.tolist() for x in results] == [values] * len(results)
-        assert not caught
     else:
-        assert {warning.category for warning in caught} == {gb.DataWarning}
+        with pytest.raises(gb.BatchError, match="No dtype holds all its values"):
+            join(a, b)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +165,9 @@ def check(join, a, b):
 @example(a=np.int64([2**53 + 1]), b=np.float64([0.5]))
 @example(a=np.float16([0.1]), b=np.int32([2**24 + 1]))
 def test_every_way_of_joining_two_dtypes(join, a, b):
-    check(join, a, b)
+    # A collector keeps values that do not join under a second key.
+    if join is not collected or some_dtype_holds([*a.tolist(), *b.tolist()]):
+        check(join, a, b)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -205,15 +204,15 @@ def test_values_that_are_not_numbers_or_not_there():
     unread, large = RowType(np.dtype(np.int64), ()), np.uint64([2**63 + 5])
     assert common_dtype([unread, np.float32([0.5])], "x") == np.float64
     assert common_dtype([RowType(np.dtype(np.uint8), ()), np.int8([1]), large], "x") == np.uint64
-    with pytest.warns(gb.DataWarning):  # since what is unread may be negative
-        assert common_dtype([unread, large], "x") == np.float64
+    with pytest.raises(gb.BatchError):  # since what is unread may be negative
+        common_dtype([unread, large], "x")
 
 
 def test_lists_are_copied_by_the_rules_of_their_field():
     fortran = np.asfortranarray(np.zeros((2, 2)))
     assert exact_array(fortran, "x").flags.c_contiguous
     assert exact_array([np.nan, "nan"], "x").dtype == object
-    with pytest.warns(gb.DataWarning, match="rounds some"):
+    with pytest.raises(gb.BatchError, match="changes some"):
         exact_array([2**53 + 1, np.nan], "x")
     copied = copy_to_numpy(None, MappingProxyType({"none": [], "rows": [{"a": 1}]}), "infos")
     assert (copied["none"].shape, copied["rows"]["a"].tolist()) == ((0,), [1])
@@ -240,11 +239,11 @@ def test_numpys_dtype_stays_wherever_it_is_exact():
     assert exact_array(["a", "bc"], "x").dtype == "U2"
 
 
-def test_a_warning_names_the_place():
-    parts = [with_info(np.array([x])) for x in (2**53 + 1, 0.5)]
-    with pytest.warns(gb.DataWarning, match=r"env_infos\['x'\] joins float64 and int64"):
+def test_a_refusal_names_the_place():
+    parts = [with_info(np.array([x])) for x in (2**62 + 1, 0.5)]
+    with pytest.raises(gb.BatchError, match=r"env_infos\['x'\] joins float64 and int64"):
         gb.TrajectoryBatch.concatenate(*parts)
-    with pytest.warns(gb.DataWarning, match=r"values of env_infos\['x'\]"):
+    with pytest.raises(gb.BatchError, match=r"env_infos\['x'\] has large integers"):
         with_info([[2**53 + 1, 1j]])
 
 
@@ -253,7 +252,7 @@ def test_dates_that_a_finer_unit_cannot_hold():
         np.array([x], "M8") for x in ("9000", "2000", "2000-01-01T00:00:00.000000001")
     )
     assert holds(fine.dtype, near)
-    with pytest.warns(gb.DataWarning, match="changes some"):
+    with pytest.raises(gb.BatchError, match="changes some"):
         common_dtype([far, fine], "x")
 
 

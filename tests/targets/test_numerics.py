@@ -134,25 +134,23 @@ def test_a_nan_spoils_only_what_depends_on_it(on_backend, name, changes, key, sp
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch", "jax.numpy"])
-def test_a_result_too_large_for_float16_is_a_warning(library):
+def test_a_result_too_large_for_float16_is_refused(library):
     rewards = pytest.importorskip(library).asarray(np.float16([40_000, 40_000]))
-    with pytest.warns(gb.DataWarning, match=r"The result holds 80000\.0, .* infinite in float16"):
-        returns = gb.functional.returns_to_go(rewards, [0, 0], [0, 0], gamma=1)
-    assert returns.tolist() == [np.inf, 40_000]
+    with pytest.raises(gb.BatchError, match=r"The result holds 80000\.0, .* infinite in float16"):
+        gb.functional.returns_to_go(rewards, [0, 0], [0, 0], gamma=1)
     assert gb.functional.returns_to_go(rewards * np.inf, [0, 0], [0, 0], gamma=1)[0] == np.inf
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_an_input_too_large_for_float32_is_a_warning(library):
+def test_an_input_too_large_for_float32_is_refused(library):
     xp = pytest.importorskip(library)
     rewards, zeros = xp.asarray(np.array([1, 1e300])), xp.asarray(np.zeros(2, np.float32))
-    with pytest.warns(gb.DataWarning, match=r"rewards holds 1e\+300, .* infinite in float32"):
-        errors = gb.functional.td_errors(rewards, *[zeros] * 4, gamma=1)
-    assert errors.tolist() == [1, np.inf]
+    with pytest.raises(gb.BatchError, match=r"rewards holds 1e\+300, .* infinite in float32"):
+        gb.functional.td_errors(rewards, *[zeros] * 4, gamma=1)
 
 
-def test_a_reward_of_a_batch_too_large_for_the_values_is_a_warning():
-    with pytest.warns(gb.DataWarning, match=r"^rewards holds 1e\+300"):
+def test_a_reward_of_a_batch_too_large_for_the_values_is_refused():
+    with pytest.raises(gb.BatchError, match=r"^rewards holds 1e\+300"):
         gb.td_errors(runs([[0, 0]], [TERMINAL], [1e300]), np.float32([0]), gamma=1)
 
 

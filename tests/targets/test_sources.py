@@ -23,11 +23,11 @@ def test_a_view_gives_the_targets_of_its_own_runs(dataset):
         gb.td_errors(view, np.zeros(7), gamma=1)
 
 
-def test_a_bootstrap_from_a_stand_in_is_reported(dataset, device):
+def test_a_bootstrap_from_a_stand_in_is_refused(dataset, device):
     missing = {"last_observation_missing": np.array([True, True])}
     batch = two_episodes(episode_infos=missing)
     for source in (batch, batch.to(device), dataset.with_episode_infos(**missing)):
-        with pytest.warns(gb.DataWarning, match=r'first is run 1.*missing_final="drop"'):
+        with pytest.raises(gb.UnknownError, match="missing_final='drop'"):
             gb.bootstrapped_returns(source, gamma=1, last_values=[0, 0])
     # Neither of these needs that bootstrap.
     assert gb.returns_to_go(batch, gamma=1).tolist() == [4, 3, 2, 1, 3, 2, 1]

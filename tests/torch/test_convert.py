@@ -88,9 +88,8 @@ def steps_with(discounts=(0.5, 0), rewards=(1.0, 2.0), **fields):
 @pytest.mark.parametrize(
     ("fields", "dtype", "phrase"),
     [
-        ({"discounts": [0.999, 0]}, "bfloat16", "discounts has 0.999 at row 0, which becomes 1 in"),
         ({"discounts": [1 - 1e-9, 0]}, "float32", "no longer discounts"),
-        ({"discounts": [0.5, 1e-9]}, "float16", "at row 1, .* marks a termination"),
+        ({"discounts": [0.5, 1e-60]}, "float16", "at row 1, .* marks a termination"),
         ({"rewards": [1, 7e4]}, "float16", "rewards has 70000.0 at row 1, which becomes inf"),
         ({"rewards": [-1e39, np.inf]}, "float32", "at row 0, which becomes -inf"),
         ({"rewards": [1, 1000.0]}, "float8_e4m3fn", "has 1000.0 at row 1, .* out of range"),
@@ -98,14 +97,26 @@ def steps_with(discounts=(0.5, 0), rewards=(1.0, 2.0), **fields):
         ({"env_infos": {"x": [[np.nan, 1], [1, 7e4]]}}, "float16", r"\['x'\] has 70000.0 at row 1"),
     ],
 )
-def test_a_cast_that_changes_a_meaning_is_made_with_a_warning(device, start, fields, dtype, phrase):
+def test_a_cast_that_changes_a_meaning_is_refused(device, start, fields, dtype, phrase):
     steps, dtype = steps_with(**fields), getattr(torch, dtype)
     if start != "numpy":
         steps = steps.to(device if start == "device" else "cpu")
-    with pytest.warns(gb.DataWarning, match=phrase) as caught:
-        cast = steps.to("cpu" if start == "device" else device, dtype=dtype)
-    assert cast.rewards.dtype == cast.discounts.dtype == dtype
-    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(gb.BatchError, match=phrase):
+        steps.to("cpu" if start == "device" else device, dtype=dtype)
+
+
+def test_an_overflow_of_float16_is_refused_on_the_device_too(device):
+    with pytest.raises(gb.BatchError, match=r"rewards has 70000\.0 at row 1"):
+        steps_with(rewards=[1, 7e4]).to(device).to(device, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e5m2"])
+@pytest.mark.parametrize("moved", [False, True])
+def test_discounts_stay_float32(device, dtype, moved):
+    steps, dtype = steps_with(discounts=[0.999, 1e-9]), getattr(torch, dtype)
+    cast = (steps.to(device) if moved else steps).to(device, dtype=dtype)
+    assert (cast.rewards.dtype, cast.discounts.dtype) == (dtype, torch.float32)
+    assert cast.discounts.tolist() == np.float32([0.999, 1e-9]).tolist()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -83,11 +83,12 @@ def test_a_device_without_float64_gets_float32(torch, device_without_float64):
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_casts_that_change_values_are_reported(library):
+def test_casts_that_change_values_are_refused(library):
     array = pytest.importorskip(library).asarray
     space = spaces.Tuple([spaces.Box(0, 2**63 - 1, (), np.int64), spaces.Box(0, np.inf, ())])
-    with pytest.warns(gb.DataWarning, match=r"nest\[0\] has integers that float64"):
+    with pytest.raises(gb.BatchError, match=r"nest\[0\] has integers that float64"):
         gb.flatten(space, (array([1, 2**62 + 1]), array([0.5, 0.5])))
-    with pytest.warns(gb.DataWarning, match=r"nest\[1\] has 1e\+39 at row 0, which becomes inf"):
+    with pytest.raises(gb.BatchError, match=r"nest\[1\] has 1e\+39 at row 0, which becomes inf"):
         gb.flatten(space, (array([1]), array(np.array([1e39]))))
     assert gb.flatten(space, (array([2**62]), array([0.5]))).tolist() == [[2**62, 0.5]]
+    assert gb.flatten(space, (array([1]), array(np.array([1e-60])))).tolist() == [[1, 0]]
