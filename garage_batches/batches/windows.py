@@ -8,14 +8,17 @@ from garage_batches.batches.concatenate import RefusesInstance, check_alike
 from garage_batches.batches.fields import StepFields, batch_type
 from garage_batches.batches.indexing import resolve
 from garage_batches.batches.summary import unknown_clause
-from garage_batches.core.arrays import Array, device_of, is_tensor, take_rows
+from garage_batches.core.arrays import Array, device_of, is_tensor, take_rows, zeros
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.layout import join, join_arrays
 from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths, member
-from garage_batches.core.schema import Field, contents, declare, schema, trusted
+from garage_batches.core.schema import BITS, Field, contents, declare, schema, trusted
 from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Index, Infos, ObsT, Tensor
 from garage_batches.core.unknown import KNOWN
+
+PADDINGS = {"zero": 1, "repeat": 2}
+"""What a window's `_padding` is for each kind. It is 0 for none, or if that was not recorded."""
 
 
 @batch_type
@@ -42,6 +45,8 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
     next_observations: ObsT = declare("step", "observation")
     episode_infos: Infos = declare("step", "infos")
     valids: dict[str, ArrayT] = declare("step", "infos")
+    # [B, 1], since a repeated step of zeros looks just like zero padding. None without padding.
+    _padding: ArrayT | None = declare("step", BITS, default=None)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("A WindowBatch comes from a WindowSampler and cannot be constructed.")
@@ -124,4 +129,11 @@ def join_windows(
         else None
         for field in schema(WindowBatch)
     }
+    kinds = [part.get("_padding") for part in parts]
+    if given := [x for x in kinds if x is not None]:
+        sizes = (len(next(leaves(mask))[1]) for mask in masks)
+        kinds = [
+            zeros((n, 1), given[0]) if x is None else x for x, n in zip(kinds, sizes, strict=True)
+        ]
+        fields["_padding"] = join_arrays(kinds, None, "padding")
     return fields | {"valids": map_leaves(lambda *xs: join_arrays(xs, None, "valids"), *masks)}

@@ -68,8 +68,9 @@ def first_difference(a: Any, b: Any, equal: Equal = equal_values) -> str | None:
 
 
 def _compared(batch: Any) -> dict[str, Nest]:
-    """A batch's fields. Flags that are all zero are the same as none."""
+    """A batch's fields. Flags that are all zero are the same as none, and padding is its values."""
     fields = contents(batch)
+    fields.pop("_padding", None)
     if (flags := fields.get(FLAGS_FIELD)) is not None and not to_host(flags).any():
         fields[FLAGS_FIELD] = None
     return fields

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.segments import SegmentBatch
-from garage_batches.batches.windows import WindowBatch
+from garage_batches.batches.windows import PADDINGS, WindowBatch
 from garage_batches.core.arguments import choose, is_integer, positive
 from garage_batches.core.arrays import Array, Rows, is_tensor, take_fields, to_device, to_host
 from garage_batches.core.errors import DataWarning, KeyPath, place, warn
@@ -24,7 +24,9 @@ from garage_batches.sampling.sampler import Fields, StepSampler, shapes_of
 MAX_OFFSET = 1_000_000
 """The most steps in a window, and the furthest that one may lie from the anchor."""
 
-_FIELDS = {field.name: field for field in schema(WindowBatch) if field.name != "valids"}
+_FIELDS = {
+    field.name: field for field in schema(WindowBatch) if field.name not in ("valids", "_padding")
+}
 
 Offsets: TypeAlias = Union[Sequence[int], ArrayLike, Mapping[Any, "Offsets"]]  # noqa: UP007
 """Steps counted from a window's anchor, or a dict of them by key."""
@@ -150,7 +152,11 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
         masks: dict[KeyPath, Array] = {}
         for window, paths in windows:
             self._gather_window(table, window, paths, values, masks)
-        return {**dict.fromkeys(_FIELDS), **self._nested(values), "valids": self._nested(masks)}
+        fields = {**dict.fromkeys(_FIELDS), **self._nested(values), "valids": self._nested(masks)}
+        kinds = None
+        if self._padding:
+            kinds = to_device(np.full(runs.shape, PADDINGS[self._padding], np.int8), table.device)
+        return fields | {"_padding": kinds}
 
     def _nested(self, found: dict[KeyPath, Nest]) -> Fields:
         """What was gathered at each path, in a nest like that of the offsets."""

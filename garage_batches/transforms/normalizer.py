@@ -1,5 +1,6 @@
 """Scaling observations or actions by statistics of the data."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.fields import StepFields
 from garage_batches.batches.time_steps import TimeStepBatch
-from garage_batches.batches.windows import WindowBatch
+from garage_batches.batches.windows import PADDINGS, WindowBatch
 from garage_batches.core import arrays
 from garage_batches.core.arguments import choose, type_of
 from garage_batches.core.arrays import Array, is_tensor, library
@@ -39,7 +40,7 @@ from garage_batches.core.types import ActT, ObsT, Parametrized
 from garage_batches.transforms import normalizer_json
 from garage_batches.transforms.flatten import match_arrays, require_real
 from garage_batches.transforms.members import chosen_paths, shared_keys, with_members
-from garage_batches.transforms.statistics import Moments, chunks, moments, quantiles
+from garage_batches.transforms.statistics import Moments, chunks, moments, quantiles, without_noise
 
 NestT = TypeVar("NestT")
 B = TypeVar("B", bound=StepFields[Any, Any, Any])
@@ -143,7 +144,8 @@ class Normalizer(Parametrized, Generic[ObsT]):
             field: "observations" or "actions".
             method: "standard" gives a mean of 0 and a variance of 1. "minmax" maps the least and
                 greatest values to -1 and 1. "quantile" maps the 1st and 99th percentiles there,
-                exactly as `np.quantile` has them, and reads the data a few times over.
+                exactly as `np.quantile` has them, and reads the data a few times over. Where they
+                span only noise, `low` and `high` are both their middle.
             keys: The members of a Dict or Tuple to measure; no other is read. A tuple of keys
                 names a member of a member. By default, all.
         """
@@ -163,9 +165,10 @@ class Normalizer(Parametrized, Generic[ObsT]):
             if leaf.kind != "Box" or not any(path[: len(start)] == start for start in chosen):
                 return None
             read = functools.partial(chunks, member(columns, path), index)
-            found = moments(read(), leaf, field, path, ends=method == "minmax")
+            found = moments(read(), leaf, field, path, ends=method != "standard")
             if method == "quantile":
                 low, high = quantiles(read, count, (0.01, 0.99))
+                low, high = without_noise(low, high, found)
                 found = found._replace(low=low, high=high)
             return found
 
@@ -250,8 +253,7 @@ class Normalizer(Parametrized, Generic[ObsT]):
         """The batch with its field normalised, next, last and final observations included.
 
         In the new spec, each normalised Box is one of floats with no bounds. Windows keep their
-        masks. Their zero padding stays zero, unless the real step beside it is zero too, which
-        makes it the same as repeated padding.
+        masks, and zero padding stays zero.
         """
         if not isinstance(batch, StepFields):
             raise TypeError(f"apply() needs a batch, but got a {type_of(batch)}.")
@@ -262,7 +264,7 @@ class Normalizer(Parametrized, Generic[ObsT]):
             for key in path:  # one mask may serve a whole dict
                 masks = masks[key] if isinstance(masks, dict) else masks
             if masks is not None and y is not x:
-                _restore_zero_padding(x, y, masks)
+                _restore_zero_padding(x, y, masks, fields["_padding"])
             return y
 
         for field in schema(type(batch)):
@@ -314,9 +316,12 @@ class Normalizer(Parametrized, Generic[ObsT]):
             wide = x.astype(np.float64, copy=False)
             y = np.asarray(wide * scale + shift if inverse else (wide - shift) / scale)
             dtype = x.dtype if x.dtype.kind == "f" else np.dtype(np.float32)
-        if dtype.itemsize < 4:
-            return narrow((self.field, *path), y, dtype, "Pass float32 values.")
-        return y.to(dtype) if is_tensor(y) else y.astype(dtype, copy=False)
+        if dtype.itemsize >= 4 and is_tensor(y):
+            return y.to(dtype)
+        if not is_tensor(y):
+            with contextlib.suppress(FloatingPointError), np.errstate(over="raise"):
+                return y.astype(dtype, copy=False)
+        return narrow((self.field, *path), y, dtype, "Pass wider floats.", may_vanish=True)
 
     def _apply_to_tensor(
         self, path: KeyPath, x: Array, shift: Array, scale: Array, inverse: bool
@@ -385,14 +390,17 @@ def _map_boxes(fn: Callable[..., Any], *nests: Nest) -> Nest:
     return map_leaves(lambda *xs: None if xs[0] is None else np.asarray(fn(*xs)), *nests)
 
 
-def _restore_zero_padding(x: Array, y: Array, valid: Array) -> None:
+def _restore_zero_padding(x: Array, y: Array, valid: Array, kinds: Array | None) -> None:
     """Write zeros in `y`, which was made of the windows `x`, where `x` has zero padding."""
     # Few windows have padding, but to find them on a device the host would have to wait.
     some = slice(None) if is_tensor(valid) and not valid.is_cpu else arrays.nonzero(~valid.all(1))
     valid, row = valid[some], x.shape[2:]
     zero = (x[some] == 0).reshape(*valid.shape, math.prod(row)).all(-1)
-    repeated = (zero[:, 1:] & zero[:, :-1] & (valid[:, 1:] != valid[:, :-1])).any(-1)
-    padding = zero & ~valid & ~repeated[:, None]
+    # Windows that an earlier release pickled do not say, but repeated padding is like its edge.
+    repeated = (zero[:, 1:] & zero[:, :-1] & (valid[:, 1:] != valid[:, :-1])).any(-1)[:, None]
+    if kinds is not None:
+        repeated = library(y).where(kinds[some] == 0, repeated, kinds[some] == PADDINGS["repeat"])
+    padding = zero & ~valid & ~repeated
     y[some] = library(y).where(padding.reshape(*valid.shape, *[1] * len(row)), 0, y[some])
 
 

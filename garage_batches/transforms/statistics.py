@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Array, library, take, to_host
-from garage_batches.core.casts import holds
-from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
+from garage_batches.core.casts import always_holds, holds
+from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.spaces import Leaf
 
@@ -17,6 +17,10 @@ from garage_batches.core.spaces import Leaf
 _CHUNK = 1 << 18
 # A pass of `quantiles` keeps about this many counts, or 4 for each entry and rank if that is more.
 _COUNTS = 1 << 18
+# An error of so many standard deviations is about that of a float32 result.
+_UNSEEN = 1e-6
+# Percentiles this close, beside an entry's extremes or 1 if that is less, span only noise.
+_IDLE = 1e-4
 
 Floats = NDArray[np.float64]
 
@@ -79,6 +83,7 @@ def _of_known(fn: Any, a: Floats | None, b: Floats | None) -> Floats | None:
 def moments(rows: Iterator[Array], leaf: Leaf, field: str, path: KeyPath, ends: bool) -> Moments:
     """Measure chunks of a leaf, with its least and greatest values if `ends` is true."""
     whole: Any = None
+    first, varies, rounded = None, False, False
     for x in rows:
         given = to_host(x)
         if not (finite := np.isfinite(given)).all():
@@ -86,8 +91,12 @@ def moments(rows: Iterator[Array], leaf: Leaf, field: str, path: KeyPath, ends: 
             message = f"{place(field, path)} is infinite at row {row}, so it has no mean."
             raise BatchError(message, field, path, row)
         values = given.astype(np.float64)
-        if not holds(values.dtype, given):
-            warn(f"{place(field, path)} has {given.dtype} values that float64 rounds.", DataWarning)
+        if not always_holds(values.dtype, given.dtype):
+            first = given[0].copy() if first is None else first
+            varies, rounded = (
+                varies | (given != first).any(0),
+                rounded or not holds(values.dtype, given),
+            )
         low, high = (values.min(0), values.max(0)) if ends else (None, None)
         # Measured from the first row, an entry that never varies has a variance of exactly 0.
         origin = values[0].copy()
@@ -98,6 +107,13 @@ def moments(rows: Iterator[Array], leaf: Leaf, field: str, path: KeyPath, ends: 
     if not np.isfinite(whole.variance).all():
         message = f"{place(field, path)} has values so large that their variance overflows float64."
         raise BatchError(message, field, path)
+    if rounded and (varies & (np.spacing(abs(whole.mean)) > _UNSEEN * whole.variance**0.5)).any():
+        raise BatchError(
+            f"{place(field, path)} has {given.dtype} values whose differences float64 rounds away. "
+            "Subtract a constant from them first, or leave them out with keys=.",
+            field,
+            path,
+        )
     return whole  # type: ignore[no-any-return]
 
 
@@ -106,6 +122,19 @@ def _epsilon(leaf: Leaf, x: Array, given: NDArray[Any]) -> Floats:
     if epsilon and leaf.dtype.kind == "f" and leaf.dtype < given.dtype and holds(leaf.dtype, given):
         epsilon = max(epsilon, np.finfo(leaf.dtype).eps)  # they may have been widened since
     return np.asarray(epsilon, np.float64)
+
+
+def without_noise(low: Floats, high: Floats, found: Moments) -> tuple[Floats, Floats]:
+    """Two percentiles, made one where an entry idles between them and only its rare values count.
+
+    Scaling by such noise would make those values vast. `found` has the least and the greatest.
+    """
+    assert found.low is not None and found.high is not None
+    half = high / 2 - low / 2
+    middle = low + half
+    reach = np.maximum(found.high - middle, middle - found.low)
+    idle = half < _IDLE * np.minimum(reach, 1)
+    return np.where(idle, middle, low), np.where(idle, middle, high)
 
 
 def quantiles(

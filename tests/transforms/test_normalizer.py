@@ -150,21 +150,29 @@ def test_json_with_no_precision_scales_as_when_it_was_saved():
     assert old.merge(fitted) == fitted.merge(old) == fitted.merge(fitted)
 
 
-def test_casts_that_change_values_are_reported():
-    with pytest.warns(gb.DataWarning, match="int64 values that float64 rounds"):
-        gb.Normalizer.fit(
-            steps_of(np.array([0, 2**62 + 1]), spaces.Box(0, 2**63 - 1, (), np.int64))
-        )
+def test_large_integers_are_refused_only_where_rounding_would_show():
+    def fit(*values):
+        return gb.Normalizer.fit(steps_of(np.array(values), spaces.Box(0, 2**63 - 1, (), np.int64)))
+
+    with pytest.raises(gb.BatchError, match="int64 values whose differences float64 rounds"):
+        fit(2**62, 2**62 + 2)
+    assert fit(0, 2**62 + 1).normalize(np.array([0, 2**62 + 1])).tolist() == [-1, 1]
+    assert fit(2**62 + 1, 2**62 + 1).normalize(np.array(2**62 + 1)) == 0
+
+
+def test_casts_that_change_values_are_refused():
+    with pytest.raises(gb.BatchError, match="becomes inf in float32"):
+        gb.Normalizer.fit(steps_of(np.float32([0, 1e30]))).invert(np.float32([1e30]))
     fitted = gb.Normalizer.fit(steps_of(np.float32([0, 140000])))
-    with pytest.warns(gb.DataWarning, match="70000.0 at row 0, which becomes inf in float16"):
+    with pytest.raises(gb.BatchError, match=r"70000\.0 at row 0, which becomes inf in float16"):
         fitted.invert(np.float16(0))
     with pytest.raises(gb.BatchError, match="real numbers"):
         fitted.normalize(["1"])
 
 
-def test_a_tensor_that_overflows_is_reported(torch):
+def test_a_tensor_that_overflows_is_refused(torch):
     fitted = gb.Normalizer.fit(steps_of(np.float32([0, 140000])))
-    with pytest.warns(gb.DataWarning, match="becomes inf in float16"):
+    with pytest.raises(gb.BatchError, match="becomes inf in float16"):
         fitted.invert(torch.zeros(2, dtype=torch.float16))
 
 

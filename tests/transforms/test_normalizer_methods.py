@@ -268,3 +268,31 @@ def test_apply_refuses_what_it_was_not_fitted_to():
         gb.Normalizer.fit(steps_of(np.zeros(2)), "actions").apply(two_episodes())
     with pytest.raises(TypeError, match="needs a batch, but got a ndarray"):
         pairs.apply(np.zeros(2))
+
+
+def quantile_fit(values):
+    return gb.Normalizer.fit(steps_of(values), method="quantile")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("noise", [2.0**-23, 1e-6])
+def test_an_entry_that_idles_in_noise_is_only_shifted(dtype, noise):
+    values = np.tile([noise, -noise], 200).astype(dtype)
+    values[[100, 301]] = 0.5
+    fitted = quantile_fit(values)
+    assert (fitted.low, fitted.high) == (0, 0)
+    np.testing.assert_array_equal(fitted.normalize(values), values)
+    assert gb.Normalizer.from_json(fitted.to_json()) == fitted
+
+
+@pytest.mark.parametrize(("size", "outlier"), [(1e-9, 5e-9), (0.01, 1e9), (1, 1e9)])
+def test_small_values_and_values_beside_a_glitch_are_still_scaled(size, outlier):
+    values = np.tile(np.float32([size, -size]), 200)
+    values[[100, 301]] = outlier
+    assert quantile_fit(values).normalize(values[:2]).tolist() == [1, -1]
+
+
+def test_json_that_was_fitted_to_noise_scales_as_when_it_was_saved():
+    saved = json.loads(quantile_fit(np.float32([-1, 1])).to_json())
+    saved["low"]["values"], saved["high"]["values"] = [-(2.0**-23)], [2.0**-23]
+    assert gb.Normalizer.from_json(json.dumps(saved)).normalize(0.5) == 2**22
