@@ -24,6 +24,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, DataWarning, StorageError
 from garage_batches.core.nest import leaves, member
 from garage_batches.formats import dataset
+from garage_batches.formats.copying import copy_as_stored, keeps_frames
 from garage_batches.formats.errors import check_interrupt, interruptible
 from garage_batches.formats.reader import OnInvalid, Reader
 from garage_batches.formats.registry import FORMATS, by_suffix
@@ -45,9 +46,13 @@ def convert(arguments: Namespace) -> int:
     out, format = _destination(arguments)
     with open_reader(arguments) as reader:
         added = _described(arguments, format, reader.env_spec, reader.metadata)
-        if format != _LEROBOT:  # whose frames become video
-            _warn_of_growth(reader, format, arguments.compression)
-        sizes = _copy(reader, arguments.on_invalid, out, format, added, arguments.compression)
+        on_invalid, compression = arguments.on_invalid, arguments.compression
+        if format == dataset.FORMAT.name and keeps_frames(reader, compression):
+            sizes = copy_as_stored(reader, on_invalid, out, compression, added)
+        else:
+            if format != _LEROBOT:  # whose frames become video
+                _warn_of_growth(reader, format, compression)
+            sizes = _copy(reader, on_invalid, out, format, added, compression)
     reader.warn(describe)
     return _done(out, format, *sizes)
 
@@ -112,7 +117,7 @@ def _destination(arguments: Namespace) -> tuple[Path, str]:
 
 def _described(arguments: Namespace, format: str, spec: EnvSpec, known: Metadata) -> dict[str, Any]:
     """The metadata that the options add, once it is clear that they suit the data."""
-    if arguments.compression is not None and format == dataset.FORMAT.name:
+    if arguments.compression not in (None, "none") and format == dataset.FORMAT.name:
         with as_wrong_call():
             codecs = codecs_for(arguments.compression, spec)
         if not any(codec for _, codec in leaves(codecs)):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import Rows, take_fields, take_rows
@@ -13,7 +14,7 @@ from garage_batches.core.conventions import Conventions, conventions_in
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import RunIndex
-from garage_batches.core.table import Table
+from garage_batches.core.table import Column, Table, is_encoded
 from garage_batches.core.unknown import FLAGS_FIELD
 from garage_batches.store.metadata import NO_METADATA, Metadata
 from garage_batches.store.shards import checked
@@ -35,7 +36,8 @@ class Backend:
     The table has every field of `TrajectoryBatch` but those `IN_INDEX`. The index may skip rows.
     The columns are numpy arrays or `Column`s, which raise a StorageError for damage, and work in
     threads and after a fork. Samplers trust their values. A column whose files have checksums has
-    a method `verify(rows, done)` too: see `verify_rows`.
+    a method `verify(rows, done)` too: see `verify_rows`. One that may hold JPEGs has
+    `stored_forms(rows)`, so that they can be copied.
 
     Attributes:
         path: Where the data is, or None if it has no one place.
@@ -143,3 +145,10 @@ def read_rows(columns: Nest, rows: slice | Rows, done: set[object]) -> Nest:
     """These rows of a nest of columns, with their checksums checked."""
     verify_rows(columns, rows, done)
     return take_rows(columns, rows)
+
+
+def stored_forms(column: Column, rows: Rows) -> NDArray[np.object_]:
+    """How each of these rows is stored: a JPEG's bytes, True if otherwise compressed, or None."""
+    if hasattr(column, "stored_forms"):
+        return column.stored_forms(rows)  # type: ignore[no-any-return]
+    return np.full(len(rows), is_encoded(column) or None, object)

@@ -19,7 +19,7 @@ from garage_batches.core.layout import RowType
 from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
 from garage_batches.core.spaces import Leaf
 
-Compression: TypeAlias = Union[Literal["zstd", "jpeg"], Mapping[Any, "Compression"], None]  # noqa: UP007
+Compression: TypeAlias = Union[Literal["zstd", "jpeg", "none"], Mapping[Any, "Compression"], None]  # noqa: UP007
 """A codec for every image-like observation, or a dict that gives observation keys their own."""
 
 # The checksum of any bytes together with their own.
@@ -57,7 +57,10 @@ class Codec:
 
     def encode(self, value: Any, number: int = 0) -> bytes:
         """The record of one frame, or one string."""
-        data = self._encode(value)
+        return self.record_of(self._encode(value), number)
+
+    def record_of(self, data: bytes, number: int = 0) -> bytes:
+        """The record of a value that is encoded already."""
         return data + zlib.crc32(data, number).to_bytes(4, "little")
 
     def decode(self, record: bytes, row_type: RowType, number: int = 0) -> NDArray[Any]:
@@ -87,6 +90,11 @@ class Codec:
                 raise RecordError("does not match its checksum", index)
             if reason := decode(record[:-4], x[slot, ...]):
                 raise RecordError(reason, index)
+
+    def gives(self, data: bytes, value: NDArray[Any]) -> bool:
+        """Whether bytes that anyone encoded decode to exactly this value."""
+        decoded = np.empty(value.shape, value.dtype)
+        return not self._decode(data, decoded) and np.array_equal(decoded, value)
 
     def __reduce__(self) -> str:
         return self.name.upper()  # the module's one instance
@@ -225,6 +233,17 @@ ZSTD, JPEG, TEXT = _Zstd(), _Jpeg(), _Text()
 CODECS = {codec.name: codec for codec in (ZSTD, JPEG, TEXT)}
 
 
+@functools.cache
+def can_compress() -> bool:
+    """Whether the `compression` extra is installed."""
+    try:
+        ZSTD.require()
+        JPEG.require()
+    except ImportError:
+        return False
+    return True
+
+
 def image_size(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
     """The height, width and channels of a grey or colour image, or None for another shape."""
     if len(shape) not in (2, 3):
@@ -263,7 +282,7 @@ def codecs_for(compression: Compression, env_spec: EnvSpec) -> Nest:
 
 def _resolve(given: object, specs: Nest, path: KeyPath) -> Nest:
     where, target = place("compression", path), place("observations", path)
-    if given is None:
+    if given is None or (isinstance(given, str) and given == "none"):
         return map_leaves(lambda _: None, specs)
     if isinstance(given, Mapping):
         keys = [] if isinstance(specs, Leaf) else _keys(specs)
@@ -277,8 +296,8 @@ def _resolve(given: object, specs: Nest, path: KeyPath) -> Nest:
         return FrozenDict(members) if isinstance(specs, dict) else tuple(members.values())
     if not isinstance(given, str) or given not in ("zstd", "jpeg"):
         raise ValueError(
-            f"{where} must be 'zstd', 'jpeg', None, or a dict from observation keys to those, but "
-            f"is {given!r:.60}."
+            f"{where} must be 'zstd', 'jpeg', 'none', None, or a dict from observation keys to "
+            f"those, but is {given!r:.60}."
         )
     if path and isinstance(specs, Leaf):
         codecs = _for_named_leaf(given, specs)
@@ -300,12 +319,12 @@ def _keys(specs: Nest) -> list[Any]:
 
 def _for_named_leaf(name: str, leaf: Leaf) -> Codec | None:
     if name == "jpeg":
-        return JPEG if _is_8_bit_image(leaf) else None
+        return JPEG if is_8_bit_image(leaf) else None
     return None if leaf.kind == "Text" else ZSTD
 
 
 def _for_any_leaf(name: str, leaf: Leaf) -> Codec | None:
-    size = image_size(leaf.shape) if name == "jpeg" and _is_8_bit_image(leaf) else None
+    size = image_size(leaf.shape) if name == "jpeg" and is_8_bit_image(leaf) else None
     if size and min(size[:2]) >= _SHORTEST_PICTURE_SIDE:
         return JPEG
     return ZSTD if is_image_like(leaf) else None
@@ -317,7 +336,7 @@ def is_image_like(leaf: Leaf) -> bool:
     return leaf.kind == "Box" and len(leaf.shape) > 1 and leaf.low.size >= least
 
 
-def _is_8_bit_image(leaf: Leaf) -> bool:
+def is_8_bit_image(leaf: Leaf) -> bool:
     """With narrower bounds, JPEG's errors would leave the space."""
     in_bytes = leaf.kind == "Box" and leaf.dtype == np.uint8
     return in_bytes and (leaf.floor, leaf.ceiling) == (0, 255) and bool(image_size(leaf.shape))

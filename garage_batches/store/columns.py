@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.layout import RowType
 from garage_batches.store import system
-from garage_batches.store.codecs import TEXT
+from garage_batches.store.codecs import JPEG, TEXT
 from garage_batches.store.files import ArrayFile
 from garage_batches.store.records import RecordFile
 from garage_batches.store.shards import Shard, check_size, open_array, verify_file
@@ -132,14 +132,14 @@ class MappedColumn:
                 x[at] = stretch.file.restore(stretch.rows.take(slots[at], 0), self._axis.folder)
             elif fill := self._sources[owners[at[0]]]:
                 x[at] = fill
-        return x.reshape(*rows.shape, *self.shape[1:])  # type: ignore[no-any-return]
+        return shaped_like(rows, x)
 
     def _take_by_shard(self, rows: Rows) -> NDArray[Any]:
         """Past the system's limits, where some files cannot stay mapped."""
         x, flat = self._row_type.zeros((rows.size,)), rows.ravel()
         for shard, at in positions(self._axis.owners(rows).ravel()):
             self._copy(shard, flat[at] - self._axis.starts[shard], x, at)
-        return x.reshape(*rows.shape, *self.shape[1:])  # type: ignore[no-any-return]
+        return shaped_like(rows, x)
 
     def _copy(self, shard: int, rows: slice | Rows, x: NDArray[Any], at: slice | Rows) -> None:
         """Copy rows of one shard into the zeros `x[at]`, mapping its file for now if need be."""
@@ -212,12 +212,23 @@ class RecordColumn:
             firsts = slots[inverse]
             repeats = np.flatnonzero(firsts != np.arange(len(flat)))
             x[repeats] = x[firsts[repeats]]
-        return x.reshape(*rows.shape, *self.shape[1:])
+        return shaped_like(rows, x)
 
     def verify(self, rows: slice | Rows, done: set[object]) -> None:
         """Check the checksums of the files that hold these rows. Records have their own."""
         for column in filter(None, (self._spans, self._others)):
             column.verify(rows, done)
+
+    def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
+        """As the function of this name gives them."""
+        forms, spans = np.full(len(rows), None), self._spans.take(rows)
+        for number, at in positions(self._axis.owners(rows)):
+            if (file := self._files[number]) and file.codec is JPEG:
+                records = self._records.get(number) or self._open(number, file)
+                forms[at] = records.contents(spans[at])
+            elif file and file.codec is not TEXT:
+                forms[at] = True
+        return forms
 
     def _open(self, number: int, file: ArrayFile) -> RecordFile:
         folder = f"{self._axis.folder}/{self._axis.shards[number].name}"
@@ -261,6 +272,11 @@ class _Stretch:
         """Map a file whose size was checked, so that its first row is `rows[slot]`."""
         if self.file.stored.row_bytes:
             self._space.place(file, slot * self.file.stored.row_bytes)
+
+
+def shaped_like(rows: Rows, x: NDArray[Any]) -> NDArray[Any]:
+    """What was taken at `rows.ravel()`, in their shape. No view is made that a batch would copy."""
+    return x if rows.ndim == 1 else x.reshape(*rows.shape, *x.shape[1:])
 
 
 def positions(keys: NDArray[Any]) -> Iterator[tuple[int, Rows]]:

@@ -24,6 +24,7 @@ from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.ownership import freeze
 from garage_batches.core.run_index import ENDING_OF_NAME
+from garage_batches.core.sealed import Sealed
 from garage_batches.core.table import RunSource, Table
 from garage_batches.core.types import ActT, ArrayLike, Index, Infos, NestLike, ObsT
 from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
@@ -40,8 +41,14 @@ if TYPE_CHECKING:
 
 # Rewards are summed so many steps at a time.
 _STEPS = 1 << 20
-# What a stored folder is read with in any case.
-_IMPLIED_OPTIONS = [("format", "dataset"), ("on_invalid", "raise")]
+# What a stored folder is read with in any case. Anything else goes to the readers.
+_IMPLIED_OPTIONS = [
+    ("format", "dataset"),
+    ("on_invalid", "raise"),
+    *((name, None) for name in ("format", "env_spec", "max_episode_length", "ends", "columns")),
+    *((name, None) for name in ("missing_final", "unknown_ending", "split", "pairing")),
+    *((name, None) for name in ("missing_chunks", "on_invalid")),
+]
 
 
 def load(path: PathLike) -> EpisodeBatch | TrajectoryBatch | TimeStepBatch | SegmentBatch:
@@ -62,7 +69,7 @@ def load(path: PathLike) -> EpisodeBatch | TrajectoryBatch | TimeStepBatch | Seg
         pin.release()
 
 
-class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
+class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
     """Runs that stay in their files: a source for the samplers that may be larger than memory.
 
     `len`, indexing and iteration count runs and give batches, as on a run batch. `select`, the
@@ -331,7 +338,7 @@ class Dataset(RunSource[ObsT, ActT, NDArray[Any]]):
 
 
 def _open(path: Any, options: dict[str, object]) -> Backend:
-    implied = all(x is None or (name, x) in _IMPLIED_OPTIONS for name, x in options.items())
+    implied = all(option in _IMPLIED_OPTIONS for option in options.items())
     if implied and isinstance(path, (str, os.PathLike)) and is_stored(resolve(path)):
         return StoredFolder(path)
     from garage_batches.formats.in_place import open_in_place  # which imports this module

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,7 +22,8 @@ from garage_batches.core.unknown import FLAGS_FIELD
 from garage_batches.store import system
 from garage_batches.store.backend import Backend
 from garage_batches.store.columns import MappedColumn, RecordColumn, ShardAxis, has_codec
-from garage_batches.store.files import ArrayFile, Fields, union_of
+from garage_batches.store.exactness import made_joinable
+from garage_batches.store.files import Fields, union_of
 from garage_batches.store.manifest import (
     MANIFEST,
     file_sets,
@@ -31,7 +31,14 @@ from garage_batches.store.manifest import (
     read_manifest,
     require_runs,
 )
-from garage_batches.store.shards import Shard, check_sizes, read_array, read_shards, read_widened
+from garage_batches.store.shards import (
+    Shard,
+    check_sizes,
+    read_array,
+    read_shards,
+    read_widened,
+    unread_fields,
+)
 
 
 def pin_stored(folder: Path) -> system.Pin:
@@ -75,7 +82,10 @@ class StoredFolder(Backend):
         if not others:
             return union_of([first.layout], self.env_spec)
         self.check_open()
-        return union_of([self._unread(shard) for shard in self.shards], self.env_spec)
+        parts = [unread_fields(self.path, shard) for shard in self.shards]
+        return union_of(
+            made_joinable(parts, lambda x, dtype: RowType(dtype, x.shape[1:])), self.env_spec
+        )
 
     @functools.cached_property
     def lengths(self) -> Rows:
@@ -169,14 +179,6 @@ class StoredFolder(Backend):
         nests = [filled(files.nests.get(field.name, absent), layout) for files in sets]
         return map_leaves(column, layout, *nests)
 
-    def _unread(self, shard: Shard) -> Fields:
-        return dict(shard.files.layout) | {
-            field.name: map_leaves(
-                functools.partial(_UnreadFile, self.path, shard, field.axis), nest
-            )
-            for field, nest in shard.files.by_field()
-        }
-
 
 def reopen(path: str, batch_type: type, count: int, identity: int) -> StoredFolder:
     """A pickled folder as it was, without the runs that were appended since."""
@@ -186,24 +188,3 @@ def reopen(path: str, batch_type: type, count: int, identity: int) -> StoredFold
         folder.close()
         raise StorageError(f"{path} was replaced after this Dataset was opened. Open it again.")
     return folder
-
-
-@attrs.frozen
-class _UnreadFile:
-    """One file of one shard as a column, so that `union` reads one shard's values at a time."""
-
-    folder: Path
-    shard: Shard
-    axis: str
-    file: ArrayFile
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.shard.rows[self.axis], *self.file.stored.shape)
-
-    @property
-    def dtype(self) -> Any:
-        return self.file.row_type.dtype
-
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        return read_array(self.folder, [self.shard], self.axis, self.file)[rows]

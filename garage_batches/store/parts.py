@@ -6,11 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from garage_batches.batches.runs import EpisodeBatch
 from garage_batches.core.casts import holds
+from garage_batches.core.errors import KeyPath
 from garage_batches.core.layout import filled
-from garage_batches.core.nest import leaves
+from garage_batches.core.nest import EMPTY, Nest, leaves
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.schema import contents
 from garage_batches.store.files import FileSet, files_for, files_for_all
@@ -20,13 +22,16 @@ class Part(NamedTuple):
     """A numpy batch that can be stored, the files that would hold it, and its rows on each axis.
 
     Codecs come later, so sizes are those before compression. `text_bytes` is about the size of the
-    strings that no fixed width accounts for.
+    strings that no fixed width accounts for. `codecs` are for the observations, in a nest like
+    theirs. `jpegs` has, by field and keys, an object for each row: bytes, if it is a JPEG already.
     """
 
     batch: Any
     files: FileSet
     rows: dict[str, int]
     text_bytes: int = 0
+    codecs: Nest = None
+    jpegs: Mapping[KeyPath, NDArray[np.object_]] = EMPTY
 
     @classmethod
     def of(cls, batch: Any) -> Self:
@@ -48,6 +53,15 @@ class Part(NamedTuple):
         """The bytes that it takes in its files, before compression."""
         return size_of_rows(self.files.row_bytes, self.rows) + self.text_bytes
 
+    def select(self, start: int, stop: int) -> Self:
+        """Some of its runs."""
+        if stop - start == len(self.batch):
+            return self
+        first, last = self.batch._offsets[[start, stop]]
+        rows = {"observations": slice(first, last), "last_observations": slice(start, stop)}
+        jpegs = {path: x[rows[str(path[0])]] for path, x in self.jpegs.items()}
+        return self.of(self.batch[start:stop])._replace(codecs=self.codecs, jpegs=jpegs)
+
     def arrays(self, files: FileSet) -> list[Any]:
         """Its rows for each of these files, or a bool to fill with where it lacks an info."""
         values = contents(self.batch)
@@ -60,11 +74,11 @@ def size_of_rows(row_bytes: Mapping[str, int], rows: Mapping[str, int]) -> int:
     return sum(row_bytes[axis] * count for axis, count in rows.items())
 
 
-def split(batch: Any, row_bytes: Mapping[str, int], limit: float) -> list[Any]:
-    """Views of a run batch, each of one run or at most `limit` bytes, in rows of these sizes."""
+def split(batch: Any, row_bytes: Mapping[str, int], limit: float) -> list[slice]:
+    """Slices of a run batch, each of one run or at most `limit` bytes, in rows of these sizes."""
     sizes = batch.lengths.astype(np.int64) * row_bytes["step"] + row_bytes["run"]
     in_bytes = RunIndex.end_to_end(sizes, np.zeros(len(sizes), np.int8))
-    return [batch[span] for span in in_bytes.spans(int(min(limit, in_bytes.num_steps)))]
+    return list(in_bytes.spans(int(min(limit, in_bytes.num_steps))))
 
 
 def group(parts: Sequence[Part], limit: float) -> Iterator[list[Part]]:
@@ -72,13 +86,16 @@ def group(parts: Sequence[Part], limit: float) -> Iterator[list[Part]]:
 
     A part that is larger than that is split between its runs.
     """
-    for members in _group_by_size(parts, limit):
+    alike = (list(same) for _, same in itertools.groupby(parts, lambda part: part.codecs))
+    for members in (x for same in alike for x in _group_by_size(same, limit)):
         if (first := members[0]).size <= limit:
             yield from _group_exactly(members)
         else:
             row_bytes = dict(first.files.row_bytes)
             row_bytes["step"] += first.text_bytes // first.rows["step"]
-            yield from ([Part.of(x)] for x in split(first.batch, row_bytes, limit))
+            yield from (
+                [first.select(x.start, x.stop)] for x in split(first.batch, row_bytes, limit)
+            )
 
 
 def files_of(parts: Sequence[Part]) -> FileSet:

@@ -14,20 +14,25 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.errors import StorageError
 from garage_batches.store import system
-from garage_batches.store.codecs import TEXT, RecordError
+from garage_batches.store.codecs import JPEG, TEXT, RecordError
 from garage_batches.store.files import ArrayFile
 
 # Records of about this decoded size are read together, which is faster than reading each in turn.
 _READ_BYTES = 1 << 22
 
 
-def write_records(path: Path, file: ArrayFile, arrays: Iterable[NDArray[Any]]) -> Rows:
-    """Encode the rows of these arrays into a durable file, one at a time, and give the spans."""
+def write_records(
+    path: Path, file: ArrayFile, arrays: Iterable[NDArray[Any]], jpegs: Iterable[Any]
+) -> Rows:
+    """Encode the rows of these arrays into a durable file, one at a time, and give the spans.
+
+    `jpegs` has an entry of a `Part`'s for each array, or None.
+    """
     sizes: list[int] = []
 
     def pieces() -> Iterator[bytes]:
-        for x in arrays:
-            for record in _records_of(file, x, len(sizes)):
+        for x, ready in zip(arrays, jpegs, strict=True):
+            for record in _records_of(file, x, len(sizes), ready if file.codec is JPEG else None):
                 sizes.append(len(record))
                 yield record
 
@@ -36,14 +41,18 @@ def write_records(path: Path, file: ArrayFile, arrays: Iterable[NDArray[Any]]) -
     return np.stack([offsets[:-1], offsets[1:]], 1)
 
 
-def _records_of(file: ArrayFile, x: NDArray[Any], first: int) -> Iterator[bytes]:
+def _records_of(file: ArrayFile, x: NDArray[Any], first: int, jpegs: Any) -> Iterator[bytes]:
     """The records of some rows of a file, the first of which has the number `first`."""
     assert file.codec
     values: Iterable[Any] = x.flat
     if file.codec is not TEXT:
         indices = np.ndindex(x.shape[: 1 + file.outer_axes])
         values = (np.asarray(x[index], file.stored.dtype) for index in indices)
-    return (file.codec.encode(value, number) for number, value in enumerate(values, first))
+    for row, value in enumerate(values):
+        if jpegs is not None and isinstance(jpegs[row], bytes):
+            yield file.codec.record_of(jpegs[row], first + row)
+        else:
+            yield file.codec.encode(value, first + row)
 
 
 class RecordFile:
@@ -81,6 +90,10 @@ class RecordFile:
                     f"{self._path} is damaged, or else its offsets in {file.name} are: row "
                     f"{rows[first + error.index] // count} {error}."
                 ) from None
+
+    def contents(self, spans: Rows) -> NDArray[np.object_]:
+        """The encoded bytes at these spans, without their checksums, which are not checked."""
+        return np.array([bytes(record[:-4]) for record in self._read(spans.tolist())], object)
 
     def _read(self, spans: list[list[int]]) -> Sequence[bytes | memoryview]:
         """A span that cannot be right gives an empty record."""

@@ -10,18 +10,21 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.concatenate import join_all
 from garage_batches.batches.constructor import adopt, check_arguments, report_out_of_bounds
+from garage_batches.core.arrays import Rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.layout import RowType, conform
-from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.unknown import FINALS, FLAGS_FIELD, KNOWN, Unknown
 from garage_batches.store import system
+from garage_batches.store.exactness import made_joinable
 from garage_batches.store.files import ArrayFile, Fields, FileSet, with_codecs
 from garage_batches.store.parts import Part, files_of, size_of_rows, split
 from garage_batches.store.records import RecordFile, write_records
@@ -55,10 +58,11 @@ class Shard(NamedTuple):
     version: int
 
 
-def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Shard:
+def write_shard(folder: Path, parts: Sequence[Part]) -> Shard:
     """Write parts durably, as one shard with a new name. No reader sees it until it is committed.
 
-    They are filled, cast, joined and encoded on their way to the files, a piece at a time.
+    They are filled, cast, joined and encoded on their way to the files, a piece at a time. They
+    have the same codecs.
     """
     files = files_of(parts)
     by_part = zip(*(part.arrays(files) for part in parts), strict=True)
@@ -66,16 +70,18 @@ def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Sha
         [_rows(x, file.row_type, part.rows[field.axis]) for x, part in zip(xs, parts, strict=True)]
         for (field, file), xs in zip(files, by_part, strict=True)
     ]
-    files = with_codecs(files, codecs, columns)
+    files = with_codecs(files, parts[0].codecs, columns)
     rows = {axis: sum(part.rows[axis] for part in parts) for axis in parts[0].rows}
     shard = Shard(f"shard-{system.random_name()}", files, rows, {}, {}, _version(files, parts))
     target = folder / shard.name
     try:
         with failing_as("write", target):
             system.make_folder(target)
-            for (field, file), arrays in zip(files, columns, strict=True):
+            paths = (path for f, nest in files.by_field() for path, _ in leaves(nest, (f.name,)))
+            for (field, file), path, arrays in zip(files, paths, columns, strict=True):
                 if file.codec:
-                    spans = write_records(target / file.records_name, file, arrays)
+                    jpegs = [part.jpegs.get(path) for part in parts]
+                    spans = write_records(target / file.records_name, file, arrays, jpegs)
                     shard.sizes[file.records_name] = int(spans.max(initial=0))
                     arrays = [spans]
                 data = map(functools.partial(_pieces, file.npy.stored), arrays)
@@ -194,6 +200,35 @@ def _read_encoded(
     return x
 
 
+def unread_fields(folder: Path, shard: Shard) -> Fields:
+    """A shard's fields as columns, so that a join reads one shard's values at a time, if any."""
+    return dict(shard.files.layout) | {
+        field.name: map_leaves(functools.partial(_UnreadFile, folder, shard, field.axis), nest)
+        for field, nest in shard.files.by_field()
+    }
+
+
+@attrs.frozen
+class _UnreadFile:
+    """One file of one shard, as a column."""
+
+    folder: Path
+    shard: Shard
+    axis: str
+    file: ArrayFile
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.shard.rows[self.axis], *self.file.stored.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.file.row_type.dtype
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        return read_array(self.folder, [self.shard], self.axis, self.file)[rows]
+
+
 def verify_file(folder: Path, shard: Shard, axis: str, file: ArrayFile) -> None:
     """Check one file's checksum, a piece at a time."""
     path, rows = f"{folder}/{shard.name}/{file.name}", shard.rows[axis]
@@ -233,6 +268,11 @@ def read_shards(
         where = folder / group[0].name if len(group) == 1 else folder
         batches.append(checked(where, cls, env_spec, {**fields, "unknown": unknown}, out_of_bounds))
     report_out_of_bounds(out_of_bounds if warn else [])
+    if len(batches) > 1:
+        joinable = made_joinable(list(map(contents, batches)), np.ndarray.astype)
+        batches = [
+            trusted(cls, env_spec, x, b.unknown) for x, b in zip(joinable, batches, strict=True)
+        ]
     return join_all(batches)
 
 
@@ -249,7 +289,7 @@ def read_widened(
     for field in fields:
         widened[field.axis] += sum(x.row_bytes for _, x in leaves(layout[field.name]) if x)
     too_large = size_of_rows(widened, shard.rows) > 2 * limit
-    for runs in split(batch, widened, limit) if too_large else [batch]:
+    for runs in map(batch.__getitem__, split(batch, widened, limit)) if too_large else [batch]:
         values, rows = contents(runs), {"step": runs.num_steps, "run": len(runs)}
         for field in fields:
             if (nest := values[field.name]) is not None:

@@ -9,7 +9,6 @@ import re
 import shutil
 import stat
 import tempfile
-import threading
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
@@ -86,11 +85,6 @@ def size_of(file: str | int) -> int:
 def random_name() -> str:
     """32 hex digits that no other process will choose."""
     return os.urandom(16).hex()
-
-
-def this_thread() -> tuple[int, int]:
-    """What tells the calling thread from all others, those of forked processes included."""
-    return os.getpid(), threading.get_ident()
 
 
 def make_folder(folder: Path, *, parents: bool = False) -> None:
@@ -276,6 +270,8 @@ def _c_mmap() -> "ctypes._NamedFuncPointer":
 # Staging
 
 _STAGING = ".garage_batches-"
+# What makes a folder readable as Minari's, as LeRobot's (which has "data" too) and as ours.
+_MARKERS = {"data": 1, "meta": 2, "manifest.json": 3}
 
 
 @contextlib.contextmanager
@@ -316,9 +312,9 @@ def _require_vacant(path: Path) -> None:
 
 
 def _fill(folder: Path, staged: Path) -> None:
-    """Move what is in `staged` into an empty folder. Files go last, as a manifest is one."""
+    """Move what is in `staged` into an empty folder. What makes it readable goes last."""
     _require_vacant(folder)
-    entries = sorted(staged.iterdir(), key=lambda entry: (entry.is_file(), entry.name))
+    entries = sorted(staged.iterdir(), key=lambda entry: (_MARKERS.get(entry.name, 0), entry.name))
     try:
         for entry in entries:
             replace(entry, folder / entry.name)

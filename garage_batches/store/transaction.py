@@ -2,17 +2,24 @@
 
 import contextlib
 import errno
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from garage_batches.batches.runs import EpisodeBatch, no_episodes
+from garage_batches.core.casts import holds
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.equality import spec_difference
-from garage_batches.core.errors import BatchError, StorageError
+from garage_batches.core.errors import BatchError, KeyPath, StorageError
+from garage_batches.core.nest import EMPTY
+from garage_batches.core.schema import contents
 from garage_batches.core.unknown import KNOWN, Unknown
 from garage_batches.store import system
+from garage_batches.store.destination import require_own_kind
+from garage_batches.store.exactness import doubtful, exact_dtype, leaves_at
 from garage_batches.store.files import Fields, FileSet, union_of
 from garage_batches.store.manifest import (
     MANIFEST,
@@ -25,7 +32,14 @@ from garage_batches.store.manifest import (
 )
 from garage_batches.store.metadata import NO_METADATA, Metadata, check_metadata
 from garage_batches.store.parts import Part
-from garage_batches.store.shards import SHARD_NAME, Shard, check_sizes, remove_shard, write_shard
+from garage_batches.store.shards import (
+    SHARD_NAME,
+    Shard,
+    check_sizes,
+    remove_shard,
+    unread_fields,
+    write_shard,
+)
 from garage_batches.store.spec_json import spec_to_json
 from garage_batches.store.system import PathLike, failing_as, resolve
 
@@ -45,6 +59,9 @@ class Draft(NamedTuple):
         metadata: What to record beside the data.
         admitted: The sets of files that have joined it, each mapped to a copy for shards to share.
         unknown: That of transitions, which have no runs to record it in.
+        exact: For each leaf whose dtypes leave a doubt, one that holds its values so far, or None
+            if they have not been read.
+        replaces_buffer: Whether the folder has a saved buffer. None if it has no sound manifest.
     """
 
     folder: Path
@@ -55,29 +72,65 @@ class Draft(NamedTuple):
     metadata: Metadata
     admitted: dict[FileSet, FileSet]
     unknown: Unknown = KNOWN
+    exact: Mapping[KeyPath, np.dtype[Any] | None] = EMPTY
+    replaces_buffer: bool | None = None
 
     def check_spec(self, env_spec: EnvSpec) -> None:
         """Refuse a spec other than this one's."""
         if difference := spec_difference(self.env_spec or env_spec, env_spec):
             raise BatchError(f"{self.folder} can hold only one spec: {difference}.", "env_spec")
 
-    def admit(self, cls: type, env_spec: EnvSpec, files: FileSet, *, fill_missing: bool) -> Self:
-        """Make room for runs of the type `cls`, or refuse infos that do not join those so far."""
-        cls = self.cls if self.layout and cls is EpisodeBatch else cls
-        if files in self.admitted:
-            return self._replace(cls=cls)
-        layouts = [self.layout, files.layout] if self.layout else [files.layout]
+    def check_kind(self, is_buffer: bool) -> None:
+        """Refuse to replace a data set by a saved buffer, or the reverse."""
+        if self.replaces_buffer not in (None, is_buffer):
+            old, new = ("a data set", "a saved TrajectoryBuffer")[:: 1 if is_buffer else -1]
+            raise StorageError(
+                f"{self.folder} holds {old}, which is not replaced by {new}. Name another folder, "
+                "or remove this one."
+            )
+
+    def admit(self, cls: type, part: Part, waiting: Iterable[Part], *, fill_missing: bool) -> Self:
+        """Make room for runs of the type `cls`, or refuse values that do not join those so far.
+
+        `waiting` are the parts that were admitted, and are not in shards yet.
+        """
+        draft = self._replace(cls=self.cls if self.layout and cls is EpisodeBatch else cls)
         try:
-            layout = union_of(layouts, env_spec, fill_missing=fill_missing)
+            if part.files not in self.admitted:
+                draft = draft._with_files(part.files, part.batch.env_spec, fill_missing)
+            return draft._with_values(part, waiting) if draft.exact else draft
         except BatchError as error:
             message = f"The new data (batch 1) does not join {self.folder} (batch 0): {error}"
             raise BatchError(message, error.field, error.path) from None
-        env_spec, admitted = self.env_spec or env_spec, self.admitted | {files: files}
-        return self._replace(cls=cls, env_spec=env_spec, layout=layout, admitted=admitted)
+
+    def _with_files(self, files: FileSet, env_spec: EnvSpec, fill_missing: bool) -> Self:
+        layouts = [self.layout, files.layout] if self.layout else [files.layout]
+        layout = union_of(layouts, env_spec, fill_missing=fill_missing)
+        met = [*layouts, *(x.layout for x in file_sets(self.shards) if not self.admitted)]
+        return self._replace(
+            env_spec=self.env_spec or env_spec,
+            layout=layout,
+            admitted=self.admitted | {files: files},
+            exact={**dict.fromkeys(doubtful(met)), **self.exact},
+        )
+
+    def _with_values(self, part: Part, waiting: Iterable[Part]) -> Self:
+        """The earlier values are read only when the new ones do not fit the dtype so far."""
+        exact, new, old = dict(self.exact), contents(part.batch), None
+        for path, dtype in self.exact.items():
+            if dtype is None or not all(holds(dtype, x) for x in leaves_at(path, [new])):
+                old = old or [
+                    *(unread_fields(self.folder, shard) for shard in self.shards),
+                    *(contents(x.batch) for x in waiting),
+                ]
+                exact[path] = exact_dtype(path, [*old, new])
+        return self._replace(exact=exact)
 
     def describe(self, metadata: Metadata) -> Self:
         """Record these entries too, in place of any of the same names."""
-        return self._replace(metadata=check_metadata({**self.metadata, **metadata}))
+        metadata = check_metadata({**self.metadata, **metadata})
+        self.check_kind(Manifest(self.cls, self.env_spec, [], metadata).is_buffer)
+        return self._replace(metadata=metadata)
 
     def add(self, shards: Sequence[Shard]) -> Self:
         """List written shards too."""
@@ -101,6 +154,7 @@ class Transaction:
         if env_spec:
             spec_to_json(env_spec)  # refuses a spec before anything is touched
         with failing_as("write", self.folder):
+            require_own_kind(self.folder)
             system.make_folder(self.folder, parents=True)
             self._lock = _lock(self.folder)
             try:
@@ -128,7 +182,9 @@ class Transaction:
                 ):
                     raise
                 return
+            self.start = self.start._replace(replaces_buffer=old.is_buffer)
             if not overwrite:
+                self.start.check_kind(is_buffer=False)
                 self._continue(old)
         self._sweep()
 

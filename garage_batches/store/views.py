@@ -26,8 +26,8 @@ from garage_batches.core.schema import schema
 from garage_batches.core.table import IN_INDEX, Table, is_encoded, missing_finals
 from garage_batches.core.unknown import Flag
 from garage_batches.core.validate import Entry, check_arrays, find_arrays
-from garage_batches.store.backend import Backend, verify_rows
-from garage_batches.store.columns import positions
+from garage_batches.store.backend import Backend, stored_forms, verify_rows
+from garage_batches.store.columns import positions, shaped_like
 from garage_batches.store.files import union_of
 from garage_batches.store.metadata import (
     Metadata,
@@ -253,9 +253,14 @@ class _JoinedColumn:
             for part, at, within in parts:
                 if (source := self._sources[part]) is not False:
                     x[at] = source if source is True else take(source, within)
-        size = (count,) if isinstance(rows, slice) else rows.shape
-        return x.reshape(*size, *self.shape[1:])  # type: ignore[no-any-return]
+        return x if isinstance(rows, slice) else shaped_like(rows, x)  # type: ignore[no-any-return]
 
     def verify(self, rows: slice | Rows, done: set[object]) -> None:
         for part, _, within in self._axis.locate(rows):
             verify_rows(self._sources[part], within, done)
+
+    def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
+        forms = np.full(len(rows), None)
+        for part, at, within in self._axis.locate(rows):
+            forms[at] = stored_forms(self._sources[part], within)
+        return forms

@@ -1,7 +1,10 @@
 """Saving a batch at once, or a data set bit by bit."""
 
 import contextlib
+import itertools
 import math
+import os
+import threading
 import warnings
 import weakref
 from pathlib import Path
@@ -14,15 +17,16 @@ from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import type_of
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import DataWarning, StorageError
-from garage_batches.core.nest import Nest
+from garage_batches.core.sealed import Sealed
 from garage_batches.core.unknown import KNOWN
 from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.dataset import Dataset
+from garage_batches.store.frames import parts_as_stored
 from garage_batches.store.manifest import TYPES
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.parts import Part, group
 from garage_batches.store.shards import Shard, write_shard
-from garage_batches.store.system import PathLike, this_thread
+from garage_batches.store.system import PathLike
 from garage_batches.store.transaction import Draft, Transaction
 
 SHARD_BYTES = 1 << 27
@@ -46,12 +50,13 @@ def save(
         batch: A batch, or a `Dataset`, which is streamed and may be a view of this very folder.
         path: The folder.
         compression: "zstd" (exact) or "jpeg" (lossy) for the image-like observations, or a dict
-            from observation keys to those. Each frame is compressed alone.
+            from observation keys to those. Each frame is compressed alone. A `Dataset`'s frames
+            otherwise stay compressed as they are, unless this is "none", and a JPEG is copied.
         metadata: Strict JSON, for `Dataset.metadata`. It is added to a `Dataset`'s own.
 
     Raises:
         StorageError: The batch has objects other than strings, another writer has the folder, the
-            folder has some other `manifest.json`, or the system refused a write.
+            folder holds or is named like data of another kind, or the system refused a write.
     """
     if isinstance(batch, Dataset):
         return _save_dataset(batch, path, compression, metadata)
@@ -60,12 +65,12 @@ def save(
         raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.")
     # Whatever can be refused is, before anything is touched.
     codecs, metadata = codecs_for(compression, batch.env_spec), check_metadata(metadata)
-    part = Part.of(on_host(batch))
+    part = Part.of(on_host(batch))._replace(codecs=codecs)
     limit = SHARD_BYTES if isinstance(batch, RunBatch) else math.inf
     with contextlib.closing(Transaction(path, batch.env_spec, overwrite=True)) as transaction:
         unknown = batch.unknown if isinstance(batch, TimeStepBatch) else KNOWN
-        draft = transaction.start._replace(cls=cls, metadata=metadata, unknown=unknown)
-        transaction.commit(draft.add(_write(draft.folder, [part], limit, codecs)))
+        draft = transaction.start._replace(cls=cls, unknown=unknown).describe(metadata)
+        transaction.commit(draft.add(_write(draft.folder, [part], limit)))
 
 
 def _save_dataset(
@@ -77,13 +82,17 @@ def _save_dataset(
     with DatasetWriter(
         path, dataset.env_spec, compression=compression, metadata=metadata, overwrite=True
     ) as writer:
+        start = 0
         for batch in dataset.iter_shards():
-            writer.append(batch)
-            del batch  # before the next is read
+            table = dataset._table.select(slice(start, start + len(batch)))
+            for part in parts_as_stored(batch, table, compression):
+                writer._accept(type(batch), part)
+            start += len(batch)
+            del batch, part  # before the next is read
 
 
-def _write(folder: Path, parts: list[Part], shard_bytes: float, codecs: Nest) -> list[Shard]:
-    return [write_shard(folder, members, codecs) for members in group(parts, shard_bytes)]
+def _write(folder: Path, parts: list[Part], shard_bytes: float) -> list[Shard]:
+    return [write_shard(folder, members) for members in group(parts, shard_bytes)]
 
 
 class _Accepted(NamedTuple):
@@ -106,10 +115,11 @@ class _Accepted(NamedTuple):
     waiting_bytes: int = 0
 
 
-class DatasetWriter:
+class DatasetWriter(Sealed):
     """Appends runs to a folder, which it creates or continues, in bounded memory.
 
     What was appended becomes visible and durable, in one step, at each `flush()` and at `close()`.
+    A writer that is dropped, or is still open when the program ends, closes itself.
     Only one writer can have a folder at a time. `len` and `num_steps` count all the runs and steps
     so far, so a program that was killed can tell where to resume.
 
@@ -119,7 +129,8 @@ class DatasetWriter:
         compression: As for `save`. It applies to what this writer appends.
         metadata: Strict JSON. Its entries are added to the folder's, or replace them.
         overwrite: Replace that data instead, at the first flush. An exception that leaves the
-            `with` block then discards what was not flushed. Otherwise it is flushed.
+            `with` block then discards what was not flushed. Otherwise it is flushed. Dropping the
+            writer before its first flush does not replace data either.
         fill_missing: Accept batches whose info keys differ, as `concatenate` does.
         shard_bytes: About how much data goes into one shard, before compression. A run is never
             split.
@@ -147,10 +158,13 @@ class DatasetWriter:
         runs, steps = (sum(s.rows[axis] for s in start.shards) for axis in ("run", "step"))
         self._accepted = _Accepted(start, runs, steps, [])
         self._committed = self._accepted if self._transaction.continues else None
-        self._entered_by: object = None
+        self._user, self._entered = (os.getpid(), threading.current_thread()), False
         self._closed = self._failed = False
+        # For the end of the program, when `__del__` comes too late to write anything. Holding the
+        # transaction keeps the collector from closing the lock before `__del__` has flushed.
+        weakref.finalize(self, _at_exit, weakref.ref(self), self._transaction)
         try:
-            if metadata:
+            if metadata or overwrite:
                 self._accepted = self._accepted._replace(draft=start.describe(metadata))
             if not overwrite:
                 self.flush()  # a new folder can be read at once
@@ -170,9 +184,11 @@ class DatasetWriter:
                 ". A segment has to_trajectories(), and save() stores a batch of any type."
             )
         self._accepted.draft.check_spec(batch.env_spec)
-        if not len(batch):
-            return
-        part = Part.of(on_host(batch))
+        if len(batch):
+            self._accept(type(batch), Part.of(on_host(batch))._replace(codecs=self._codecs))
+
+    def _accept(self, cls: type, part: Part) -> None:
+        self._user = self._user[0], threading.current_thread()
         # Equal sets of files are kept once, as each takes more memory than a small batch.
         part = part._replace(files=self._accepted.draft.admitted.get(part.files, part.files))
         size = part.size
@@ -180,11 +196,12 @@ class DatasetWriter:
         if full or self._accepted.waiting >= _MAX_WAITING:
             self._write_waiting()
         draft, runs, steps, parts, waiting, waiting_bytes = self._accepted
-        cls = EpisodeBatch if isinstance(batch, EpisodeBatch) else TrajectoryBatch
-        draft = draft.admit(cls, batch.env_spec, part.files, fill_missing=self._fill_missing)
-        runs, steps = runs + len(batch), steps + batch.num_steps
+        cls = EpisodeBatch if issubclass(cls, EpisodeBatch) else TrajectoryBatch
+        earlier = itertools.islice(parts, waiting)
+        draft = draft.admit(cls, part, earlier, fill_missing=self._fill_missing)
+        runs, steps = runs + len(part.batch), steps + part.batch.num_steps
         if size > self._shard_bytes:
-            draft = draft.add(_write(draft.folder, [part], self._shard_bytes, self._codecs))
+            draft = draft.add(_write(draft.folder, [part], self._shard_bytes))
         else:
             parts[waiting:] = [part]
             waiting, waiting_bytes = waiting + 1, waiting_bytes + size
@@ -215,9 +232,7 @@ class DatasetWriter:
         return self._accepted.runs
 
     def __enter__(self) -> Self:
-        self._entered_by = this_thread()
-        # For the end of the program, when `__del__` comes too late to write anything.
-        weakref.finalize(self, _at_exit, weakref.ref(self))
+        self._entered = True
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -226,20 +241,28 @@ class DatasetWriter:
     def __del__(self) -> None:
         if getattr(self, "_failed", False):
             self._close(flush=False)  # which deletes the shards that were not committed
-        if getattr(self, "_closed", True):
-            return
-        self._end_block()
-        if not self._closed and self._accepted is not self._committed:
-            lost = f"What it had not flushed is not in {self._transaction.folder}"
-            warnings.warn(f"A DatasetWriter was never closed. {lost}.", DataWarning, stacklevel=2)
+        if not getattr(self, "_closed", True):
+            self._abandon()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A DatasetWriter holds its folder's lock, and cannot be pickled or copied.")
 
-    def _end_block(self) -> None:
-        """Do the work of `__exit__`, if an interrupt came before that could handle one."""
-        if self._entered_by == this_thread() and not (self._overwrite or self._failed):
-            self._close(flush=True)
+    def _abandon(self) -> None:
+        """Close a writer that nobody will. In a forked process it is still the parent's."""
+        if self._closed or self._user[0] != os.getpid():
+            return
+        # An error may have ended the work early, and a part must not replace the whole.
+        is_first = self._overwrite and self._committed is None
+        replaces = is_first and self._accepted.draft.replaces_buffer is not None
+        keeps = not (replaces or (self._overwrite and self._entered))
+        self._close(flush=keeps)
+        if not keeps and self._accepted.runs and self._accepted is not self._committed:
+            warnings.warn(
+                f"A DatasetWriter with overwrite=True was never closed, so "
+                f"{self._transaction.folder} stays as it was when it was last flushed or saved.",
+                DataWarning,
+                stacklevel=3,
+            )
 
     def _close(self, *, flush: bool) -> None:
         try:
@@ -271,10 +294,13 @@ class DatasetWriter:
     def _write_waiting(self) -> None:
         draft, runs, steps, parts, waiting, _ = self._accepted
         if waiting:
-            shards = _write(draft.folder, parts[:waiting], self._shard_bytes, self._codecs)
+            shards = _write(draft.folder, parts[:waiting], self._shard_bytes)
             self._accepted = _Accepted(draft.add(shards), runs, steps, [])
 
 
-def _at_exit(reference: "weakref.ref[DatasetWriter]") -> None:
+def _at_exit(reference: "weakref.ref[DatasetWriter]", transaction: Transaction) -> None:
+    """A daemon thread that is still running may be in the middle of a call."""
     if (writer := reference()) is not None:
-        writer._end_block()
+        thread = writer._user[1]
+        if thread is threading.current_thread() or not thread.is_alive():
+            writer._abandon()

@@ -118,3 +118,21 @@ def rewrite_manifest(path, document):
     """Write a manifest with a right checksum, as the specification describes it."""
     body = json.dumps({key: x for key, x in document.items() if key != "crc32"}).encode()[:-1]
     (path / "manifest.json").write_bytes(body + b', "crc32": "%08x"}' % zlib.crc32(body))
+
+
+def noisy_pictures():
+    """`pictures` with images that JPEG changes again each time that it encodes them."""
+    batch, rng = pictures(), np.random.default_rng(0)
+    seen = {
+        name: {**nest, "image": rng.integers(256, size=nest["image"].shape, dtype=np.uint8)}
+        for name in ("observations", "last_observations")
+        for nest in [getattr(batch, name)]
+    }
+    return batch.evolve(**seen)
+
+
+def codecs_of(path):
+    """For each shard, the codec of each member of its observations."""
+    manifest = manifest_of(path)
+    layouts = (manifest["layouts"][shard["layout"]] for shard in manifest["shards"])
+    return [[node.get("codec") for _, node in x["observations"]["dict"]] for x in layouts]

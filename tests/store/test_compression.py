@@ -59,8 +59,8 @@ def test_keys_reach_into_nests():
 @pytest.mark.parametrize(
     ("compression", "space", "message"),
     [
-        ("png", pixels(8, 8), "must be 'zstd', 'jpeg', None"),
-        (True, pixels(8, 8), "must be 'zstd', 'jpeg', None"),
+        ("png", pixels(8, 8), "must be 'zstd', 'jpeg', 'none', None"),
+        (True, pixels(8, 8), "must be 'zstd', 'jpeg', 'none', None"),
         ({"a": "zstd"}, pixels(8, 8), "names 'a', but observations has no keys"),
         ({"b": "zstd"}, spaces.Dict(a=pixels(8, 8)), r"has the keys \['a'\]"),
         ({"a": "zstd"}, spaces.Dict(a=spaces.Text(3)), r"observations\['a'\] is text"),
@@ -116,7 +116,7 @@ def test_shards_with_and_without_compression_are_read_together(tmp_path, access)
     assert versions == [1, 2, 2]
     assert_identical(gb.load(tmp_path), PICTURES)
     assert_identical(gb.Dataset(tmp_path)[[2, 1, 0, 1]], PICTURES[[2, 1, 0, 1]])
-    gb.save(gb.Dataset(tmp_path), tmp_path)
+    gb.save(gb.Dataset(tmp_path), tmp_path, compression="none")
     assert (manifest_of(tmp_path)["version"], gb.load(tmp_path)) == (1, PICTURES)
 
 

@@ -161,8 +161,8 @@ def test_a_manifest_past_the_limits(folder, monkeypatch):
 
 
 def test_a_newer_version_is_neither_read_nor_replaced(folder):
-    (folder / "manifest.json").write_text('{"format": "garage_batches", "version": 3}')
-    assert_refused(folder, "version 3", (gb.load, gb.Dataset, lambda f: gb.save(EPISODES, f)))
+    (folder / "manifest.json").write_text('{"format": "garage_batches", "version": 4}')
+    assert_refused(folder, "version 4", (gb.load, gb.Dataset, lambda f: gb.save(EPISODES, f)))
     assert len(shard_names(folder)) == 1
 
 

@@ -172,3 +172,15 @@ def test_a_stored_folder_takes_the_options_of_read(folder):
     )
     with pytest.raises(TypeError, match="max_length"):
         gb.Dataset(folder, max_length=9)
+
+
+@pytest.mark.parametrize("value", [None, "timeout"])
+def test_a_misspelt_option_is_refused(tmp_path, value):
+    gb.save(EPISODES, tmp_path)
+    with pytest.raises(TypeError, match="unknown_endings"):
+        gb.Dataset(tmp_path, unknown_endings=value)
+
+
+def test_the_defaults_of_read_are_as_no_options(tmp_path):
+    gb.save(EPISODES, tmp_path)
+    assert gb.Dataset(tmp_path, **gb.read.__kwdefaults__)[:] == EPISODES

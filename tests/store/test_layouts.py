@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import garage_batches as gb
-from garage_batches.store import shards
+from garage_batches.store import shards, transaction
 from tests.builders import SCALAR_SPEC, TERMINAL, runs, two_episodes
 from tests.store.crashes import EPISODES
 from tests.store.samples import assert_identical, manifest_of, rewrite_manifest, write_shards
@@ -54,16 +54,32 @@ def test_integers_and_floats_keep_their_values(tmp_path, write, read, first, sec
     assert found.tolist() == first.tolist() + second.tolist()
 
 
-@each_writer
+@pytest.mark.parametrize("between", ["nothing", "flush", "close"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_values_that_no_one_dtype_holds_are_refused(tmp_path, between, order):
+    """Both dtypes have been met before either value that clashes."""
+    *accepted, refused = seeded([0, 1], [2.0, 3.0], *([2**62 + 1, 0], [0.5, 1])[::order])
+    writer = gb.DatasetWriter(tmp_path, SCALAR_SPEC)
+    for batch in accepted:
+        writer.append(batch)
+    if between == "flush":
+        writer.flush()
+    elif between == "close":
+        writer.close()
+        writer = gb.DatasetWriter(tmp_path, SCALAR_SPEC)
+    with writer, pytest.raises(gb.BatchError, match=r"\['seed'\] joins float64 and int64"):
+        writer.append(refused)
+    found = gb.load(tmp_path).episode_infos_by_episode["seed"].tolist()
+    assert found == [0, 1, 2, 3, *([2**62 + 1, 0] if order == 1 else [0.5, 1])]
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="needs a wide long double")
 @each_reader
-def test_values_that_no_one_dtype_holds_are_stored_exactly_and_read_with_a_warning(
-    tmp_path, write, read
-):
-    write(tmp_path, seeded([2**62 + 1, 0], [0.5, 1]))
-    files = [tmp_path / s["name"] / "episode_infos.0.npy" for s in manifest_of(tmp_path)["shards"]]
-    assert [np.load(file).tolist() for file in files] == [[2**62 + 1, 0], [0.5, 1]]
-    with pytest.warns(gb.DataWarning, match=r"episode_infos\['seed'\]"):
-        read(tmp_path)
+def test_such_values_that_an_earlier_release_stored_are_read_exactly(tmp_path, read, monkeypatch):
+    monkeypatch.setattr(transaction, "doubtful", lambda _: [])  # as it wrote them
+    write_shards(tmp_path, seeded([2**62 + 1, 0], [0.5, 1]))
+    found = read(tmp_path).episode_infos_by_episode["seed"]
+    assert (int(found[0]), found[1:].tolist()) == (2**62 + 1, [0, 0.5, 1])
 
 
 def test_small_integers_and_floats_share_a_shard(tmp_path):

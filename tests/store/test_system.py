@@ -137,7 +137,7 @@ def test_a_folder_that_is_being_filled_gets_its_manifest_last(tmp_path, monkeypa
     monkeypatch.setattr(os, "replace", record)
     stage_episodes(tmp_path)
     names = [path.name for path in arrived if path.parent == tmp_path]
-    assert (names[0][:6], names[-1]) == ("shard-", "manifest.json")
+    assert (names[-2][:6], names[-1]) == ("shard-", "manifest.json")
 
 
 def test_an_interrupt_leaves_a_folder_empty_or_complete(tmp_path):

@@ -1,5 +1,6 @@
 """Appending, replacing, and sharing a folder with other writers and other files."""
 
+import gc
 import pickle
 import subprocess
 import sys
@@ -128,9 +129,45 @@ def test_a_closed_writer_takes_nothing(tmp_path):
         writer.append(EPISODES)
 
 
-def test_a_writer_that_is_dropped_with_unflushed_runs_says_so(tmp_path):
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("flushes", [False, True])
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_a_writer_that_is_dropped_keeps_every_run(tmp_path, overwrite, flushes, in_a_cycle):
+    writer = gb.DatasetWriter(tmp_path, SCALAR_SPEC, overwrite=overwrite)
+    writer.append(EPISODES[:2])
+    if flushes:
+        writer.flush()
+    writer.append(EPISODES[2:4])
+    writer._cycle = writer if in_a_cycle else None
+    del writer
+    if in_a_cycle:
+        gc.collect()
+    assert gb.load(tmp_path) == EPISODES[:4]
+    assert len(gb.DatasetWriter(tmp_path, SCALAR_SPEC)) == 4
+
+
+def test_a_writer_that_is_dropped_does_not_replace_data_by_a_part(tmp_path):
+    gb.save(EPISODES, tmp_path)
     with pytest.warns(gb.DataWarning, match="never closed"):
-        gb.DatasetWriter(tmp_path, SCALAR_SPEC).append(EPISODES)
+        gb.DatasetWriter(tmp_path, SCALAR_SPEC, overwrite=True, shard_bytes=1).append(EPISODES[0])
+    assert (gb.load(tmp_path), len(shard_names(tmp_path))) == (EPISODES, 1)
+
+
+def test_a_program_that_ends_with_a_writer_open_keeps_every_run_once(tmp_path):
+    code = """
+import os, sys, threading, garage_batches as gb
+from tests.store.crashes import EPISODES
+
+writer = gb.DatasetWriter(sys.argv[1], EPISODES.env_spec)
+writer.append(EPISODES[:2])
+if not os.fork():
+    sys.exit()
+os.wait()
+assert not len(gb.Dataset(sys.argv[1]))
+threading.Thread(target=writer.append, args=[EPISODES[2:]]).start()
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+    assert gb.load(tmp_path) == EPISODES
 
 
 def test_save_deletes_its_old_shards_and_nothing_else(tmp_path):

@@ -1,0 +1,34 @@
+"""Refusing a folder where our format would hide other data, or would pass for it."""
+
+import re
+from pathlib import Path
+
+from garage_batches.core.errors import StorageError
+from garage_batches.store import system
+from garage_batches.store.manifest import is_stored
+
+_FILE_SUFFIX = re.compile(
+    r"\.(arrow|bag|csv|feather|h5|hdf5|jsonl?|lance|mcap|mp4|np[yz]|parquet|pickle|pkl|pth?"
+    r"|safetensors|tfrecord|tsv|zarr|zip)"
+)
+
+
+def require_own_kind(folder: Path) -> None:
+    """Refuse a folder that is in another format, or is named like a file of one. Ours passes."""
+    if is_stored(folder):
+        return
+    if _FILE_SUFFIX.fullmatch(suffix := folder.suffix.lower()):
+        raise StorageError(
+            f"{folder} is named like a {suffix} file, but would be a folder in the format of "
+            "garage_batches. Leave out the suffix, or use write(..., format=...) for another "
+            "library's format."
+        )
+    if all(name.startswith(".") for name in system.names_in(folder)):
+        return
+    from garage_batches.formats.occupant import format_of  # which imports this package
+
+    if name := format_of(folder):
+        raise StorageError(
+            f"{folder} holds data in the format {name!r}, which ours would hide. Name another "
+            "folder. Dataset.concatenate() joins the two."
+        )

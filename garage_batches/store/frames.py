@@ -1,0 +1,89 @@
+"""Copying frames as they are stored, so that a copy is neither larger nor lossier than need be."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.core.arrays import Rows, offsets_of
+from garage_batches.core.errors import KeyPath
+from garage_batches.core.nest import Nest, leaves, member, with_leaves
+from garage_batches.core.schema import stored
+from garage_batches.core.spaces import Leaf
+from garage_batches.core.table import Table
+from garage_batches.store.backend import stored_forms
+from garage_batches.store.codecs import (
+    JPEG,
+    ZSTD,
+    Codec,
+    Compression,
+    can_compress,
+    codecs_for,
+    is_8_bit_image,
+)
+from garage_batches.store.parts import Part
+
+_FIELDS = ("observations", "last_observations")
+
+
+def parts_as_stored(batch: Any, table: Table, compression: Compression) -> Iterator[Part]:
+    """A batch that was read from `table`, in parts that each have one codec for each leaf.
+
+    A leaf that `compression` says nothing of stays as it is stored, run by run. A frame that is
+    stored as a JPEG, and is to be one, is copied.
+    """
+    specs, asked = batch.env_spec._observation_leaves, codecs_for(compression, batch.env_spec)
+    rows = table.index.rows()
+    rows = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+    bounds = offsets_of(batch.lengths)
+    by_leaf, jpegs = [], {}
+    for path, leaf in leaves(specs):
+        codec = member(asked, path)
+        if codec is ZSTD or _is_uncompressed(compression, path):
+            by_leaf.append([codec] * len(batch))
+            continue
+        forms = _forms(batch, leaf, path, _FIELDS[0], table.steps, rows)
+        finals = _forms(batch, leaf, path, _FIELDS[1], table.runs, table.index.run_rows)
+        by_leaf.append([codec] * len(batch) if codec else _codecs_of_runs(forms, finals, bounds))
+        if JPEG in by_leaf[-1]:
+            jpegs |= {(_FIELDS[0], *path): forms, (_FIELDS[1], *path): finals}
+    whole, start = Part.of(batch)._replace(jpegs=jpegs), 0
+    by_run = zip(*by_leaf, strict=True) if by_leaf else [()] * len(batch)
+    for codecs, alike in itertools.groupby(by_run):
+        stop = start + len(list(alike))
+        yield whole.select(start, stop)._replace(codecs=with_leaves(specs, codecs))
+        start = stop
+
+
+def _is_uncompressed(compression: Compression, path: KeyPath) -> bool:
+    for key in path:
+        compression = compression.get(key) if isinstance(compression, Mapping) else compression
+    return compression == "none"
+
+
+def _forms(
+    batch: Any, leaf: Leaf, path: KeyPath, name: str, columns: Mapping[str, Nest], rows: Rows
+) -> NDArray[np.object_]:
+    """`stored_forms`, with only those JPEGs that our decoder turns into the batch's very frames."""
+    forms = stored_forms(member(columns[name], path), rows)
+    frames = member(stored(batch)[name], path)
+    if any(forms) and not can_compress():  # another library's frames can be read without it
+        return np.full(len(rows), None)
+    is_picture = is_8_bit_image(leaf)
+    for row, form in enumerate(forms):
+        if isinstance(form, bytes) and not (is_picture and JPEG.gives(form, frames[row])):
+            forms[row] = True
+    return forms
+
+
+def _codecs_of_runs(
+    forms: NDArray[np.object_], finals: NDArray[np.object_], bounds: Rows
+) -> list[Codec | None]:
+    """JPEG for a run that has only JPEGs, and else the exact codec, if any frame is compressed."""
+    if not (any(forms) or any(finals)):
+        return [None] * len(finals)
+    pairs = zip(itertools.pairwise(bounds.tolist()), finals, strict=True)
+    kinds = ({type(final), *map(type, forms[a:b])} for (a, b), final in pairs)
+    return [JPEG if x == {bytes} else None if x == {type(None)} else ZSTD for x in kinds]
