@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.collect.info_keys import UNTYPED, InfoKeys, shape_key
+from garage_batches.collect.info_keys import UNTYPED, InfoKeys
 from garage_batches.core import arrays
 from garage_batches.core.arrays import Array, Rows, is_tensor, library, put, take, to_host
 from garage_batches.core.casts import always_holds, common_dtype, exact_array, holds
 from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
-from garage_batches.core.layout import RowType, is_mark
+from garage_batches.core.layout import RowType, is_mark, shape_key
 from garage_batches.core.nest import MAX_DEPTH
 from garage_batches.core.values import where_checked
 

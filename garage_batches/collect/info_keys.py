@@ -67,11 +67,6 @@ class InfoKeys:
             warn(f"{place(self.name, path)} {text}", DataWarning)
 
 
-def shape_key(key: object) -> str:
-    """The name of the companion that has each row's own shape, for a key that is padded."""
-    return f"_{key}_shape"
-
-
 def _kind(row_type: RowType | None) -> str:
     if row_type is None:
         return "dict"

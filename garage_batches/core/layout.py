@@ -2,7 +2,8 @@
 
 A field's layout is a nest of `RowType`. Whatever joins fields takes their `union`, and then has
 each part `conform` to it. An info key that a part lacks is zero there, and has a *mark*: a bool
-`_key` beside it that is true where it was present, as in gymnasium's vector infos.
+`_key` beside it that is true where it was present, as in gymnasium's vector infos. An info
+whose shape changes is *padded* with zeros, and has each row's own shape beside it in `_key_shape`.
 
 `nest.match` is how a nest is held against a space.
 """
@@ -15,7 +16,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from garage_batches.core.arrays import Array, library, torch_dtype
+from garage_batches.core.arrays import Array, device_of, library, to_device, torch_dtype
 from garage_batches.core.casts import common_dtype
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.nest import EMPTY, FrozenDict, Nest, map_leaves, map_with_paths
@@ -51,7 +52,12 @@ class RowType:
             return torch.zeros((*size, *self.shape), dtype=self.dtype, device=device)
 
     def cast(self, x: Array) -> Array:
-        """`x` in this dtype, with no copy if it has that already."""
+        """`x` in this dtype, and padded to this shape, with no copy if it has those already."""
+        leading = x.ndim - len(self.shape)
+        if x.shape[leading:] != self.shape:
+            padded = self.zeros(tuple(x.shape[:leading]), device_of(x))
+            padded[tuple(map(slice, x.shape))] = x
+            return padded
         if x.dtype == self.dtype:
             return x
         return x.astype(self.dtype) if isinstance(x, np.ndarray) else x.to(self.dtype)
@@ -69,6 +75,16 @@ class RowType:
 
     def __str__(self) -> str:
         return f"{self._kind} of shape {self.shape}"
+
+
+@attrs.frozen
+class ShapeFill:
+    """What fills the `_key_shape` of a part in which every row of that key has this shape."""
+
+    shape: tuple[int, ...]
+
+    def __array__(self, dtype: Any = None, copy: object = None) -> Array:
+        return np.array(self.shape, dtype or np.int64)
 
 
 def layout_of(nest: Nest, leading: int = 1) -> Nest:
@@ -92,6 +108,17 @@ def has_layout(nest: Nest, layout: Nest) -> bool:
 def is_mark(key: str, keys: Collection[str]) -> bool:
     """Whether an info key is the mark of another key in its dict."""
     return key.startswith("_") and key[1:] in keys
+
+
+def shape_key(key: object) -> str:
+    """The name of the companion that has each row's own shape, for an info that is padded."""
+    return f"_{key}_shape"
+
+
+def _padded_key(key: str, keys: Collection[str]) -> str | None:
+    """The info whose shapes are under `key`, if any's are."""
+    name = key[1:].removesuffix("_shape")
+    return name if name in keys and key == shape_key(name) else None
 
 
 def union(
@@ -126,14 +153,30 @@ def union(
                 _check_marks(present, mark, leading, name, here)
                 layout[key] = mark
                 continue
-            _check_joinable(members, leading, name, here)
+            if shape_key(key) in keys:
+                members = _as_padded(members, leading)
+                present = [x for x in members if x is not None]
+            _check_joinable(members, leading, name, here, shape_key(key) in keys)
             if isinstance(present[0], dict):
                 layout[key] = of_infos([sub or EMPTY for sub in members], here)
             else:
-                layout[key] = _widest(present, None, place(name, here), leading)
+                dtype = _widest(present, None, place(name, here), leading).dtype
+                shapes = {RowType.of(x, leading).shape for x in present}
+                layout[key] = RowType(dtype, tuple(map(max, zip(*shapes, strict=True))))
         return FrozenDict(layout)
 
     return of_infos(list(parts), ())
+
+
+def _as_padded(members: list[Nest], leading: int) -> list[Nest]:
+    """None in place of the parts that have only empty lists, which are of no particular type."""
+    typed = [
+        None
+        if x is None or (not isinstance(x, dict) and RowType.of(x, leading).shape == (0,))
+        else x
+        for x in members
+    ]
+    return typed if any(x is not None for x in typed) else members
 
 
 def _widest(parts: Sequence[Array], leaf: Leaf | None, where: str, leading: int) -> RowType:
@@ -151,7 +194,9 @@ def _keys_and_marks(
     keys = dict.fromkeys(key for infos in dicts for key in infos)
     for key in list(keys):
         has = [key in infos for infos in dicts]
-        if all(has) or (key == MISSING_FINAL and not path):  # which is false where it is absent
+        if all(has) or _padded_key(key, keys):
+            continue
+        if key == MISSING_FINAL and not path:  # which is false where it is absent
             continue
         if not fill_missing:
             raise BatchError(
@@ -176,7 +221,13 @@ def _check_marks(marks: list[Nest], mark: RowType, leading: int, name: str, path
         )
 
 
-def _check_joinable(members: list[Nest], leading: int, name: str, path: KeyPath) -> None:
+def _check_joinable(
+    members: list[Nest], leading: int, name: str, path: KeyPath, padded: bool
+) -> None:
+    def row_type(x: Array) -> RowType:
+        own = RowType.of(x, leading)
+        return RowType(own.dtype, (0,) * len(own.shape)) if padded else own
+
     kinds: dict[object, int] = {}  # the first part that is a dict, and that has each row type
     for index, x in enumerate(members):
         if isinstance(x, dict):
@@ -186,9 +237,7 @@ def _check_joinable(members: list[Nest], leading: int, name: str, path: KeyPath)
     start, *others = kinds.values()
     for index in others:
         pair = members[start], members[index]
-        if any(isinstance(x, dict) for x in pair) or not RowType.joins(
-            *(RowType.of(x, leading) for x in pair)
-        ):
+        if any(isinstance(x, dict) for x in pair) or not RowType.joins(*map(row_type, pair)):
             first, other = (holding(x, leading) for x in pair)
             message = f"holds {first} in batch {start}, but {other} in batch {index}."
             raise BatchError(f"{place(name, path)} {message}", name, path)
@@ -200,7 +249,7 @@ def holding(x: Nest, leading: int = 1) -> str:
 
 
 def filled(nest: Nest, layout: Nest) -> Nest:
-    """A part with all the keys of a union. Each leaf that it lacks is a bool to fill it with."""
+    """A part with all the keys of a union. Each leaf that it lacks is a value to fill it with."""
     if isinstance(layout, tuple):
         return tuple(map(filled, nest, layout))
     if not isinstance(layout, dict):
@@ -208,12 +257,21 @@ def filled(nest: Nest, layout: Nest) -> Nest:
     members = {}
     for key, sub in layout.items():
         if key in nest:
-            members[key] = filled(nest[key], sub)
+            is_empty = shape_key(key) in layout and _shape_of(nest[key])[-1:] == (0,)
+            members[key] = False if is_empty else filled(nest[key], sub)
+        elif (padded := _padded_key(key, nest)) and isinstance(sub, RowType):
+            shape, (axes,) = _shape_of(nest[padded]), sub.shape
+            members[key] = shape[-1] != 0 and ShapeFill(shape[-axes:])
         elif isinstance(sub, dict):
             members[key] = filled(EMPTY, sub)
         else:
             members[key] = is_mark(key, nest)
     return members
+
+
+def _shape_of(x: Nest) -> tuple[int, ...]:
+    """That of an array or a column, or of the rows of a stored file."""
+    return tuple(getattr(getattr(x, "row_type", x), "shape", ()))
 
 
 def conform(nest: Nest, layout: Nest, size: tuple[int, ...], device: Any = None) -> Nest:
@@ -222,6 +280,8 @@ def conform(nest: Nest, layout: Nest, size: tuple[int, ...], device: Any = None)
     def leaf(row_type: RowType, x: Array) -> Array:
         if x is None:
             return None
+        if type(x) is ShapeFill:
+            return row_type.zeros(size, device) + to_device(np.array(x), device)
         if type(x) is not bool:
             return row_type.cast(x)
         zeros = row_type.zeros(size, device)

@@ -7,7 +7,7 @@ import numpy as np
 
 from garage_batches.collect.autoreset import Mask
 from garage_batches.collect.info_buffer import InfoBuffer, marks_in, shapes_in
-from garage_batches.collect.info_keys import InfoKeys, shape_key
+from garage_batches.collect.info_keys import InfoKeys
 from garage_batches.collect.step_storage import Fields, Steps, as_text
 from garage_batches.core.arrays import (
     Array,
@@ -22,6 +22,7 @@ from garage_batches.core.arrays import (
     zeros_on,
 )
 from garage_batches.core.errors import KeyPath, StorageError
+from garage_batches.core.layout import shape_key
 from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
 from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.core.spaces import Leaf

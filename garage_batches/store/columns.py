@@ -129,7 +129,8 @@ class MappedColumn:
         x, slots = self._row_type.zeros((rows.size,)), rows.ravel() + self._shifts.take(owners)
         for kind, at in positions(self._kinds.take(owners)):
             if stretch := self._stretches.get(kind):
-                x[at] = stretch.file.restore(stretch.rows.take(slots[at], 0), self._axis.folder)
+                stored = stretch.file.restore(stretch.rows.take(slots[at], 0), self._axis.folder)
+                x[at] = self._row_type.cast(stored)
             elif fill := self._sources[owners[at[0]]]:
                 x[at] = fill
         return shaped_like(rows, x)
@@ -154,7 +155,7 @@ class MappedColumn:
                 stored = np.ndarray(shape, source.stored.dtype, system.map_file(file), file.tell())
         else:
             stored = self._stretches[self._kinds[shard]].rows[start + self._shifts[shard] :]
-        x[at] = source.restore(stored[rows], self._axis.folder)
+        x[at] = self._row_type.cast(source.restore(stored[rows], self._axis.folder))
 
     def _map(self, shards: Rows) -> bool:
         """Map the files of these shards as far as the limits allow, and say whether all are."""
@@ -182,7 +183,8 @@ class RecordColumn:
         self._axis, self._files = axis, [x if has_codec(x) else None for x in sources]
         first = next(filter(None, self._files))
         self.encoded = first.codec is not TEXT
-        self._spans = MappedColumn(axis, first.npy.stored, [x and x.npy for x in self._files])
+        spans = RowType(first.npy.stored.dtype, (*row_type.shape[: first.outer_axes], 2))
+        self._spans = MappedColumn(axis, spans, [x and x.npy for x in self._files])
         others = [not has_codec(x) and x for x in sources]
         self._others = None if all(self._files) else MappedColumn(axis, row_type, others)
         self._records: dict[int, RecordFile] = {}

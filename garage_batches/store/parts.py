@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from garage_batches.batches.runs import EpisodeBatch
 from garage_batches.core.casts import holds
 from garage_batches.core.errors import KeyPath
-from garage_batches.core.layout import filled
+from garage_batches.core.layout import RowType, ShapeFill, filled
 from garage_batches.core.nest import EMPTY, Nest, leaves
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.schema import contents
@@ -111,10 +111,14 @@ def _group_exactly(parts: list[Part]) -> Iterator[list[Part]]:
         if part.files == joined:
             return joined
         pairs = zip(joined, part.arrays(joined), strict=True)
-        fits = all(type(x) is bool or holds(file.row_type.dtype, x) for (_, file), x in pairs)
+        fits = all(type(x) is bool or _fits(x, file.row_type) for (_, file), x in pairs)
         return joined if fits else part.files
 
     return (list(alike) for _, alike in itertools.groupby(parts, files_that_hold))
+
+
+def _fits(x: Any, row_type: RowType) -> bool:
+    return type(x) is not ShapeFill and x.shape[1:] == row_type.shape and holds(row_type.dtype, x)
 
 
 def _group_by_size(parts: Sequence[Part], limit: float) -> Iterator[list[Part]]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.errors import StorageError
+from garage_batches.core.layout import RowType
 from garage_batches.store import system
 from garage_batches.store.codecs import JPEG, TEXT, RecordError
 from garage_batches.store.files import ArrayFile
@@ -72,10 +73,11 @@ class RecordFile:
         """Decode rows, whose records lie at these spans, into `x[slots]`. `x` is contiguous."""
         file, count = self._file, self._per_row
         assert file.codec
-        if x.dtype != file.row_type.dtype:  # the data set's other shards need a wider one
+        if RowType.of(x) != file.row_type:  # the data set's other shards need a wider one
             own = np.empty((len(rows), *file.stored.shape), file.row_type.dtype)
-            self.decode(rows, spans, own, np.arange(len(rows)))
-            x[slots] = own
+            own_spans = spans[tuple(map(slice, own.shape[: 1 + file.outer_axes]))]
+            self.decode(rows, own_spans, own, np.arange(len(rows)))
+            x[slots] = RowType.of(x).cast(own)
             return
         if file.outer_axes:
             x, spans = x.reshape(len(x) * count, *file.record_type.shape), spans.reshape(-1, 2)

@@ -236,7 +236,7 @@ class _JoinedAxis:
 
 
 class _JoinedColumn:
-    """One leaf along a `_JoinedAxis`. Each source is a column, or the bool that fills its rows."""
+    """One leaf along a `_JoinedAxis`. Each source is a column, or the value that fills its rows."""
 
     def __init__(self, axis: _JoinedAxis, row_type: RowType, sources: Sequence[Array]) -> None:
         self.dtype, self.shape = row_type.dtype, (axis.size, *row_type.shape)
@@ -246,13 +246,14 @@ class _JoinedColumn:
     def take(self, rows: slice | Rows, /) -> NDArray[Any]:
         parts = self._axis.locate(rows)
         count = sum(len(within) for _, _, within in parts)
-        if len(parts) == 1 and type(source := self._sources[parts[0][0]]) is not bool:
+        if len(parts) == 1 and hasattr(source := self._sources[parts[0][0]], "take"):
             x = self._row_type.cast(take(source, parts[0][2]))
         else:
             x = self._row_type.zeros((count,))
             for part, at, within in parts:
                 if (source := self._sources[part]) is not False:
-                    x[at] = source if source is True else take(source, within)
+                    is_column = hasattr(source, "take")
+                    x[at] = self._row_type.cast(take(source, within)) if is_column else source
         return x if isinstance(rows, slice) else shaped_like(rows, x)  # type: ignore[no-any-return]
 
     def verify(self, rows: slice | Rows, done: set[object]) -> None:

@@ -142,3 +142,47 @@ def test_a_buffer_marks_values_of_another_kind_that_it_is_extended_with():
         "x_text": ["", "one"],
         "_x_text": [False, True],
     }
+
+
+def concatenated(parts, folder):
+    return gb.EpisodeBatch.concatenate(*parts).evolve()
+
+
+def appended(parts, folder, flush=False):
+    with gb.DatasetWriter(folder / "data", parts[0].env_spec) as writer:
+        for part in parts:
+            writer.append(part)
+            if flush:
+                writer.flush()
+    dataset = gb.Dataset(folder / "data")
+    assert gb.TransitionSampler(dataset)[:] == gb.TransitionSampler(gb.load(folder / "data"))[:]
+    assert gb.EpisodeBatch.concatenate(*dataset.iter_shards()) == dataset[:]
+    return dataset[:]
+
+
+def flushed(parts, folder):
+    return appended(parts, folder, flush=True)
+
+
+def viewed(parts, folder):
+    for i, part in enumerate(parts):
+        gb.save(part, folder / str(i))
+    return gb.Dataset.concatenate(*(gb.Dataset(folder / str(i)) for i in range(len(parts))))[:]
+
+
+@each_sequence
+@pytest.mark.parametrize("join", [concatenated, appended, flushed, viewed])
+def test_batches_that_are_padded_differently_or_not_at_all_join(values, join, tmp_path):
+    runs = [values, values[:1], [*values, values[1] * 3], values[1:2]]
+    joined = join([collected(run) for run in runs], tmp_path)
+    assert set(joined.env_infos) == {"x", "_x_shape"}
+    assert unpadded(joined.env_infos) == [x for run in runs for x in run]
+
+
+def test_a_replay_buffer_and_tensors_pad_further(device):
+    runs = [[[1], [2, 3]], [[4]], [[5, 6, 7], []]]
+    buffer = gb.ReplayBuffer(collected(runs[0]).env_spec, 9, seed=0)
+    for run in runs:
+        buffer.add(collected(run).to(device))
+    drawn = unpadded(buffer.sample_timesteps(99).env_infos)
+    assert set(map(tuple, drawn)) == {tuple(x) for run in runs for x in run}
