@@ -44,7 +44,7 @@ def test_transitions_have_names_in_the_manifest(tmp_path):
 
 
 def test_transitions_of_several_steps_are_not_read_as_runs(tmp_path):
-    gb.save(gb.TransitionSampler(two_episodes(), n_steps=3, gamma=0.5)[:], tmp_path)
+    gb.save(gb.n_step(two_episodes(), 3, gamma=0.5), tmp_path)
     with pytest.raises(gb.StorageError, match=r"load\(\)"):
         gb.read(tmp_path)
     with pytest.raises(gb.StorageError, match=r"load\(\)"):
