@@ -11,7 +11,7 @@ from garage_batches.core.nest import map_leaves
 from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import Flag, Flags
-from garage_batches.formats.columns import NO_ROWS, Either, InMemory, Selection
+from garage_batches.formats.columns import NO_ROWS, Either, InMemory, Selection, merged
 from garage_batches.formats.source import Ends
 from garage_batches.store.views import joined
 
@@ -60,9 +60,9 @@ def settle(
         flagged = (index.endings == Ending.TIMED_OUT) | index.has(Flag.BOTH_FLAGS)
         doubtful = index.has(Flag.BOUNDARY)
         may_split = unflagged if (flagged & doubtful).any() else doubtful
-        timed_out = _at_limit(np.diff(np.union1d(lasts, breaks), prepend=-1), limit)
+        timed_out = _at_limit(np.diff(merged(lasts, breaks), prepend=-1), limit)
         timed_out = timed_out[may_split[_run_at(index, timed_out)]]
-        lasts = np.union1d(lasts, timed_out)
+        lasts = merged(lasts, timed_out)
     lengths = np.diff(lasts, prepend=-1)
     firsts = lasts + 1 - lengths
     heads, tails = _run_at(index, firsts), _run_at(index, lasts)

@@ -220,6 +220,17 @@ def flagged(column: Column, name: str, rows: int, value: int | None = None) -> R
     return np.concatenate(found)
 
 
+def merged(*rows: Rows) -> Rows:
+    """The union of sets of rows, in order. `np.union1d` hashes them, which takes far longer."""
+    both = np.sort(np.concatenate(rows), kind="stable")
+    return both[np.diff(both, prepend=-1) != 0]
+
+
+def without(rows: Rows, others: Rows) -> Rows:
+    """The difference of two sets of rows, likewise."""
+    return rows[~np.isin(rows, others)]
+
+
 def id_changes(episodes: Column) -> Rows:
     """The rows after which the episode is another."""
     found, previous = [NO_ROWS], None

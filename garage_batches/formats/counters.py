@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows, offsets_of, ranges, take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.formats.columns import NO_ROWS, Selection, id_changes, size_of
+from garage_batches.formats.columns import NO_ROWS, Selection, id_changes, merged, size_of
 from garage_batches.formats.errors import refusal, wrong_size
 
 
@@ -34,7 +34,7 @@ class Counters(NamedTuple):
         """`lasts`, and the rows after which the counter skips."""
         if self.steps is None:
             return self.lasts
-        return np.union1d(self.lasts, np.flatnonzero(np.diff(self.steps) != 1))
+        return merged(self.lasts, np.flatnonzero(np.diff(self.steps) != 1))
 
     def numbers(self, lengths: Rows, only_at_breaks: bool) -> NDArray[Any] | None:
         """The step numbers of these runs, from 0 at a reset.
@@ -81,7 +81,7 @@ def read_counters(columns: dict[str, Nest], rows: int) -> Counters:
         columns |= map_leaves(
             lambda x: Selection(x, order) if x.shape[:1] == (rows,) else x, dict(columns)
         )
-    lasts = np.union1d(lasts, restarts)
+    lasts = merged(lasts, restarts)
     if steps is not None:
         strides = np.delete(np.diff(steps), lasts)
         by_one = np.isfinite(steps).all() and (not len(strides) or np.median(strides) < 2)

@@ -23,7 +23,9 @@ from garage_batches.formats.columns import (
     flagged,
     is_image,
     is_numbers,
+    merged,
     size_of,
+    without,
 )
 from garage_batches.formats.counters import Counters, read_counters
 from garage_batches.formats.own_fields import stale_step_types
@@ -84,11 +86,11 @@ def find_runs(
     counters = read_counters(columns, rows)
     flags = _Flags.pop(columns, rows, cuts)
     _restore_final_observations(columns, rows, flags.any)
-    bare, findings = np.union1d(counters.lasts, cuts), []
+    bare, findings = merged(counters.lasts, cuts), []
     is_shuffled = False
     ends_at_breaks = not len(bare) or (counters.is_sorted and "step" not in columns)
     if not flags.present and ends_at_breaks and "next_observations" in columns:
-        bare = np.union1d(bare, _all_breaks(columns, rows))
+        bare = merged(bare, _all_breaks(columns, rows))
         is_shuffled = rows < 2 * len(bare)
     lengths, endings = flags.split(rows, bare)
     if "step_types" in columns:
@@ -96,11 +98,11 @@ def find_runs(
     if not flags.tell_time_outs:
         endings[piled_up(lengths, endings == Ending.TERMINATED)] = Ending.COMPLETE
 
-    shown = np.union1d(bare, counters.breaks)
+    shown = merged(bare, counters.breaks)
     if len(bare):  # which would mark the last row too
-        shown = np.union1d(shown, [rows - 1])
+        shown = merged(shown, np.array([rows - 1]))
     passed = _gone_on_from(flags, shown, len(counters.lasts) > 0, columns, rows)
-    mixed = np.setdiff1d(counters.returns, flags.any)
+    mixed = without(counters.returns, flags.any)
     is_doubtful = bool(len(passed) or len(mixed) or is_shuffled)
     may_split = options.max_episode_length and not (flags.tell_time_outs or len(bare))
     may_split = may_split and bool(flags.present)
@@ -113,13 +115,13 @@ def find_runs(
         index = index.with_flags(Flag.BOUNDARY | Flag.UNFLAGGED)
         index = settle(index, options.ends, options.max_episode_length)
     elif is_doubtful or options.ends or may_split:
-        shown = np.union1d(shown, _breaks_at(columns, rows, np.setdiff1d(flags.any, shown), True))
-        both = np.intersect1d(flags.terminals, flags.timeouts)
+        shown = merged(shown, _breaks_at(columns, rows, without(flags.any, shown), True))
+        both = flags.terminals[np.isin(flags.terminals, flags.timeouts)]
         index = index.with_flags(contradicted(lengths, both, shown))
         limit = options.max_episode_length if is_doubtful or may_split else None
         breaks = _breaks_at(columns, rows, np.arange(rows), False) if limit else NO_ROWS
         ends = options.ends or (None if is_doubtful else "both")
-        index = settle(index, ends, limit, np.union1d(breaks, counters.breaks))
+        index = settle(index, ends, limit, merged(breaks, counters.breaks))
 
     if not own:
         columns.pop("step", None)
@@ -127,7 +129,7 @@ def find_runs(
             columns["step"] = InMemory(numbers)  # so that missing rows are found
     if options.ends:
         message = "An end flag in the middle of an episode is ignored."
-        findings += _note("ignored-flag", message, index, np.setdiff1d(flags.any, index.lasts))
+        findings += _note("ignored-flag", message, index, without(flags.any, index.lasts))
     else:
         message = "Steps go on from a row with a terminal flag, which may mark success, not an end."
         findings += _note("steps-after-end", message, index, passed)
@@ -155,17 +157,17 @@ class _Flags(NamedTuple):
         """Beside one flag that gives a reason, a `done` without that flag has the other reason."""
         found = {name: flagged(columns.pop(name), name, rows) for name in _FLAGS if name in columns}
         terminals, timeouts, dones = (found.get(name, NO_ROWS) for name in _FLAGS)
-        rest = np.setdiff1d(dones, np.union1d(terminals, timeouts)) if len(dones) else dones
+        rest = without(dones, merged(terminals, timeouts)) if len(dones) else dones
         if "terminals" in found and "timeouts" not in found:
             timeouts, rest = rest, NO_ROWS
         reasonless = NO_ROWS if ("timeouts" in found) != ("terminals" in found) else rest
-        terminals, timeouts = np.union1d(terminals, rest), np.setdiff1d(timeouts, cuts)
+        terminals, timeouts = merged(terminals, rest), without(timeouts, cuts)
         return cls(frozenset(found), terminals, timeouts, reasonless)
 
     @property
     def any(self) -> Rows:
         """The rows at which any flag is set."""
-        return np.union1d(self.terminals, self.timeouts)
+        return merged(self.terminals, self.timeouts)
 
     @property
     def tell_time_outs(self) -> bool:
@@ -210,17 +212,17 @@ def _gone_on_from(
     sure = [shown, flags.timeouts, np.array([rows - 1])]
     if "step_types" in columns:
         sure.append(flagged(columns["step_types"], "step_types", rows, TERMINAL))
-    if not len(suspects := np.setdiff1d(flags.terminals, np.concatenate(sure))):
+    if not len(suspects := without(flags.terminals, np.concatenate(sure))):
         return NO_ROWS
     breaks = _breaks_at(columns, rows, flags.any, False)
-    suspects = np.setdiff1d(suspects, breaks)
+    suspects = without(suspects, breaks)
     passed = suspects if is_counted else suspects[np.isin(suspects + 1, flags.terminals)]
     if len(breaks) and len(suspects) > len(passed):
         # Integers, or floats that stand still, may join up by chance across a reset.
         seen = [x for _, x in leaves(columns["observations"]) if x.dtype.kind == "f"]
         moves = changes(tuple(seen), tuple(seen), _mask(rows, suspects), _mask(rows, NO_ROWS))
-        passed = np.union1d(passed, moves)
-    return np.setdiff1d(passed, _breaks_at(columns, rows, passed, True))
+        passed = merged(passed, moves)
+    return without(passed, _breaks_at(columns, rows, passed, True))
 
 
 def _breaks_at(columns: Mapping[str, Nest], rows: int, at: Rows, images: bool) -> Rows:

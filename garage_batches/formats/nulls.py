@@ -17,7 +17,7 @@ from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.step_type import MID, TERMINAL, TIMEOUT
 from garage_batches.core.table import Column
 from garage_batches.core.unknown import ENDINGS, REWARDS, Flag, Unknown
-from garage_batches.formats.columns import FileColumn, InMemory, flagged, size_of
+from garage_batches.formats.columns import FileColumn, InMemory, flagged, size_of, without
 from garage_batches.formats.flat import Runs
 from garage_batches.formats.parts import FLAGS
 
@@ -77,7 +77,7 @@ def read_nulls(columns: dict[str, Nest], runs: Runs) -> NDArray[Any]:
     index = RunIndex.end_to_end(runs.lengths, runs.endings)
     rows = index.num_steps
     is_open = take(columns.pop(_NO_ENDING), slice(0, rows))
-    if len(inside := np.setdiff1d(np.flatnonzero(is_open), index.lasts)):
+    if len(inside := without(np.flatnonzero(is_open), index.lasts)):
         raise StorageError(f"terminals or timeouts is null at row {inside[0]}, within an episode.")
     is_open = is_open[index.lasts] & (index.endings == Ending.CUT)
     if "step_types" in columns and size_of(columns["step_types"], "step_types") == rows:

@@ -16,7 +16,7 @@ from garage_batches.core.arrays import Rows, take_rows
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import contents, schema
 from garage_batches.core.step_type import TERMINAL, TIMEOUT
-from garage_batches.formats.columns import flagged
+from garage_batches.formats.columns import flagged, merged, without
 from garage_batches.formats.parts import odd_flags, warning_at
 
 OWN = "garage_batches"
@@ -56,8 +56,10 @@ def stale_step_types(
         flagged(own["step_types"], "step_types", int(lengths.sum()), step_type)
         for step_type in (TERMINAL, TIMEOUT)
     )
-    true_timeouts = np.setdiff1d(timeouts, terminals)
-    stale = np.union1d(np.setxor1d(terminals, terminated), np.setxor1d(true_timeouts, timed_out))
+    true_timeouts = without(timeouts, terminals)
+    stale = merged(
+        np.setxor1d(terminals, terminated, True), np.setxor1d(true_timeouts, timed_out, True)
+    )
     message = "step_types contradicts the end flags, so one of them was edited. The flags are used."
     return warning_at("conflict", message, lengths, stale, "step_types")
 

@@ -17,7 +17,15 @@ from garage_batches.core.schema import Field, schema
 from garage_batches.core.spaces import make_leaf
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import Flag, Flags
-from garage_batches.formats.columns import NO_ROWS, InMemory, Remainder, flagged, size_of
+from garage_batches.formats.columns import (
+    NO_ROWS,
+    InMemory,
+    Remainder,
+    flagged,
+    merged,
+    size_of,
+    without,
+)
 from garage_batches.formats.errors import refusal, wrong_size
 
 FIELDS = (
@@ -165,7 +173,7 @@ def pop_flags(columns: dict[str, Nest]) -> tuple[int, Rows, Rows]:
 
 def split(rows: int, lasts: Rows, terminals: Rows, timeouts: Rows) -> tuple[Rows, NDArray[Any]]:
     """The lengths and endings of the episodes that stop at the rows `lasts` and at the last row."""
-    lasts = np.union1d(lasts, np.arange(max(rows - 1, 0), rows))
+    lasts = merged(lasts, np.arange(max(rows - 1, 0), rows))
     endings = np.full(len(lasts), Ending.CUT, np.int8)
     endings[np.isin(lasts, timeouts)] = Ending.TIMED_OUT
     endings[np.isin(lasts, terminals)] = Ending.TERMINATED
@@ -178,7 +186,7 @@ def odd_flags(lengths: Rows, terminals: Rows, timeouts: Rows) -> list[Finding]:
     if len(lasts) == 1 and (np.append(terminals, timeouts) == lasts[0]).all():
         return []  # spares the set operations, for formats that have a part for each episode
     message = "An end flag in the middle of an episode is ignored."
-    ignored = np.setdiff1d(np.union1d(terminals, timeouts), lasts)
+    ignored = without(merged(terminals, timeouts), lasts)
     return warning_at("ignored-flag", message, lengths, ignored)
 
 

@@ -23,7 +23,15 @@ from garage_batches.core.schema import Field
 from garage_batches.core.step_type import FIRST, MID, TERMINAL
 from garage_batches.core.table import Column, Table, missing_finals
 from garage_batches.core.unknown import FLAGS_FIELD, Flag
-from garage_batches.formats.columns import NO_ROWS, Either, Selection, block_rows, is_image
+from garage_batches.formats.columns import (
+    NO_ROWS,
+    Either,
+    Selection,
+    block_rows,
+    is_image,
+    merged,
+    without,
+)
 from garage_batches.formats.parts import FIELDS, Pairing
 from garage_batches.formats.source import Format, Options
 
@@ -153,7 +161,7 @@ class _Runs:
             jumps = self._changes(following, seen, images)
             message = "A row has no end flag, but its next observation is not that of the next row."
             self._report("unflagged-break", f"{message} The run is cut there.", self._at(jumps))
-        cuts = np.union1d(jumps, self._gaps(jumps, following is not None))
+        cuts = merged(jumps, self._gaps(jumps, following is not None))
         if len(cuts):
             self._cut(cuts)
         if following is not None:
@@ -181,7 +189,7 @@ class _Runs:
         """The other rows after which the step numbers skip, unless the observations join up."""
         if "step" not in self.steps:
             return NO_ROWS
-        gaps = np.setdiff1d(self._skips(), np.union1d(self.index.lasts, jumps))
+        gaps = without(self._skips(), merged(self.index.lasts, jumps))
         if len(gaps) and has_following:
             # An observation that never changes would join up whatever is missing.
             moves = self._changes(self.steps["observations"], self.steps["observations"])
@@ -194,7 +202,7 @@ class _Runs:
         return gaps
 
     def _cut(self, rows: Rows) -> None:
-        firsts = np.union1d(self.index.firsts, rows + 1)
+        firsts = merged(self.index.firsts, rows + 1)
         lengths = np.diff(firsts, append=self.rows)
         whole, self.origins = self.index.select(self._run_at(firsts)), self._at(firsts)
         endings = np.where(firsts + lengths > whole.lasts, whole.endings, Ending.CUT)

@@ -13,7 +13,8 @@ import garage_batches as gb
 from tests.builders import two_episodes
 
 folder, format = sys.argv[1:]
-batch, path = two_episodes(agent_infos={"x": np.array(["a"] * 7)}).to_trajectories(), f"{folder}/out"
+path = f"{folder}/out"
+batch = two_episodes(agent_infos={"x": np.array(["a"] * 7)}).to_trajectories()
 usual = resource.getrlimit(resource.RLIMIT_FSIZE)
 for size in [*range(0, 3000, 250), *range(3000, 60_000, 1500)]:
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
