@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import warnings
 
 import gymnasium
 import numpy as np
@@ -82,16 +81,15 @@ def test_metadata_that_is_no_json_is_refused_before_anything_is_written(tmp_path
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_the_mark_is_kept_and_other_libraries_are_warned_of(tmp_path, format):
-    path = d4rl(tmp_path / "a.npz", [0, 1, 10, 11], terminals=[3], timeouts=[1])
-    batch = gb.read(path, missing_final="repeat")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        copy = write(batch, tmp_path / "out", format)
+def test_the_mark_is_kept_by_a_format_that_need_not_state_the_observation(tmp_path, format):
+    batch = gb.read(d4rl(tmp_path / "a.npz", [0, 1, 10, 11], terminals=[3], timeouts=[1]))
+    if format == "minari":
+        with pytest.raises(gb.UnknownError, match="missing_final='drop'"):
+            write(batch, tmp_path / "out", format)
+        return
+    copy = write(batch, tmp_path / "out", format)
     assert copy[:] == batch
     assert len(gb.TransitionSampler(copy)) == 3
-    warned = "".join(str(warning.message) for warning in caught)
-    assert ("for real in 1 runs" in warned) == (format in ("minari", "d4rl"))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
