@@ -38,7 +38,8 @@ def parts_as_stored(batch: Any, table: Table, compression: Compression) -> Itera
     rows = table.index.rows()
     rows = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
     bounds = offsets_of(batch.lengths)
-    by_leaf, jpegs = [], {}
+    by_leaf: list[list[Codec | None]] = []
+    jpegs: dict[KeyPath, NDArray[np.object_]] = {}
     for path, leaf in leaves(specs):
         codec = member(asked, path)
         if codec is ZSTD or _is_uncompressed(compression, path):

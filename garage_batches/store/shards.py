@@ -20,7 +20,7 @@ from garage_batches.core.arrays import Rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.layout import RowType, conform
-from garage_batches.core.nest import leaves, map_leaves
+from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.unknown import FINALS, FLAGS_FIELD, KNOWN, Unknown
 from garage_batches.store import system
@@ -58,11 +58,10 @@ class Shard(NamedTuple):
     version: int
 
 
-def write_shard(folder: Path, parts: Sequence[Part]) -> Shard:
+def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Shard:
     """Write parts durably, as one shard with a new name. No reader sees it until it is committed.
 
-    They are filled, cast, joined and encoded on their way to the files, a piece at a time. They
-    have the same codecs.
+    They are filled, cast, joined and encoded on their way to the files, a piece at a time.
     """
     files = files_of(parts)
     by_part = zip(*(part.arrays(files) for part in parts), strict=True)
@@ -70,7 +69,7 @@ def write_shard(folder: Path, parts: Sequence[Part]) -> Shard:
         [_rows(x, file.row_type, part.rows[field.axis]) for x, part in zip(xs, parts, strict=True)]
         for (field, file), xs in zip(files, by_part, strict=True)
     ]
-    files = with_codecs(files, parts[0].codecs, columns)
+    files = with_codecs(files, codecs, columns)
     rows = {axis: sum(part.rows[axis] for part in parts) for axis in parts[0].rows}
     shard = Shard(f"shard-{system.random_name()}", files, rows, {}, {}, _version(files, parts))
     target = folder / shard.name

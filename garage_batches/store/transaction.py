@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -89,42 +89,49 @@ class Draft(NamedTuple):
                 "or remove this one."
             )
 
-    def admit(self, cls: type, part: Part, waiting: Iterable[Part], *, fill_missing: bool) -> Self:
-        """Make room for runs of the type `cls`, or refuse values that do not join those so far.
-
-        `waiting` are the parts that were admitted, and are not in shards yet.
-        """
-        draft = self._replace(cls=self.cls if self.layout and cls is EpisodeBatch else cls)
-        try:
-            if part.files not in self.admitted:
-                draft = draft._with_files(part.files, part.batch.env_spec, fill_missing)
-            return draft._with_values(part, waiting) if draft.exact else draft
-        except BatchError as error:
-            message = f"The new data (batch 1) does not join {self.folder} (batch 0): {error}"
-            raise BatchError(message, error.field, error.path) from None
-
-    def _with_files(self, files: FileSet, env_spec: EnvSpec, fill_missing: bool) -> Self:
+    def admit(self, cls: type, env_spec: EnvSpec, files: FileSet, *, fill_missing: bool) -> Self:
+        """Make room for runs of the type `cls`, or refuse infos that do not join those so far."""
+        cls = self.cls if self.layout and cls is EpisodeBatch else cls
+        if files in self.admitted:
+            return self._replace(cls=cls)
         layouts = [self.layout, files.layout] if self.layout else [files.layout]
-        layout = union_of(layouts, env_spec, fill_missing=fill_missing)
-        met = [*layouts, *(x.layout for x in file_sets(self.shards) if not self.admitted)]
+        with self._joining():
+            layout = union_of(layouts, env_spec, fill_missing=fill_missing)
+        if not self.admitted:
+            layouts += [x.layout for x in file_sets(self.shards)]
         return self._replace(
+            cls=cls,
             env_spec=self.env_spec or env_spec,
             layout=layout,
             admitted=self.admitted | {files: files},
-            exact={**dict.fromkeys(doubtful(met)), **self.exact},
+            exact={**dict.fromkeys(doubtful(layouts)), **self.exact},
         )
 
-    def _with_values(self, part: Part, waiting: Iterable[Part]) -> Self:
-        """The earlier values are read only when the new ones do not fit the dtype so far."""
-        exact, new, old = dict(self.exact), contents(part.batch), None
+    def check_values(self, new: Sequence[Part] = (), waiting: Iterable[Part] = ()) -> Self:
+        """Refuse values that no dtype holds together with those in the shards and in `waiting`.
+
+        The earlier values are read only when the new ones do not fit the dtype so far.
+        """
+        if not self.exact:
+            return self
+        exact, fields, old = dict(self.exact), [contents(x.batch) for x in new], None
         for path, dtype in self.exact.items():
-            if dtype is None or not all(holds(dtype, x) for x in leaves_at(path, [new])):
+            if dtype is None or not all(holds(dtype, x) for x in leaves_at(path, fields)):
                 old = old or [
                     *(unread_fields(self.folder, shard) for shard in self.shards),
                     *(contents(x.batch) for x in waiting),
                 ]
-                exact[path] = exact_dtype(path, [*old, new])
+                with self._joining():
+                    exact[path] = exact_dtype(path, [*old, *fields])
         return self._replace(exact=exact)
+
+    @contextlib.contextmanager
+    def _joining(self) -> Iterator[None]:
+        try:
+            yield
+        except BatchError as error:
+            message = f"The new data (batch 1) does not join {self.folder} (batch 0): {error}"
+            raise BatchError(message, error.field, error.path) from None
 
     def describe(self, metadata: Metadata) -> Self:
         """Record these entries too, in place of any of the same names."""
@@ -200,6 +207,7 @@ class Transaction:
 
     def commit(self, draft: Draft) -> None:
         """Replace the manifest, atomically and durably. An empty shard stands for no shards."""
+        draft.check_values()  # of shards that other processes wrote
         shards = draft.shards or [write_shard(self.folder, [Part.of(no_episodes(draft.env_spec))])]
         data = Manifest(draft.cls, draft.env_spec, shards, draft.metadata, draft.unknown).encode()
         with failing_as("write", self.folder / MANIFEST):

@@ -254,7 +254,7 @@ class _JoinedColumn:
                 if (source := self._sources[part]) is not False:
                     is_column = hasattr(source, "take")
                     x[at] = self._row_type.cast(take(source, within)) if is_column else source
-        return x if isinstance(rows, slice) else shaped_like(rows, x)  # type: ignore[no-any-return]
+        return x if isinstance(rows, slice) else shaped_like(rows, x)
 
     def verify(self, rows: slice | Rows, done: set[object]) -> None:
         for part, _, within in self._axis.locate(rows):

@@ -92,7 +92,9 @@ def _save_dataset(
 
 
 def _write(folder: Path, parts: list[Part], shard_bytes: float) -> list[Shard]:
-    return [write_shard(folder, members) for members in group(parts, shard_bytes)]
+    return [
+        write_shard(folder, members, members[0].codecs) for members in group(parts, shard_bytes)
+    ]
 
 
 class _Accepted(NamedTuple):
@@ -197,8 +199,8 @@ class DatasetWriter(Sealed):
             self._write_waiting()
         draft, runs, steps, parts, waiting, waiting_bytes = self._accepted
         cls = EpisodeBatch if issubclass(cls, EpisodeBatch) else TrajectoryBatch
-        earlier = itertools.islice(parts, waiting)
-        draft = draft.admit(cls, part, earlier, fill_missing=self._fill_missing)
+        draft = draft.admit(cls, part.batch.env_spec, part.files, fill_missing=self._fill_missing)
+        draft = draft.check_values([part], itertools.islice(parts, waiting))
         runs, steps = runs + len(part.batch), steps + part.batch.num_steps
         if size > self._shard_bytes:
             draft = draft.add(_write(draft.folder, [part], self._shard_bytes))

@@ -1,5 +1,6 @@
 """Batches whose dtypes, widths and fields differ, in one shard or in several."""
 
+import contextlib
 import tempfile
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import garage_batches as gb
 from garage_batches.store import shards, transaction
+from garage_batches.store.parts import Part
 from tests.builders import SCALAR_SPEC, TERMINAL, runs, two_episodes
 from tests.store.crashes import EPISODES
 from tests.store.samples import assert_identical, manifest_of, rewrite_manifest, write_shards
@@ -71,6 +73,16 @@ def test_values_that_no_one_dtype_holds_are_refused(tmp_path, between, order):
         writer.append(refused)
     found = gb.load(tmp_path).episode_infos_by_episode["seed"].tolist()
     assert found == [0, 1, 2, 3, *([2**62 + 1, 0] if order == 1 else [0.5, 1])]
+
+
+def test_such_values_are_refused_in_shards_that_workers_wrote(tmp_path):
+    with contextlib.closing(transaction.Transaction(tmp_path, SCALAR_SPEC, overwrite=True)) as job:
+        draft = job.start
+        for part in map(Part.of, seeded([2**62 + 1, 0], [0.5, 1])):
+            draft = draft.admit(gb.EpisodeBatch, SCALAR_SPEC, part.files, fill_missing=True)
+            draft = draft.add([shards.write_shard(tmp_path, [part])])
+        with pytest.raises(gb.BatchError, match="No dtype holds"):
+            job.commit(draft)
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="needs a wide long double")
