@@ -197,9 +197,9 @@ def test_final_observations_of_a_wider_dtype_stay_exact(tmp_path, format):
 
 @pytest.mark.parametrize("format", ["d4rl", "parquet"])
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_stream_whose_values_fit_no_one_dtype_says_so(tmp_path, format, order):
+def test_a_stream_whose_values_fit_no_one_dtype_is_refused(tmp_path, format, order):
     parts = [runs([[0, 1]], [TIMEOUT], env_infos={"x": [x]}) for x in (2**62 + 1, 0.5)][::order]
-    with pytest.warns(gb.DataWarning, match=r"env_infos\['x'\]"):
+    with pytest.raises(gb.BatchError, match=r"env_infos\['x'\]"):
         write_stream(lambda: parts, SCALAR_SPEC, tmp_path / "out", format)
 
 
