@@ -191,9 +191,8 @@ class StepStorage:
 
     def missing_finals(self) -> Mask | None:
         """[T, N], true at each end that has no final observation. None if there is no such end."""
-        if self._any_missing and (missing := self._missing[: self.filled]).any():
-            return missing
-        return None
+        missing: Mask = self._missing
+        return missing[: self.filled] if self._any_missing and missing.any() else None
 
     def flags(self) -> tuple[Mask, Array, Mask]:
         """[T, N] each: where there is a step, its type, and whether it is taken from a reset."""

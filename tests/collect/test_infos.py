@@ -166,10 +166,14 @@ def test_reset_infos_are_exact_and_absent_text_is_empty():
     }
 
 
-def test_numbers_that_no_dtype_holds_give_a_warning():
-    env = Counter(step_info=lambda count: {"x": [2**62 + 1, 0.5][count - 1]})
-    with pytest.warns(gb.DataWarning, match=r"env_infos\['x'\] joins float64 and int64"):
-        gb.Collector(env, constant(env)).episodes(1)
+@pytest.mark.parametrize("start", [0, 511])
+def test_numbers_that_no_dtype_holds_are_kept_apart(start):
+    values = [2**62 + 1] * (start + 1) + [0.5]
+    env = Counter([len(values)], step_info=lambda count: {"x": values[count - 1]})
+    with pytest.warns(gb.DataWarning, match="under 'x_float64'"):
+        infos = gb.Collector(env, constant(env)).episodes(1).env_infos
+    assert infos["x"][infos["_x"]].tolist() == values[:-1]
+    assert infos["x_float64"][~infos["_x"]].tolist() == [0.5]
 
 
 @pytest.mark.parametrize("num_envs", [1, 2, 3])
