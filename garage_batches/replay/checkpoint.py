@@ -50,8 +50,21 @@ _STEP_INFOS = ("env_infos", "agent_infos")
 _SHARD_BYTES = 1 << 26
 
 
-def save_buffer(buffer: "TrajectoryBuffer[Any, Any, Any]", path: PathLike) -> None:
-    """Write a buffer that is settled and locked."""
+def state_of(buffer: Any) -> dict[str, Any]:
+    """A copy of a settled buffer, for pickle."""
+    settings, records, version = _settings(buffer)
+    tables = [(k, _as_run(k, x).env_infos[k]) for k, x in _tables(buffer, records, version)]
+    return {"settings": settings, "tables": tables}
+
+
+def restore(buffer: Any, state: dict[str, Any]) -> None:
+    """Make a new object the buffer that `state_of` copied."""
+    settings = state["settings"]
+    buffer.__init__(**_arguments(settings), device=settings["device"])
+    _restore(buffer, settings, iter(state["tables"]))
+
+
+def _settings(buffer: Any) -> Any:
     steps, ring = buffer._steps, buffer._ring
     records = np.unique(ring.index.slots[: ring.index.filled, RECORD])  # which are numbered anew
     entries = ring.index.records[records]
@@ -70,6 +83,12 @@ def save_buffer(buffer: "TrajectoryBuffer[Any, Any, Any]", path: PathLike) -> No
         "autoreset": steps.autoreset.settings(),
         "omitted": {name: sorted(x.omitted) for name, x in steps.fields.info_keys.items()},
     }
+    return settings, records, version
+
+
+def save_buffer(buffer: "TrajectoryBuffer[Any, Any, Any]", path: PathLike) -> None:
+    """Write a buffer that is settled and locked."""
+    settings, records, version = _settings(buffer)
     with contextlib.closing(Transaction(path, _NO_SPACES, overwrite=True)) as transaction:
         draft = transaction.start._replace(cls=TrajectoryBatch).describe({BUFFER: settings})
         for name, table in _tables(buffer, records, version):

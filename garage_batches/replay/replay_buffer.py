@@ -1,26 +1,35 @@
 """A ring of the latest transitions."""
 
 import threading
-from typing import Any, Generic, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import positive, type_of
-from garage_batches.core.arrays import Array, device_of, is_tensor, take_fields, take_rows, uniform
+from garage_batches.core.arrays import (
+    Array,
+    Rows,
+    device_of,
+    is_tensor,
+    take_fields,
+    take_rows,
+    uniform,
+)
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError
 from garage_batches.core.layout import RowType, conform, has_layout, layout_of, union
-from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.core.schema import contents, schema, trusted
+from garage_batches.core.nest import map_leaves
+from garage_batches.core.schema import REQUIRED, contents, schema, trusted
+from garage_batches.core.spaces import Leaf
 from garage_batches.core.transfer import to_arrays
 from garage_batches.core.types import ActT, ArrayT, ObsT, Seed
 from garage_batches.core.unknown import FINALS
+from garage_batches.sampling.live import Buffer
 from garage_batches.sampling.sampler import Seeded
-
-Fields = dict[str, Nest]
+from garage_batches.sampling.sources import Fields, Margins, Places, Source, table_of_transitions
 
 
 class _Ring(NamedTuple):
@@ -30,20 +39,20 @@ class _Ring(NamedTuple):
         fields: `capacity` rows of each field.
         layout: Theirs.
         size: The number of rows in use.
-        next: The row that the next step goes to.
+        total: How many steps have been added. The next goes to row `total % capacity`.
         unknown: For each thing that is unknown, how many more steps it takes to overwrite it all.
-        unwritten: The latest steps, if they may not yet be wholly in the rows before `next`.
+        unwritten: The latest steps, if they may not yet be wholly in their rows.
     """
 
     fields: Fields
     layout: Fields
     size: int
-    next: int
+    total: int
     unknown: dict[str, int]
     unwritten: Fields | None = None
 
 
-class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
+class ReplayBuffer(Seeded, Buffer[ObsT, ActT, ArrayT]):
     """A preallocated ring that holds copies of the latest `capacity` transitions.
 
     The first `add` fixes the device, the infos and the dtypes. A later batch with a wider dtype
@@ -101,12 +110,12 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
         with self._lock:
             self._adder = threading.get_ident()
             ring, new = self._room_for(steps, fill_missing)
-            size, end = min(ring.size + count, self._capacity), (ring.next + count) % self._capacity
+            size, total = min(ring.size + count, self._capacity), ring.total + count
             if (unknown := ring.unknown) or steps._unknown:
                 unknown = {name: left - count for name, left in unknown.items() if left > count}
                 unknown |= dict.fromkeys(steps._unknown, self._capacity)
             try:
-                self._ring = _Ring(ring.fields, ring.layout, size, end, unknown, new)
+                self._ring = _Ring(ring.fields, ring.layout, size, total, unknown, new)
                 self._written()
             except BaseException:
                 self._written()  # now, before the caller can change the batch's tensors
@@ -125,12 +134,15 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
             fields = take_fields(fields, rows, device_of(fields["rewards"]))
         return trusted(TimeStepBatch, self._env_spec, fields, frozenset(ring.unknown))
 
+    def _as_source(self, margins: Margins) -> Source:
+        return _LiveTransitions(self)
+
     def _written(self) -> _Ring:
         """The ring, with its latest steps copied in. Copying them twice does no harm."""
         ring = self._ring
         if ring.unwritten is None:
             return ring
-        start = (ring.next - len(ring.unwritten["rewards"])) % self._capacity
+        start = (ring.total - len(ring.unwritten["rewards"])) % self._capacity
         _copy_in(ring.fields, start, ring.unwritten)
         self._ring = ring = _Ring(*ring[:-1])
         return ring
@@ -189,7 +201,7 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
             if self._adder != threading.get_ident():  # which may go on adding while this is saved
                 fields = dict(take_rows(fields, np.arange(self._capacity)))
             settings = {"_env_spec": self._env_spec, "_capacity": self._capacity, "_rng": self._rng}
-            state = {"_ring": fields, "_size": ring.size, "_next": ring.next}
+            state = {"_ring": fields, "_size": ring.size, "_total": ring.total}
             return settings | state | {"_unknown": ring.unknown}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -200,7 +212,72 @@ class ReplayBuffer(Seeded, Generic[ObsT, ActT, ArrayT]):
                 device = device_of(fields["rewards"])
                 fields[field.name] = field.default_for((self._capacity,), device)
         unknown = state.get("_unknown", {})
-        self._ring = _Ring(fields, layout_of(fields), state["_size"], state["_next"], unknown)
+        size = state["_size"]
+        # Earlier releases kept only the row that the next step goes to.
+        laps = size // self._capacity
+        total = state["_total"] if "_total" in state else state["_next"] + laps * self._capacity
+        self._ring = _Ring(fields, layout_of(fields), size, total, unknown)
+
+
+class _LiveTransitions(Source):
+    """The items of a `ReplayBuffer`, oldest first. Each counts as a run."""
+
+    is_live = True
+
+    def __init__(self, buffer: ReplayBuffer[Any, Any, Any]) -> None:
+        self._buffer, self.lock = buffer, buffer._lock
+        self.table = table_of_transitions(buffer.env_spec, _no_steps(buffer.env_spec))
+
+    def refresh(self) -> None:
+        ring = self._ring = self._buffer._written()
+        self.unknown = frozenset(ring.unknown)
+        if ring.fields and ring.fields is not self.table.steps:
+            self.table = table_of_transitions(self._buffer.env_spec, ring.fields)
+
+    @property
+    def capacity(self) -> int:
+        return self._buffer.capacity
+
+    @property
+    def total(self) -> int:
+        return self._ring.total
+
+    def count(self) -> int:
+        return self._ring.size
+
+    def draw(self, rng: np.random.Generator, count: int) -> Rows:
+        if count and not self._ring.size:
+            raise ValueError("The replay buffer is empty, so there are no steps to sample.")
+        return uniform(rng, self._ring.size, count)
+
+    def locate(self, items: Rows) -> Rows:
+        return (items + (self.total - self.count())) % self.capacity
+
+    def places(self, slots: Rows) -> Places:
+        oldest = self.total - self.count()
+        items = (slots - oldest) % self.capacity
+        return Places(items, np.zeros_like(items), items + oldest)
+
+    def transitions(self, slots: Rows, n_steps: int) -> tuple[Fields, None]:
+        fields = self.table.steps
+        if FINALS in self.unknown:
+            fields = {**fields, "next_observations": None}
+        return take_fields(fields, slots, self.table.device), None
+
+
+def _no_steps(env_spec: EnvSpec) -> Fields:
+    """The fields of no transitions, in the spaces' dtypes."""
+
+    def empty(leaf: Leaf) -> Array:
+        dtype = {"reward": np.float32, "Text": np.str_}.get(leaf.kind, leaf.dtype)
+        return np.zeros((0, *leaf.shape), dtype)
+
+    return {
+        field.name: map_leaves(empty, field.specs(env_spec))
+        if field.default is REQUIRED
+        else field.default_for((0,))
+        for field in schema(TimeStepBatch)
+    }
 
 
 def _copy_in(ring: Fields, start: int, steps: Fields) -> None:

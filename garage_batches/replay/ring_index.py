@@ -214,6 +214,17 @@ class RingIndex:
         held = nonzero(finals > self._oldest(finals))
         return self.runs(held[finals[held].argsort()])
 
+    def records_after(self, records: Rows) -> Rows:
+        """The record of the run after each of these in `all_runs`. The first follows the last."""
+        rows = self.records[records, FINAL] + 1
+        lanes = rows >> LANE_BITS
+        if (at_end := rows == self.lanes[NEXT].take(lanes)).any():
+            firsts = self.lanes[OLDEST] + self._runs_gone()[1]
+            firsts = firsts[firsts < self.lanes[NEXT]]
+            rows[at_end] = firsts[firsts.searchsorted(rows[at_end]) % len(firsts)]
+        following: Rows = self.slots[self.slots_of(rows), RECORD]
+        return following
+
     def are_open(self, runs: RunIndex) -> Mask:
         """Whether each of these runs may yet grow."""
         are_open: Mask = self.lanes[OPEN].take(runs.firsts >> LANE_BITS) == runs.run_rows

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, Self, overload
+from typing import Any, Self, overload
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -36,10 +36,12 @@ from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import RunSource
 from garage_batches.core.transfer import resolve_device
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, NestLike, ObsT, Tensor
-from garage_batches.replay.checkpoint import load_buffer, save_buffer
+from garage_batches.replay.checkpoint import load_buffer, restore, save_buffer, state_of
 from garage_batches.replay.ring import Ring
 from garage_batches.replay.ring_index import Calls
+from garage_batches.replay.sources import LiveRuns
 from garage_batches.sampling.live import LiveSource
+from garage_batches.sampling.sources import Margins
 from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.system import PathLike
 
@@ -281,6 +283,9 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
             {name: fields[name] for name in ("env_infos", "agent_infos")},
         )
 
+    def _as_source(self, margins: Margins) -> LiveRuns:
+        return LiveRuns(self._settled, self._lock, margins)
+
     def _settled(self) -> Ring:
         ring, steps = self._ring, self._steps
         if ring.unfinished or steps.storage.filled:
@@ -331,8 +336,10 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
     def __repr__(self) -> str:
         return f"TrajectoryBuffer(steps={self.num_steps}, capacity={self.capacity})"
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "A TrajectoryBuffer and its samplers cannot be pickled or copied: a copy, as in a "
-            "loader's worker, would go stale. Use num_workers=0, and save() for a checkpoint."
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            self._settled()
+            return state_of(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore(self, state)

@@ -5,20 +5,16 @@ import functools
 import threading
 import zlib
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from garage_batches.core.arguments import fraction, positive
-from garage_batches.core.arrays import Rows, ranges, to_host
+from garage_batches.core.arrays import Rows, to_host
 from garage_batches.core.casts import real_array
-from garage_batches.core.nest import Nest
-from garage_batches.core.schema import contents
-from garage_batches.core.table import RunSource
 from garage_batches.core.types import ArrayLike, Index, Seed
-from garage_batches.sampling import live
-from garage_batches.sampling.hashes import Hashes, columns_of, hash_rows
 from garage_batches.sampling.sampler import BETA, B, Draw, Fields, Places, Sampler, StepSampler
+from garage_batches.sampling.sources import Source
 from garage_batches.sampling.sum_tree import Floats, SumTree
 
 MAX_ALPHA = 4
@@ -56,12 +52,17 @@ class Prioritized(Sampler[B]):
         self._alpha = fraction("alpha", alpha, MAX_ALPHA)
         self._batch_type, self._env_spec = sampler._batch_type, sampler._env_spec
         self._device, self._unknown, self._greatest = sampler._device, sampler._unknown, 1.0
-        # The tree has a leaf for each item or, over a live source, for each slot.
-        self._index = sampler._ring.index if sampler._is_live else None
-        self._lock = sampler._source._lock if self._index else threading.RLock()
-        self._tree = SumTree(self._index.capacity if self._index else len(sampler))
+        self._own_lock = threading.RLock()
+        with (source := sampler._items).lock:
+            source.refresh()
+            self._tree = SumTree(source.capacity)  # with a leaf for each slot
         # The ids below `_seen` have their leaves, but for those that wait for their runs to grow.
         self._seen, self._waiting = 0, np.arange(0)
+
+    @property
+    def _lock(self) -> Any:
+        source = self._sampler._items
+        return source.lock if source.is_live else self._own_lock
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -95,71 +96,59 @@ class Prioritized(Sampler[B]):
         """
         names, values = _checked(ids, priorities)
         with self._lock:
-            self._catch_up()
+            source = self._catch_up()
             if len(names) and names.max() >= self._seen:
                 raise ValueError(f"ids has {names.max()}, which this sampler has never drawn.")
-            held = self._index.holds(names) if self._index else names >= 0
+            held = source.holds(names)
             if np.count_nonzero(held) < len(held):
                 names, values = names[held], values[held]
             self._tree.set(names % len(self._tree.leaves), values**self._alpha)
             self._greatest = float(values.max(initial=self._greatest))
 
-    def _catch_up(self) -> None:
+    def _catch_up(self) -> Source:
         """Give the greatest priority to the items that are new, and none to other new slots."""
-        index, sampler, mass = self._index, self._sampler, self._greatest**self._alpha
-        if index:
-            sampler._settle()
-        total = index.total if index else len(self._tree.leaves)
-        if total == self._seen:
-            return
-        if not index:
-            self._tree.set(np.arange(total), mass)
-        else:
-            oldest = total - index.filled
-            new = np.arange(max(self._seen, oldest), total)
-            ids = np.concatenate((self._waiting[self._waiting >= oldest], new))
-            slots = ids % index.capacity
-            anchors, fit, past_head = live.candidates(index, sampler._margins, slots)
-            self._tree.set(slots, fit * mass)
-            waiting = ids[past_head & ~fit & index.are_open(anchors.runs)]
-            self._seen, self._waiting = total, waiting
-        self._seen = total
+        source = self._sampler._items
+        source.refresh()
+        if (total := source.total) > self._seen:
+            capacity, waiting = source.capacity, self._waiting
+            oldest = max(total - capacity, 0)
+            ids = np.arange(max(self._seen, oldest), total)
+            if len(waiting):
+                ids = np.concatenate((waiting[waiting >= oldest], ids))
+            slots = ids % capacity
+            fit = source.are_items(slots)
+            self._tree.set(slots, fit * self._greatest**self._alpha)
+            self._seen, self._waiting = total, ids[source.may_become_items(slots) > fit]
+        return source
 
     def _drawn_fields(
         self, rng: np.random.Generator, count: int, *, places: bool
     ) -> tuple[Fields, Places | None]:
-        index, sampler = self._index, self._sampler
         with self._lock:
-            self._catch_up()
-            leaves = self._leaves(rng, count)
-            found: Places | None
-            if not index:
-                fields, found = sampler._placed_fields(leaves)
-            else:
-                anchors, fit, _ = live.candidates(index, sampler._margins, leaves)
-                while (
-                    np.count_nonzero(fit) < count
-                ):  # the steps or frames before them have been overwritten
-                    self._tree.set(leaves[~fit], 0.0)
-                    leaves[~fit] = self._leaves(rng, count - int(fit.sum()))
-                    anchors, fit, _ = live.candidates(index, sampler._margins, leaves)
-                fields, self._unknown = sampler._live_fields(anchors), sampler._unknown
-                found = sampler._live_places(anchors, leaves) if places else None
-            masses = self._tree.leaves.take(leaves)
-        return fields, found and found._replace(rarities=masses.min(initial=np.inf) / masses)
+            source = self._catch_up()
+            slots = self._draw_slots(rng, count)
+            # An item is lost when the steps or frames before it are overwritten.
+            while np.count_nonzero(fit := source.are_items(slots)) < count:
+                self._tree.set(slots[~fit], 0.0)
+                slots[~fit] = self._draw_slots(rng, count - int(fit.sum()))
+            fields, self._unknown = self._sampler._fields_in(slots, rng), self._sampler._unknown
+            if not places:
+                return fields, None
+            masses = self._tree.leaves.take(slots)
+            return fields, Places(*source.places(slots)[:3], masses.min(initial=np.inf) / masses)
 
-    def _leaves(self, rng: np.random.Generator, count: int) -> Rows:
-        leaves = self._tree.draw(rng, count) if count else np.arange(0)
-        if leaves is not None:
-            return leaves
-        if self._index and not len(self):
-            raise live.nothing_to_draw(self._index)
+    def _draw_slots(self, rng: np.random.Generator, count: int) -> Rows:
+        slots = self._tree.draw(rng, count) if count else np.arange(0)
+        if slots is not None:
+            return slots
+        if not len(self):
+            self._sampler._items.draw(rng, count)  # which says why there is no item
         raise ValueError("All priorities are 0, so nothing can be drawn. Add a little to each.")
 
     def state_dict(self) -> dict[str, Any]:
         """The random stream and the priorities, but no steps. JSON and `torch.save` take it."""
         with self._lock:
-            self._catch_up()
+            is_live = self._catch_up().is_live
             masses = self._tree.leaves[: self._seen].astype("<f8")
             return super().state_dict() | {
                 "alpha": self._alpha,
@@ -168,18 +157,13 @@ class Prioritized(Sampler[B]):
                 "seen": self._seen,
                 "waiting": self._waiting.tolist(),
                 "masses": base64.b64encode(masses.data).decode(),
-                **({"probes": self._probes()} if self._index else {"checksum": self._checksum}),
+                **({"probes": self._probes()} if is_live else {"checksum": self._checksum}),
             }
 
     @functools.cached_property
     def _checksum(self) -> int:
         """That of a fixed source's items, in order."""
-        source = self._sampler._source
-        if isinstance(source, RunSource):
-            anchors = self._sampler._anchors
-            hashes = _hash_steps(source._table.steps, ranges(anchors.firsts, anchors.lasts + 1))
-        else:
-            hashes = _hash_steps(contents(source), np.arange(len(source)))
+        hashes = self._sampler._items.hashes(np.arange(len(self)))
         return zlib.crc32(hashes.astype("<u8").data)
 
     def _probes(self, ids: Rows | None = None) -> list[list[int]]:
@@ -187,21 +171,18 @@ class Prioritized(Sampler[B]):
 
         A checksum of them all would not do, since a buffer that was saved later has lost some.
         """
-        index = self._index
-        assert index is not None
+        source = self._sampler._items
         if ids is None:
-            count = min(index.filled, _PROBES)
-            ids = np.linspace(index.total - index.filled, index.total - 1, count).astype(np.int64)
-        ids = ids[index.holds(ids)]
-        runs, rows = index.runs_at(ids % index.capacity)
-        hashes = _hash_steps(self._sampler._ring.table.steps, np.maximum(rows, runs.firsts))
-        hashes[rows < runs.firsts] = 0  # a run's first observation, to which no step led
+            total, filled = source.total, min(source.total, source.capacity)
+            ids = np.linspace(total - filled, total - 1, min(filled, _PROBES)).astype(np.int64)
+        ids = ids[source.holds(ids)]
+        hashes = source.hashes(ids % source.capacity)
         probes: list[list[int]] = np.c_[ids, (hashes >> np.uint64(32)).astype(np.int64)].tolist()
         return probes
 
     def _has_steps_of(self, state: Mapping[str, Any]) -> bool:
         """Whether the state's priorities are of these steps. One from 0.2.0 does not say."""
-        if not self._index:
+        if not self._sampler._items.is_live:
             return "probes" not in state and state.get("checksum") in (None, self._checksum)
         saved = dict(state.get("probes", ()))
         held = self._probes(np.array(list(saved), np.int64))
@@ -241,17 +222,14 @@ class Prioritized(Sampler[B]):
             super().load_state_dict(state)
             self._tree, self._greatest, self._seen, self._waiting = tree, greatest, seen, waiting
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "A Prioritized cannot be pickled or copied: a copy, as in a loader's worker, would "
-            "miss every update. Use num_workers=0, and state_dict() for a checkpoint."
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:  # so that the priorities are of one moment, no later than the buffer's
+            return vars(self) | {"_own_lock": None, "_tree": self._tree.leaves.copy()}
 
-
-def _hash_steps(fields: Mapping[str, Nest], rows: Rows) -> Hashes:
-    """Without images, which are slow to decode, and may decode otherwise on another machine."""
-    nests = tuple(fields[name] for name in ("observations", "actions", "rewards"))
-    return hash_rows(columns_of(nests, images=False), rows)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        masses = state["_tree"]
+        vars(self).update(state, _own_lock=threading.RLock(), _tree=SumTree(len(masses)))
+        self._tree.set(np.arange(len(masses)), masses)
 
 
 def _checked(ids: ArrayLike, priorities: ArrayLike) -> tuple[Rows, Floats]:

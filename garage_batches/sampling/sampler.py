@@ -1,8 +1,8 @@
 """What everything that draws at random shares."""
 
-import contextlib
+import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import attrs
 import numpy as np
@@ -10,30 +10,28 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.indexing import resolve
 from garage_batches.batches.segments import SegmentBatch
+from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import positive
-from garage_batches.core.arrays import Rows, device_of, ranges, to_device, to_host, uniform
+from garage_batches.core.arrays import Rows, device_of, ranges, to_device, to_host
 from garage_batches.core.casts import real_array
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import place
 from garage_batches.core.nest import Nest, leaves
-from garage_batches.core.run_index import RunIndex
-from garage_batches.core.schema import trusted
+from garage_batches.core.schema import contents, trusted
 from garage_batches.core.sealed import Sealed
 from garage_batches.core.table import Table, runs_of
 from garage_batches.core.transfer import hand_over, resolve_device
 from garage_batches.core.types import ArrayLike, Device, Index, Parametrized, Seed
 from garage_batches.core.unknown import KNOWN, Unknown
-from garage_batches.sampling import live
-
-if TYPE_CHECKING:
-    from garage_batches.replay.ring import Ring
-    from garage_batches.replay.ring_index import RingIndex
+from garage_batches.sampling.live import Buffer, LiveSource
+from garage_batches.sampling.sources import Fields as Fields
+from garage_batches.sampling.sources import FixedRuns, FixedTransitions, Margins, Source
+from garage_batches.sampling.sources import Places as Places
 
 BETA = 0.4
 """How far importance weights undo priorities, by default."""
 
 B = TypeVar("B", covariant=True)
-Fields = dict[str, Nest]
 
 
 class Seeded(Sealed, Parametrized):
@@ -48,18 +46,6 @@ class Seeded(Sealed, Parametrized):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where the stream stood at `state_dict()`."""
         self._rng.bit_generator.state = state["rng"]
-
-
-class Places(NamedTuple):
-    """Where drawn items are in their source, as `Draw` has them.
-
-    If they were drawn by priority, `rarities` has the least of their chances over each one's.
-    """
-
-    runs: Rows
-    steps: Rows
-    ids: Rows
-    rarities: NDArray[np.float64] | None = None
 
 
 @attrs.frozen(eq=False)
@@ -165,20 +151,21 @@ def device_of_fields(fields: Fields) -> Any:
 
 
 class StepSampler(Sampler[B]):
-    """A sampler with an item anchored at each step of its source, but for margins in each run."""
+    """A sampler with an item anchored at each step of its source, but for margins in each run.
+
+    A subclass calls `_open`, and gives `_margins`, `_admit`, `_at` and `_shapes`.
+    """
 
     _source: Any
-    _anchors: RunIndex
-    """The steps that anchor an item, as runs inside the source's."""
+    """What it was given, or a segment's runs."""
     _cumulative: NDArray[np.float64] | None = None
-    """The running sum of the items' chances, which ends at exactly 1, or None if all are equal."""
-    _ring: "Ring"
-    """That of a live source, in place of `_anchors`."""
+    """The running sum of the items' probabilities, which ends at 1, or None if all are equal."""
     _followed: Table | None = None
 
-    def _margins(self, index: RunIndex) -> tuple[Any, Any]:
-        """How many of each run's first steps anchor no item, and how many of its last."""
-        raise NotImplementedError
+    @property
+    def _margins(self) -> Margins:
+        """The steps of each run that anchor no item."""
+        return Margins()
 
     def _at(self, table: Table, runs: NDArray[Any], rows: Rows) -> Fields:
         """The fields of the items that are anchored at these rows of these runs."""
@@ -189,85 +176,73 @@ class StepSampler(Sampler[B]):
         raise NotImplementedError
 
     def _follow(self, table: Table) -> None:
-        """Suit the layout of a live source's columns, which is new."""
-        raise NotImplementedError
+        """Refresh what depends on the columns, after a buffer's layout changes."""
 
     def _open(self, source: Any, purpose: str) -> Table:
-        """Take a source, and give its table. That of a live one has no runs."""
-        if not isinstance(source, live.LiveSource):
-            self._source = runs_of(source, purpose)
-            table: Table = self._source._table
-            self._unknown = self._admit(self._source.unknown)
-            return table
-        self._source, self._is_live = source, True
-        with source._lock:
-            self._ring = source._settled()
-            self._unknown = self._admit(source.unknown)
-            return self._ring.table
+        """Take a source of runs, and give its table. That of a buffer has no runs."""
+        return self._adopt(source if isinstance(source, LiveSource) else runs_of(source, purpose))
 
-    def _find_anchors(self) -> None:
-        index = self._source._table.index
-        self._anchors = index.trimmed(*self._margins(index))
-        self._anchors.locate(np.zeros(0, np.int64))  # builds its tables once, before any fork
+    def _adopt(self, source: Any) -> Table:
+        self._source, self._is_live = source, isinstance(source, Buffer)
+        with (items := self._items_with(Margins())).lock:
+            items.refresh()
+            self._unknown = self._admit(items.unknown)
+            return items.table
+
+    def _items_with(self, margins: Margins) -> Source:
+        source = self._source
+        if isinstance(source, Buffer):
+            return source._as_source(margins)
+        if isinstance(source, TimeStepBatch):
+            return FixedTransitions(source.env_spec, contents(source), source.unknown)
+        return FixedRuns(source._table, source.unknown, margins)
+
+    @functools.cached_property
+    def _items(self) -> Source:
+        """The seam to its source. It is not pickled, and is made again when first used."""
+        return self._items_with(self._margins)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: x for key, x in vars(self).items() if key not in ("_items", "_followed")}
 
     def __len__(self) -> int:
-        if not self._is_live:
-            return self._anchors.num_steps
-        with self._source._lock:
-            runs = self._settle().all_runs()
-        return runs.trimmed(*self._margins(runs)).num_steps
+        with (items := self._items).lock:
+            items.refresh()
+            return items.count()
 
     def __getitem__(self, key: Index) -> B:
         """Select by integer, slice, indices or mask, in the source's order. Nothing is drawn."""
-        with self._source._lock if self._is_live else contextlib.nullcontext():
+        with self._items.lock:
             return super().__getitem__(key)
 
     def _fields(self, items: Rows) -> Fields:
-        if not self._is_live:
-            return self._at(self._source._table, *self._anchors.locate(items))
-        with self._source._lock:
-            return self._live_fields(live.numbered(self._settle(), self._margins, lambda _: items))
+        with (source := self._items).lock:
+            source.refresh()
+            return self._fields_in(source.locate(items), None)
 
     def _drawn_fields(
         self, rng: np.random.Generator, count: int, *, places: bool
     ) -> tuple[Fields, Places | None]:
-        if self._is_live:
-            with self._source._lock:
-                anchors = live.drawn(self._settle(), self._margins, rng, count)
-                return self._live_fields(anchors), self._live_places(anchors) if places else None
-        items = self._draw(rng, count)
-        return self._placed_fields(items) if places else (self._fields(items), None)
+        with (source := self._items).lock:
+            source.refresh()
+            if self._cumulative is None:
+                slots = source.draw(rng, count)
+            else:
+                slots = self._cumulative.searchsorted(rng.random(count), side="right")
+            return self._fields_in(slots, rng), source.places(slots) if places else None
 
-    def _settle(self) -> "RingIndex":
-        """A live source's index as it stands. The caller holds its lock."""
-        index: RingIndex = self._source._settled().index
-        return index
+    def _fields_in(self, slots: Rows, rng: np.random.Generator | None) -> Fields:
+        """The fields of the items in these slots. `rng` drew them, and is None for indexing."""
+        if (source := self._items).is_live:
+            self._unknown = source.unknown and self._admit(source.unknown)
+            if source.table is not self._followed:
+                self._follow(source.table)
+                self._followed = source.table
+        return self._read(source, slots, rng)
 
-    def _live_fields(self, anchors: live.Anchors) -> Fields:
-        if (unknown := self._source.unknown) or self._unknown:
-            self._unknown = unknown and self._admit(unknown)
-        if (table := self._ring.table) is not self._followed:
-            self._follow(table)
-            self._followed = table
-        return self._at(table.over(anchors.runs), anchors.owners, anchors.rows)
-
-    def _live_places(self, anchors: live.Anchors, slots: Rows | None = None) -> Places:
-        index, (runs, owners, rows) = self._ring.index, anchors
-        ids = index.ids_of(index.slots_of(rows, 1) if slots is None else slots)
-        return Places(
-            index.positions(runs.run_rows.take(owners)), rows - runs.firsts.take(owners), ids
-        )
-
-    def _draw(self, rng: np.random.Generator, count: int) -> Rows:
-        if self._cumulative is None:
-            return uniform(rng, len(self), count)
-        items: Rows = self._cumulative.searchsorted(rng.random(count), side="right")
-        return items
-
-    def _placed_fields(self, items: Rows) -> tuple[Fields, Places]:
-        table, (runs, rows) = self._source._table, self._anchors.locate(items)
-        steps = rows - table.index.firsts.take(runs)
-        return self._at(table, runs, rows), Places(runs.astype(np.int64), steps, items)
+    def _read(self, source: Source, slots: Rows, rng: np.random.Generator | None) -> Fields:
+        """`_at`, for a sampler that needs no more than the table."""
+        return self._at(*source.anchors(slots))
 
     def _weigh(self, weights: ArrayLike | None, source: Any) -> None:
         """Draw each item in proportion to its anchor's weight. `source` is as it was given."""
@@ -275,8 +250,8 @@ class StepSampler(Sampler[B]):
             return
         if self._is_live:
             raise ValueError(
-                "weights has a number for each step, but a TrajectoryBuffer's steps keep changing. "
-                "Use Prioritized, or sample from buffer.to_trajectories()."
+                "weights has a number for each step, but a buffer's steps keep changing. "
+                "Use Prioritized, or sample from a copy such as buffer.to_trajectories()."
             )
         per_step = to_host(real_array("weights", weights))
         if isinstance(source, SegmentBatch) and per_step.shape == source.shape:
@@ -286,8 +261,8 @@ class StepSampler(Sampler[B]):
                 f"weights has shape {per_step.shape}, but the source has {count} steps."
             )
         check_weights(per_step)
-        if len(self) < count:
-            index, anchors = self._source._table.index, self._anchors
+        if isinstance(self._items, FixedRuns) and len(self) < count:
+            index, anchors = self._items.table.index, self._items.inner
             starts = index.offsets[:-1] + anchors.firsts - index.firsts
             per_step = per_step[ranges(starts, starts + anchors.lengths)]
         if not per_step.any():

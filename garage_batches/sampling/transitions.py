@@ -1,6 +1,6 @@
 """Transitions of one or several steps, for a whole batch or drawn at random."""
 
-from typing import Any, overload
+from typing import Any, Protocol, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +16,13 @@ from garage_batches.core.arrays import (
     library,
     numpy_dtype,
     take,
-    take_fields,
     to_device,
     to_host,
 )
 from garage_batches.core.errors import DataWarning, warn
 from garage_batches.core.nest import map_leaves
 from garage_batches.core.run_index import Ending, RunIndex
-from garage_batches.core.schema import contents, trusted
+from garage_batches.core.schema import trusted
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import RunSource, Table, runs_of
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
@@ -36,8 +35,9 @@ from garage_batches.core.unknown import (
     of_transitions,
     require_known,
 )
-from garage_batches.sampling.live import LiveSource
-from garage_batches.sampling.sampler import Fields, Places, StepSampler, shapes_of
+from garage_batches.sampling.live import Buffer, LiveSource
+from garage_batches.sampling.sampler import Fields, StepSampler, shapes_of
+from garage_batches.sampling.sources import Anchors, FixedRuns, Margins, Source
 from garage_batches.transforms.frame_stack import FrameStack, Stacks
 
 # Rewards are summed in blocks of this many, so that memory does not grow with n_steps.
@@ -47,6 +47,16 @@ _LONG_SUM = 32
 # numpy adds fewer than this many in order, along either axis, and a short inner axis is slow.
 _SHORT_SUM = 8
 _ONE_STEP: Any = slice(1, 2)
+
+
+class Goals(Protocol):
+    """What gives drawn transitions other goals, such as `Hindsight`."""
+
+    def _prepare(self, table: Table) -> dict[str, list[str]]:
+        """Refuse a source that does not suit it. Returns what must be known, by purpose."""
+
+    def _relabel(self, fields: Fields, anchors: Anchors, rng: np.random.Generator) -> Fields:
+        """The new arrays of one-step transitions from these anchors, with other goals."""
 
 
 def n_step(
@@ -67,7 +77,7 @@ def n_step(
     next observation. Sutton and Barto (2018), "Reinforcement Learning: An Introduction", chapter 7.
     """
     sampler: TransitionSampler[ObsT, ActT, ArrayT] = object.__new__(TransitionSampler)
-    source = runs_of(batch, "n_step()") if isinstance(batch, LiveSource) else batch
+    source = runs_of(batch, "n_step()") if isinstance(batch, Buffer) else batch
     sampler._prepare(source, n_steps, fraction("gamma", gamma), None)  # which allows an empty batch
     return trusted(TimeStepBatch, sampler._env_spec, sampler._every_item(), sampler._unknown)
 
@@ -81,57 +91,65 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
 
     Args:
         source: A run batch, a `Dataset`, a `TrajectoryBuffer` (as it is at each draw), or a segment
-            (its valid steps, which are copied once). Without `n_steps` and `frames`, also a
-            `TimeStepBatch`.
+            (its valid steps, which are copied once). Without `n_steps`, `frames` and `goals`, also
+            a `TimeStepBatch` or a `ReplayBuffer`.
         seed: An integer, or a `np.random.Generator` to draw from.
         n_steps: The most steps that a transition spans, as in `n_step`.
         gamma: The discount, which `n_steps` above 1 needs. If it is given, so are `discounts`.
         frames: A `FrameStack` for the observations and next observations.
+        goals: What gives drawn transitions other goals. Indexing gives them as they were stored.
         weights: A finite, non-negative number for each step, in proportion to which it is drawn.
             A segment also takes them as [N, T].
         device: Where samples arrive, as tensors. By default they are on the source's device.
     """
 
     _batch_type = TimeStepBatch
+    _goals: Goals | None = None
 
     @overload
     def __init__(
         self,
         source: BatchBase[ObsT, ActT, ArrayT]
         | RunSource[ObsT, ActT, ArrayT]
-        | LiveSource[ObsT, ActT, ArrayT],
+        | Buffer[ObsT, ActT, ArrayT],
         *,
         seed: Seed = None,
         n_steps: int = 1,
         gamma: float | None = None,
         frames: FrameStack | None = None,
+        goals: Goals | None = None,
         weights: ArrayLike | None = None,
         device: None = None,
     ) -> None: ...
     @overload
     def __init__(
         self: "TransitionSampler[Any, Any, Tensor]",
-        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any] | LiveSource[Any, Any, Any],
+        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any] | Buffer[Any, Any, Any],
         *,
         seed: Seed = None,
         n_steps: int = 1,
         gamma: float | None = None,
         frames: FrameStack | None = None,
+        goals: Goals | None = None,
         weights: ArrayLike | None = None,
         device: Device,
     ) -> None: ...
     def __init__(
         self,
-        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any] | LiveSource[Any, Any, Any],
+        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any] | Buffer[Any, Any, Any],
         *,
         seed: Seed = None,
         n_steps: int = 1,
         gamma: float | None = None,
         frames: FrameStack | None = None,
+        goals: Goals | None = None,
         weights: ArrayLike | None = None,
         device: Device | None = None,
     ) -> None:
         super().__init__(seed, device)
+        if goals is not None and (n_steps != 1 or frames is not None):
+            raise ValueError("goals relabels single steps, so it takes no n_steps and no frames.")
+        self._goals = goals
         self._prepare(source, n_steps, gamma, frames)
         if not self._is_live and not len(self):
             raise ValueError("The source is empty, so there are no transitions to sample.")
@@ -143,46 +161,44 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         n_steps = positive("n_steps", n_steps)
         if gamma is None and n_steps > 1:
             raise ValueError(f"n_steps={n_steps} needs gamma, to discount the rewards it sums.")
-        self._stacks = None
         self._gamma = None if gamma is None else fraction("gamma", gamma)
         self._needs = _needs(n_steps, gamma, frames)
-        self._unordered = isinstance(source, TimeStepBatch) and n_steps == 1 and frames is None
-        if self._unordered:
-            if gamma is not None and source.discounts is not None:
-                raise ValueError(
-                    "The batch has discounts already, and its transitions may span several steps, "
-                    "so gamma cannot be applied to it."
-                )
-            self._source, rewards, device = source, contents(source)["rewards"], source._device
-            self._admit(source.unknown)
-            self._unknown = source.unknown
+        unordered = isinstance(source, (TimeStepBatch, Buffer)) and not isinstance(
+            source, LiveSource
+        )
+        if unordered and n_steps == 1 and frames is None and self._goals is None:
+            table = self._adopt(source)
         else:
             purpose = (
                 "Stacking frames" if frames else "An n-step sum" if n_steps > 1 else "Sampling"
             )
-            table = self._open(source, purpose)
-            self._stacks = None if frames is None else Stacks(table, frames)
-            rewards, device = table.steps["rewards"], table.device
-            self._copied = [name for name in table.steps if name not in _computed(n_steps, frames)]
-            if self._is_live:
-                n_steps = min(n_steps, source.capacity)
-            else:
-                self._find_anchors()
-                _report_fragments(table.index, n_steps)
-                n_steps = min(n_steps, int(table.index.lengths.max(initial=2)))
-        self._env_spec, self._n_steps = (self._stacks or source).env_spec, n_steps
-        self._prepare_sums(rewards, device)
+            table = self._open(source, "Relabelling goals" if self._goals else purpose)
+        if self._goals is not None:
+            self._needs |= self._goals._prepare(table)
+            self._admit(self._source.unknown)
+        self._stacks = None if frames is None else Stacks(table, frames)
+        self._copied = [name for name in table.steps if name not in _computed(n_steps, frames)]
+        _report_fragments(table.index, n_steps)
+        longest = source.capacity if self._is_live else int(table.index.lengths.max(initial=2))
+        self._env_spec, self._n_steps = (self._stacks or source).env_spec, min(n_steps, longest)
+        self._follow(table)
 
     def _admit(self, unknown: Unknown) -> Unknown:
         for purpose, names in self._needs.items():
             require_known(unknown, purpose, *names)
-        return of_transitions(unknown)
+        return (
+            of_transitions(unknown)
+            if isinstance(self._source, (RunSource, LiveSource))
+            else unknown
+        )
 
     def _follow(self, table: Table) -> None:
-        self._prepare_sums(table.steps["rewards"], table.device)
-
-    def _prepare_sums(self, rewards: Array, device: Any) -> None:
-        dtype = numpy_dtype(rewards.dtype)
+        if self._gamma is not None and table.steps.get("discounts") is not None:
+            raise ValueError(
+                "The batch has discounts already, and its transitions may span several steps, "
+                "so gamma cannot be applied to it."
+            )
+        dtype, device = numpy_dtype(table.steps["rewards"].dtype), table.device
         self._dtype = np.dtype("f8" if dtype.kind == "f" and dtype.itemsize > 4 else "f4")
         if self._gamma is not None:
             powers = (self._gamma ** np.arange(self._n_steps + 1)).astype(self._dtype)
@@ -190,27 +206,30 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
             # Rewards that count for nothing are left out, because 0 * inf is NaN.
             self._offsets = np.flatnonzero(powers[:-1])
 
-    def _margins(self, index: RunIndex) -> tuple[Any, Any]:
-        # Only a live source has runs that begin in mid-episode, with no frames before them.
-        heads = self._stacks.lookback_steps(index) if self._stacks and self._is_live else 0
-        return heads, index.cannot_bootstrap
+    @property
+    def _margins(self) -> Margins:
+        return Margins(lookback=self._stacks.lookback if self._stacks else 0, needs_next=True)
 
-    def __len__(self) -> int:
-        return len(self._source) if self._unordered else super().__len__()
-
-    def _fields(self, items: Rows) -> Fields:
-        if not self._unordered:
-            return super()._fields(items)
-        fields = take_fields(contents(self._source), items, self._source._device)
-        return self._discounted(fields, _ONE_STEP)
-
-    def _placed_fields(self, items: Rows) -> tuple[Fields, Places]:
-        if not self._unordered:
-            return super()._placed_fields(items)
-        return self._fields(items), Places(items, np.zeros_like(items), items.copy())
+    def _read(self, source: Source, slots: Rows, rng: np.random.Generator | None) -> Fields:
+        if self._goals is not None and rng is not None:
+            anchors = source.anchors(slots)
+            return self._discounted(
+                self._goals._relabel(self._at(*anchors), anchors, rng), _ONE_STEP
+            )
+        is_short = self._stacks is None and self._n_steps < _SHORT_SUM
+        if not (is_short and (found := source.transitions(slots, self._n_steps))):
+            return self._at(*source.anchors(slots))
+        fields, spans = found
+        if self._n_steps == 1:
+            return self._discounted(fields, _ONE_STEP)
+        counted = len(self._offsets)
+        fields["rewards"] = (fields["rewards"][:counted] * self._powers[:counted, None]).sum(0)
+        return self._discounted(fields, spans)
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        given = self._unordered and self._source.discounts is not None
+        with (source := self._items).lock:
+            source.refresh()
+            given = source.table.steps.get("discounts") is not None
         return {
             **shapes_of("observations", self._env_spec._observation_leaves),
             **shapes_of("actions", self._env_spec._action_leaves),
@@ -275,16 +294,17 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         items = np.arange(len(self))
         if len(self._offsets) <= _LONG_SUM:
             return self._fields(items)
-        table = self._source._table
-        return self._at(table, *self._anchors.locate(items), self._all_sums(table))
+        source = self._items
+        assert isinstance(source, FixedRuns)
+        return self._at(*source.anchors(items), self._all_sums(source.table, source.inner))
 
-    def _all_sums(self, table: Table) -> Array:
+    def _all_sums(self, table: Table, index: RunIndex) -> Array:
         """Every step's sum, in a time that does not depend on n.
 
         Runs are cut into blocks of n steps. A sum is then the rest of its own block, plus the start
         of the next. Nothing is subtracted, so no precision is lost.
         """
-        index, n = self._anchors, len(self._offsets)
+        n = len(self._offsets)
         assert self._gamma is not None
         rewards = to_host(take(table.steps["rewards"], index.rows())).astype(np.float64)
         steps, runs = np.arange(len(rewards)), index.run_of_step

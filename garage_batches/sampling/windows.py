@@ -13,13 +13,14 @@ from garage_batches.core.arguments import choose, is_integer, positive
 from garage_batches.core.arrays import Array, Rows, is_tensor, take_fields, to_device, to_host
 from garage_batches.core.errors import DataWarning, KeyPath, place, warn
 from garage_batches.core.nest import MAX_DEPTH, Nest, leaves, map_with_paths, member
-from garage_batches.core.run_index import RunIndex, Window
+from garage_batches.core.run_index import Window
 from garage_batches.core.schema import schema
 from garage_batches.core.table import RunSource, Table, overwrite
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
 from garage_batches.core.unknown import BOUNDARIES, FINALS, Flag, Unknown, require_known
 from garage_batches.sampling.live import LiveSource
 from garage_batches.sampling.sampler import Fields, StepSampler, shapes_of
+from garage_batches.sampling.sources import Margins
 
 MAX_OFFSET = 1_000_000
 """The most steps in a window, and the furthest that one may lie from the anchor."""
@@ -116,7 +117,7 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
         )
         if not self._is_live:
             _report_short_runs(table.index.lengths, self._back + self._ahead + 1, padding)
-            self._find_anchors()
+            self._items.count()  # which indexes the windows once, before any fork
         self._weigh(weights, source)
 
     def _admit(self, unknown: Unknown) -> Unknown:
@@ -126,8 +127,9 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     def _follow(self, table: Table) -> None:
         _offsets(None, self._offsets, table)  # refuses the keys of infos that have not come
 
-    def _margins(self, index: RunIndex) -> tuple[Any, Any]:
-        return self._back, self._ahead
+    @property
+    def _margins(self) -> Margins:
+        return Margins(self._back, self._ahead)
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {}

@@ -26,7 +26,6 @@ from garage_batches.core.errors import BatchError, place
 from garage_batches.core.frames import join_frames, stacked_space
 from garage_batches.core.layout import RowType, union
 from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.core.run_index import RunIndex
 from garage_batches.core.schema import Field, contents, trusted
 from garage_batches.core.spaces import leaf_specs
 from garage_batches.core.table import Table, overwrite
@@ -201,10 +200,10 @@ class Stacks:
                 row=run,
             )
 
-    def lookback_steps(self, index: RunIndex) -> Rows:
-        """How many of each run's first steps have stacks that need frames from before it."""
-        steps: Rows = ~index.from_reset * (self._frames.size - 1)
-        return steps
+    @property
+    def lookback(self) -> int:
+        """How many of a run's first steps have stacks that need frames from before it."""
+        return self._frames.size - 1
 
     def at(self, table: Table, runs: NDArray[Any], rows: Rows) -> Nest:
         """The stacks that end at these rows. One past a run's last is its final observation."""

@@ -1,6 +1,4 @@
-import copy
 import functools
-import pickle
 import sys
 import threading
 
@@ -248,8 +246,6 @@ def test_compressed_frames_are_those_that_the_store_would_give(compression, tmp_
             "too large for float32",
         ),
         (lambda x: gb.TransitionSampler(x, weights=[1, 1]), ValueError, "Use Prioritized"),
-        (lambda x: pickle.dumps(gb.TransitionSampler(x)), TypeError, "would go stale"),
-        (copy.deepcopy, TypeError, r"save\(\)"),
     ],
 )
 def test_what_is_refused_changes_nothing(call, error, message):

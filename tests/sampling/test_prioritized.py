@@ -1,6 +1,5 @@
 import io
 import json
-import pickle
 from unittest import mock
 
 import numpy as np
@@ -109,8 +108,6 @@ def test_what_cannot_be_prioritized():
         prioritized.draw(1, beta=2)
     with pytest.raises(ValueError, match="at most one Prioritized"):
         gb.Mixture([prioritized, gb.Mixture([gb.Prioritized(plain)], [1])], [1, 1])
-    with pytest.raises(TypeError, match="would miss every update"):
-        pickle.dumps(prioritized)
     prioritized.update(range(7), [0] * 7)
     with pytest.raises(ValueError, match="All priorities are 0"):
         prioritized.sample(1)
