@@ -286,7 +286,7 @@ def _corner(larger: Array, x: Array) -> Array:
 
 def _is_bool(x: Any) -> bool:
     if type(x) is np.ndarray:
-        return x.dtype.kind == "b"
+        return bool(x.dtype.kind == "b")
     dtype = getattr(x, "dtype", type(x))
     return bool(dtype == library(x).bool if is_tensor(x) else dtype == np.bool_ or dtype is bool)
 
