@@ -44,23 +44,23 @@ from garage_batches.transforms.normalizer import Normalizer
 from garage_batches.transforms.relabel import relabel_goals
 
 if TYPE_CHECKING:
-    from garage_batches.formats.reader import read
-    from garage_batches.formats.writer import write
+    from garage_batches.datasets.dataset import Dataset, load
+    from garage_batches.datasets.reading import read
+    from garage_batches.datasets.saving import DatasetWriter, save
+    from garage_batches.datasets.writing import write
     from garage_batches.replay.trajectory_buffer import TrajectoryBuffer
     from garage_batches.sampling.prioritized import Prioritized
-    from garage_batches.store.dataset import Dataset, load
-    from garage_batches.store.writer import DatasetWriter, save
 else:
     # Importing these with the rest would double the time that the package's own modules take.
     _ON_FIRST_USE = {
-        "Dataset": "store.dataset",
-        "DatasetWriter": "store.writer",
+        "Dataset": "datasets.dataset",
+        "DatasetWriter": "datasets.saving",
         "Prioritized": "sampling.prioritized",
         "TrajectoryBuffer": "replay.trajectory_buffer",
-        "load": "store.dataset",
-        "read": "formats.reader",
-        "save": "store.writer",
-        "write": "formats.writer",
+        "load": "datasets.dataset",
+        "read": "datasets.reading",
+        "save": "datasets.saving",
+        "write": "datasets.writing",
     }
 
     def __getattr__(name: str) -> object:

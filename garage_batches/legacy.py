@@ -8,11 +8,14 @@ _MOVED = {
     "batches.episodes": "batches.runs",
     "batches.trajectories": "batches.runs",
     "collect.replay": "replay.replay_buffer",
+    "formats.in_place": "datasets.in_place",
     "frames.stack": "transforms.frame_stack",
-    "io.store.dataset": "store.dataset",
+    "io.store.dataset": "datasets.dataset",
     "sampling.normalizer": "transforms.normalizer",
     "sampling.replay": "replay.replay_buffer",
     "sampling.window_batch": "batches.windows",
+    "store.dataset": "datasets.dataset",
+    "store.views": "datasets.views",
 }
 _REMOVED_PACKAGES = ("frames", "io", "io.store")
 

@@ -18,14 +18,14 @@ from garage_batches.core.types import (
     Seed,
     Tensor,
 )
-from garage_batches.formats.mapping import Columns
-from garage_batches.formats.memory import DataFrame
+from garage_batches.files.containers.memory import DataFrame
+from garage_batches.files.system import PathLike
 from garage_batches.sampling.live import LiveSource
 from garage_batches.sampling.sampler import Draw, Sampler
 from garage_batches.sampling.windows import Offsets
 from garage_batches.store.codecs import Compression
 from garage_batches.store.metadata import Metadata
-from garage_batches.store.system import PathLike
+from garage_batches.tables.mapping import Columns
 from garage_batches.targets.backends import Backend
 from garage_batches.targets.batch_forms import Ordered
 from garage_batches.targets.estimators import VTrace

@@ -29,7 +29,10 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGE = ROOT / "garage_batches"
-CHECK_TESTS = "tests/core tests/batches tests/laws tests/torch/test_convert.py tests/replay/test_replay_buffer.py"
+CHECK_TESTS = (
+    "tests/core tests/batches tests/laws tests/torch/test_convert.py "
+    "tests/replay/test_replay_buffer.py"
+)
 SOURCES = [  # files, the functions in them to mutate, and the tests to run
     ("core/values.py core/validate.py core/casts.py core/layout.py", ".*", CHECK_TESTS),
     ("core/run_index.py core/table.py", ".*", f"{CHECK_TESTS} tests/sampling"),

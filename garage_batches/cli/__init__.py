@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from garage_batches.cli.arguments import parser
 from garage_batches.cli.terminal import WrongCall, complain, with_flags
 from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError
-from garage_batches.formats.errors import interruptible
+from garage_batches.tables.errors import interruptible
 
 __all__ = ["main"]
 

@@ -13,9 +13,9 @@ import gymnasium
 
 from garage_batches.cli.terminal import WrongCall, as_wrong_call, describe, progress
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.formats.errors import InvalidData
-from garage_batches.formats.reader import Reader
-from garage_batches.store.system import files_in
+from garage_batches.datasets.reading import Reader
+from garage_batches.files.system import files_in
+from garage_batches.tables.errors import InvalidData
 
 # The arguments of `read` that are options of the same name.
 _OPTIONS = (

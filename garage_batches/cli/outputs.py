@@ -23,16 +23,16 @@ from garage_batches.collect.collector import Collector
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, DataWarning, StorageError
 from garage_batches.core.nest import leaves, member
+from garage_batches.datasets.reading import OnInvalid, Reader
+from garage_batches.datasets.saving import DatasetWriter
+from garage_batches.datasets.writing import check_compression, write_stream
+from garage_batches.files import system
 from garage_batches.formats import dataset
 from garage_batches.formats.copying import copy_as_stored, keeps_frames
-from garage_batches.formats.errors import check_interrupt, interruptible
-from garage_batches.formats.reader import OnInvalid, Reader
 from garage_batches.formats.registry import FORMATS, by_suffix
-from garage_batches.formats.writer import check_compression, write_stream
-from garage_batches.store import system
 from garage_batches.store.codecs import Compression, codecs_for, is_image_like
 from garage_batches.store.metadata import SEEDS, Metadata, check_metadata
-from garage_batches.store.writer import DatasetWriter
+from garage_batches.tables.errors import check_interrupt, interruptible
 
 # These name formats that are not written, so a folder is surely not what is meant.
 _OTHER_SUFFIXES = (".npz", ".npy", ".csv", ".json", ".pkl")

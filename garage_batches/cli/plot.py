@@ -9,7 +9,7 @@ from garage_batches.audit.statistics import ENDINGS, Statistics
 from garage_batches.cli.terminal import WrongCall
 from garage_batches.core.errors import require
 from garage_batches.core.run_index import Ending
-from garage_batches.store.system import resolve
+from garage_batches.files.system import resolve
 
 # One for each ending, told apart with any kind of colour vision.
 _COLOURS = ("#D55E00", "#0072B2", "#999999", "#CC79A7")

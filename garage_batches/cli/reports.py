@@ -25,8 +25,8 @@ from garage_batches.core.nest import leaves
 from garage_batches.core.schema import schema
 from garage_batches.core.unknown import ADVICE, FAULTS
 from garage_batches.formats import dataset
-from garage_batches.formats.errors import InvalidData
 from garage_batches.store.manifest import read_manifest
+from garage_batches.tables.errors import InvalidData
 
 _MOST_ENTRIES = 20
 

@@ -14,10 +14,10 @@ from garage_batches.cli.sheet import GAP, LEFT, LINE, RIGHT, Box, Sheet, paste
 from garage_batches.cli.terminal import WrongCall, complain, describe, one_line, shortened
 from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError, require
-from garage_batches.formats.errors import as_storage_error, check_interrupt
-from garage_batches.formats.reader import Reader
-from garage_batches.formats.video import Encoder
-from garage_batches.store.system import resolve, staging
+from garage_batches.datasets.reading import Reader
+from garage_batches.files.containers.video import Encoder
+from garage_batches.files.system import resolve, staging
+from garage_batches.tables.errors import as_storage_error, check_interrupt
 
 _MAX_CAMERAS, _MAX_PANELS = 12, 8
 _DEFAULT_FPS = 20

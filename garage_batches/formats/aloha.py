@@ -10,19 +10,19 @@ from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.nest import Nest, map_with_paths
 from garage_batches.core.run_index import Ending
 from garage_batches.core.table import Column
-from garage_batches.formats import hdf5
-from garage_batches.formats.episodes import (
+from garage_batches.files.containers import hdf5
+from garage_batches.files.containers.images import Images
+from garage_batches.tables.episodes import (
     HDF5_SUFFIXES,
     as_metadata,
     episode,
     files_in,
     usual_names,
 )
-from garage_batches.formats.errors import as_storage_error
-from garage_batches.formats.images import Images
-from garage_batches.formats.mapping import map_columns
-from garage_batches.formats.parts import Part
-from garage_batches.formats.source import Format, Location, Options, Source
+from garage_batches.tables.errors import as_storage_error
+from garage_batches.tables.mapping import map_columns
+from garage_batches.tables.parts import Part
+from garage_batches.tables.source import Format, Location, Options, Source
 
 
 def _is_episode(path: Path) -> bool:

@@ -4,16 +4,16 @@ from pathlib import Path
 
 from garage_batches.batches.runs import no_episodes
 from garage_batches.core.table import Table
+from garage_batches.datasets.backend import Backend
+from garage_batches.datasets.dataset import Dataset
+from garage_batches.datasets.reading import OnInvalid, Reader
+from garage_batches.datasets.saving import save
+from garage_batches.datasets.views import joined
+from garage_batches.files.system import resolve, staging
 from garage_batches.formats import dataset
-from garage_batches.formats.errors import as_storage_error, interruptible
-from garage_batches.formats.reader import OnInvalid, Reader
-from garage_batches.store.backend import Backend
 from garage_batches.store.codecs import Compression
-from garage_batches.store.dataset import Dataset
 from garage_batches.store.metadata import Metadata
-from garage_batches.store.system import resolve, staging
-from garage_batches.store.views import joined
-from garage_batches.store.writer import save
+from garage_batches.tables.errors import as_storage_error, interruptible
 
 
 def keeps_frames(reader: Reader, compression: Compression) -> bool:

@@ -9,13 +9,13 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
-from garage_batches.formats.columns import flagged, pick, scalar, size_of
-from garage_batches.formats.episodes import absent
-from garage_batches.formats.flat import Runs, find_runs
-from garage_batches.formats.mapping import replaced, required
-from garage_batches.formats.own_fields import member_name
-from garage_batches.formats.parts import Part, make_part, odd_flags, pop_flags, split, warning_at
-from garage_batches.formats.source import Format, Location, Options, Source
+from garage_batches.tables.columns import flagged, pick, scalar, size_of
+from garage_batches.tables.episodes import absent
+from garage_batches.tables.flat import Runs, find_runs
+from garage_batches.tables.mapping import replaced, required
+from garage_batches.tables.own_fields import member_name
+from garage_batches.tables.parts import Part, make_part, odd_flags, pop_flags, split, warning_at
+from garage_batches.tables.source import Format, Location, Options, Source
 
 
 def _detect(location: Location) -> bool:

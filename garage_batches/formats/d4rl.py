@@ -13,16 +13,16 @@ from garage_batches.core.run_index import Ending
 from garage_batches.core.spaces import space_kind
 from garage_batches.core.step_type import FIRST, MID
 from garage_batches.core.unknown import FINALS
-from garage_batches.formats import hdf5
-from garage_batches.formats.columns import NO_ROWS, flagged, is_numbers, pick, scalar
-from garage_batches.formats.flat import add_time_limits, count_rows, find_runs
-from garage_batches.formats.mapping import BOUNDARIES, names_in, replaced, required
-from garage_batches.formats.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
-from garage_batches.formats.parts import FLAGS, make_part
-from garage_batches.formats.source import Export, Format, Location, Options, Source
+from garage_batches.files.containers import hdf5
 from garage_batches.formats.table import spelled_like
 from garage_batches.store.metadata import NO_METADATA
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
+from garage_batches.tables.columns import NO_ROWS, flagged, is_numbers, pick, scalar
+from garage_batches.tables.flat import add_time_limits, count_rows, find_runs
+from garage_batches.tables.mapping import BOUNDARIES, names_in, replaced, required
+from garage_batches.tables.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
+from garage_batches.tables.parts import FLAGS, make_part
+from garage_batches.tables.source import Export, Format, Location, Options, Source
 
 _KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
 

@@ -15,13 +15,13 @@ from garage_batches.core.schema import contents, schema
 from garage_batches.core.step_type import FIRST
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import BOUNDARIES, NAMES
-from garage_batches.formats.boundaries import settle_boundaries
-from garage_batches.formats.columns import InMemory
-from garage_batches.formats.parts import Part
-from garage_batches.formats.source import Export, Format, Location, Options, Source
-from garage_batches.store.dataset import Dataset, load
+from garage_batches.datasets.dataset import Dataset, load
+from garage_batches.datasets.saving import DatasetWriter
 from garage_batches.store.manifest import is_stored, read_manifest
-from garage_batches.store.writer import DatasetWriter
+from garage_batches.tables.boundaries import settle_boundaries
+from garage_batches.tables.columns import InMemory
+from garage_batches.tables.parts import Part
+from garage_batches.tables.source import Export, Format, Location, Options, Source
 
 
 def _open(location: Location, options: Options) -> Source:

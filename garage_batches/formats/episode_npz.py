@@ -11,9 +11,9 @@ from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.run_index import Ending
-from garage_batches.formats import npz
-from garage_batches.formats.columns import Remainder, flagged
-from garage_batches.formats.episodes import (
+from garage_batches.files.containers import npz
+from garage_batches.tables.columns import Remainder, flagged
+from garage_batches.tables.episodes import (
     early_flags,
     ending_of,
     episode,
@@ -23,10 +23,10 @@ from garage_batches.formats.episodes import (
     unclaimed,
     usual_names,
 )
-from garage_batches.formats.errors import as_storage_error
-from garage_batches.formats.mapping import map_columns
-from garage_batches.formats.parts import Part
-from garage_batches.formats.source import Format, Location, Options, Source
+from garage_batches.tables.errors import as_storage_error
+from garage_batches.tables.mapping import map_columns
+from garage_batches.tables.parts import Part
+from garage_batches.tables.source import Format, Location, Options, Source
 
 # Time, id, the next chunk's id and length. DreamerV2's names have one id.
 _CHUNK_NAME = re.compile(r"\d{8}T\d{6}(F\d+)?-\w+-\w+-\d+\.npz")

@@ -9,7 +9,8 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
-from garage_batches.formats.episodes import (
+from garage_batches.store.metadata import SEEDS
+from garage_batches.tables.episodes import (
     absent,
     as_metadata,
     ending_of,
@@ -23,10 +24,9 @@ from garage_batches.formats.episodes import (
     stated,
     usual_names,
 )
-from garage_batches.formats.mapping import map_columns
-from garage_batches.formats.parts import Part
-from garage_batches.formats.source import Format, Location, Options, Source
-from garage_batches.store.metadata import SEEDS
+from garage_batches.tables.mapping import map_columns
+from garage_batches.tables.parts import Part
+from garage_batches.tables.source import Format, Location, Options, Source
 
 _NAME = re.compile("traj_[0-9]+")
 _FLAGS = ("terminated", "truncated")

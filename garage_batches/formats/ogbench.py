@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from garage_batches.core.run_index import Ending
-from garage_batches.formats.columns import NO_ROWS, flagged, pick, size_of
-from garage_batches.formats.episodes import usual_names
-from garage_batches.formats.mapping import map_columns
-from garage_batches.formats.parts import make_part, split
-from garage_batches.formats.source import Format, Location, Options, Source
+from garage_batches.tables.columns import NO_ROWS, flagged, pick, size_of
+from garage_batches.tables.episodes import usual_names
+from garage_batches.tables.mapping import map_columns
+from garage_batches.tables.parts import make_part, split
+from garage_batches.tables.source import Format, Location, Options, Source
 
 
 def _open(location: Location, options: Options) -> Source:

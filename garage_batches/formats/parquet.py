@@ -12,14 +12,15 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest
 from garage_batches.core.unknown import ENDINGS, FINALS, REWARDS
-from garage_batches.formats import arrow, nulls
-from garage_batches.formats.columns import is_numbers, nested, pick
-from garage_batches.formats.flat import find_runs
-from garage_batches.formats.mapping import names_in, replaced, required
-from garage_batches.formats.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
-from garage_batches.formats.parts import FLAGS, make_part
-from garage_batches.formats.source import Export, Format, Location, Options, Source
+from garage_batches.files.containers import arrow
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
+from garage_batches.tables import nulls
+from garage_batches.tables.columns import is_numbers, nested, pick
+from garage_batches.tables.flat import find_runs
+from garage_batches.tables.mapping import names_in, replaced, required
+from garage_batches.tables.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
+from garage_batches.tables.parts import FLAGS, make_part
+from garage_batches.tables.source import Export, Format, Location, Options, Source
 
 # Parquet has checksums for its pages, but none for the footer, which has the spec and the columns'
 # names and types. Ours lies just before the footer, after this tag. Other readers pass over it,

@@ -1,6 +1,7 @@
 """Every format. Reading, writing, detection and the command's choices all follow from this list."""
 
 from garage_batches.core.errors import StorageError
+from garage_batches.files import system
 from garage_batches.formats import (
     aloha,
     d3rlpy,
@@ -19,9 +20,8 @@ from garage_batches.formats import (
     table,
     zarr,
 )
-from garage_batches.formats.refusals import unknown_file
-from garage_batches.formats.source import Format, Location
-from garage_batches.store import system
+from garage_batches.tables.refusals import unknown_file
+from garage_batches.tables.source import Format, Location
 
 # Detection asks them in this order. ALOHA's files have a key that would make them D4RL's.
 _ALL = (

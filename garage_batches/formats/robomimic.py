@@ -11,8 +11,10 @@ from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import Ending
-from garage_batches.formats.columns import nested
-from garage_batches.formats.episodes import (
+from garage_batches.files.containers.hdf5 import Hdf5
+from garage_batches.store.metadata import SEEDS
+from garage_batches.tables.columns import nested
+from garage_batches.tables.episodes import (
     absent,
     as_metadata,
     episode,
@@ -23,12 +25,10 @@ from garage_batches.formats.episodes import (
     stated,
     usual_names,
 )
-from garage_batches.formats.hdf5 import Hdf5
-from garage_batches.formats.mapping import map_columns, names_in
-from garage_batches.formats.parts import Part
-from garage_batches.formats.source import Format, Location, Options, Source
-from garage_batches.formats.undecoded import includes
-from garage_batches.store.metadata import SEEDS
+from garage_batches.tables.mapping import map_columns, names_in
+from garage_batches.tables.parts import Part
+from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.undecoded import includes
 
 
 def _detect(location: Location) -> bool:

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from garage_batches.core.run_index import Ending
-from garage_batches.formats.columns import flagged, is_numbers, pick, size_of
-from garage_batches.formats.episodes import absent
-from garage_batches.formats.mapping import replaced
-from garage_batches.formats.parts import make_part
-from garage_batches.formats.source import Format, Location, Options, Source
+from garage_batches.tables.columns import flagged, is_numbers, pick, size_of
+from garage_batches.tables.episodes import absent
+from garage_batches.tables.mapping import replaced
+from garage_batches.tables.parts import make_part
+from garage_batches.tables.source import Format, Location, Options, Source
 
 _NAMES = {"observations": "obs", "actions": "actions", "rewards": "rewards"}
 

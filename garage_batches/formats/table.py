@@ -9,11 +9,12 @@ from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.layout import layout_of
 from garage_batches.core.nest import Nest, leaves
-from garage_batches.formats import npz, refusals
-from garage_batches.formats.flat import add_time_limits, find_runs
-from garage_batches.formats.mapping import BOUNDARIES, Columns, listing, map_columns, names_in
-from garage_batches.formats.parts import make_part
-from garage_batches.formats.source import Format, Location, Options, Source
+from garage_batches.files.containers import npz
+from garage_batches.tables import refusals
+from garage_batches.tables.flat import add_time_limits, find_runs
+from garage_batches.tables.mapping import BOUNDARIES, Columns, listing, map_columns, names_in
+from garage_batches.tables.parts import make_part
+from garage_batches.tables.source import Format, Location, Options, Source
 
 _SEEN = "observations observation obs states state"
 _SPELLINGS = {

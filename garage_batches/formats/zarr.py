@@ -10,14 +10,14 @@ from garage_batches.core.casts import holds
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
-from garage_batches.formats import npz
-from garage_batches.formats.columns import nested, size_of
-from garage_batches.formats.episodes import as_metadata, unclaimed, usual_names
-from garage_batches.formats.mapping import map_columns
-from garage_batches.formats.parts import make_part
-from garage_batches.formats.source import Format, Location, Options, Source
-from garage_batches.formats.undecoded import includes, undecoded, with_reasons
-from garage_batches.formats.zarr_store import Array, Store, file_names
+from garage_batches.files.containers import npz
+from garage_batches.files.containers.zarr_store import Array, Store, file_names
+from garage_batches.tables.columns import nested, size_of
+from garage_batches.tables.episodes import as_metadata, unclaimed, usual_names
+from garage_batches.tables.mapping import map_columns
+from garage_batches.tables.parts import make_part
+from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.undecoded import includes, undecoded, with_reasons
 
 _ENDS = "meta/episode_ends"
 _SPELLINGS = {"actions": ("action", "actions"), "rewards": ("reward", "rewards")}

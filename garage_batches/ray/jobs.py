@@ -17,13 +17,13 @@ from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import choose, positive
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.types import Seed
+from garage_batches.files.system import PathLike
 from garage_batches.ray.rows import join, to_batch, to_table
 from garage_batches.ray.stages import final_stage, map_stage, require_cluster
 from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.parts import Part
 from garage_batches.store.shards import Shard, check_sizes, write_shard
-from garage_batches.store.system import PathLike
 from garage_batches.store.transaction import Transaction
 
 

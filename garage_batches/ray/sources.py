@@ -19,13 +19,13 @@ from garage_batches.core.arguments import positive
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import leaves
 from garage_batches.core.table import Table, is_encoded
-from garage_batches.formats import reader
+from garage_batches.datasets import reading as reader
+from garage_batches.datasets.backend import BATCH_BYTES, spans_of
+from garage_batches.datasets.dataset import Dataset
+from garage_batches.files.system import PathLike
 from garage_batches.ray.stages import require_cluster, source_stage
-from garage_batches.store.backend import BATCH_BYTES, spans_of
-from garage_batches.store.dataset import Dataset
 from garage_batches.store.folder import StoredFolder
 from garage_batches.store.shards import read_widened
-from garage_batches.store.system import PathLike
 
 _READ_OPTIONS = list(inspect.signature(reader.read).parameters)[1:]
 # All the tasks together check at most so many times the data's size in opening it.

@@ -29,6 +29,7 @@ from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import MID
 from garage_batches.core.transfer import resolve_device
 from garage_batches.core.values import check_leaf
+from garage_batches.files.system import PathLike, resolve
 from garage_batches.replay.ring import without_missing_finals
 from garage_batches.replay.ring_index import COLUMNS, ENDING, FLAGS, MISSING, OPEN, RECORD
 from garage_batches.store.folder import pin_stored
@@ -36,7 +37,6 @@ from garage_batches.store.manifest import BUFFER, read_any_manifest
 from garage_batches.store.parts import Part
 from garage_batches.store.shards import read_shards, write_shard
 from garage_batches.store.spec_json import MALFORMED, expect, spec_from_json, spec_to_json
-from garage_batches.store.system import PathLike, resolve
 from garage_batches.store.transaction import Transaction
 
 if TYPE_CHECKING:

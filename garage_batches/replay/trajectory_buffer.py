@@ -36,6 +36,7 @@ from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import RunSource
 from garage_batches.core.transfer import resolve_device
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, NestLike, ObsT, Tensor
+from garage_batches.files.system import PathLike
 from garage_batches.replay.checkpoint import load_buffer, restore, save_buffer, state_of
 from garage_batches.replay.ring import Ring
 from garage_batches.replay.ring_index import Calls
@@ -43,7 +44,6 @@ from garage_batches.replay.sources import LiveRuns
 from garage_batches.sampling.live import LiveSource
 from garage_batches.sampling.sources import Margins
 from garage_batches.store.codecs import Compression, codecs_for
-from garage_batches.store.system import PathLike
 
 MAX_CAPACITY = 1 << 36
 MAX_ENVS = 1 << 22

@@ -19,7 +19,7 @@ from garage_batches.core.unknown import BOUNDARIES, require_known
 from garage_batches.sampling.groups import episode_groups
 
 if TYPE_CHECKING:
-    from garage_batches.store.dataset import Dataset
+    from garage_batches.datasets.dataset import Dataset
 
 Sequences = TypeVar("Sequences", bound=SegmentBatch[Any, Any, Any] | RunBatch[Any, Any, Any])
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.layout import RowType
-from garage_batches.store import system
+from garage_batches.files import system
 from garage_batches.store.codecs import JPEG, TEXT
 from garage_batches.store.files import ArrayFile
 from garage_batches.store.records import RecordFile

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from garage_batches.core.errors import StorageError
-from garage_batches.store import system
+from garage_batches.files import system
 from garage_batches.store.manifest import is_stored
 
 _FILE_SUFFIX = re.compile(
@@ -25,7 +25,7 @@ def require_own_kind(folder: Path) -> None:
         )
     if all(name.startswith(".") for name in system.names_in(folder)):
         return
-    from garage_batches.formats.occupant import format_of  # which imports this package
+    from garage_batches.datasets.occupant import format_of  # which imports this package
 
     if name := format_of(folder):
         raise StorageError(

@@ -19,8 +19,8 @@ from garage_batches.core.schema import Field, schema
 from garage_batches.core.step_type import FIRST, TIMEOUT
 from garage_batches.core.table import Column, Table, missing_finals
 from garage_batches.core.unknown import FLAGS_FIELD
-from garage_batches.store import system
-from garage_batches.store.backend import Backend
+from garage_batches.datasets.backend import Backend
+from garage_batches.files import system
 from garage_batches.store.columns import MappedColumn, RecordColumn, ShardAxis, has_codec
 from garage_batches.store.exactness import made_joinable
 from garage_batches.store.files import Fields, union_of

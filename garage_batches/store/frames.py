@@ -13,7 +13,7 @@ from garage_batches.core.nest import Nest, leaves, member, with_leaves
 from garage_batches.core.schema import stored
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Table
-from garage_batches.store.backend import stored_forms
+from garage_batches.datasets.backend import stored_forms
 from garage_batches.store.codecs import (
     JPEG,
     ZSTD,

@@ -17,11 +17,11 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.core.unknown import KNOWN, NAMES, Unknown
+from garage_batches.files.system import failing_as, names_in, open_file, size_of
 from garage_batches.store.files import FileSet, files_from_json, union_of
 from garage_batches.store.metadata import NO_METADATA, Metadata, check_metadata
 from garage_batches.store.shards import SHARD_NAME, Shard, file_sizes
 from garage_batches.store.spec_json import MALFORMED, expect, spec_from_json, spec_to_json
-from garage_batches.store.system import failing_as, names_in, open_file, size_of
 
 MANIFEST = "manifest.json"
 BUFFER = "trajectory_buffer"

@@ -23,12 +23,12 @@ from garage_batches.core.layout import RowType, conform
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.unknown import FINALS, FLAGS_FIELD, KNOWN, Unknown
-from garage_batches.store import system
+from garage_batches.files import system
+from garage_batches.files.system import failing_as
 from garage_batches.store.exactness import made_joinable
 from garage_batches.store.files import ArrayFile, Fields, FileSet, with_codecs
 from garage_batches.store.parts import Part, files_of, size_of_rows, split
 from garage_batches.store.records import RecordFile, write_records
-from garage_batches.store.system import failing_as
 
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{32}")
 _FILE_NAME = re.compile(r"[a-z_0-9]+\.[0-9]+\.(npy|bin)")

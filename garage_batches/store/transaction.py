@@ -17,7 +17,8 @@ from garage_batches.core.errors import BatchError, KeyPath, StorageError
 from garage_batches.core.nest import EMPTY
 from garage_batches.core.schema import contents
 from garage_batches.core.unknown import KNOWN, Unknown
-from garage_batches.store import system
+from garage_batches.files import system
+from garage_batches.files.system import PathLike, failing_as, resolve
 from garage_batches.store.destination import require_own_kind
 from garage_batches.store.exactness import doubtful, exact_dtype, leaves_at
 from garage_batches.store.files import Fields, FileSet, union_of
@@ -41,7 +42,6 @@ from garage_batches.store.shards import (
     write_shard,
 )
 from garage_batches.store.spec_json import spec_to_json
-from garage_batches.store.system import PathLike, failing_as, resolve
 
 _LOCK = ".garage_batches.lock"
 _NEXT = ".garage_batches.next"

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 import garage_batches as gb
-from garage_batches.formats import hdf5
+from garage_batches.files.containers import hdf5
 from tests.formats.files import minari_set
 
 TIRED = """

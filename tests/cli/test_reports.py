@@ -7,9 +7,9 @@ import pytest
 
 import garage_batches as gb
 from garage_batches.core.run_index import Ending
-from garage_batches.formats.parts import make_part
 from garage_batches.formats.registry import FORMATS
-from garage_batches.formats.source import Format, Source
+from garage_batches.tables.parts import make_part
+from garage_batches.tables.source import Format, Source
 from tests.builders import two_episodes
 from tests.formats.files import d4rl, minari_set, seen
 

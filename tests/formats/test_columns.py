@@ -5,7 +5,8 @@ import contextlib
 import numpy as np
 import pytest
 
-from garage_batches.formats import arrow, columns, hdf5, npz
+from garage_batches.files.containers import arrow, hdf5, npz
+from garage_batches.tables import columns
 from tests.formats.files import save_keys
 
 X = np.arange(60).reshape(30, 2)

@@ -10,7 +10,7 @@ import pytest
 
 import garage_batches as gb
 from garage_batches.cli import main
-from garage_batches.formats.images import Images
+from garage_batches.files.containers.images import Images
 from tests.formats import builders
 from tests.formats.builders import BUILDERS, frames
 

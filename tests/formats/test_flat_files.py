@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
-from garage_batches.formats.reader import Reader
+from garage_batches.datasets.reading import Reader
 from tests.builders import FIRST, MID, TERMINAL, TIMEOUT, assert_frozen
 from tests.formats.files import d4rl, endings, flags, read_warned, save_keys, seen
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from garage_batches.formats.images import Images
+from garage_batches.files.containers.images import Images
 from tests.formats.builders import encode
 
 pytest.importorskip("PIL.Image")

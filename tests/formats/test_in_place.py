@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
-from garage_batches.formats import arrow, handles, hdf5, npz, reader
+from garage_batches.datasets import reading as reader
+from garage_batches.files import handles
+from garage_batches.files.containers import arrow, hdf5, npz
 from garage_batches.testing import assert_batches_equal
 from tests.formats.builders import BUILDERS
 from tests.formats.files import d4rl, minari_set, save_keys

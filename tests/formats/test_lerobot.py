@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from garage_batches.formats import video
+from garage_batches.datasets.reading import Reader
+from garage_batches.files.containers import video
 from garage_batches.formats.lerobot import rows as lerobot_rows
-from garage_batches.formats.reader import Reader
 from tests.builders import MID, TERMINAL, TIMEOUT
 from tests.formats.files import endings, read_warned
 from tests.formats.lerobot_files import (

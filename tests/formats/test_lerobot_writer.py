@@ -10,10 +10,10 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
-from garage_batches.formats import writer
+from garage_batches.datasets import writing as writer
+from garage_batches.datasets.reading import Reader
 from garage_batches.formats.lerobot import series
 from garage_batches.formats.lerobot import statistics as lerobot_statistics
-from garage_batches.formats.reader import Reader
 from tests.builders import MID, TERMINAL, TIMEOUT, runs, two_episodes
 from tests.formats.lerobot_files import (
     EPISODES,

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from garage_batches.formats.reader import Reader
-from garage_batches.formats.writer import write_stream
+from garage_batches.datasets.reading import Reader
+from garage_batches.datasets.writing import write_stream
 from tests.builders import two_episodes
 from tests.formats.files import d4rl, minari_set
 

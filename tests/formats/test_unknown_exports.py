@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
-from garage_batches.formats.writer import write_stream
+from garage_batches.datasets.writing import write_stream
 from garage_batches.testing import assert_batches_equal
 from tests.formats.files import flags, reported, seen
 

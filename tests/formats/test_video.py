@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from garage_batches.formats import video
+from garage_batches.files.containers import video
 from tests.formats.lerobot_files import SIZE, frames_of, numbers_in, save_video
 
 av = pytest.importorskip("av")

@@ -10,7 +10,7 @@ from gymnasium import spaces
 import garage_batches as gb
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import contents
-from garage_batches.formats import writer
+from garage_batches.datasets import writing as writer
 from garage_batches.formats.lerobot import series
 from tests.formats.lerobot_files import filmed_runs, noisy_runs, numbers_in, rich_runs, row_numbers
 from tests.formats.test_lerobot_copies import REAL_SETS, copy_of_real_set

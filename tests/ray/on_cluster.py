@@ -238,7 +238,7 @@ def test_a_worker_killed_after_writing_a_shard_loses_and_repeats_nothing(source,
     out = tmp_path / "out"
 
     def kill_the_writer(batch):
-        from garage_batches.store import system
+        from garage_batches.files import system
 
         def sync_and_die(folder, sync=system.sync):
             sync(folder)

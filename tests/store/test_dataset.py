@@ -13,7 +13,7 @@ from hypothesis import given
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
-from garage_batches.store import system
+from garage_batches.files import system
 from tests.builders import TERMINAL, TIMEOUT, runs, two_episodes
 from tests.store.crashes import EPISODES
 from tests.store.samples import assert_identical, everything, shard_names, write_shards

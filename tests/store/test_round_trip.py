@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
-from garage_batches.store import writer
+from garage_batches.datasets import saving as writer
 from tests.builders import TERMINAL, runs, two_episodes
 from tests.store.samples import assert_identical, everything, shard_names
 

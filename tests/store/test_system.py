@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import garage_batches as gb
-from garage_batches.store import system
+from garage_batches.files import system
 from tests.builders import SCALAR_SPEC
 from tests.interrupts import at_every_line
 from tests.store.crashes import EPISODES, finish
@@ -141,7 +141,7 @@ def test_a_folder_that_is_being_filled_gets_its_manifest_last(tmp_path, monkeypa
 
 
 def test_an_interrupt_leaves_a_folder_empty_or_complete(tmp_path):
-    for interrupt in at_every_line("store/system.py"):
+    for interrupt in at_every_line("files/system.py"):
         (folder := tmp_path / str(interrupt.n)).mkdir()
         with interrupt, system.staging(folder, folder=True) as staged:
             (staged / "data").mkdir(parents=True)

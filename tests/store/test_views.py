@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
-from garage_batches.store import backend
+from garage_batches.datasets import backend
 from tests.builders import MID, TERMINAL, assert_frozen, runs, two_episodes
 from tests.store.crashes import EPISODES
 from tests.store.samples import assert_identical, pictures, shard_names, write_shards

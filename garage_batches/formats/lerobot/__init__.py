@@ -8,7 +8,7 @@ from garage_batches.core.unknown import ENDINGS, FINALS, REWARDS
 from garage_batches.formats.lerobot.folder import INFO
 from garage_batches.formats.lerobot.reader import open_lerobot
 from garage_batches.formats.lerobot.writer import write_lerobot
-from garage_batches.formats.source import Format, Location
+from garage_batches.tables.source import Format, Location
 
 
 def _detect(location: Location) -> bool:

@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 from garage_batches.audit.findings import Finding, Severity
 from garage_batches.core.errors import StorageError
 from garage_batches.core.table import Column
-from garage_batches.formats.images import Images, open_image
+from garage_batches.files.containers.images import Images, open_image
+from garage_batches.files.containers.video import Video, close_decoders
 from garage_batches.formats.lerobot.checks import listed
 from garage_batches.formats.lerobot.clips import Clips
 from garage_batches.formats.lerobot.depth import depth_levels, is_depth
 from garage_batches.formats.lerobot.folder import Folder
 from garage_batches.formats.lerobot.rows import Episodes, ImageBytes
-from garage_batches.formats.mapping import Columns, names_in
-from garage_batches.formats.parts import warning_at
-from garage_batches.formats.video import Video, close_decoders
+from garage_batches.tables.mapping import Columns, names_in
+from garage_batches.tables.parts import warning_at
 
 _FORMATS = ("PNG", "JPEG", "TIFF")
 # The channels and the dtype for each of Pillow's modes that does not become RGB.

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError
-from garage_batches.formats.errors import check_interrupt
+from garage_batches.files.containers.video import NO_FRAME, Video, VideoColumn
 from garage_batches.formats.lerobot.folder import FileKey, Folder, require_fetched
-from garage_batches.formats.video import NO_FRAME, Video, VideoColumn
+from garage_batches.tables.errors import check_interrupt
 
 Times = NDArray[np.float64]
 

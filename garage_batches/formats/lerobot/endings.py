@@ -10,8 +10,8 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
-from garage_batches.formats.columns import NO_ROWS, flagged
-from garage_batches.formats.parts import odd_flags
+from garage_batches.tables.columns import NO_ROWS, flagged
+from garage_batches.tables.parts import odd_flags
 
 DONE, TERMINATED, TRUNCATED = "next.done", "next.terminated", "next.truncated"
 

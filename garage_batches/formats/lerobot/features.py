@@ -5,9 +5,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from garage_batches.files.containers.video import LOSSLESS, Codec
 from garage_batches.formats.lerobot.depth import camera_info, is_depth
 from garage_batches.formats.lerobot.texts import LANGUAGE
-from garage_batches.formats.video import LOSSLESS, Codec
 
 _MAX_AXES = 5
 _AXES = ["height", "width", "channels"]

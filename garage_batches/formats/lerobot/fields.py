@@ -10,11 +10,11 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.table import is_encoded
-from garage_batches.formats.columns import is_numbers
 from garage_batches.formats.lerobot.endings import FLAGS
 from garage_batches.formats.lerobot.folder import REWARD, Folder
 from garage_batches.formats.lerobot.texts import Texts
-from garage_batches.formats.mapping import Columns, listing, map_columns, names_in
+from garage_batches.tables.columns import is_numbers
+from garage_batches.tables.mapping import Columns, listing, map_columns, names_in
 
 _REQUIRED = ("observations", "actions")
 

@@ -11,10 +11,10 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from garage_batches.core.errors import StorageError, require
-from garage_batches.formats.errors import as_storage_error
-from garage_batches.formats.own_fields import OWN
 from garage_batches.store.metadata import MAX_BYTES
 from garage_batches.store.spec_json import expect
+from garage_batches.tables.errors import as_storage_error
+from garage_batches.tables.own_fields import OWN
 
 INFO, TASKS, OWN_FOLDER = "meta/info.json", "meta/tasks.parquet", f"meta/{OWN}"
 MODALITY = "meta/modality.json"

@@ -18,14 +18,14 @@ from garage_batches.core.nest import Nest, member
 from garage_batches.core.schema import Field, contents, schema
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.unknown import ENDINGS, REWARDS
-from garage_batches.formats.columns import is_numbers
 from garage_batches.formats.lerobot.depth import is_depth
 from garage_batches.formats.lerobot.endings import FLAGS, flags_to_write
 from garage_batches.formats.lerobot.folder import COUNTERS, REWARD, TASK
 from garage_batches.formats.lerobot.tasks import ANNOTATION, TEXT
 from garage_batches.formats.lerobot.texts import LANGUAGE
-from garage_batches.formats.own_fields import numbered
-from garage_batches.formats.source import Export
+from garage_batches.tables.columns import is_numbers
+from garage_batches.tables.own_fields import numbered
+from garage_batches.tables.source import Export
 
 _MIN_SIDE = 16
 # The channels and dtypes that an image file holds exactly.

@@ -19,7 +19,8 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.core.table import Column
-from garage_batches.formats.arrow import from_arrow
+from garage_batches.files.containers.arrow import from_arrow
+from garage_batches.files.containers.video import Video, VideoColumn
 from garage_batches.formats.lerobot.cameras import Cameras
 from garage_batches.formats.lerobot.folder import (
     OWN_FOLDER,
@@ -31,11 +32,10 @@ from garage_batches.formats.lerobot.folder import (
 )
 from garage_batches.formats.lerobot.rows import Episodes, ImageBytes, row_groups
 from garage_batches.formats.lerobot.texts import Texts
-from garage_batches.formats.own_fields import OWN
-from garage_batches.formats.parts import FIELDS, warning_at
-from garage_batches.formats.video import Video, VideoColumn
 from garage_batches.store.metadata import SEEDS
 from garage_batches.store.spec_json import expect, spec_from_json
+from garage_batches.tables.own_fields import OWN
+from garage_batches.tables.parts import FIELDS, warning_at
 
 OWN_LAYOUT, OWN_RUNS, OWN_STEPS = (
     f"{OWN_FOLDER}/{name}" for name in ("layout.json", "runs.parquet", "steps.parquet")

@@ -23,9 +23,9 @@ from garage_batches.formats.lerobot.folder import COUNTERS, TASK, Folder
 from garage_batches.formats.lerobot.own import UNRECOGNISED, Own, open_own
 from garage_batches.formats.lerobot.rows import Episodes, read_episodes
 from garage_batches.formats.lerobot.tasks import TEXT
-from garage_batches.formats.mapping import Columns, names_in
-from garage_batches.formats.parts import Part, make_part
-from garage_batches.formats.source import Location, Options, Source
+from garage_batches.tables.mapping import Columns, names_in
+from garage_batches.tables.parts import Part, make_part
+from garage_batches.tables.source import Location, Options, Source
 
 _BITS = "unknown_flags"
 

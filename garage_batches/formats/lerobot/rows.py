@@ -12,12 +12,12 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.formats.arrow import from_arrow
-from garage_batches.formats.columns import NO_ROWS, is_numbers
-from garage_batches.formats.errors import as_storage_error, check_interrupt
+from garage_batches.files.containers.arrow import from_arrow
 from garage_batches.formats.lerobot.folder import FileKey, Folder, open_parquet
 from garage_batches.formats.lerobot.tasks import annotation_texts, read_tasks
 from garage_batches.formats.lerobot.texts import LANGUAGE, Texts, as_json
+from garage_batches.tables.columns import NO_ROWS, is_numbers
+from garage_batches.tables.errors import as_storage_error, check_interrupt
 
 _CACHE_BYTES = 128 << 20
 # How the names of columns start that must hold numbers of one shape.

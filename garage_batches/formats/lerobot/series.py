@@ -8,8 +8,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from garage_batches.core.errors import require
-from garage_batches.formats.video import LOSSLESS, Codec, Encoder
-from garage_batches.store import system
+from garage_batches.files import system
+from garage_batches.files.containers.video import LOSSLESS, Codec, Encoder
 
 FILES_IN_CHUNK, DATA_MB, VIDEO_MB = 1000, 100, 200
 # lerobot looks a frame up by its time in float32, which misses its tolerance after 1,024 seconds.

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows
 from garage_batches.core.nest import Nest
-from garage_batches.formats.columns import is_numbers
 from garage_batches.formats.lerobot.folder import TASK, Folder
 from garage_batches.formats.lerobot.texts import Texts
+from garage_batches.tables.columns import is_numbers
 
 ANNOTATION, TEXT = "annotation.", ".text"
 """How the name of an annotation starts, and what is added to it for the info with its text."""

@@ -15,9 +15,10 @@ from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import member
 from garage_batches.core.schema import contents
-from garage_batches.formats.arrow import to_arrow
-from garage_batches.formats.errors import check_interrupt
-from garage_batches.formats.images import encode_image
+from garage_batches.files import system
+from garage_batches.files.containers.arrow import to_arrow
+from garage_batches.files.containers.images import encode_image
+from garage_batches.files.containers.video import AV1, H264, LOSSLESS
 from garage_batches.formats.lerobot import series
 from garage_batches.formats.lerobot.endings import flag_column, restored
 from garage_batches.formats.lerobot.features import array_feature, camera_feature, stored_shape
@@ -34,10 +35,9 @@ from garage_batches.formats.lerobot.own import (
 from garage_batches.formats.lerobot.statistics import Statistics
 from garage_batches.formats.lerobot.tasks import TEXT, TaskTable
 from garage_batches.formats.lerobot.texts import LANGUAGE, language_column
-from garage_batches.formats.source import Export
-from garage_batches.formats.video import AV1, H264, LOSSLESS
-from garage_batches.store import system
 from garage_batches.store.spec_json import spec_to_json
+from garage_batches.tables.errors import check_interrupt
+from garage_batches.tables.source import Export
 
 _MIN_FPS, _MAX_FPS = 0.01, 1000
 _CODECS = {"h264": H264, "av1": AV1}

@@ -1,0 +1,1 @@
+"""`Dataset` and its views, and reading and writing any format."""

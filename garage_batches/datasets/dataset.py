@@ -1,0 +1,363 @@
+"""Reading stored data: all at once, or in place."""
+
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.batches import indexing
+from garage_batches.batches.concatenate import RefusesInstance
+from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
+from garage_batches.batches.segments import SegmentBatch
+from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.core.arguments import choose
+from garage_batches.core.arrays import Rows, to_host
+from garage_batches.core.conventions import Conventions, require_agreement
+from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
+from garage_batches.core.errors import BatchError, StorageError
+from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.ownership import freeze
+from garage_batches.core.run_index import ENDING_OF_NAME
+from garage_batches.core.sealed import Sealed
+from garage_batches.core.table import RunSource, Table
+from garage_batches.core.types import ActT, ArrayLike, Index, Infos, NestLike, ObsT
+from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
+from garage_batches.datasets import views
+from garage_batches.datasets.backend import Backend, read_rows
+from garage_batches.files.system import PathLike, resolve
+from garage_batches.store.folder import StoredFolder, pin_stored, reopen
+from garage_batches.store.manifest import is_stored, read_manifest
+from garage_batches.store.metadata import Metadata, check_metadata
+from garage_batches.store.shards import read_shards
+
+if TYPE_CHECKING:
+    from garage_batches.files.containers.memory import DataFrame
+
+# Rewards are summed so many steps at a time.
+_STEPS = 1 << 20
+# What a stored folder is read with in any case. Anything else goes to the readers.
+_IMPLIED_OPTIONS = [
+    ("format", "dataset"),
+    ("on_invalid", "raise"),
+    *((name, None) for name in ("format", "env_spec", "max_episode_length", "ends", "columns")),
+    *((name, None) for name in ("missing_final", "unknown_ending", "split", "pairing")),
+    *((name, None) for name in ("missing_chunks", "on_invalid")),
+]
+
+
+def load(path: PathLike) -> EpisodeBatch | TrajectoryBatch | TimeStepBatch | SegmentBatch:
+    """Read a stored folder into memory, as a numpy batch of the type that was saved.
+
+    Every checksum and every value is checked. Spaces come back as gymnasium's.
+
+    Raises:
+        StorageError: A file is missing or damaged, or a later release wrote the folder.
+    """
+    folder = resolve(path)
+    pin = pin_stored(folder)
+    try:
+        cls, env_spec, shards, _, unknown = read_manifest(folder)
+        batch: Any = read_shards(folder, cls, env_spec, shards, warn=True, unknown=unknown)
+        return batch  # type: ignore[no-any-return]
+    finally:
+        pin.release()
+
+
+class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
+    """Runs that stay in their files: a source for the samplers that may be larger than memory.
+
+    `len`, indexing and iteration count runs and give batches, as on a run batch. `select`, the
+    `with_` methods and `concatenate` give views, which are `Dataset`s too and read no image. It
+    pickles by path, and threads may share it.
+
+    A stored folder shows the runs that were committed when it was opened, whatever writers do
+    later. Opening checks its manifest and the size of every file. Indexing also checks the values
+    that it reads. Iteration, `iter_shards()` and `verify()` check checksums too. Samplers check
+    neither, but a compressed frame is checked whenever it is decoded.
+
+    Args:
+        path: A stored folder, or anything else that `read` takes.
+        options: Those of `read`.
+    """
+
+    def __init__(
+        self, path: "PathLike | Mapping[str, object] | DataFrame", **options: object
+    ) -> None:
+        self._hold(_open(path, options))
+
+    def _hold(self, backend: Backend) -> None:
+        self._backend = backend
+        self._user: _User | None = _user_of(backend)
+
+    @property
+    def _open_backend(self) -> Backend:
+        if self._user is None:
+            raise StorageError(f"This {self!r} is closed.")
+        return self._backend
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        return self._open_backend.table()
+
+    @property
+    def path(self) -> Path:
+        """The folder or file, as an absolute path. Data from several, or from memory, has none."""
+        if self._backend.path is None:
+            raise AttributeError("This Dataset has no path: its runs are not from one place.")
+        return self._backend.path
+
+    @property
+    def env_spec(self) -> EnvSpec[ObsT, ActT]:
+        """The spec that every run fits."""
+        return self._backend.env_spec
+
+    @property
+    def metadata(self) -> Metadata:
+        """Read-only JSON that came with the data, such as its frame rate or its provenance."""
+        return self._backend.metadata
+
+    @property
+    def _conventions(self) -> Conventions:
+        return self._backend.conventions
+
+    @property
+    def num_steps(self) -> int:
+        """The number of steps."""
+        return self._backend.rows["step"]
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """The number of steps in each run."""
+        return self._lengths.copy()
+
+    @functools.cached_property
+    def _lengths(self) -> Rows:
+        return self._open_backend.lengths
+
+    @property
+    def actions(self) -> ActT:
+        """Every step's action. Like the next three, it is read whenever it is asked for."""
+        return self._read("actions")  # type: ignore[no-any-return]
+
+    @property
+    def rewards(self) -> NDArray[Any]:
+        """Every step's reward."""
+        require_known(self.unknown, "rewards", REWARDS)
+        return self._read("rewards")  # type: ignore[no-any-return]
+
+    @property
+    def env_infos(self) -> Infos:
+        """Every step's infos from the environment."""
+        return self._read("env_infos")  # type: ignore[no-any-return]
+
+    @property
+    def episode_infos_by_episode(self) -> Infos:
+        """Every run's infos."""
+        return self._read("episode_infos_by_episode")  # type: ignore[no-any-return]
+
+    def _read(self, name: str) -> Nest:
+        table = self._table
+        if name in table.steps:
+            return map_leaves(freeze, read_rows(table.steps[name], table.index.rows(), set()))
+        return map_leaves(freeze, read_rows(table.runs[name], table.index.run_rows, set()))
+
+    @functools.cached_property
+    def total_rewards(self) -> NDArray[np.float64]:
+        """The undiscounted sum of each run's rewards. Only those are read, a part at a time."""
+        require_known(self.unknown, "total_rewards", REWARDS, BOUNDARIES)
+        table, totals, done = self._table, np.empty(len(self)), set[object]()
+        for runs in table.index.spans(_STEPS):
+            index = table.index.select(runs)
+            rewards = read_rows(table.steps["rewards"], index.rows(), done)
+            totals[runs] = np.add.reduceat(rewards, index.offsets[:-1], dtype=np.float64)
+        freeze(totals)
+        return totals
+
+    def __len__(self) -> int:
+        return self._backend.rows["run"]
+
+    def __getitem__(self, key: Index) -> RunBatch[ObsT, ActT]:
+        """Copy runs into a batch, chosen by integer, slice, indices or mask."""
+        return self._open_backend.read(self._runs(key))  # type: ignore[no-any-return]
+
+    def _runs(self, key: Index) -> slice | Rows:
+        runs = indexing.resolve(key, len(self))
+        return runs if isinstance(runs, slice) else to_host(runs)
+
+    def __iter__(self) -> Iterator[RunBatch[ObsT, ActT]]:
+        return (run for shard in self.iter_shards() for run in shard)
+
+    def iter_shards(self) -> Iterator[RunBatch[ObsT, ActT]]:
+        """The runs in order, in fully checked batches that are read one at a time.
+
+        All have the same info keys and dtypes, which are those of `dataset[:]`. A stored folder
+        gives each shard, in several batches if that would make it more than twice as large.
+        Anything else gives batches of 64 MiB at most, or of a single run.
+        """
+        batches = self._open_backend.batches()
+        while self._open_backend and (waiting := list(itertools.islice(batches, 1))):
+            yield waiting.pop()  # and keep no reference to it while the next is read
+
+    def verify(self) -> None:
+        """Check every checksum and every value, a batch at a time, or raise a StorageError."""
+        self._open_backend.verify()
+
+    @overload
+    def select(self, runs: Index | None = None, *, observations: None = None) -> Self: ...
+    @overload
+    def select(
+        self, runs: Index | None = None, *, observations: Iterable[Hashable]
+    ) -> "Dataset[Any, ActT]": ...
+    def select(
+        self, runs: Index | None = None, *, observations: Iterable[Hashable] | None = None
+    ) -> "Dataset[Any, ActT]":
+        """A view of some runs, of some members of the observations, or both.
+
+        Args:
+            runs: An integer, a slice, indices or a mask. Runs may be reordered and repeated.
+            observations: The keys to keep, if the observations are a dict.
+        """
+        chosen = self._runs(slice(None) if runs is None else runs)
+        if not isinstance(chosen, slice):
+            chosen = chosen.astype(np.min_scalar_type(len(self)))  # for the pickle's sake
+        view = self._view(views.selected, chosen)
+        if observations is None:
+            return view
+        if isinstance(observations, str):
+            raise TypeError(f"observations must be a list of keys, such as [{observations!r}].")
+        return view._view(views.with_observation_keys, list(observations))
+
+    def with_rewards(self, per_step: ArrayLike) -> Self:
+        """A view with other rewards, which it holds in memory."""
+        return self._with("rewards", per_step)
+
+    def with_endings(self, endings: str | Iterable[str]) -> Self:
+        """A view in which the runs end as stated: "terminated", "timeout" or "cut".
+
+        One name settles the runs whose ending is unknown, and leaves the others as they are. A
+        name for each run replaces every ending.
+        """
+        names = [endings] if isinstance(endings, str) else list(endings)
+        for name in set(names):
+            choose("endings", name, *ENDING_OF_NAME)
+        if isinstance(endings, str):
+            return self._view(views.with_endings, ENDING_OF_NAME[endings])
+        if len(names) != len(self):
+            raise ValueError(f"endings has {len(names)} names, but there are {len(self)} runs.")
+        return self._view(views.with_endings, np.array([ENDING_OF_NAME[x] for x in names], np.int8))
+
+    def with_agent_infos(self, **per_step: NestLike) -> Self:
+        """A view with these arrays added to `agent_infos`, or replacing entries.
+
+        It holds them in memory. They are taken over as by a batch's `with_agent_infos`.
+        """
+        return self._with("agent_infos", per_step)
+
+    def with_episode_infos(self, **per_run: NestLike) -> Self:
+        """A view with these arrays or lists in the episode infos, as `with_agent_infos`."""
+        return self._with("episode_infos_by_episode", per_run)
+
+    def with_metadata(self, **entries: Any) -> Self:
+        """A view with these entries added to its metadata, or replacing others."""
+        return self._view(views.with_metadata, check_metadata(entries))
+
+    def _with(self, name: str, values: Any) -> Self:
+        values = views.checked_values(name, values, self._backend)
+        return self._view(views.with_values, name, values)
+
+    def _view(self, make: Callable[..., Table], *arguments: Any) -> Self:
+        return self._over(views.View(make, arguments, self._open_backend))
+
+    @classmethod
+    def _over(cls, backend: Backend) -> Self:
+        dataset = object.__new__(cls)
+        dataset._hold(backend)
+        return dataset
+
+    @classmethod
+    def concatenate(
+        cls, *datasets: "Dataset[SpecObsT, SpecActT]", fill_missing: bool = False
+    ) -> "Dataset[SpecObsT, SpecActT]":
+        """A view of data sets of one spec, in order. Infos are joined as those of batches are.
+
+        Its metadata has the entries on which they all agree.
+
+        Raises:
+            BatchError: Their specs differ, or their metadata gives another `fps`, or other `names`
+                for one of its `features`, or the same names in another order.
+        """
+        if not datasets:
+            raise BatchError("concatenate() needs at least one Dataset.")
+        for number, dataset in enumerate(datasets):
+            if not isinstance(dataset, Dataset):
+                raise TypeError(
+                    "Dataset.concatenate() takes Dataset objects as separate arguments, but "
+                    f"argument {number} is of type {type(dataset).__name__}."
+                )
+        backends = [dataset._open_backend for dataset in datasets]
+        view = views.View(views.joined, (fill_missing,), *backends)
+        require_agreement([x.conventions for x in backends], "data set")
+        return Dataset._over(view)
+
+    if not TYPE_CHECKING:
+        concatenate = RefusesInstance(concatenate.__func__)
+
+    def close(self) -> None:
+        """Release the files, once its views are closed or collected too. Batches stay valid."""
+        self._user = None
+        vars(self).pop("_table", None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        backend = self._backend
+        parts = [repr(str(backend.path))] if backend.path else []
+        parts += [f"{backend.batch_type._unit}s={len(self)}", f"steps={self.num_steps}"]
+        if isinstance(backend, StoredFolder):
+            parts.append(f"shards={len(backend.shards)}")
+        return f"Dataset({', '.join(parts)})"
+
+    def __getstate__(self) -> Backend:
+        return self._backend
+
+    def __setstate__(self, state: Backend | tuple[str, type, int, int]) -> None:
+        self._hold(reopen(*state) if isinstance(state, tuple) else state)  # 0.1.0 pickled a tuple
+
+    def __copy__(self) -> Self:
+        return self._over(self._open_backend)
+
+
+def _open(path: Any, options: dict[str, object]) -> Backend:
+    implied = all(option in _IMPLIED_OPTIONS for option in options.items())
+    if implied and isinstance(path, (str, os.PathLike)) and is_stored(resolve(path)):
+        return StoredFolder(path)
+    from garage_batches.datasets.in_place import open_in_place  # which imports this module
+
+    return open_in_place(path, **options)
+
+
+class _User:
+    """Keeps a backend and its parents open, for as long as any `Dataset` refers to this."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._parents = list(map(_user_of, backend.parents))
+        weakref.finalize(self, backend.close)
+
+
+_USERS: "weakref.WeakValueDictionary[int, _User]" = weakref.WeakValueDictionary()
+
+
+def _user_of(backend: Backend) -> _User:
+    if (user := _USERS.get(id(backend))) is None:
+        user = _USERS[id(backend)] = _User(backend)
+    return user

@@ -1,0 +1,1 @@
+"""The file system: the one place that opens, lists and writes files."""

@@ -1,0 +1,1 @@
+"""Kinds of file that hold named arrays, as nests of columns."""

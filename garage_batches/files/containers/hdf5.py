@@ -1,0 +1,235 @@
+"""HDF5 files as nests of columns. Nothing that a file names outside itself is opened."""
+
+import contextlib
+import copy
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.core.errors import StorageError, require
+from garage_batches.core.nest import MAX_DEPTH, Nest
+from garage_batches.files.handles import Handle
+from garage_batches.tables.columns import FileColumn
+
+SIGNATURE = b"\x89HDF"
+_METADATA_CACHE_BYTES = 1 << 21
+_CHUNK_CACHE_BYTES = 1 << 20
+_MAX_OPEN_ARRAYS = 32
+
+
+def _with_small_cache(file: Any) -> Any:
+    """Stop the metadata cache from growing: it takes many times the memory that it counts."""
+    config = file.id.get_mdc_config()
+    config.max_size = _METADATA_CACHE_BYTES
+    file.id.set_mdc_config(config)
+    return file
+
+
+class _File:
+    """An open file, and the arrays in it that were used last."""
+
+    def __init__(self, path: str, stack: contextlib.ExitStack) -> None:
+        self.h5py = require("h5py", "hdf5")
+        file = self.h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
+        self.root = _with_small_cache(stack.enter_context(file))
+        self._arrays: dict[bytes, Any] = {}
+
+    def array(self, name: bytes) -> Any:
+        """The array of this full name, which has been checked."""
+        if (array := self._arrays.get(name)) is None:
+            self.keep(name, array := self.h5py.h5o.open(self.root.id, name))
+        return array
+
+    def keep(self, name: bytes, array: Any) -> None:
+        """Keep an array open, in place of the oldest, since each has a cache."""
+        self._arrays[name] = array
+        if len(self._arrays) > _MAX_OPEN_ARRAYS:
+            del self._arrays[next(iter(self._arrays))]
+
+
+class Hdf5(Mapping[str, Nest]):
+    """The top-level keys of a file. Each gives a column, or a dict for a group."""
+
+    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+        self._h5py = require("h5py", "hdf5")
+        self._handle = Handle(path, _File, stack)
+        self._enter("")
+
+    def _enter(self, prefix: str) -> None:
+        self._prefix = prefix
+        self.attributes: Mapping[str, Any] = _Attributes(self._handle, f"/{prefix}")
+        with self._handle.opened() as file:
+            self._names = dict.fromkeys(file.root[f"/{prefix}"])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Nest:
+        if name not in self:
+            raise KeyError(name)
+        where = self._prefix + name
+        with self._handle.opened() as file:
+            return self._open(file, file.root.id, where.encode(), where, set())
+
+    def group(self, name: str) -> "Hdf5":
+        """One of its groups, of which nothing is opened yet."""
+        if name not in self:
+            raise KeyError(name)
+        where = self._prefix + name
+        with self._handle.opened() as file:
+            member = self._member(file.root.id, where.encode(), where)
+            if not isinstance(member, self._h5py.h5g.GroupID):
+                raise StorageError(f"{where} is an array, where a group should be.")
+        group = copy.copy(self)
+        group._enter(f"{where}/")
+        return group
+
+    def attribute(self, name: str, key: str) -> Any:
+        """An attribute of one of the top-level entries, or None."""
+        where = self._prefix + name
+        with self._handle.opened() as file:
+            self._refuse_link(file.root.id, where.encode(), where)
+            if not self._h5py.h5a.exists(file.root.id, key.encode(), obj_name=where.encode()):
+                return None
+            return file.root[where].attrs[key]
+
+    # h5py's own objects cost more to make than a short episode takes to read, hence the low level.
+    def _member(self, group: Any, name: bytes, where: str) -> Any:
+        self._refuse_link(group, name, where)
+        return self._h5py.h5o.open(group, name)
+
+    def _refuse_link(self, group: Any, name: bytes, where: str) -> None:
+        if group.links.get_info(name).type != self._h5py.h5l.TYPE_HARD:
+            raise StorageError(f"{where} is a link, and links are not followed.")
+
+    def _open(self, file: _File, group: Any, name: bytes, where: str, seen: set[Any]) -> Nest:
+        member = self._member(group, name, where)
+        if not isinstance(member, self._h5py.h5g.GroupID):
+            column = _Column(self._handle, where.encode(), member)
+            self._check_storage(member, column.shape, where)
+            file.keep(where.encode(), member)
+            return column
+        if where.count("/") > MAX_DEPTH or member in seen:
+            raise StorageError(
+                f"{where:.80} is in the file twice, or nests deeper than the limit of "
+                f"{MAX_DEPTH} levels."
+            )
+        seen.add(member)
+        return {
+            k.decode(): self._open(file, member, k, f"{where}/{k.decode()}", seen) for k in member
+        }
+
+    def _check_storage(self, dataset: Any, shape: tuple[int, ...], where: str) -> None:
+        """Refuse data that lies elsewhere, or that HDF5 would make up from a fill value."""
+        options = dataset.get_create_plist()
+        layout = options.get_layout()
+        if layout == self._h5py.h5d.VIRTUAL or options.get_external_count():
+            raise StorageError(f"{where} has virtual or external storage, which is not read.")
+        if layout == self._h5py.h5d.CHUNKED:
+            sizes = zip(shape, options.get_chunk(), strict=True)
+            whole = dataset.get_num_chunks() >= math.prod(-(-size // part) for size, part in sizes)
+        else:
+            wanted = math.prod(shape) * dataset.get_type().get_size()
+            whole = not shape or wanted <= dataset.get_storage_size() <= self._handle.size
+        if not whole:
+            raise StorageError(f"{where} claims the shape {shape}, but the file holds less.")
+
+
+class _Attributes(Mapping[str, Any]):
+    def __init__(self, handle: Handle[_File], name: str) -> None:
+        self._handle, self._name = handle, name
+
+    def __iter__(self) -> Iterator[str]:
+        with self._handle.opened() as file:
+            return iter(list(file.root[self._name].attrs))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, key: str) -> Any:
+        with self._handle.opened() as file:
+            return file.root[self._name].attrs[key]
+
+
+class _Column(FileColumn):
+    def __init__(self, handle: Handle[_File], name: bytes, array: Any) -> None:
+        dtype = array.dtype
+        self._text = (dtype.metadata or {}).get("vlen") in (str, bytes)
+        self._handle, self._name = handle, name
+        self.shape = array.shape or ()
+        self.dtype = np.dtype(str) if self._text else dtype
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        rows = slice(start, stop) if self.shape else ()
+        with self._handle.opened() as file:
+            h5py, array = file.h5py, file.array(self._name)
+            if self._text:
+                return np.array(h5py.Dataset(array).asstr("utf-8")[rows], str)
+            if not self.shape or self.dtype.kind not in "biuf":
+                return np.asarray(h5py.Dataset(array)[rows])
+            x = np.empty((stop - start, *self.shape[1:]), self.dtype)
+            if x.shape == self.shape:
+                array.read(h5py.h5s.ALL, h5py.h5s.ALL, x)
+            elif x.size:
+                wanted = array.get_space()
+                wanted.select_hyperslab((start, *[0] * (x.ndim - 1)), x.shape)
+                array.read(h5py.h5s.create_simple(x.shape), wanted, x)
+            return x
+
+
+@contextlib.contextmanager
+def create(path: Path) -> Iterator[Any]:
+    """A new file that keeps its keys in the order of writing. A failed write is an OSError."""
+    h5py = require("h5py", "hdf5")
+    # HDF5 crashes the process if it cannot write what it has buffered when an array is closed. So
+    # it gets no cache for chunks, and no sieve buffer for the arrays that have none.
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    slots, chunks, _, policy = access.get_cache()
+    access.set_cache(slots, chunks, 0, policy)
+    access.set_sieve_buf_size(0)
+    access.set_libver_bounds(h5py.h5f.LIBVER_EARLIEST, h5py.h5f.LIBVER_LATEST)
+    creation = h5py.h5p.create(h5py.h5p.FILE_CREATE)
+    creation.set_link_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
+    creation.set_obj_track_times(False)
+    try:
+        made = h5py.h5f.create(os.fsencode(path), h5py.h5f.ACC_EXCL, creation, access)
+        with h5py.File(made) as file:
+            yield _with_small_cache(file)
+    except (OSError, RuntimeError) as error:
+        if not (found := re.search(r"errno = (\d+)", str(error))):
+            raise OSError(error) from error
+        raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+
+
+def append(group: Any, nest: Mapping[str, Nest], *, chunk_rows: int) -> None:
+    """Add rows to the arrays of a nest of dicts, which are made at their first use."""
+    for name, x in nest.items():
+        if isinstance(x, dict):
+            members = group[name] if name in group else group.create_group(name, track_order=True)
+            append(members, x, chunk_rows=chunk_rows)
+            continue
+        if text := x.dtype.kind == "U":
+            x = x.astype(require("h5py", "hdf5").string_dtype())
+        if name not in group:
+            rows = max(1, min(chunk_rows, (1 << 18) // (math.prod(x.shape[1:]) * x.itemsize or 1)))
+            chunks = (rows, *(size or 1 for size in x.shape[1:]))
+            group.create_dataset(
+                name, data=x, maxshape=(None,) * x.ndim, chunks=chunks, fletcher32=not text
+            )
+            continue
+        dataset = group[name]
+        dataset.resize(len(dataset) + len(x), 0)
+        if x.size:
+            dataset[-len(x) :] = x

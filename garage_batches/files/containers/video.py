@@ -1,0 +1,406 @@
+"""Video files: a column of their frames, the decoders that stay open for it, and an encoder.
+
+Frames are numbered in the order in which they are shown.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.core.arrays import Rows
+from garage_batches.core.errors import StorageError, require
+from garage_batches.tables.errors import as_storage_error
+
+MAX_DECODERS = 32
+"""The most decoders that a process keeps open, besides one for each thread that is decoding."""
+
+NO_FRAME = -1
+"""The frame number of a row that its video does not reach."""
+
+_LONGEST_RETRY = 2000
+
+# FFmpeg's numbers for colour matrices and ranges. A stream that states no matrix has BT.601's.
+_BT709, _FCC, _BT601, _SMPTE240M, _BT2020 = 1, 4, 5, 7, 9
+_LIMITED_RANGE, _FULL_RANGE = 1, 2
+
+# FFmpeg would otherwise follow a playlist under a video's name to the files that it lists.
+_PLAIN_FILES = {"format_whitelist": "mov,matroska", "protocol_whitelist": "file"}
+
+
+class Timeline(NamedTuple):
+    """When a video shows its frames.
+
+    Attributes:
+        ticks: The time of each frame, in ascending order.
+        tick: The unit of those times, in seconds.
+        keys: The numbers of the frames at which decoding can start.
+    """
+
+    ticks: Rows
+    tick: float
+    keys: Rows
+
+
+class Video:
+    """An MP4 or Matroska file. Only its header is read, and it is not kept open.
+
+    Attributes:
+        path: Where it is.
+        size: The height and width of its frames.
+        count: The number of frames that its header states, or 0.
+        rate: The mean frames a second that its header states, or 0.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        with as_storage_error(self.path):
+            self._identity = _identity(self.path)
+            for decoding in (False, True):  # MPEG-4 Part 2 has its size only in its frames
+                with self.open(decoding=decoding) as container:
+                    stream = container.streams.video[0]
+                    context = stream.codec_context
+                    self.size: tuple[int, int] = context.height, context.width
+                    self.count, self.rate = int(stream.frames), float(stream.average_rate or 0)
+                if all(self.size):
+                    return
+            raise StorageError("Its frames have no size.")
+
+    def open(self, *, decoding: bool) -> Any:
+        """PyAV's container. Unless it is for `decoding`, FFmpeg may not try out a frame."""
+        if _identity(self.path) != self._identity:
+            raise StorageError("It has changed since the data set was opened.")
+        options = _PLAIN_FILES if decoding else _PLAIN_FILES | {"codec_whitelist": "none"}
+        # Before version 19, a tag that is not UTF-8 would be an error.
+        tags = {"metadata_errors": "ignore"} if _av_version() < 19 else {}
+        av = require("av", "video")
+        container = av.open(f"file:{self.path}", container_options=options, **tags)
+        if not container.streams.video or container.streams.video[0].codec_context is None:
+            container.close()
+            raise StorageError("It has no video that PyAV can decode.")
+        return container
+
+    @property
+    def timeline(self) -> Timeline:
+        """Its timeline, which is found once and with no decoding."""
+        # Not a cached_property, whose lock in Python 3.11 could be held at a fork.
+        if "_timeline" not in vars(self):
+            with as_storage_error(self.path), self.open(decoding=False) as container:
+                stream = container.streams.video[0]
+                self._timeline = _steady_timeline(stream) or _scanned_timeline(container, stream)
+        return self._timeline
+
+
+def _av_version() -> int:
+    return int(require("av", "video").__version__.partition(".")[0])
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _steady_timeline(stream: Any) -> Timeline | None:
+    """The timeline by the file's index, if that shows a constant rate.
+
+    The index has the times of decoding, which say nothing more about those of showing. Older
+    versions of PyAV do not expose it.
+    """
+    index = getattr(stream, "index_entries", ())
+    entries = np.array([(e.timestamp, e.is_keyframe, e.is_discard) for e in index], np.int64)
+    if not 1 < len(entries) == stream.frames or entries[:, 2].any():
+        return None
+    steps = np.diff(entries[:, 0])
+    if steps[0] <= 0 or (steps != steps[0]).any():
+        return None
+    ticks = (stream.start_time or 0) + steps[0] * np.arange(len(entries))
+    return Timeline(ticks, float(stream.time_base), np.union1d(0, entries[:, 1].nonzero()[0]))
+
+
+def _scanned_timeline(container: Any, stream: Any) -> Timeline:
+    """The timeline by a pass over the whole file."""
+    shown = (p for p in container.demux(stream) if p.pts is not None and not p.is_discard)
+    packets = np.array(sorted((p.pts, p.is_keyframe) for p in shown), np.int64).reshape(-1, 2)
+    ticks = packets[:, 0].copy()
+    if not len(ticks) or not np.diff(ticks).all():
+        raise StorageError("It has no frames, or two with the same time.")
+    return Timeline(ticks, float(stream.time_base), np.union1d(0, packets[:, 1].nonzero()[0]))
+
+
+class VideoColumn:
+    """A `Column` of RGB frames. Row i is frame `frames[i]` of `videos[files[i]]`.
+
+    With `levels`, the videos hold 12-bit codes, and a frame has one channel: each code's level.
+    """
+
+    encoded = True
+
+    def __init__(
+        self,
+        videos: Sequence[Video],
+        files: Rows,
+        frames: Rows,
+        size: tuple[int, int],
+        *,
+        levels: NDArray[Any] | None = None,
+    ) -> None:
+        self._videos, self._files, self._frames = videos, files, frames
+        self._size, self._levels = size, levels
+        self.shape = (len(frames), *size, 3 if levels is None else 1)
+        self.dtype: np.dtype[Any] = np.dtype(np.uint8) if levels is None else levels.dtype
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        """These rows. Each frame is decoded once, in the order of the files."""
+        rows = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
+        flat = rows.ravel()
+        pixels = np.empty((len(flat), *self.shape[1:]), self.dtype)
+        if len(flat):
+            files, frames = self._files[flat], self._frames[flat]
+            order = np.lexsort((frames, files))
+            for group in np.split(order, np.flatnonzero(np.diff(files[order])) + 1):
+                self._decode(self._videos[files[group[0]]], flat, group, pixels)
+        return pixels.reshape(*rows.shape, *self.shape[1:])
+
+    def _decode(self, video: Video, rows: Rows, group: Rows, slots: NDArray[Any]) -> None:
+        """Fill the slots of a group, whose rows have ascending frames of one video."""
+        row = int(rows[group[0]])
+        try:
+            with _pool.borrow(video) as decoder:
+                for slot, row in zip(group.tolist(), rows[group].tolist(), strict=True):
+                    frame = decoder.frame(int(self._frames[row]))
+                    if (size := (frame.height, frame.width)) != self._size:
+                        raise StorageError(f"Its size is {size}, and not {self._size}.")
+                    levels = self._levels
+                    slots[slot] = decoder.rgb() if levels is None else levels[_codes(frame)]
+        except (StorageError, OSError, require("av", "video").FFmpegError) as error:
+            reason = getattr(error, "strerror", None) or str(error).removeprefix(f"{video.path}: ")
+            message = f"{video.path}: The frame for row {row:,} cannot be read. {reason}"
+            raise StorageError(message) from error
+
+
+def _codes(frame: Any) -> NDArray[Any]:
+    """The first plane of a frame as it is stored, which a conversion would rescale."""
+    if not frame.format.name.endswith("12le"):
+        raise StorageError(f"It is in {frame.format.name}, but depth codes have 12 bits.")
+    plane = frame.planes[0]
+    codes = np.frombuffer(plane, "<u2", frame.height * plane.line_size // 2)
+    return np.asarray(codes.reshape(frame.height, -1)[:, : frame.width, None] & 0xFFF)
+
+
+def _colour_options(frame: Any) -> dict[str, Any]:
+    """The arguments with which PyAV before 17 obeys a frame's colour matrix and range."""
+    matrix = frame.colorspace if frame.colorspace in (_BT709, _FCC, _SMPTE240M, _BT2020) else _BT601
+    if frame.format.is_rgb or (matrix == _BT601 and frame.color_range != _FULL_RANGE):
+        return {}
+    return {
+        "src_colorspace": matrix,
+        "src_color_range": frame.color_range or _LIMITED_RANGE,
+        # RGB has no matrix, but nothing is passed on to swscale unless the two differ.
+        "dst_colorspace": _BT709 if matrix == _BT601 else _BT601,
+        "dst_color_range": _FULL_RANGE,
+    }
+
+
+class _Decoder:
+    """An open video, and how far it has been decoded. It starts no threads, which a fork loses."""
+
+    def __init__(self, video: Video) -> None:
+        av = require("av", "video")
+        self._timeline, self._invalid_data = video.timeline, av.InvalidDataError
+        self._container = video.open(decoding=True)
+        self._stream = self._container.streams.video[0]
+        self._stream.codec_context.thread_count = 1
+        # A decoder would otherwise patch a damaged frame with parts of its neighbours.
+        self._stream.codec_context.options = {"err_detect": "explode"}
+        self._obeys_tags = _av_version() >= 17
+        self._reformatter = av.video.reformatter.VideoReformatter()
+        self._decoded: Any = self._container.decode(self._stream)
+        self._position = -1
+        self._frame: Any = None
+        self._pixels: NDArray[np.uint8] | None = None
+
+    def frame(self, number: int) -> Any:
+        """Move to a frame, and return it as PyAV decodes it."""
+        ticks, _, keys = self._timeline
+        if not 0 <= number < len(ticks):
+            raise StorageError(f"The video's {len(ticks):,} frames do not reach it.")
+        if number != self._position:
+            key = int(keys.searchsorted(number, "right")) - 1
+            if not keys[key] - 1 <= self._position < number:
+                self._seek(key)
+            frame = self._advance(number)
+            # In an open group of pictures, a frame rests on some before its key frame.
+            for earlier in (key - 1, 0):
+                if frame is None and 0 <= earlier < key and number - keys[earlier] < _LONGEST_RETRY:
+                    self._seek(earlier)
+                    frame = self._advance(number)
+            if frame is None:
+                raise StorageError(f"The video is damaged or cut short at frame {number:,}.")
+            self._position, self._frame, self._pixels = number, frame, None
+        return self._frame
+
+    def rgb(self) -> NDArray[np.uint8]:
+        """The pixels of the current frame, which the caller must not change."""
+        if self._pixels is None:
+            options = {"threads": 1} if self._obeys_tags else _colour_options(self._frame)
+            converted = self._reformatter.reformat(self._frame, format="rgb24", **options)
+            self._pixels = np.asarray(converted.to_ndarray())
+        return self._pixels
+
+    def _seek(self, key: int) -> None:
+        ticks, _, keys = self._timeline
+        self._decoded.close()
+        self._container.seek(int(ticks[keys[key]]), stream=self._stream)
+        self._decoded = self._container.decode(self._stream)
+
+    def _advance(self, number: int) -> Any:
+        """Decode up to a frame. None if it does not come, or one that it may rest on is damaged."""
+        tick = int(self._timeline.ticks[number])
+        with contextlib.suppress(self._invalid_data):
+            for frame in self._decoded:
+                if frame.is_corrupt or frame.pts is None or frame.pts > tick:
+                    break
+                if frame.pts == tick:
+                    return frame
+        return None
+
+    def close(self) -> None:
+        self._decoded.close()
+        self._container.close()
+
+
+class _Pool:
+    """The process's idle decoders, the least recently used first."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._idle: list[tuple[Video, _Decoder]] = []
+
+    @contextlib.contextmanager
+    def borrow(self, video: Video) -> Iterator[_Decoder]:
+        """A decoder that no other thread has. After an error it is not used again."""
+        with self._lock:
+            found = [i for i, (other, _) in enumerate(self._idle) if other is video]
+            decoder = self._idle.pop(found[-1])[1] if found else None
+        decoder = decoder or _Decoder(video)
+        try:
+            yield decoder
+        except BaseException:
+            decoder.close()
+            raise
+        with self._lock:
+            self._idle.append((video, decoder))
+            while len(self._idle) > MAX_DECODERS:
+                self._idle.pop(0)[1].close()
+
+    def close(self, videos: Sequence[Video]) -> None:
+        with self._lock:
+            for entry in [entry for entry in self._idle if entry[0] in videos]:
+                self._idle.remove(entry)
+                entry[1].close()
+
+    def after_fork(self) -> None:
+        """A child shares its open files' positions with its parent, so it opens its own."""
+        self._lock = threading.RLock()
+        while self._idle:
+            self._idle.pop()[1].close()
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.after_fork)
+
+
+def close_decoders(videos: Sequence[Video]) -> None:
+    """Close what is open of these videos. Reading one opens it again."""
+    _pool.close(videos)
+
+
+class Codec(NamedTuple):
+    """How to encode a video.
+
+    Attributes:
+        name: The codec, as a video's header states it.
+        encoder: FFmpeg's encoder.
+        options: The encoder's. Every other frame is a key frame, so any can be reached quickly.
+        pixel_formats: That for frames whose sides are even, and that for the others.
+    """
+
+    name: str
+    encoder: str
+    options: Mapping[str, str]
+    pixel_formats: tuple[str, str]
+
+    def pixel_format(self, size: tuple[int, ...]) -> str:
+        """How frames of this height and width are stored."""
+        return self.pixel_formats[size[0] % 2 or size[1] % 2]
+
+
+H264 = Codec(
+    "h264",
+    "libx264",
+    {"g": "2", "crf": "20", "preset": "veryfast", "bf": "0"},
+    ("yuv420p", "yuv444p"),
+)
+AV1 = Codec("av1", "libsvtav1", {"g": "2", "crf": "30", "preset": "12"}, ("yuv420p", "yuv420p"))
+# A slower preset saves a sixth of the size, and takes three times as long to decode.
+LOSSLESS = Codec(
+    "h264", "libx264rgb", {"g": "2", "crf": "0", "preset": "ultrafast"}, ("rgb24", "rgb24")
+)
+
+
+class Encoder:
+    """Writes RGB frames of one size in a new MP4 file. It must be closed.
+
+    Attributes:
+        count: The number of frames so far.
+    """
+
+    def __init__(
+        self, path: Path, size: tuple[int, ...], rate: Fraction, codec: Codec = H264
+    ) -> None:
+        self._av, self._path = require("av", "video"), path
+        self.count, self._format = 0, codec.pixel_format(size)
+        if codec is AV1:
+            os.environ.setdefault("SVT_LOG", "1")  # or it prints its settings for every file
+        with self._failing():
+            self._container = self._av.open(f"file:{path}", "w", format="mp4")
+            self._stream = self._container.add_stream(codec.encoder, rate, dict(codec.options))
+        context = self._stream.codec_context
+        (context.height, context.width), context.pix_fmt = size, self._format
+        self._reformatter = self._av.video.reformatter.VideoReformatter()
+
+    def add(self, frames: NDArray[np.uint8]) -> None:
+        """Append [N, H, W, 3] frames. The first becomes a key frame."""
+        types = self._av.video.frame.PictureType
+        with self._failing():
+            for i, pixels in enumerate(frames):
+                frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+                frame = self._reformatter.reformat(frame, format=self._format)
+                frame.pts, frame.pict_type = self.count, types.NONE if i else types.I
+                self._mux(self._stream.encode(frame))
+                self.count += 1
+
+    def close(self) -> None:
+        """Finish the file."""
+        with self._failing(), self._container:
+            if self.count:
+                self._mux(self._stream.encode())
+
+    def _mux(self, packets: Sequence[Any]) -> None:
+        for packet in packets:
+            packet.duration = 1  # or the last frame would take no time, and might not be shown
+            self._container.mux(packet)
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except self._av.FFmpegError as error:
+            raise StorageError(f"Cannot write {self._path.name}: {error.strerror}.") from error

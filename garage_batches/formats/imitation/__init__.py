@@ -1,0 +1,126 @@
+"""The rollouts of the imitation library: its HuggingFace folders, and its older `.npz` files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.core.arrays import Rows
+from garage_batches.core.errors import StorageError, require
+from garage_batches.core.nest import Nest
+from garage_batches.core.run_index import Ending
+from garage_batches.files import system
+from garage_batches.files.containers.arrow import from_arrow
+from garage_batches.formats.imitation.infos import Kinds, as_columns, parse
+from garage_batches.tables.columns import FileColumn, flagged, pick, size_of
+from garage_batches.tables.episodes import absent, read_json, rows_of
+from garage_batches.tables.errors import as_storage_error
+from garage_batches.tables.parts import Part, make_part
+from garage_batches.tables.refusals import FETCH, LFS_POINTER
+from garage_batches.tables.source import Format, Location, Options, Source
+
+_STATE = "state.json"
+
+
+def _detect(location: Location) -> bool:
+    is_npz = location.has("acts") and location.has("indices")
+    return is_npz or (location.path / _STATE).is_file()
+
+
+def _open(location: Location, _: Options) -> Source:
+    return _open_folder(location.path) if location.path.is_dir() else _open_npz(location)
+
+
+def _open_npz(location: Location) -> Source:
+    """`indices` divides `acts` into episodes, and `terminal` says only that one is complete."""
+    keys = location.keys
+    obs, acts, indices, terminal = pick(keys, "obs", "acts", "indices", "terminal").values()
+    steps, episodes = acts.shape[0], size_of(terminal, "terminal")
+    splits = indices.take(slice(size_of(indices, "indices"))).reshape(-1)
+    lengths = np.diff(splits.astype(np.int64), prepend=0, append=steps)
+    if len(lengths) != episodes or (lengths < 0).any() or (splits % 1).any():
+        raise StorageError(
+            f"indices must divide the {steps:,} rows of acts into the {episodes:,} episodes that "
+            f"terminal has, but is {splits}."
+        )
+    endings = np.full(episodes, Ending.CUT)
+    endings[flagged(terminal, "terminal", episodes)] = Ending.COMPLETE
+    columns = {
+        "observations": obs,
+        "actions": acts,
+        "env_infos": {"infos": keys["infos"]} if "infos" in keys else {},
+    }
+    if "rews" in keys:
+        columns["rewards"] = keys["rews"]
+    return Source.of(make_part(lengths, endings, columns, extra_rows={"observations": "last"}))
+
+
+def _open_folder(folder: Path) -> Source:
+    """Arrow streams with a row for each episode. They are mapped, and not read."""
+    pa = require("pyarrow", "parquet")
+    batches, findings = [], []
+    for entry in read_json(folder / _STATE)["_data_files"]:
+        if (name := entry["filename"]) not in system.names_in(folder):
+            message = f"{_STATE} lists {name!r:.200}, which is not in the folder."
+            findings.append(absent(message, _STATE))
+            continue
+        with as_storage_error(folder / name), pa.memory_map(str(folder / name)) as file:
+            if file.read_at(len(LFS_POINTER), 0) == LFS_POINTER:
+                raise StorageError(FETCH)
+            for batch in pa.ipc.open_stream(file):
+                if not {"obs", "acts", "terminal"} <= set(names := batch.schema.names):
+                    raise StorageError(
+                        f"It is a HuggingFace data set with the columns {names!s:.300}, and not "
+                        "imitation's obs, acts and terminal. Pass read a dict of its arrays."
+                    )
+                batch.validate(full=True)
+                batches.append(batch)
+
+    def parts() -> Iterator[Part]:
+        kinds: Kinds = {}
+        for batch in batches:
+            for row in range(len(batch)):
+                yield _episode(batch.slice(row, 1), kinds)
+
+    return Source(parts, sum(map(len, batches)), findings=findings)
+
+
+def _episode(row: Any, kinds: Kinds) -> Part:
+    fields = {
+        field: _Mapped(from_arrow(row[name].flatten(), row.schema.field(name)), name)
+        for field, name in (("observations", "obs"), ("actions", "acts"), ("rewards", "rews"))
+        if name in row.schema.names
+    }
+    texts = row["infos"][0].as_py() if "infos" in row.schema.names else None
+    steps = list(map(parse, texts or ()))
+    for step in steps:
+        step.pop("terminal_observation", None)  # the last row of obs
+    infos, findings = as_columns(steps, kinds)
+    ending = Ending.COMPLETE if row["terminal"][0].as_py() else Ending.CUT
+    truncated = steps[-1].get("TimeLimit.truncated") if steps else None
+    if ending == Ending.COMPLETE and isinstance(truncated, int):
+        ending = Ending.TIMED_OUT if truncated else Ending.TERMINATED
+    lengths, columns = np.array([rows_of(fields["actions"])]), fields | {"env_infos": infos}
+    return make_part(
+        lengths, np.array([ending]), columns, findings, extra_rows={"observations": "last"}
+    )
+
+
+class _Mapped(FileColumn):
+    """An array that lies in a mapped file. What is taken is a copy, which outlives the file."""
+
+    def __init__(self, x: Nest, name: str) -> None:
+        if isinstance(x, dict) or x.dtype.kind not in "biuf" or np.ma.is_masked(x):
+            raise StorageError(f"{name} does not hold an array of numbers for each episode.")
+        self._x, self.shape, self.dtype = x, x.shape, x.dtype
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return self.take(slice(start, stop))
+
+    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+        return np.array(self._x[rows])
+
+
+FORMAT = Format("imitation", _detect, _open)

@@ -1,0 +1,409 @@
+"""Minari's data sets: read from HDF5, arrow or parquet, and written in HDF5."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.audit.findings import Finding, origins_of
+from garage_batches.batches.runs import TrajectoryBatch
+from garage_batches.core.arrays import take
+from garage_batches.core.casts import holds
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.equality import equal_values
+from garage_batches.core.errors import BatchError, KeyPath, StorageError, place, require
+from garage_batches.core.layout import RowType, join
+from garage_batches.core.nest import Nest
+from garage_batches.core.run_index import Ending
+from garage_batches.core.schema import contents
+from garage_batches.core.spaces import Leaf
+from garage_batches.core.step_type import MID
+from garage_batches.core.table import Column
+from garage_batches.files import system
+from garage_batches.files.containers import arrow, hdf5
+from garage_batches.files.containers.images import Images
+from garage_batches.formats.minari.metadata import from_minari, seeds_of, to_minari
+from garage_batches.formats.minari.spec import ROLES, read_spec, spec_metadata
+from garage_batches.store.spec_json import expect
+from garage_batches.tables.columns import InMemory, flagged, pick, size_of
+from garage_batches.tables.episodes import absent, early_flags, ending_of, left_out
+from garage_batches.tables.errors import as_storage_error, check_interrupt, wrong_size
+from garage_batches.tables.mapping import Columns, replaced
+from garage_batches.tables.own_fields import (
+    OWN,
+    OWN_FIELDS,
+    escaped,
+    flag_findings,
+    numbered,
+    own_columns,
+    unescaped,
+)
+from garage_batches.tables.parts import Part, make_part
+from garage_batches.tables.source import Export, Format, Location, Options, Source
+from garage_batches.tables.spaces import match_groups
+
+METADATA, _MAIN_FILE = "metadata.json", "main_data.hdf5"
+
+# TorchRL takes every member of the main file for an episode or its data, so our own fields lie in
+# a second file. An episode names its group there in an attribute, which follows it if it is moved.
+_OWN_FILE = f"{OWN}.hdf5"
+
+_MAX_METADATA_BYTES = 1 << 27
+_FLAGS = ("terminations", "truncations")
+
+
+def home() -> Path:
+    """Where Minari keeps the data sets that it knows by id."""
+    return Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
+
+
+def _data_folder(path: Path) -> Path | None:
+    """The folder that holds the data of the set at `path`, if there is one."""
+    for folder in (path / "data", path):
+        if (folder / METADATA).is_file() or (folder / _MAIN_FILE).is_file():
+            return folder
+    return None
+
+
+def _detect(location: Location) -> bool:
+    if location.path.is_dir():
+        return _data_folder(location.path) is not None
+    if location.path.name in (METADATA, _MAIN_FILE):
+        return True
+    return location.has("episode_0") and not location.has("rewards")
+
+
+# Reading
+
+
+def _open(location: Location, options: Options) -> Source:
+    """A set's folder, its data folder, or a file in that. No environment is ever built."""
+    path = location.path
+    folder = _data_folder(path) or (path if path.is_dir() else path.parent)
+    main = path if path.is_file() and path.name != METADATA else folder / _MAIN_FILE
+    episodes, own_file = (_open_hdf5(file, location.stack) for file in (main, folder / _OWN_FILE))
+    with as_storage_error(folder / METADATA):
+        # Before 0.4.3 the metadata was kept in the HDF5 file.
+        metadata = dict(getattr(episodes, "attributes", {}))
+        if (folder / METADATA).is_file() or "total_episodes" not in metadata:
+            metadata = _read_json(folder / METADATA)
+        env_spec, limit, spaces, findings = read_spec(metadata)
+        count = expect(int(metadata["total_episodes"]), int)
+        storage = metadata.get("data_format", "hdf5")
+        if storage not in ("hdf5", "arrow", "parquet"):
+            raise StorageError(f"The data_format {storage!r:.60} is not hdf5, arrow or parquet.")
+    if storage == "hdf5" and not main.is_file():
+        raise StorageError(f"{main} is missing.")
+    names = episodes if storage == "hdf5" else (f"episode_{n}" for n in system.names_in(folder))
+    ids = sorted(int(m[1]) for name in names if (m := re.fullmatch("episode_([0-9]+)", name)))
+    if is_partial := len(ids) < count:
+        message = f"{METADATA} claims {count:,} episodes, but there are {len(ids):,}."
+        findings.append(absent(message, "total_episodes"))
+    else:
+        findings += _stale_total(metadata, "total_episodes", len(ids))
+
+    def parts() -> Iterator[Part]:
+        kinds: dict[KeyPath, Any] = {}
+        steps = 0
+        for i in ids:
+            found: list[Finding] = []
+            first_file = Path(str(i), f"part-0.{storage}")
+            if storage != "hdf5" and not (folder / first_file).is_file():
+                yield left_out(absent(f"{first_file} is missing.", "episodes"))
+                continue
+            with as_storage_error(main if storage == "hdf5" else folder / str(i)):
+                if storage == "hdf5":
+                    keys = _hdf5_episode(episodes, f"episode_{i}", own_file, found)
+                else:
+                    keys = _arrow_episode(folder / str(i), storage)
+                part = _part(keys, env_spec, options.columns, kinds, found)
+            steps += part.rows
+            is_total = i == ids[-1] and not is_partial
+            stale = _stale_total(metadata, "total_steps", steps) if is_total else []
+            yield part._replace(findings=[*part.findings, *stale])
+
+    def seed(i: int) -> int | None:
+        try:
+            if storage == "hdf5":
+                value = episodes.attribute(f"episode_{i}", "seed")
+            else:
+                file = folder / str(i) / METADATA
+                value = _read_json(file).get("seed") if file.is_file() else None
+        except (OSError, KeyError, TypeError, RuntimeError, StorageError):
+            message = f"The seed of episode {i} cannot be read, and is left out."
+            findings.append(Finding("warning", "skipped", message, field="seed"))
+            return None
+        return int(value) if isinstance(value, int | np.integer) else None
+
+    source = Source(parts, len(ids), env_spec, limit, spaces, findings)
+    source = source._replace(metadata=from_minari(metadata), seeds=lambda: list(map(seed, ids)))
+    return source.less_spaces(options.columns)
+
+
+def _open_hdf5(path: Path, stack: contextlib.ExitStack) -> Any:
+    with as_storage_error(path):
+        return hdf5.Hdf5(path, stack) if path.is_file() else {}
+
+
+def _read_json(path: Path) -> Any:
+    if not path.is_file() or path.stat().st_size > _MAX_METADATA_BYTES:
+        raise StorageError(f"It is missing, or over the limit of {_MAX_METADATA_BYTES:,} bytes.")
+    try:
+        return expect(json.loads(path.read_bytes()), dict)
+    except ValueError as error:
+        raise StorageError(f"It is not a valid JSON object: {error}.") from error
+
+
+def _stale_total(metadata: Mapping[str, Any], key: str, found: int) -> list[Finding]:
+    if metadata.get(key) is None or str(metadata[key]) in (str(found), str(float(found))):
+        return []
+    message = f"{key} is {metadata[key]!s:.60}, but there are {found:,}. All of them are read."
+    return [Finding("warning", "conflict", message, field=key)]
+
+
+def _hdf5_episode(
+    file: hdf5.Hdf5, name: str, own_file: Mapping[str, Nest], found: list[Finding]
+) -> Mapping[str, Nest]:
+    """One episode's group, with our own fields under `OWN`, where release 0.1.0 wrote them."""
+    keys: dict[str, Nest] = file[name]
+    group = file.attribute(name, OWN)
+    if group is None:
+        return keys
+    if group and group not in own_file:
+        message = f"{_OWN_FILE} is missing or lacks an episode, whose own fields are left out."
+        found.append(_in_episode("skipped", message, _OWN_FILE))
+    return keys | {OWN: own_file.get(group, {})}
+
+
+def _arrow_episode(folder: Path, storage: str) -> dict[str, Nest]:
+    """One episode's folder. Every column has T + 1 rows, so all but two end in padding."""
+    pa = require("pyarrow", "minari")
+    files: list[Any] = []
+    with contextlib.ExitStack() as stack:
+        while (path := folder / f"part-{len(files)}.{storage}").is_file():
+            with as_storage_error(path):
+                files.append(
+                    arrow.Parquet(path, stack).read()
+                    if storage == "parquet"
+                    else pa.ipc.open_file(stack.enter_context(pa.OSFile(str(path)))).read_all()
+                )
+                files[-1].validate(full=True)
+    rows = pa.concat_tables(files)
+    return {
+        f.name: arrow.from_arrow(x if f.name in ("observations", "infos") else x[:-1], f)
+        for f, x in zip(rows.schema, rows.columns, strict=True)
+    }
+
+
+def _part(
+    keys: Mapping[str, Nest],
+    env_spec: EnvSpec | None,
+    chosen: Columns | None,
+    kinds: dict[KeyPath, Any],
+    found: list[Finding],
+) -> Part:
+    columns = pick(keys, "observations", "actions", "rewards", *_FLAGS)
+    steps = size_of(columns["rewards"], "rewards")
+    lengths, own = np.array([steps]), unescaped(own_columns(keys.get(OWN, {})))
+    flags = {name: columns.pop(name) for name in _FLAGS}
+    sizes = {name: size_of(column, name) for name, column in flags.items()}
+    terminals, timeouts = (flagged(flags[name], name, sizes[name]) for name in _FLAGS)
+    ending = ending_of(steps, terminals, timeouts, Ending.CUT)
+    if "step_types" in own:
+        sizes["step_types"] = size_of(own["step_types"], "step_types")
+    found += [
+        wrong_size(name, (), steps, size, origins_of(np.array([0, steps])))
+        for name, size in sizes.items()
+        if size != steps
+    ] or flag_findings(lengths, terminals, timeouts, own)
+    for role in ROLES if env_spec else ():
+        specs, name = getattr(env_spec, f"_{role}_leaves"), f"{role}s"
+        with contextlib.suppress(BatchError):  # a wrong nest is reported when the table is read
+            columns[name] = match_groups(specs, columns[name], name, _decoded)
+    infos = keys.get("infos", {})
+    infos = infos if isinstance(infos, dict) else {"infos": infos}
+    infos = unescaped(infos) if OWN in keys else infos
+    columns["env_infos"], at_reset = _split_infos(infos, steps, (), kinds, found)
+    early, _ = early_flags(steps, terminations=terminals, truncations=timeouts)
+    columns["env_infos"] = early | columns["env_infos"]
+    if OWN in keys:
+        at_reset = _reconciled(own.get("episode_infos", {}), at_reset, (), found)
+    columns |= own | {"episode_infos": at_reset}
+    if chosen:
+        # An info has a row for the reset, which only the observations have a place for.
+        named = {name: columns[name] for name in ("observations", "actions", "rewards")}
+        for field, names in chosen.items():
+            rows = infos if field == "observations" else columns["env_infos"]
+            columns = replaced(columns, named | {"infos": rows}, {field: names})
+    return make_part(
+        lengths, np.array([ending]), columns, found, extra_rows={"observations": "last"}
+    )
+
+
+def _in_episode(kind: str, message: str, field: str, path: KeyPath = ()) -> Finding:
+    return Finding("warning", kind, message, np.zeros((1, 3), np.int64), field, path)
+
+
+def _split_infos(
+    infos: Mapping[str, Nest],
+    steps: int,
+    path: KeyPath,
+    kinds: dict[KeyPath, Any],
+    found: list[Finding],
+) -> tuple[dict[str, Nest], dict[str, Nest]]:
+    """The steps' infos and the reset's. `kinds` has what each key held in earlier episodes."""
+    of_steps: dict[str, Nest] = {}
+    of_reset: dict[str, Nest] = {}
+    for key, x in infos.items():
+        here = (*path, key)
+        kind = (
+            None if isinstance(x, dict) else (x.shape[1:], x.dtype.kind in "biufc" or x.dtype.kind)
+        )
+        if kinds.setdefault(here, kind) != kind:
+            message = f"{place('infos', here)} changes its shape or type, and is left out there."
+            found.append(_in_episode("skipped", message, "infos", here))
+        elif isinstance(x, dict):
+            of_steps[key], reset = _split_infos(x, steps, here, kinds, found)
+            of_reset |= {key: reset} if reset else {}
+        elif x.shape[:1] == (steps + 1,) and x.dtype.kind not in "OV":
+            of_reset[key], of_steps[key] = np.split(take(x, slice(0, steps + 1)), [1])
+        else:
+            of_steps[key] = x
+    return of_steps, of_reset
+
+
+def _reconciled(own: Nest, at_reset: Nest, path: KeyPath, found: list[Finding]) -> Nest:
+    """Our copy of the episode infos, but for those whose row in Minari's infos was edited."""
+    if not isinstance(own, dict):
+        return own
+    infos = dict(own)
+    for key, row in at_reset.items():
+        here, ours = (*path, key), own.get(key)
+        if isinstance(row, dict):
+            if sub := _reconciled(own.get(key, {}), row, here, found):
+                infos[key] = sub
+        elif ours is None:
+            if (row != np.zeros_like(row)).any():
+                infos[key] = row
+        elif _fits_beside(ours, row) and not _stands_for(row, take(ours, slice(0, 1))):
+            message = (
+                f"The first row of {place('infos', here)} contradicts our copy of it, so one of "
+                "them was edited. The row is used."
+            )
+            found.append(_in_episode("conflict", message, "infos", here))
+            infos[key] = row
+    return infos
+
+
+def _stands_for(row: NDArray[Any], value: NDArray[Any]) -> bool:
+    """Whether some release would write this row for an episode info: its value, or else zeros."""
+    if row.dtype.kind == "U":
+        return bool((row == value).all())
+    is_exact = np.can_cast(value.dtype, row.dtype) and holds(row.dtype, value)
+    with np.errstate(all="ignore"):
+        return bool(equal_values(row, value.astype(row.dtype)).all()) or not (is_exact or row.any())
+
+
+def _fits_beside(value: Nest, rows: NDArray[Any]) -> bool:
+    """Whether an episode info is one row of the same shape and kind as these."""
+    is_row = getattr(value, "shape", ())[:1] == (1,) and value.dtype.kind != "O"
+    return is_row and RowType.of(value).joins(RowType.of(rows))
+
+
+def _decoded(path: KeyPath, leaf: Leaf, column: Column) -> Column:
+    """A column's pixels, if it has the bytes of images in their place."""
+    is_image = leaf.dtype == np.uint8 and len(leaf.shape) in (2, 3) and min(leaf.shape[:2]) >= 32
+    if column.dtype.kind == "O":  # bytes, or arrays of differing lengths
+        is_encoded = len(column.shape) == 1
+    else:
+        is_encoded = len(column.shape) == 2 and column.shape[1] != leaf.low.size
+    if not (is_image and is_encoded):
+        return column
+    column = InMemory(column) if isinstance(column, np.ndarray) else column
+    return Images(column, place("the images", path), "minari", leaf.shape)
+
+
+# Writing
+
+
+def _write(export: Export) -> None:
+    """Images are not compressed."""
+    metadata: dict[str, Any] = to_minari(export.metadata) | spec_metadata(export.env_spec)
+    seeds = iter(seeds_of(export.metadata))
+    folder, export_id = export.path / "data", system.random_name()
+    system.make_folder(folder, parents=True)
+    episodes = steps = 0
+    with contextlib.ExitStack() as stack:
+        file, own_file = stack.enter_context(hdf5.create(folder / _MAIN_FILE)), None
+        for run in itertools.chain.from_iterable(export.batches):
+            check_interrupt()
+            own, own_name, rows = _own_fields(run), f"{export_id}-{episodes}", run.num_steps + 1
+            group = file.create_group(f"episode_{episodes}", track_order=True)
+            group.attrs.update(id=episodes, total_steps=run.num_steps)
+            if (seed := next(seeds, None)) is not None:
+                group.attrs["seed"] = seed
+            group.attrs[OWN] = own_name if own else ""
+            hdf5.append(group, _episode(run), chunk_rows=rows)
+            if own:
+                own_file = own_file or stack.enter_context(hdf5.create(folder / _OWN_FILE))
+                hdf5.append(own_file, {own_name: escaped(own)}, chunk_rows=rows)
+            episodes, steps = episodes + 1, steps + run.num_steps
+    metadata |= {
+        "dataset_id": _dataset_id(export.destination),
+        "minari_version": "0.5.0",
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "total_episodes": episodes,
+        "total_steps": steps,
+        "dataset_size": round((folder / _MAIN_FILE).stat().st_size / 1e6, 1),
+    }
+    system.write_file(folder / METADATA, [json.dumps(metadata).encode()])
+
+
+def _dataset_id(path: Path) -> str:
+    root = home().resolve()
+    name = path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+    return re.sub(r"[^-\w/]", "_", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
+
+
+def _episode(run: TrajectoryBatch[Any, Any]) -> dict[str, Nest]:
+    seen = [run.observations, run.last_observations]
+    return {
+        "observations": numbered(join(seen, (), "observations", run.env_spec._observation_leaves)),
+        "actions": numbered(run.actions),
+        "rewards": run.rewards,
+        "terminations": run.terminals,
+        "truncations": run.timeouts,
+        "infos": escaped(_after_reset(run.env_infos, run.episode_infos_by_episode)),
+    }
+
+
+def _own_fields(run: TrajectoryBatch[Any, Any]) -> dict[str, Nest]:
+    """Those of `OWN_FIELDS` that say something which Minari's own keys do not."""
+    fields = contents(run)
+    if run.from_reset[0] and run.step_types[0] != MID:
+        del fields["from_reset"], fields["step_types"]
+    own = {field.argument: fields.get(field.name) for field in OWN_FIELDS}
+    return {name: nest for name, nest in own.items() if nest is not None and len(nest)}
+
+
+def _after_reset(infos: Nest, reset: Nest) -> Nest:
+    """Infos with Minari's row for the reset: the episode info if it fits exactly, or else zeros."""
+    if isinstance(infos, dict):
+        known = reset if isinstance(reset, dict) else {}
+        return {key: _after_reset(sub, known.get(key)) for key, sub in infos.items()}
+    if not _fits_beside(reset, infos):
+        reset = np.zeros_like(infos[:1])
+    elif infos.dtype.kind != "U":
+        reset = reset.astype(infos.dtype) if holds(infos.dtype, reset) else np.zeros_like(infos[:1])
+    return np.concatenate([reset, infos])
+
+
+FORMAT = Format("minari", _detect, _open, _write, options=("columns",), is_folder=True)

@@ -1,0 +1,199 @@
+"""What a format is: a record whose `open` turns a location into a source of tables."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import attrs
+from gymnasium import Space
+
+from garage_batches.audit.findings import Finding, Remedy
+from garage_batches.batches.runs import TrajectoryBatch
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import StorageError
+from garage_batches.core.nest import EMPTY, Nest
+from garage_batches.core.unknown import KNOWN, Unknown
+from garage_batches.files.containers import arrow, hdf5, memory, npz
+from garage_batches.store.metadata import NO_METADATA, Metadata
+from garage_batches.tables import refusals
+from garage_batches.tables.columns import nested
+from garage_batches.tables.mapping import Columns
+from garage_batches.tables.parts import Pairing, Part
+
+CHUNK_BYTES = 16 << 20
+"""Streaming reads about this much at a time, or one episode if that is larger."""
+
+Ends = Literal["terminals", "timeouts", "both"]
+MissingFinal = Literal["drop", "repeat"]
+UnknownEnding = Literal["cut", "terminated", "timeout"]
+
+
+class Options(NamedTuple):
+    """The arguments of `read` that tell a reader what the file does not.
+
+    `max_episode_length` is the caller's, or that of the caller's spec. Once the file is open,
+    `stated_limit` is its own.
+    """
+
+    ends: Ends | None = None
+    max_episode_length: int | None = None
+    columns: Columns | None = None
+    missing_final: MissingFinal | None = None
+    unknown_ending: UnknownEnding | None = None
+    split: str | None = None
+    pairing: Pairing | None = None
+    missing_chunks: Literal["fill"] | None = None
+    stated_limit: int | None = None
+
+    @property
+    def zero_rewards(self) -> bool:
+        """Whether the caller has said that there are no rewards, so that all are 0."""
+        return (self.columns or {}).get("rewards", True) is None
+
+
+class Location:
+    """A file or a folder that is to be read, or a table in memory.
+
+    Attributes:
+        path: Where it is. For a table in memory, a name for it.
+        stack: What closes the files that a reader opens, once the reading is over.
+        data: The dict of arrays or the DataFrame, if it is one.
+        start: The first bytes of a file.
+    """
+
+    def __init__(self, path: Path, stack: contextlib.ExitStack, data: Any = None) -> None:
+        if data is None and not (path.is_dir() or path.is_file()):
+            raise StorageError("It is neither a file nor a folder.")
+        self.path, self.stack, self.data, self.start = path, stack, data, b""
+        if data is None and path.is_file():
+            with path.open("rb") as file:
+                self.start = file.read(64)
+
+    def has(self, *names: str) -> bool:
+        """Whether this is an HDF5 or `.npz` file, or a dict, with any of these keys."""
+        is_archive = self.start.startswith((hdf5.SIGNATURE, npz.SIGNATURE))
+        return (is_archive or isinstance(self.data, Mapping)) and any(n in self.keys for n in names)
+
+    def is_table(self) -> bool:
+        """Whether it has `keys`."""
+        signatures = hdf5.SIGNATURE, npz.SIGNATURE, arrow.SIGNATURE
+        return self.data is not None or self.start.startswith(signatures)
+
+    @functools.cached_property
+    def keys(self) -> Mapping[str, Nest]:
+        """The columns and groups of what must be an HDF5, `.npz` or Parquet file, or in memory."""
+        if self.data is not None:
+            return memory.columns_of(self.data)
+        if self.start.startswith(hdf5.SIGNATURE):
+            return hdf5.Hdf5(self.path, self.stack)
+        if self.start.startswith(npz.SIGNATURE):
+            return npz.open_npz(self.path, self.stack)
+        if self.start.startswith(arrow.SIGNATURE):
+            return nested(arrow.Parquet(self.path, self.stack).columns())
+        if self.path.is_dir():
+            raise StorageError("It is a folder. Pass the file that holds the table.")
+        raise refusals.unknown_file(self.path, self.start)
+
+
+class Source(NamedTuple):
+    """An open data set.
+
+    Attributes:
+        parts: Starts a pass over its episodes.
+        episodes: How many it stores.
+        env_spec: Its spec, if it has a whole one.
+        max_episode_length: Its time limit, if it states one apart from a spec.
+        spaces: Without a spec, the spaces that it does state, by the field's name.
+        findings: What the reader noticed about the data set as a whole.
+        remedies: By the kind of finding, an option that would mend it in this data set.
+        metadata: Its provenance, as JSON. Under `SEEDS` is a seed or None for each stored episode.
+        seeds: Reads those seeds, if that takes time and so is left until they are needed.
+        unread_parts: Stands in for `parts` in a pass that leaves the images unread, if that
+            would read them.
+    """
+
+    parts: Callable[[], Iterator[Part]]
+    episodes: int
+    env_spec: EnvSpec | None = None
+    max_episode_length: int | None = None
+    spaces: Mapping[str, Space[Any]] = EMPTY
+    findings: Sequence[Finding] = ()
+    remedies: Mapping[str, Remedy] = EMPTY
+    metadata: Metadata = NO_METADATA
+    seeds: Callable[[], list[int | None]] | None = None
+    unread_parts: Callable[[], Iterator[Part]] | None = None
+
+    @classmethod
+    def of(cls, part: Part, env_spec: EnvSpec | None = None) -> "Source":
+        """A data set that is one table."""
+        return cls(lambda: iter([part]), len(part.origins), env_spec)
+
+    def less_spaces(self, columns: Columns | None) -> "Source":
+        """The source without the spaces of the fields for which the caller has chosen columns."""
+        if not (columns or {}).keys() & {"observations", "actions"}:
+            return self
+        spaces, limit = self.spaces, self.max_episode_length
+        if (spec := self.env_spec) is not None:
+            spaces = {"observations": spec.observation_space, "actions": spec.action_space}
+            limit = limit or spec.max_episode_length
+        kept = {name: space for name, space in spaces.items() if name not in (columns or {})}
+        return self._replace(env_spec=None, spaces=kept, max_episode_length=limit)
+
+
+class Export(NamedTuple):
+    """What is to be written.
+
+    Attributes:
+        batches: At least one batch of numpy arrays. They can be passed over once.
+        env_spec: Their spec.
+        path: Where to write. Nothing is there yet.
+        destination: Where the result will be moved.
+        metadata: What to keep with them. Under `SEEDS` may be a seed or None for the first runs.
+        compression: As for `save`, with names among the format's `compressions`.
+        unknown: What is unknown about any of the batches, for a format that has `one_layout`.
+    """
+
+    batches: Iterable[TrajectoryBatch[Any, Any]]
+    env_spec: EnvSpec
+    path: Path
+    destination: Path
+    metadata: Metadata = NO_METADATA
+    compression: Any = None
+    unknown: Unknown = KNOWN
+
+
+@attrs.frozen
+class Format:
+    """One format. `registry.FORMATS` lists them all.
+
+    Attributes:
+        name: The value of `format` that selects it.
+        detect: Whether a location is in this format.
+        open: Reads what is needed to find the episodes, and leaves the rest in the columns.
+        write: None if the format is only read.
+        options: The options of `read` that only some formats take: ends, columns, split and
+            missing_chunks.
+        holds_unknown: What `write` can keep unknown, without stating it. The rest is refused.
+        compressions: The values of `compression` that `write` takes.
+        suffixes: Those of the destinations for which the command writes this format.
+        compares_images: Whether a break between runs may show only in the next observations'
+            images, which must then be read to open a file.
+        is_folder: Whether `write` makes a folder, rather than a file.
+        plain_dtypes: Whether `write` must be given only numbers and text, in native byte order.
+        one_layout: Whether every batch for `write` must have the same keys and dtypes.
+    """
+
+    name: str
+    detect: Callable[[Location], bool]
+    open: Callable[[Location, Options], Source]
+    write: Callable[[Export], None] | None = None
+    options: tuple[str, ...] = ()
+    holds_unknown: Collection[str] = ()
+    compressions: tuple[str, ...] = ()
+    suffixes: tuple[str, ...] = ()
+    compares_images: bool = False
+    is_folder: bool = False
+    plain_dtypes: bool = True
+    one_layout: bool = False

@@ -1,0 +1,118 @@
+"""Finding spaces for stored arrays, and fitting stored arrays to spaces."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from garage_batches.core.casts import holds
+from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
+from garage_batches.core.nest import Nest, leaves, match
+from garage_batches.core.spaces import Leaf
+from garage_batches.core.table import Column
+from garage_batches.core.values import check_leaf
+from garage_batches.store.spec_json import MAX_ENTRIES
+from garage_batches.tables.columns import blocks
+from garage_batches.tables.errors import refusal
+from garage_batches.tables.own_fields import member_name
+from garage_batches.tables.source import Source
+
+
+def infer_spec(source: Source) -> EnvSpec:
+    """The widest Box for each array, or a Discrete that spans its values if they are integers."""
+    errors = [finding for finding in source.findings if finding.severity == "error"]
+    for first in source.parts():
+        if "observations" in first.stored:
+            break
+        errors += first.findings
+    else:
+        if errors:
+            raise refusal(errors[0])
+        raise StorageError("It has neither episodes nor spaces. Pass env_spec.")
+
+    def values(name: str, path: KeyPath) -> Iterator[NDArray[Any]]:
+        names = [name, f"next_{name}", f"last_{name}"]
+        for part in source.parts():
+            for column in (dict(leaves(part.stored.get(n))).get(path) for n in names):
+                if column is not None and column.shape and column.dtype.kind in "iu":
+                    yield from (np.ma.filled(x, 0) for _, x in blocks(column))
+
+    def space(nest: Nest, name: str, path: KeyPath = ()) -> Any:
+        if isinstance(nest, dict):
+            members = [(key, space(sub, name, (*path, key))) for key, sub in nest.items()]
+            if nest and set(nest) == set(names := [member_name(i) for i in range(len(nest))]):
+                return spaces.Tuple(map(dict(members).__getitem__, names))
+            return spaces.Dict(OrderedDict(members))
+        if nest.dtype.kind in "iu" and nest.shape[1:] in ((), (1,)):
+            extremes = [int(f(x)) for x in values(name, path) if x.size for f in (np.min, np.max)]
+            start, last = min([0, *extremes]), max([0, *extremes])
+            if last - start < 2**63 - 1:
+                return spaces.Discrete(last - start + 1, start=start)
+        return _widest_box(nest, place(name, path))
+
+    seen, acted = (
+        source.spaces[name] if name in source.spaces else space(first.stored[name], name)
+        for name in ("observations", "actions")
+    )
+    return EnvSpec(seen, acted)
+
+
+def _widest_box(column: Column, where: str) -> Any:
+    dtype, shape = column.dtype.newbyteorder("="), column.shape[1:]
+    if dtype.kind not in "biuf":
+        raise StorageError(
+            f"{where} holds {dtype}, not numbers. Objects are never unpickled, file names are "
+            "never followed, and text needs an env_spec."
+        )
+    check_row_size(shape, where)
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
+    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    return spaces.Box(low, high, shape, dtype.type)
+
+
+def check_row_size(shape: tuple[int, ...], where: str) -> None:
+    """Refuse a shape whose bounds alone could fill the memory."""
+    if math.prod(shape) > MAX_ENTRIES:
+        raise StorageError(f"{where} has rows of {shape}, over {MAX_ENTRIES:,} values.")
+
+
+def match_groups(
+    specs: Nest, nest: Nest, name: str, fn: Callable[[KeyPath, Leaf, Any], Any]
+) -> Nest:
+    """`match` for a file's groups, whose keys are text even for the members of a tuple."""
+
+    def respell(path: KeyPath, specs: Nest, node: Nest) -> Nest:
+        if isinstance(node, tuple):
+            node = {member_name(i): sub for i, sub in enumerate(node)}
+        if not isinstance(node, dict):
+            return node
+        stored = {str(key): sub for key, sub in node.items()}
+        if isinstance(specs, dict):
+            keys = {str(key): key for key in specs}
+            return {keys.get(key, key): sub for key, sub in stored.items()}
+        names = [str(i) if "0" in stored else member_name(i) for i in range(len(stored))]
+        return tuple(stored[key] for key in names) if stored.keys() == set(names) else node
+
+    def at_leaf(path: KeyPath, leaf: Leaf, x: Nest) -> Any:
+        if isinstance(x, (dict, tuple)):
+            message = f"{place(name, path)} is a group, but its space is a {leaf.kind}."
+            raise BatchError(message, name, path)
+        return fn(path, leaf, x)
+
+    return match(specs, nest, name, at_leaf, adapt=respell)
+
+
+def fit(leaf: Leaf, x: NDArray[Any], name: str, path: KeyPath) -> NDArray[Any]:
+    """Give an array its space's shape, and integers that were stored as floats back."""
+    if x.ndim <= 2 and math.prod(x.shape[1:]) == math.prod(leaf.shape):
+        x = x.reshape(len(x), *leaf.shape)
+    if x.dtype.kind == "f" and leaf.dtype.kind in "iub" and holds(np.dtype(np.int64), x):
+        x = x.astype(np.int64)
+    check_leaf(leaf, x[:0], name, path)
+    return x
