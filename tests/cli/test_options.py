@@ -110,11 +110,12 @@ def test_a_wrong_option_is_named_as_a_flag(run, tmp_path, rest, words):
     assert [path.name for path in tmp_path.iterdir()] == ["two"]
 
 
-def test_compression_by_name_and_by_key_and_the_warning_without(run, screens):
+def test_compression_by_name_and_by_key_and_as_it_was(run, screens):
     assert run("collect Screens-v0 --episodes 2 --out a --compression zstd")[::2] == (0, "")
-    status, _, err = run("convert a raw")
-    assert (status, "about 492 kB" in err, "--compression zstd" in err) == (0, True, True)
-    assert "about 246 kB" in run("convert a half --compression top=zstd")[2]
+    assert run("convert a same")[::2] == run("convert a raw --compression none")[::2] == (0, "")
+    assert gb.read("same") == gb.read("raw")
+    same = json.loads(run("info same --json")[1])["bytes_by_field"]
+    assert same["observations['top']"] < 2000
     assert run("convert raw again")[::2] == (0, "")
     assert run("convert a b --compression top=jpeg,side=zstd")[::2] == (0, "")
     raw, packed = gb.load("raw").observations, gb.load("b").observations
@@ -124,6 +125,13 @@ def test_compression_by_name_and_by_key_and_the_warning_without(run, screens):
     assert 0 < sizes[0]["observations['top']"] - 20 * 64 * 64 * 3 < 200
     assert sizes[1]["observations['top']"] < 2000
     assert "246 kB  observations['top']\n" in run("info raw")[1]
+
+
+def test_frames_that_will_grow_many_times_are_warned_of(run, screens):
+    pytest.importorskip("h5py")
+    run("collect Screens-v0 --episodes 2 --out a --compression zstd")
+    status, _, err = run("convert a raw.hdf5")
+    assert (status, "about 492 kB" in err, "--compression zstd" in err) == (0, True, True)
 
 
 def test_compression_that_does_nothing_says_so(run):
