@@ -130,7 +130,7 @@ def test_compression_by_name_and_by_key_and_as_it_was(run, screens):
 def test_frames_that_will_grow_many_times_are_warned_of(run, screens):
     pytest.importorskip("h5py")
     run("collect Screens-v0 --episodes 2 --out a --compression zstd")
-    status, _, err = run("convert a raw.hdf5")
+    status, _, err = run("convert a raw --to minari")
     assert (status, "about 492 kB" in err, "--compression zstd" in err) == (0, True, True)
 
 
