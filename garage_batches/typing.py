@@ -4,6 +4,7 @@ from garage_batches.audit.findings import Finding, Places, Remedy, Severity
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.fields import StepFields
 from garage_batches.collect.policy import Policy
+from garage_batches.collect.seeds import Seeds
 from garage_batches.core.env_spec import Environment
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.table import RunSource
@@ -63,6 +64,7 @@ __all__ = [
     "RunSource",
     "Sampler",
     "Seed",
+    "Seeds",
     "Severity",
     "Shaped",
     "StepFields",

@@ -9,12 +9,10 @@ from tests.builders import SCALAR_SPEC, two_episodes
 BATCH = two_episodes()
 
 
-def test_concatenating_onto_an_instance_warns_that_it_is_left_out():
+def test_concatenating_onto_an_instance_is_refused_if_that_leaves_it_out():
     first, second = BATCH.split()
-    with pytest.warns(gb.DataWarning, match=r"EpisodeBatch\.concatenate\(a, b\)") as caught:
-        assert first.concatenate(second) == second
-    assert caught[0].filename == __file__
-    # Any DataWarning from here on is an error.
+    with pytest.raises(gb.BatchError, match=r"EpisodeBatch\.concatenate\(a, b\)"):
+        first.concatenate(second)
     assert first.concatenate(first, second, fill_missing=True) == BATCH
     assert first.concatenate(*first.split()) == first
     assert gb.EpisodeBatch.concatenate(second) == second

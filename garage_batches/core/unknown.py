@@ -42,9 +42,9 @@ class Flag:
     BOTH_FLAGS: Final = 64
     """With `BOUNDARY`: the file has a time-out flag on the row that terminates the run."""
     DROPPED: Final = 128
-    """With `ENDING`: `missing_final="drop"` has removed the step that the ending belongs to."""
+    """`missing_final="drop"` has removed the step that an unknown or doubtful end belongs to."""
     NUMBER: Final = 256
-    """With `BOUNDARY`, multiples of this count the file's runs, so that neighbours can rejoin."""
+    """With `BOUNDARY`, the bits from this one up let neighbours rejoin: see `tables.boundaries`."""
 
 
 _BY_BITS = [frozenset(x for i, x in enumerate(NAMES) if bits >> i & 1) for bits in range(16)]

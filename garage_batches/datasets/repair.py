@@ -304,6 +304,10 @@ class _Runs:
         paid = take(self.steps["rewards"], self.index.firsts) != 0
         message = "An episode's first row pays, but its observation was not recorded: no step."
         self._report("late-observations", message, self.origins[paid], field="rewards")
+        # The first observation is lost, unless the first row is a reset's, with no action.
+        taken = leaves(_selected(self.steps["actions"], self.index.firsts))
+        acted = [take(x, slice(None)).any(tuple(range(1, len(x.shape)))) for _, x in taken]
+        self._edit(from_reset=self.index.from_reset & ~np.any(acted, 0))
         self.index = self.index.trimmed(1, 0)
         self.drop_empty(_ONE_ROW, "dropped")
 

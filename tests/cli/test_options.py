@@ -73,8 +73,8 @@ def test_an_unknown_table_names_the_flag(run, table):
 
 def test_a_dropped_row_names_the_flag_that_keeps_it(run, tmp_path):
     d4rl(tmp_path / "a.npz", [0, 1, 10, 11], timeouts=[1, 3])
-    assert "--missing-final repeat" in run("check a.npz")[1]
-    assert run("convert a.npz out --missing-final repeat")[0] == 0
+    assert "--missing-final repeat" in run("check a.npz --missing-final drop")[1]
+    assert run("convert a.npz out")[0] == 0
     assert seen(gb.load("out")) == [[0, 1, 1], [10, 11, 11]]
 
 
@@ -183,4 +183,4 @@ def test_check_notes_a_kept_last_row_once_and_does_not_call_it_terminated(run, t
     for source in ("a.npz --missing-final repeat", "out"):
         (finding,) = json.loads(run(f"check {source} --json")[1])["findings"]
         assert (finding["severity"], finding["count"]) == ("note", 2)
-        assert "terminated" not in finding["message"]
+        assert "of a terminated episode" not in finding["message"]

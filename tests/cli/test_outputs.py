@@ -42,7 +42,7 @@ def policies(tmp_path):
 def test_convert_says_what_it_wrote_and_dropped(run, tmp_path, out, format, module):
     pytest.importorskip(module)
     d4rl(tmp_path / "a.npz", [0, 1, 10, 11], timeouts=[1, 3])
-    status, said, err = run(f"convert a.npz {out}")
+    status, said, err = run(f"convert a.npz {out} --missing-final drop")
     assert status == 0
     assert said.endswith(f"wrote 2 episodes and 2 steps as {format}\n")
     assert err.count("\n") == err.count("dropped") == 1

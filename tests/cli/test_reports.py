@@ -116,7 +116,7 @@ def test_damage_is_one_line_that_names_the_file(run, saved, tmp_path, line):
         "",
         "check",
         "mend two",
-        "check two --ends terminals",
+        "check two --split train",
         "check two --max-episode-length 0",
         "check two --env Absent-v0",
     ],
@@ -142,15 +142,14 @@ def test_progress_needs_a_terminal_and_tqdm(run, saved, monkeypatch):
 
 def test_a_remedy_is_named_only_where_it_works(run, tmp_path):
     d4rl(tmp_path / "a.npz", range(6), range(1, 7), [2, 3], [5])
-    assert "read the file with --ends timeouts." in run("check a.npz")[1]
-    assert "with ends='timeouts'." in run("check a.npz --json")[1]
+    assert "--ends timeouts if the terminal flag marks success" in run("check a.npz")[1]
+    assert "with ends='timeouts' if" in run("check a.npz --json")[1]
     assert "--ends" not in run("check a.npz --ends timeouts")[1]
     d4rl(tmp_path / "b.npz", range(6), terminals=[2, 3])
     keys = {"timeouts": None, "episode_terminals": [0, 0, 0, 1, 0, 1], "version": "1.0"}
     d4rl(tmp_path / "c.npz", range(6), terminals=[2, 3], **keys)
-    for name in ("b.npz", "c.npz"):
-        out = run(f"check {name}")[1]
-        assert ("[terminal-run]" in out, "--ends" in out) == (True, False)
+    assert "[unknown-boundaries]" in run("check b.npz")[1]
+    assert "--ends" not in run("check c.npz")[1]  # whose episode_terminals say where episodes end
 
 
 @pytest.mark.parametrize("terminals", [[], [7]])

@@ -117,7 +117,7 @@ def test_invalid_and_long_episodes_are_drawn_under_the_number_that_check_gives(r
     d4rl(tmp_path / "a.npz", range(10_000), terminals=[9999], timeouts=[0], rewards=rewards)
     assert "At episode 1 step 1" in run("check a.npz")[1]
     assert "(9,999 steps, return nan, terminated)" in run("show a.npz --episode 1 --out a.png")[1]
-    status, _, err = run("show a.npz --episode 0 --out b.png")
+    status, _, err = run("show a.npz --episode 0 --out b.png --missing-final drop")
     assert (status, "holds no whole step" in err) == (1, True)
 
 

@@ -13,7 +13,7 @@ SKIP = {"on_invalid": "skip"}
 SETS = {
     "minari/door-human-v2": ("h5py", {}, set()),
     "d4rl/door-v0_demos_clipped.hdf5": ("h5py", {}, {F}),
-    "d4rl/guda-physical/10_episodes.hdf5": ("h5py", {}, set()),
+    "d4rl/guda-physical/10_episodes.hdf5": ("h5py", {}, {E}),
     "d3rlpy/cartpole_v1.1.0.h5": ("h5py", {}, {F}),
     "d3rlpy/cartpole_replay_old.h5": ("h5py", {}, set()),
     "imitation/cartpole_0_final.npz": ("numpy", {}, {E}),
