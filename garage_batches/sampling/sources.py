@@ -32,16 +32,20 @@ class Margins(NamedTuple):
         after: So many last steps.
         lookback: So many more first steps, of a run that begins in mid-episode.
         needs_next: Whether to leave out a last step that cannot be bootstrapped from.
+        needs_final: Whether to leave out one more last step, of a run with no final observation.
     """
 
     before: int = 0
     after: int = 0
     lookback: int = 0
     needs_next: bool = False
+    needs_final: bool = False
 
     def of(self, runs: RunIndex) -> tuple[Any, Any]:
         """How many of each run's first steps anchor no item, and how many of its last."""
         heads = self.before + ~runs.from_reset * self.lookback if self.lookback else self.before
+        if self.needs_final:
+            return heads, self.after + runs.missing_finals
         return heads, self.after + runs.cannot_bootstrap if self.needs_next else self.after
 
 

@@ -46,6 +46,7 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
         offsets: In place of `length`, the steps to gather for each field by name, counted from
             the anchor: `{"observations": [-1, 0], "actions": range(16)}`. For a Dict or infos,
             a dict gives each key its own, and keys that it does not name are not read.
+            Without padding, "observations" may reach a run's final one, unless it is missing.
         padding: None draws only windows that lie inside a run, with a `DataWarning` if a run is
             too short for any. "zero" and "repeat" anchor one at every step, and fill what lies
             outside the run with zeros or with the run's nearest step.
@@ -57,6 +58,8 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     """
 
     _batch_type = WindowBatch
+    _reaches_final = False
+    """Whether a window that ends with its run holds the final observation in `observations`."""
 
     @overload
     def __init__(
@@ -115,8 +118,14 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
             max(-int(reach.min()) - before, 0),
             max(int(reach.max()) - after, 0),
         )
+        others = [
+            steps.max() for (name, *_), steps in leaves(self._offsets) if name != "observations"
+        ]
+        if padding is None and self._ahead > max([0, *others]):
+            self._reaches_final, self._ahead = True, self._ahead - 1
         if not self._is_live:
-            _report_short_runs(table.index.lengths, self._back + self._ahead + 1, padding)
+            lengths = table.index.lengths - (table.index.missing_finals & self._reaches_final)
+            _report_short_runs(lengths, self._back + self._ahead + 1, padding)
             self._items.count()  # which indexes the windows once, before any fork
         self._weigh(weights, source)
 
@@ -129,7 +138,7 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
 
     @property
     def _margins(self) -> Margins:
-        return Margins(self._back, self._ahead)
+        return Margins(self._back, self._ahead, needs_final=self._reaches_final)
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {}
@@ -146,6 +155,8 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
             positions = anchors + offsets
             if self._padding:
                 windows.append((table.index.clip(runs, positions), paths))
+            elif self._reaches_final and offsets.max() > self._ahead:  # so only of observations
+                windows.append((table.following(runs, positions - 1), paths))
             else:
                 windows.append((Window(runs, positions, np.zeros(positions.shape, bool)), paths))
         if table.has_frames and len(reads := _observation_reads(table, windows)) > 1:
@@ -181,6 +192,11 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     ) -> None:
         """Add what stands at these paths to `values`, and where it is valid to `masks`."""
         runs, rows, valid = window.runs, window.rows, np.logical_not(window.overhang)
+        if self._reaches_final and not valid.all():
+            for path in paths:
+                values[path] = table.observations(window, path[1:])
+                masks[path] = to_device(np.ones_like(valid), table.device)
+            return
         columns: Any = {path: member(table.steps, path) for path in paths if path[0] in table.steps}
         gathered: dict[Any, Nest] = take_fields(columns, rows, table.device)
         for path in paths:

@@ -54,11 +54,11 @@ def test_transitions(batch, n_steps, gamma):
 
 @given(batches, offset_dicts, paddings)
 def test_windows(batch, offsets, padding):
-    reach = [k for steps in offsets.values() for k in steps]
+    reach = [(k, name == "observations") for name, steps in offsets.items() for k in steps]
     anchors = [
         (run, t)
         for run, t in each_step(batch)
-        if padding or all(0 <= t + k < run.num_steps for k in reach)
+        if padding or all(0 <= t + k < run.num_steps + final for k, final in reach)
     ]
     assume(anchors)
     got = quiet_windows(batch, offsets, padding)[:]
@@ -66,6 +66,10 @@ def test_windows(batch, offsets, padding):
     for i, (run, t) in enumerate(anchors):
         for name, steps in offsets.items():
             for j, k in enumerate(steps):
+                if t + k == run.num_steps and not padding:
+                    assert got.valids[name][i, j]
+                    assert_same(row(got.observations, i, j), row(run.last_observations, 0))
+                    continue
                 nearest, nest = min(max(t + k, 0), run.num_steps - 1), getattr(run, name)
                 if nearest != t + k and padding == "zero":
                     nest = map_leaves(lambda x: np.zeros(x.shape, x.dtype), nest)

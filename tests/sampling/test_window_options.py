@@ -149,10 +149,8 @@ def test_max_padding_needs_padding_and_a_run_that_is_long_enough():
 
 
 def test_a_window_has_the_weight_of_its_anchor():
-    weights = [99, 1, 2, 99, 99, 5, 99]
-    sampler = gb.WindowSampler(
-        two_episodes(), offsets={"observations": [0, -1, 1]}, weights=weights, seed=0
-    )
+    weights, offsets = [99, 1, 2, 99, 99, 5, 99], {"observations": [0, -1], "actions": [1]}
+    sampler = gb.WindowSampler(two_episodes(), offsets=offsets, weights=weights, seed=0)
     assert chi_square(sampler.sample(8000).observations[:, 0], {2: 1, 3: 2, 102: 5}) < 4
     rows = gb.WindowSampler(segment(), 1, weights=[[0, 0, 9, 1], [0] * 4], seed=0)
     assert rows.sample(4).observations.tolist() == [[11]] * 4

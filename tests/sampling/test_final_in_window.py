@@ -1,0 +1,49 @@
+"""Unpadded windows whose observations reach one step further than the rest, as TD-MPC's do."""
+
+import numpy as np
+import pytest
+
+import garage_batches as gb
+from garage_batches.core.arrays import to_host
+from tests.builders import MID, SCALAR_SPEC, TERMINAL, TIMEOUT, runs, two_episodes
+
+OFFSETS = {"observations": range(3), "rewards": range(2), "step_types": range(2)}
+
+
+def sources(batch, tmp_path, device):
+    gb.save(batch, tmp_path / "runs")
+    buffer = gb.TrajectoryBuffer(SCALAR_SPEC, 50)
+    buffer.extend(batch)
+    return batch, batch.to(device), gb.Dataset(tmp_path / "runs"), buffer
+
+
+def test_the_last_window_ends_with_the_final_observation(tmp_path, device):
+    for source in sources(two_episodes(), tmp_path, device):
+        sampler = gb.WindowSampler(source, offsets=OFFSETS, seed=0)
+        windows = sampler[:]
+        seen = [[1, 2, 3], [2, 3, 4], [3, 4, 5], [101, 102, 103], [102, 103, 104]]
+        assert to_host(windows.observations).tolist() == seen
+        assert to_host(windows.step_types)[:, 1].tolist() == [MID, MID, TERMINAL, MID, TIMEOUT]
+        assert to_host(windows.valids["observations"]).all()
+        for drawing in (sampler, gb.Prioritized(sampler, seed=0)):
+            assert np.unique(to_host(drawing.sample(99).observations), axis=0).tolist() == seen
+
+
+def test_a_missing_final_observation_is_never_reached(tmp_path, device):
+    batch = runs(
+        [[1, 2, 3, 3], [11, 12, 13, 13], [21, 22, 23]],
+        [TERMINAL, TIMEOUT, MID],
+        episode_infos={"last_observation_missing": [True, True, False]},
+    )
+    for source in sources(batch, tmp_path, device):
+        windows = gb.WindowSampler(source, offsets=OFFSETS)[:]
+        assert to_host(windows.observations).tolist() == [[1, 2, 3], [11, 12, 13], [21, 22, 23]]
+
+
+def test_other_fields_and_padding_stay_inside_the_run():
+    level = gb.WindowSampler(two_episodes(), offsets={"observations": [0, 2], "actions": [2]})
+    assert level[:].observations.tolist() == [[1, 3], [2, 4], [101, 103]]
+    padded = gb.WindowSampler(two_episodes(), offsets=OFFSETS, padding="zero")
+    assert padded[2].observations.tolist() == [[3, 4, 0]]
+    with pytest.raises(ValueError, match="spans 5 steps, but the longest run has 4"):
+        gb.WindowSampler(two_episodes(), offsets={"observations": [5]})
