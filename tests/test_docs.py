@@ -17,7 +17,7 @@ PAGES = [
 ]
 OPTIONAL = {"akro", "h5py", "matplotlib", "minari", "numba", "pandas", "PIL", "pyarrow", "ray"}
 OPTIONAL |= {"av", "google_crc32c", "jax", "simplejpeg", "torch", "torchdata", "tqdm", "triton"}
-OPTIONAL |= {"zarr", "zstandard"}
+OPTIONAL |= {"stable_baselines3", "tensordict", "zarr", "zstandard"}
 
 
 def run_page(page, namespace):

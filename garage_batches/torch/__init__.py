@@ -14,6 +14,7 @@ from garage_batches.torch.convert import (
     to_torch,
 )
 from garage_batches.torch.dataset import BatchDataset
+from garage_batches.torch.torchrl import from_tensordict, to_tensordict
 
 __all__ = [
     "BatchDataset",
@@ -21,6 +22,8 @@ __all__ = [
     "TensorSegmentBatch",
     "TensorTimeStepBatch",
     "TensorTrajectoryBatch",
+    "from_tensordict",
     "to_numpy",
+    "to_tensordict",
     "to_torch",
 ]
