@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
-MODULES = ["", ".functional", ".torch", ".jax", ".ray", ".strategies", ".testing"]
-MODULES += [".testing.reference", ".typing"]
+MODULES = ["", ".functional", ".torch", ".jax", ".ray", ".sb3", ".strategies"]
+MODULES += [".testing", ".testing.reference", ".typing"]
 PROPERTIES = {"property", "derived", "functools.cached_property"}
 
 
