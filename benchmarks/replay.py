@@ -1,4 +1,8 @@
-"""What live replay costs, in full buffers of 1,000,000 steps of 17 + 6 floats.
+"""What live replay costs. Unless it says otherwise, in full buffers of 1,000,000 x (17 + 6) floats.
+
+The learner's loop: `add`, then 256 transitions as CPU tensors, over the recorded calls of gymnasium
+environments, in buffers of 100,000 and 1,000,000 steps that have wrapped round. Each row is the
+median, by CPU time, of rounds that alternate with the peer. `--loop` runs only these.
 
 `add`: one call of `env.step` from 1 environment (with no batch axis) or 1,024, in episodes of
 1,000 steps that start at different times. We check every value, and Stable-Baselines3's
@@ -20,6 +24,7 @@ A row is skipped if its peer is not installed.
 import argparse
 import importlib.util
 import itertools
+import time
 import tracemalloc
 from unittest import mock
 
@@ -27,7 +32,7 @@ import gymnasium as gym
 import numpy as np
 
 import garage_batches as gb
-from benchmarks.harness import Row, best_times, episode_arguments, race, report
+from benchmarks.harness import Row, best_times, episode_arguments, median_round, race, report
 from garage_batches.sampling import sum_tree
 
 STEPS, BATCH, LENGTH = 1_000_000, 256, 1000
@@ -156,6 +161,150 @@ def against_cpprb(episodes):
         yield race(f"{work}, without numba", our_round, "cpprb", their_round, 1)
 
 
+class Recording:
+    """Some episodes of a real environment, to play into buffers again and again."""
+
+    def __init__(self, name, num_envs, statistics):
+        env = gym.make_vec(name, num_envs, "sync") if num_envs else gym.make(name)
+        wrappers = gym.wrappers.vector if num_envs else gym.wrappers
+        env = wrappers.RecordEpisodeStatistics(env) if statistics else env
+        env.action_space.seed(0)
+        self.spec, self.num_envs = gb.EnvSpec.from_env(env), num_envs
+        self.first, self.calls = env.reset(seed=0)[0], []
+        for _ in range(201 if num_envs else 200):  # one episode of Pendulum, and its reset
+            call = (action := env.action_space.sample(), *env.step(action))
+            self.calls.append((call, None if num_envs or not any(call[3:5]) else env.reset()[0]))
+
+    def play(self, buffer, learn=lambda: None):
+        buffer.start(self.first)
+        for call, reset in self.calls:
+            buffer.add(*call)
+            if reset is not None:
+                buffer.start(reset)
+            learn()
+
+    def wrapped_buffer(self, capacity):
+        def make(size):
+            mode = self.num_envs and "NextStep"
+            return gb.TrajectoryBuffer(self.spec, size, num_envs=self.num_envs, autoreset_mode=mode)
+
+        buffer = make(capacity)
+        if self.num_envs:  # a segment fills it as `add` would, but sooner
+            builder = gb.SegmentBuilder(self.spec, self.num_envs, 201, autoreset_mode="NextStep")
+            self.play(builder)
+            batch = builder.build()
+        else:
+            self.play(once := make(1000))
+            batch = gb.TrajectoryBatch.concatenate(*[once.to_trajectories()] * 50)
+        for _ in range(capacity // batch.num_steps + 2):
+            buffer.extend(batch)
+        return buffer
+
+    def as_transitions(self):
+        """The arguments of Stable-Baselines3's `add`."""
+        transitions, before = [], self.first
+        for (action, after, reward, terminated, truncated, _), reset in self.calls:
+            arrays = before, after, action, reward, terminated | truncated
+            infos = [{"TimeLimit.truncated": x} for x in np.ravel(truncated).tolist()]
+            transitions.append((*(np.array(x if self.num_envs else [x]) for x in arrays), infos))
+            before = after if reset is None else reset
+        return transitions
+
+
+def stable_baselines_loop(recording, capacity, **n_step):
+    from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+
+    spaces = recording.spec.observation_space, recording.spec.action_space
+    cls = NStepReplayBuffer if n_step else ReplayBuffer
+    buffer = cls(capacity, *spaces, "cpu", n_envs=recording.num_envs or 1, **n_step)
+    for transition in (transitions := recording.as_transitions()):
+        buffer.add(*transition)
+    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
+        array = getattr(buffer, name)
+        array[...] = np.resize(array[: len(transitions)], array.shape)
+    buffer.full = True
+
+    def loop():
+        for transition in transitions:
+            buffer.add(*transition)
+            buffer.sample(BATCH)
+
+    return loop
+
+
+def cpprb_loop(recording, capacity, priorities):
+    import cpprb
+    import torch
+
+    transitions, names = recording.as_transitions(), ("obs", "next_obs", "act", "rew", "done")
+    calls = [dict(zip(names, transition, strict=False)) for transition in transitions]
+    shapes = {name: {"shape": x.size} for name, x in calls[0].items()}
+    buffer = cpprb.PrioritizedReplayBuffer(capacity, shapes, alpha=0.6)
+    block = {name: np.concatenate([call[name] for call in calls] * 50) for name in names}
+    for _ in range(capacity // len(block["rew"]) + 2):
+        buffer.add(**block)
+
+    def loop():
+        for call in calls:
+            buffer.add(**call)
+            sample = buffer.sample(BATCH, beta=0.4)
+            for name in (*names, "weights"):
+                torch.from_numpy(sample[name])
+            buffer.update_priorities(sample["indexes"], priorities)
+
+    return loop
+
+
+def our_loop(recording, capacity, priorities=None, **n_step):
+    buffer = recording.wrapped_buffer(capacity)
+    sampler = gb.TransitionSampler(buffer, device="cpu", **n_step)
+    if priorities is None:
+        return lambda: recording.play(buffer, lambda: sampler.sample(BATCH))
+    sampler = gb.Prioritized(sampler, alpha=0.6)
+    return lambda: recording.play(
+        buffer, lambda: sampler.update(sampler.draw(BATCH).ids, priorities)
+    )
+
+
+def cpu_time(function):
+    start = time.process_time()
+    function()
+    return time.process_time() - start
+
+
+THREE_STEPS = {"n_steps": 3, "gamma": 0.99}
+PRIORITIES = {"priorities": np.random.default_rng(0).random(BATCH)}
+LOOPS = [  # the work, the recording, the options and the target
+    ("1 environment", ("Pendulum-v1", None, False), {}, 1),
+    ("1 environment with episode statistics", ("Pendulum-v1", None, True), {}, 1.3),
+    ("8 environments with episode statistics", ("Pendulum-v1", 8, True), {}, 1.3),
+    ("256 environments", ("Pendulum-v1", 256, False), {}, 1),
+    ("three steps", ("Pendulum-v1", None, False), THREE_STEPS, 0.6),
+    ("priorities drawn and updated", ("Pendulum-v1", None, False), PRIORITIES, 0.5),
+    ("1 CartPole, in short episodes", ("CartPole-v1", None, False), {}, None),
+    ("8 CartPoles with episode statistics", ("CartPole-v1", 8, True), {}, None),
+    ("256 CartPoles, with ends in every call", ("CartPole-v1", 256, False), {}, None),
+]
+
+
+def learners_loop(loops=LOOPS, capacities=(STEPS // 10, STEPS)):
+    for work, arguments, options, target in loops:
+        if not has("cpprb" if options is PRIORITIES else "stable_baselines3", "torch"):
+            continue
+        recording = Recording(*arguments)
+        make, peer = (
+            stable_baselines_loop,
+            "`NStepReplayBuffer`" if options else "Stable-Baselines3",
+        )
+        make, peer = (cpprb_loop, "cpprb") if options is PRIORITIES else (make, peer)
+        for capacity in capacities:
+            pair = [loop(recording, capacity, **options) for loop in (our_loop, make)]
+            rounds = [[cpu_time(loop) / len(recording.calls) for loop in pair] for _ in range(16)]
+            yield median_round(
+                f"`add`, then a draw: {work}, at {capacity:,}", rounds[1:], peer, target
+            )
+
+
 def by_size(episodes):
     def add_and_sample(capacity, prioritized):
         buffer = full_buffer(episodes, capacity)
@@ -227,6 +376,7 @@ def atari(steps):
 
 
 def run(atari_steps=2000):
+    yield from learners_loop()
     episodes = gb.EpisodeBatch(**episode_arguments((LENGTH,) * (STEPS // LENGTH)))
     if has("stable_baselines3"):
         yield from against_stable_baselines(episodes)
@@ -240,4 +390,6 @@ def run(atari_steps=2000):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, default=2000, help="Atari steps to play in each game")
-    report(run(parser.parse_args().steps))
+    parser.add_argument("--loop", action="store_true", help="only the learner's loop")
+    arguments = parser.parse_args()
+    report(learners_loop() if arguments.loop else run(arguments.steps))

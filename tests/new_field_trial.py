@@ -34,6 +34,7 @@ older += [gb.read(RELEASED / name) for name in FORMATS.values()]
 if np.__version__ >= "2":
     older += [pickle.loads((RELEASED / f"{x}.pickle").read_bytes()) for x in ("segment", "windows")]
     older += [pickle.loads((RELEASED / "replay_2.pickle").read_bytes()).sample_timesteps(4)]
+older += [gb.TrajectoryBuffer.load(RELEASED.parent / "0.2.0/buffer_single").to_trajectories()]
 for number, batch in enumerate(older):
     assert has_default(batch), number
 
@@ -41,6 +42,10 @@ episodes = episodes.evolve(weights=episodes.observations[:, 0])
 segment = segment.evolve(weights=segment.observations[:, :-1, 0])
 buffer = gb.ReplayBuffer(episodes.env_spec, 100)
 buffer.add(episodes)
+live = gb.TrajectoryBuffer(episodes.env_spec, 40, num_envs=2)
+live.extend(episodes)
+live.extend(segment[:, :9])
+live.save("buffer")
 gb.save(episodes, "folder")
 for format, name in FORMATS.items():
     gb.write(episodes, name, format=format)
@@ -52,11 +57,25 @@ derived = [
     gb.n_step(episodes, 3, gamma=0.9),
     gb.WindowSampler(gb.Dataset("folder"), 3).sample(8),
     buffer.sample_timesteps(8),
+    gb.TransitionSampler(buffer).sample(8),
+    live.to_trajectories(),
+    gb.TransitionSampler(live).sample(8),
+    gb.TransitionSampler(live, n_steps=3, gamma=0.9).sample(8),
+    gb.TransitionSampler(live, n_steps=30, gamma=0.9).sample(8),
+    gb.WindowSampler(live, 3).sample(8),
+    gb.TrajectoryBuffer.load("buffer").to_trajectories(),
+    pickle.loads(pickle.dumps(live)).to_trajectories(),
     gb.load("folder"),
     *map(gb.read, ["folder", *FORMATS.values()]),
 ]
 for number, batch in enumerate(derived):
     assert follows_its_step(batch), number
+
+live.start(envs.reset()[0])
+for _ in range(20):  # over all that it held, with a read after each call
+    live.add([0, 1], *envs.step(np.arange(2)))
+    held = live.to_trajectories()
+assert has_default(held)
 
 try:
     episodes.evolve(weights=np.full(episodes.num_steps, np.nan))

@@ -128,8 +128,7 @@ class Autoreset:
     def settings(self) -> dict[str, Any]:
         """What it has been told or has learned, as JSON. `pending` and `fresh` are apart."""
         learned = {name: getattr(self, f"_{name}") for name in _LEARNED}
-        # Version 1 of a saved buffer has the key "lacks_finals", which no longer has a use.
-        return {"mode": self.mode.value, "calls": self.calls, "lacks_finals": False, **learned}
+        return {"mode": self.mode.value, "calls": self.calls, **learned}
 
     def restore(self, settings: dict[str, Any]) -> None:
         """Take over another's `settings()`."""
@@ -152,7 +151,7 @@ class Autoreset:
         if mask is None:
             mask, self.calls = ~self._nobody, 0
         if self._reset_clears_pending:
-            self.pending = self.or_nobody(self.pending & ~mask)
+            self.pending = self.canonical_mask(self.pending & ~mask)
         else:
             self._resetting_again = self.pending & mask
         self.fresh = (self.fresh | mask) & ~self.pending
@@ -162,10 +161,10 @@ class Autoreset:
     def follow(self, other: "Autoreset") -> None:
         """Before a reset, learn from the last to use the environments which will reset twice."""
         if not self._reset_clears_pending and other.num_envs == self.num_envs:
-            self.pending = self.or_nobody(other.pending)
+            self.pending = self.canonical_mask(other.pending)
 
-    def or_nobody(self, mask: Mask) -> Mask:
-        """A mask as `pending` must have it."""
+    def canonical_mask(self, mask: Mask) -> Mask:
+        """Return the shared all-false mask if none is set."""
         return mask if np.count_nonzero(mask) else self._nobody
 
     def running(self) -> Mask:

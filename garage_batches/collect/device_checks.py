@@ -11,7 +11,7 @@ from garage_batches.collect import final_infos
 from garage_batches.collect.autoreset import Mask
 from garage_batches.collect.info_buffer import marks_in
 from garage_batches.collect.step_field import StepField
-from garage_batches.collect.step_storage import Fields
+from garage_batches.collect.step_storage import StepLayout
 from garage_batches.core.arrays import Array, is_tensor
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest
@@ -39,7 +39,7 @@ class Checked(NamedTuple):
 
 
 def check_on_device(
-    fields: Fields, flag: StepField, actions: Nest, outcome: tuple[Any, ...], agent_infos: Any
+    fields: StepLayout, flag: StepField, actions: Nest, outcome: tuple[Any, ...], agent_infos: Any
 ) -> Checked | None:
     """Check a call's tensors. None means that the full checks must decide, and name any fault."""
     observations, rewards, terminated, truncated, infos = outcome

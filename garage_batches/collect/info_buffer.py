@@ -48,14 +48,17 @@ class InfoBuffer:
             shapes = {path: arrays.grown(x, size) for path, x in self._shapes.items()}
             self._present, self._values, self._shapes, self._size = present, values, shapes, size
 
-    def erase(self, rows: Rows) -> None:
+    def erase(self, rows: slice | Rows) -> None:
         """Make these rows lack every key."""
         for present in self._present.values():
             present[rows] = False
         for path, values in self._values.items():
-            put(values, rows, self._zeros(path, 1, values))
+            if self._device is None and values.dtype.kind in "biufc":
+                values[rows] = 0
+            else:
+                put(values, as_indices(rows), self._zeros(path, 1, values))
         for shapes in self._shapes.values():
-            put(shapes, rows, arrays.zeros((), shapes))
+            put(shapes, as_indices(rows), arrays.zeros((), shapes))
 
     def write(self, rows: Rows, infos: Any, mask: NDArray[np.bool_] | None = None) -> None:
         """Copy entry i of `infos` to `rows[i]`, where `mask` is true.
@@ -260,6 +263,11 @@ class InfoBuffer:
 
     def _keys_beside(self, path: KeyPath) -> list[str]:
         return [str(other[-1]) for other in self._present if other[:-1] == path[:-1]]
+
+
+def as_indices(rows: slice | Rows) -> Rows:
+    """Indices, or those of a slice that has a start and a stop."""
+    return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
 
 
 def marks_in(infos: Mapping[Any, Any]) -> dict[Any, Array]:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from garage_batches.batches.runs import TrajectoryBatch
-from garage_batches.collect import final_infos
 from garage_batches.collect.autoreset import Call, Mask
 from garage_batches.collect.info_buffer import InfoBuffer
+from garage_batches.collect.reset_infos import ResetInfos
 from garage_batches.collect.step_buffer import StepBuffer
 from garage_batches.collect.step_storage import opaque_rows
 from garage_batches.core.arrays import Array, Rows, nonzero, offsets_of, put, ranges, take
@@ -56,7 +56,7 @@ class RunBuffer:
         # By the storage's position, so that emptying it again after Ctrl-C replaces, not repeats.
         self._pieces: dict[int, _Pieces] = {}
         self._started = False
-        self._reset_keys: set[str] = set()  # those of the latest reset that no step has had since
+        self._resets = ResetInfos()
         # Lets a loop drain after every step at next to no cost.
         self._any_over = False
 
@@ -70,9 +70,7 @@ class RunBuffer:
             self.ids = self._first_ids + self._num_envs * storage.count_ends()
         self._started = True
         fresh = steps.reset(observations, mask)
-        infos = infos and [infos] if steps.autoreset.single else infos
-        self._reset_keys = final_infos.keys_in(infos)
-        self._write_reset_infos(fresh, infos)
+        self._write_reset_infos(fresh, self._resets.of_reset(infos, single=steps.autoreset.single))
 
     def observe(self, outcome: tuple[Any, ...], agent_infos: Any) -> Call:
         """Take what `env.step` returned for the actions that the `StepBuffer` was given."""
@@ -80,14 +78,8 @@ class RunBuffer:
         if len(call.ends):
             self.num_ended += (self.ids.take(call.ends) < self._limit).tobytes().count(1)
             np.add(self.ids, self._num_envs, self.ids, where=call.ended)
-        if call.any_fresh:
-            infos = call.reset_infos
-            if call.mixed_keys:
-                infos = final_infos.without_finals(infos, *(call.mixed_keys - self._reset_keys))
-            if infos:
-                self._write_reset_infos(call.fresh, infos)
-        elif self._reset_keys and call.infos:
-            self._reset_keys -= final_infos.keys_in(call.infos)
+        if infos := self._resets.of_call(call):
+            self._write_reset_infos(call.fresh, infos)
         storage = self._steps.storage
         if storage.filled == storage.length:
             self._empty_storage(storage.length)

@@ -13,8 +13,9 @@ from garage_batches.collect.autoreset import Autoreset, Call, Mask
 from garage_batches.collect.device_checks import Checked, check_on_device
 from garage_batches.collect.final_infos import Finals
 from garage_batches.collect.info_keys import InfoKeys
+from garage_batches.collect.reset_infos import ResetInfos
 from garage_batches.collect.step_field import OutOfBounds, StepField
-from garage_batches.collect.step_storage import Fields, StepStorage
+from garage_batches.collect.step_storage import StepLayout, StepStorage
 from garage_batches.core.arrays import Array, Rows, put, to_host
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import BatchError
@@ -45,6 +46,7 @@ class StepBuffer:
 
     Attributes:
         started: Whether there has been a reset.
+        resets: If it is set, the storage is given the infos of resets too.
         call_bytes: About the size of one call in the storage.
     """
 
@@ -62,7 +64,7 @@ class StepBuffer:
         self._rewards = field("rewards", make_leaf("reward", reward_dtype, -np.inf, np.inf, "fiub"))
         self._flags = {name: field(name, _FLAG) for name in ("terminated", "truncated", "mask")}
         self._flag_shape = None if autoreset.single else (autoreset.num_envs,)
-        self.fields = Fields(
+        self.fields = StepLayout(
             env_spec,
             autoreset.num_envs,
             device,
@@ -73,6 +75,7 @@ class StepBuffer:
         )
         self.storage = StepStorage(self.fields, 0, autoreset.fresh)
         self.started = False
+        self.resets: ResetInfos | None = None
         self._ages: Rows = np.zeros(autoreset.num_envs, np.int64)
         specs = (*self.observations.leaves, *self.actions.leaves)
         self.call_bytes: int = autoreset.num_envs * sum(leaf.low.nbytes for leaf in specs) + 1
@@ -86,7 +89,7 @@ class StepBuffer:
         running = self.autoreset.running()
         return running if mask is None else running & self._flag("mask", mask)
 
-    def reset(self, observations: Nest, mask: Any = None) -> Mask:
+    def reset(self, observations: Nest, mask: Any = None, infos: Any = None) -> Mask:
         """Take the first observations of the environments in `mask`, or of all. Returns which."""
         if mask is None:
             envs, self.autoreset.calls = np.arange(self.autoreset.num_envs), 0
@@ -98,6 +101,9 @@ class StepBuffer:
         received = self.observations.receive(observations, envs, reset=True)
         if self._device is not None:
             received = self.observations.on_device(received)
+        if self.resets is not None:
+            infos = self.resets.of_reset(infos, single=self.autoreset.single)
+            self.storage.write_reset_infos(self.storage.filled, infos, mask)
         for latest, x in zip(self.storage.latest(), received, strict=True):
             put(latest, envs, x)
         taken = self.autoreset.reset(mask)
@@ -187,6 +193,8 @@ class StepBuffer:
                 elif len(call.ends):
                     storage.write_finals(returned, call.ends)
                 storage.write_flags_and_infos(call, agent_infos)
+                if self.resets is not None and (infos := self.resets.of_call(call)):
+                    storage.write_reset_infos(t + 1, infos, call.fresh)
             # One statement with no call in it, so that Ctrl-C cannot come between its parts.
             autoreset.pending, autoreset.fresh, storage.filled = call.pending, call.fresh, t + 1
         except BaseException:

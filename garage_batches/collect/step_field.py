@@ -33,6 +33,9 @@ class StepField:
     """Receives one field from N environments, as a list of checked arrays, one for each leaf.
 
     `device` is that of the storage. Tensors are checked there, and all else on the host.
+
+    Attributes:
+        keys: The field's name and then the key path, for each leaf.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class StepField:
         self.leaves: list[Leaf] = [leaf for _, leaf in leaves(specs)]
         self.checks = [QuickCheck(leaf, autoreset.num_envs) for leaf in self.leaves]
         self._paths = [path for path, _ in leaves(specs)]
+        self.keys: list[KeyPath] = [(name, *path) for path in self._paths]
         self._autoreset, self._out_of_bounds, self._device = autoreset, out_of_bounds, device
         self._usual_shape = (autoreset.num_envs, *specs.shape) if type(specs) is Leaf else None
 

@@ -1,7 +1,7 @@
 """The arrays that hold T calls of N environments until they become a segment."""
 
+import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,13 +23,14 @@ from garage_batches.core.arrays import (
     take,
 )
 from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import KeyPath
 from garage_batches.core.schema import trusted
 from garage_batches.core.step_type import types_of
 from garage_batches.core.transfer import hand_over
 from garage_batches.core.unknown import FINALS, FLAGS_FIELD, KNOWN, Flag
 
 
-class Fields(NamedTuple):
+class StepLayout(NamedTuple):
     """What stays the same from one segment to the next."""
 
     env_spec: EnvSpec
@@ -39,20 +40,6 @@ class Fields(NamedTuple):
     actions: StepField
     rewards: StepField
     info_keys: dict[str, InfoKeys]
-
-
-class Steps(NamedTuple):
-    """T calls of N environments in T * N rows, by time. The infos are by field.
-
-    `finals`, if there are any, replace the next observations of the steps that end an episode.
-    """
-
-    observations: list[Array]
-    next_observations: list[Array]
-    actions: list[Array]
-    rewards: Array
-    infos: dict[str, Any]
-    finals: Sequence[Array] = ()
 
 
 class StepStorage:
@@ -65,6 +52,9 @@ class StepStorage:
         position: How many storages came before this one.
         filled: The number of calls held. Later rows may hold anything but flags and infos.
         from_reset: True where the first observation is that of a reset.
+        has_boundaries: Whether an episode may have ended, or been reset by a call.
+        infos: By field, with a row for each call and environment. Episode infos have one for each
+            observation instead, where that is a reset's.
     """
 
     observations: list[Array]
@@ -73,16 +63,14 @@ class StepStorage:
     _finals: list[Array]
 
     def __init__(
-        self, fields: Fields, length: int, from_reset: Mask, after: "StepStorage | None" = None
+        self, fields: StepLayout, length: int, from_reset: Mask, after: "StepStorage | None" = None
     ) -> None:
         envs, device = fields.num_envs, fields.device
         self._fields, self.length, self.from_reset = fields, length, from_reset
         self.position: int = after.position + 1 if after else 0
         self.filled = self.num_finals = 0
-        self._any_missing = False
+        self.has_boundaries = self._has_infos = self._any_missing = False
         self._first = fields.observations.allocate(envs)
-        for first, x in zip(self._first, after.latest() if after else (), strict=False):
-            first[...] = x
         if after and after.length == length:
             self.observations, self.actions = after.observations, after.actions
             self.rewards, self._finals = after.rewards, after._finals
@@ -94,8 +82,27 @@ class StepStorage:
         flags = np.zeros((4, length, envs), bool)  # indexed, as unpacking an array is slower
         self._skipped, self._terminated = flags[0], flags[1]
         self._ended, self._missing = flags[2], flags[3]
-        self._env_infos = InfoBuffer(length * envs, fields.info_keys["env_infos"], device)
-        self._agent_infos = InfoBuffer(length * envs, fields.info_keys["agent_infos"], device)
+        self.infos = {
+            name: InfoBuffer((length + (name == "episode_infos")) * envs, keys, device)
+            for name, keys in fields.info_keys.items()
+        }
+        if after:
+            self.follow(after, from_reset)
+
+    def follow(self, after: "StepStorage", from_reset: Mask) -> None:
+        """Empty it, to go on from another's latest observations. Doing so twice does no harm."""
+        if self.has_boundaries:
+            self._erase_flags(slice(self.filled))
+        if self._has_infos:
+            envs = self._fields.num_envs
+            for name, infos in self.infos.items():
+                infos.erase(slice(0, (self.filled + (name == "episode_infos")) * envs))
+        self.has_boundaries = self._has_infos = self._any_missing = False
+        self.filled, self.num_finals, self.from_reset = 0, 0, from_reset
+        for first, x in zip(self._first, after.latest(), strict=True):
+            first[...] = x
+        if after._has_infos and after.infos["episode_infos"] and from_reset.any():
+            self.write_reset_infos(0, after.latest_reset_infos(), from_reset)
 
     def latest(self) -> list[Array]:
         """Views of the observations that the next call starts from."""
@@ -123,30 +130,44 @@ class StepStorage:
     def write_flags_and_infos(self, call: Call, agent_infos: Any) -> None:
         """Write those of the next call."""
         t = self.filled
-        if len(call.ends):
-            self._terminated[t] = call.terminated
-            self._ended[t] = call.ended
+        if len(call.ends) or call.any_fresh:
+            self.has_boundaries = True
+            self._terminated[t], self._ended[t] = call.terminated, call.ended
+            self._skipped[t] = call.skipped
         if call.missing:
             self._missing[t, call.missing] = self._any_missing = True
-        if call.any_fresh:
-            self._skipped[t] = call.skipped
         if call.infos or call.ending_infos or agent_infos:
-            rows = self._rows_of(t)
+            rows, env_infos, self._has_infos = self._rows_of(t), self.infos["env_infos"], True
             if call.infos:
-                self._env_infos.write(rows, call.infos, ~call.fresh if call.any_fresh else None)
+                env_infos.write(rows, call.infos, ~call.fresh if call.any_fresh else None)
             for infos in call.ending_infos:
-                self._env_infos.write(rows, infos, call.ended)
+                env_infos.write(rows, infos, call.ended)
             if agent_infos:
-                self._agent_infos.write(rows, agent_infos)
+                self.infos["agent_infos"].write(rows, agent_infos)
+
+    def write_reset_infos(self, t: int, infos: Any, mask: Mask | None) -> None:
+        """Replace those of the observations after `t` calls, where `mask` is true."""
+        rows, episode_infos, self._has_infos = self._rows_of(t), self.infos["episode_infos"], True
+        episode_infos.erase(rows if mask is None else rows[mask])
+        if infos:
+            episode_infos.write(rows, infos, mask)
+
+    def latest_reset_infos(self) -> dict[str, Any]:
+        """Those of the observations that the next call starts from."""
+        rows = self._rows_of(self.filled)
+        return self.infos["episode_infos"].read(lambda x: take(x, rows))
 
     def erase_unfinished(self) -> None:
         """Undo what was written for a call that does not count."""
         t = self.filled
         if t < self.length:
-            self._skipped[t] = self._terminated[t] = self._ended[t] = self._missing[t] = False
-            self._env_infos.erase(self._rows_of(t))
-            self._agent_infos.erase(self._rows_of(t))
+            self._erase_flags(t)
+            for name, infos in self.infos.items():
+                infos.erase(self._rows_of(t + (name == "episode_infos")))
             self.num_finals = int(np.count_nonzero(self._ended))
+
+    def _erase_flags(self, t: int | slice) -> None:
+        self._skipped[t] = self._terminated[t] = self._ended[t] = self._missing[t] = False
 
     def _rows_of(self, t: int) -> Rows:
         envs = self._fields.num_envs
@@ -176,8 +197,8 @@ class StepStorage:
             "step_types": step_types,
             "valids": valids,
             "from_reset": self.from_reset.copy(),
-            "env_infos": self._env_infos.read(arrange, valids),
-            "agent_infos": self._agent_infos.read(arrange, valids),
+            "env_infos": self.infos["env_infos"].read(arrange, valids),
+            "agent_infos": self.infos["agent_infos"].read(arrange, valids),
         }
         unknown = KNOWN
         if (missing := self.missing_finals()) is not None:
@@ -204,18 +225,34 @@ class StepStorage:
             return valids, (~first).view(np.int8), first  # FIRST is 0, and MID is 1
         return valids, types_of(self._terminated[:t], ended, first), first
 
-    def to_steps(self, valids: Mask) -> Steps:
-        """The calls that are held, as views. Rows that are not valid may hold anything."""
-        size = valids.size
+    def to_steps(self) -> dict[KeyPath, Array]:
+        """Views of the calls in T * N rows, by field and key path. Only valid rows mean anything.
+
+        The "final_observations" replace the "next_observations" of the steps that end an episode.
+        """
         for x, first in zip(self.observations, self._first, strict=True):
             x[0] = first
-        observations = list(map(merge_leading, self.observations))
-        following = [x[self._fields.num_envs :] for x in observations]
-        finals = [x[: self.num_finals] for x in self._finals] if self.num_finals else []
-        buffers = {"env_infos": self._env_infos, "agent_infos": self._agent_infos}
-        infos = {k: x and x.read(lambda x: x[:size], valids.ravel()) for k, x in buffers.items()}
-        actions = list(map(merge_leading, self.actions))
-        return Steps(observations, following, actions, merge_leading(self.rewards), infos, finals)
+        finals = zip(self._fields.observations.keys, self._finals, strict=True)
+        return self._steps | {
+            ("final_observations", *key[1:]): x[: self.num_finals] for key, x in finals
+        }
+
+    @functools.cached_property
+    def _steps(self) -> dict[KeyPath, Array]:
+        fields, steps = self._fields, {}
+        for key, x in zip(fields.observations.keys, self.observations, strict=True):
+            steps[key] = merge_leading(x)
+            steps["next_observations", *key[1:]] = merge_leading(x[1:])
+        steps.update(zip(fields.actions.keys, map(merge_leading, self.actions), strict=True))
+        return steps | {("rewards",): merge_leading(self.rewards)}
+
+    @functools.cached_property
+    def first_call(self) -> dict[KeyPath, Array]:
+        """Views of what the first call was given, by field and key path."""
+        fields = self._fields
+        keys = *fields.observations.keys, *fields.actions.keys, *fields.rewards.keys
+        rows = *(x[1] for x in self.observations), *(x[0] for x in self.actions), self.rewards[0]
+        return dict(zip(keys, rows, strict=True))
 
 
 def _by_environment(x: Array) -> Array:

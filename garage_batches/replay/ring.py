@@ -1,14 +1,16 @@
-"""Ring columns: the latest observations and steps, as a table."""
+"""The latest steps of some environments: an array for each leaf of the schema's fields."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from operator import setitem
+from typing import Any
 
 import numpy as np
 
+from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.collect.autoreset import Mask
-from garage_batches.collect.info_buffer import InfoBuffer, marks_in, shapes_in
-from garage_batches.collect.info_keys import InfoKeys
-from garage_batches.collect.step_storage import Fields, Steps, as_text
+from garage_batches.collect.info_buffer import InfoBuffer, as_indices
+from garage_batches.collect.step_storage import StepLayout, StepStorage, as_text
 from garage_batches.core.arrays import (
     Array,
     Rows,
@@ -17,285 +19,226 @@ from garage_batches.core.arrays import (
     put,
     take,
     take_rows,
-    to_device,
     to_host,
+    widest_float,
     zeros_on,
 )
-from garage_batches.core.errors import KeyPath, StorageError
-from garage_batches.core.layout import shape_key
-from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
+from garage_batches.core.errors import KeyPath
+from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves, map_with_paths, same_leaves
 from garage_batches.core.run_index import MISSING_FINAL
+from garage_batches.core.schema import REQUIRED, schema
 from garage_batches.core.spaces import Leaf
-from garage_batches.core.table import Table, missing_finals
-from garage_batches.replay.ring_index import FINAL, MISSING, OPEN, Calls, Placement, RingIndex
+from garage_batches.core.step_type import MID
+from garage_batches.core.table import Table
+from garage_batches.replay.columns import FrameColumn, RingColumn
+from garage_batches.replay.info_ring import InfoRing, without_missing_finals
+from garage_batches.replay.ring_index import FINAL, MISSING, OPEN, Calls, RingIndex, Writes
+from garage_batches.store.codecs import Codec
 
-if TYPE_CHECKING:
-    from garage_batches.store.codecs import Codec
+STEP_FIELDS = [field for field in schema(TrajectoryBatch) if field.axis == "step"]
+STEP_INFOS = [field.name for field in STEP_FIELDS if field.holds == "infos"]
+STEP_TYPES = ("step_types",)
 
+Steps = dict[KeyPath, Array]
+"""Rows of steps by field and key path, with "next_observations", as `StepStorage.to_steps` has."""
 
 _BOOLS = np.array([False, True])
 
 
-class RingColumn:
-    """A `Column` whose rows lie at the positions in an array that `find` gives."""
-
-    def __init__(self, array: Array, find: Callable[[Rows], Rows], device: Any) -> None:
-        self.shape, self.dtype = tuple(array.shape), numpy_dtype(array.dtype)
-        self._array, self._find, self._device = array, find, device
-
-    def take(self, rows: slice | Rows, /) -> Array:
-        """These rows, in a new array."""
-        return self._read(
-            self._find(np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows)
-        )
-
-    def _read(self, slots: Rows) -> Array:
-        x = take(self._array, slots)
-        return x if self._device is None else to_device(x, self._device)
-
-
-class FrameColumn(RingColumn):
-    """One over a codec's records."""
-
-    encoded = True
-
-    def __init__(
-        self, records: Array, find: Callable[[Rows], Rows], codec: "Codec", leaf: Leaf
-    ) -> None:
-        super().__init__(records, find, None)
-        self.shape, self.dtype = (len(records), *leaf.shape), leaf.dtype
-        self._codec = codec
-
-    def _read(self, slots: Rows) -> Array:
-        frames = np.empty((slots.size, *self.shape[1:]), self.dtype)
-        wanted = slots.ravel().tolist()
-        places = dict(zip(wanted, range(len(wanted)), strict=True))  # where each frame is decoded
-        records = self._array[list(places)].tolist()
-        try:
-            self._codec.decode_into(records, [0] * len(records), frames, places.values())
-        except ValueError as error:
-            raise StorageError(f"A frame that was loaded into the buffer {error}.") from None
-        for position, slot in enumerate(wanted):
-            if places[slot] != position:
-                frames[position] = frames[places[slot]]
-        return frames.reshape(slots.shape + self.shape[1:])
-
-
-class InfoRing(InfoBuffer):
-    """Infos whose rows are written over. A key or a mark that has once come stays for good."""
-
-    def __init__(self, size: int, keys: InfoKeys, device: Any) -> None:
-        super().__init__(size, keys, device)
-        self._marked: set[KeyPath] = set()
-
-    def replace(self, rows: Rows, infos: Nest, is_first: bool) -> None:
-        """Put a batch's infos in these rows. `is_first` says that none were written before."""
-        given: dict[KeyPath, bool] = {}
-        bare = _without_marks(infos, (), given)
-        held = set(self._present)
-        new = given.keys() - held
-        self._marked |= held - given.keys()
-        self._marked |= {path for path in given if given[path] or (path in new and not is_first)}
-        if new:  # which brings in even a key that all these rows lack
-            self.write(rows[:1], take_rows(bare, slice(1)))
-        self.erase(rows)
-        self.write(rows, infos)
-        if self._keys.any_renamed:  # some may have gone under other keys than those given
-            for path, present in self._present.items():
-                if not present[rows].all() or not (is_first or path in held):
-                    self._marked.add(path)
-
-    def arrays(self) -> dict[str, Any]:
-        """The arrays themselves, and the marks of the keys that some row has lacked."""
-        dicts: dict[KeyPath, dict[str, Any]] = {(): {}}
-        for path in self._present:
-            parent, values = dicts.get(path[:-1]), self._values.get(path)
-            if parent is not None and self._is_kept(path):
-                parent[str(path[-1])] = dicts.setdefault(path, {}) if values is None else values
-                if path in self._shapes:
-                    parent[shape_key(path[-1])] = self._shapes[path]
-        for path, present in self._present.items():
-            if path in self._marked and path[-1] in dicts.get(path[:-1], ()):
-                dicts[path[:-1]][f"_{path[-1]}"] = present
-        return dicts[()]
-
-
-def _without_marks(infos: Nest, path: KeyPath, found: dict[KeyPath, bool]) -> Nest:
-    """The infos less all companions. `found` gets each key's path, and whether it has a mark."""
-    if not isinstance(infos, dict):
-        return infos
-    marks = {f"_{key}" for key, x in marks_in(infos).items() if x.ndim == 1}
-    companions = marks.union(map(shape_key, shapes_in(infos)))
-    keys = [key for key in infos if key not in companions]
-    found |= {(*path, key): f"_{key}" in marks for key in keys}
-    return {key: _without_marks(infos[key], (*path, key), found) for key in keys}
-
-
-def without_missing_finals(episode_infos: Nest) -> tuple[Nest, bool]:
-    """Episode infos less the mark that the ring keeps in its index, and whether they had that."""
-    if MISSING_FINAL not in episode_infos or missing_finals(episode_infos) is None:
-        return episode_infos, False
-    apart = (MISSING_FINAL, f"_{MISSING_FINAL}")
-    return {key: x for key, x in episode_infos.items() if key not in apart}, True
-
-
-class Change(NamedTuple):
-    """Steps on their way in: where they go, their rows for each of the arrays, and their infos."""
-
-    placement: Placement
-    blocks: list[Array]
-    infos: dict[str, Nest]
-    is_first: bool
-    marks_finals: bool
-
-
 class Ring:
-    """Columns of `capacity` slots, and their index.
+    """`capacity` slots of each field of a step, and their index.
 
-    Steps go in by `unfinished = prepare(...)`, from which moment they count, and then `finish()`.
-    That must be called before anything is read, and takes up what an interrupt left undone.
+    A `plan_...` method changes nothing that can be seen, and returns the writes that would. They
+    count from the moment that they are assigned to `unfinished`, and `finish` makes them. That
+    must be called before anything else, and takes up what an interrupt left undone.
 
     Attributes:
-        arrays: The leaves of the observations, then those of the actions, the rewards and the step
-            types. A compressed leaf is an array of records.
-        leaves: The specs of all those but the last.
-        codecs: One or None for each leaf of the observations.
+        specs: The nest of leaves of each field but the infos.
+        arrays: By field and key path. A slot's observation is the one that its step led to. A
+            compressed leaf is an array of records, and the step types are on the host.
+        codecs: Those of the compressed leaves.
         infos: By field. Episode infos have a row for each of the index's records.
         marks_finals: Whether the runs have the episode info `MISSING_FINAL`, which once it has come
             stays. Its values are in the index.
         table: The columns, with no runs. It is replaced whenever their layout changes.
+        by_slot: The step fields as nests of `arrays` and infos, if all are plain numpy arrays.
     """
 
     def __init__(
-        self, fields: Fields, capacity: int, num_lanes: int, codecs: "list[Codec | None]"
+        self, layout: StepLayout, capacity: int, num_lanes: int, codecs: dict[KeyPath, Codec]
     ) -> None:
-        self.index, self._fields, self.codecs = RingIndex(capacity, num_lanes), fields, codecs
-        self.leaves = [*fields.observations.leaves, *fields.actions.leaves, *fields.rewards.leaves]
-        self.arrays = [
-            np.empty(capacity, object)
-            if i < len(codecs) and codecs[i]
-            else zeros_on((capacity, *leaf.shape), _first_dtype(leaf), fields.device)
-            for i, leaf in enumerate(self.leaves)
-        ] + [np.zeros(capacity, np.int8)]
+        self.index, self._layout, self.codecs = RingIndex(capacity, num_lanes), layout, codecs
+        fields = [field for field in STEP_FIELDS if field.default is not None]
+        self.specs = {field.name: field.specs(layout.env_spec) for field in fields}
+        self.specs["rewards"] = layout.rewards.specs  # whose dtype is the one to start with
+        self.arrays = {key: self._allocate(key, leaf) for key, leaf in leaves(self.specs)}
+        self.defaults = {(x.name,): x.default for x in fields if x.default is not REQUIRED}
+        self._mid_episode = self.defaults | {STEP_TYPES: int(MID)}
         self.infos = {
-            name: InfoRing(0 if name == "episode_infos" else capacity, keys, fields.device)
-            for name, keys in fields.info_keys.items()
+            name: InfoRing(capacity if name in STEP_INFOS else 0, keys, layout.device)
+            for name, keys in layout.info_keys.items()
         }
-        self.unfinished: Change | None = None
-        self._shown: Nest = None
+        self.unfinished: Writes | None = None
         self.marks_finals = False
-        self.show()
+        self._in_table: Nest = None
+        self.rebuild_table()
 
-    def prepare(self, calls: Calls, steps: Steps, episode_infos: Nest = EMPTY) -> Change:
-        """Copy and encode steps that are in the spaces' dtypes. Nothing changes yet."""
-        placement = self.index.place(calls)
-        (sources, beginnings, ends), blocks = placement[:3], []
-        for i, following in enumerate(steps.next_observations):
-            block = take(following, sources)
-            if steps.finals:
-                put(block, ends, steps.finals[i][len(steps.finals[i]) - len(ends) :])
-            if len(beginnings):
-                put(block, beginnings, take(steps.observations[i], sources.take(beginnings)))
-            blocks.append(self._encoded(i, block))
-        others = *steps.actions, steps.rewards, calls.step_types.ravel()
-        blocks += [take(x, sources) for x in others]
-        infos = {name: take_rows(x, sources) if x else EMPTY for name, x in steps.infos.items()}
-        infos["episode_infos"], marked = without_missing_finals(episode_infos)
-        marked = marked or calls.missing is not None
-        return Change(placement, blocks, infos, not self.index.total, marked)
+    def _allocate(self, key: KeyPath, leaf: Leaf) -> Array:
+        capacity, device = self.index.capacity, None if key == STEP_TYPES else self._layout.device
+        if key in self.codecs or leaf.kind == "Text":
+            return np.empty(capacity, object) if key in self.codecs else np.zeros(capacity, "U1")
+        is_declared_float64 = leaf.dtype == np.float64 and key[0] not in ("observations", "actions")
+        dtype = widest_float(device) if is_declared_float64 else leaf.dtype
+        return zeros_on((capacity, *leaf.shape), dtype, device)
 
-    def _encoded(self, leaf: int, frames: Array) -> Array:
-        codec = self.codecs[leaf]
+    def plan_staged(self, storage: StepStorage, joins: Mask) -> Writes:
+        """Add the calls in `storage`. The writes may read it, so it must wait for them."""
+        envs = self._layout.num_envs
+        # A learner samples after every call, and most calls only add a step to each open run.
+        is_plain = storage.filled == 1 and not storage.has_boundaries
+        if is_plain and 1 not in storage.from_reset.tobytes() and 0 not in joins.tobytes():
+            slots, writes = self.index.plan_continuation(envs)
+            if writes:
+                for key, block in storage.first_call.items():
+                    if block.dtype != self.arrays[key].dtype:
+                        block = self.fitted(key, self._encoded(key, block))
+                    writes.append(partial(setitem, self.arrays[key], slots, block))
+                for key, value in self._mid_episode.items():
+                    writes.append(partial(setitem, self.arrays[key], slots, value))
+                for name in STEP_INFOS:
+                    if (infos := self.infos[name]) or storage.infos[name]:
+                        staged = storage.infos[name], slice(0, envs), False
+                        writes.append(partial(infos.copy, slots, *staged))
+                return writes
+        calls = Calls(slice(envs), *storage.flags(), joins, storage.missing_finals())
+        return self.plan(calls, storage.to_steps(), storage.infos)
+
+    def plan(self, calls: Calls, steps: Steps, infos: dict[str, InfoBuffer | Nest]) -> Writes:
+        """Add steps that are in the spaces' dtypes.
+
+        `infos` are staged ones, or a batch's. A batch's episode infos have a row for each run.
+        """
+        index, is_first = self.index, not self.index.total
+        sources, beginnings, ends, firsts, records, spans, writes = index.place(calls)
+        steps = steps | {STEP_TYPES: calls.step_types.ravel()}
+        for key in self.arrays:
+            if key not in steps:
+                writes += (
+                    partial(setitem, self.arrays[key], x, self.defaults[key]) for x, _ in spans
+                )
+                continue
+            if key[0] == "observations":
+                block = take(steps["next_observations", *key[1:]], sources)
+                if (
+                    len(ends)
+                    and (finals := steps.get(("final_observations", *key[1:]))) is not None
+                ):
+                    put(block, ends, finals[len(finals) - len(ends) :])
+                if len(beginnings):
+                    put(block, beginnings, take(steps[key], sources.take(beginnings)))
+            else:
+                block = take(steps[key], sources)
+            block = self.fitted(key, self._encoded(key, block))
+            writes += (partial(setitem, self.arrays[key], x, block[part]) for x, part in spans)
+
+        marks_finals = calls.missing is not None
+        for name, ring in self.infos.items():
+            given = infos.get(name, EMPTY)
+            if not (ring or given):
+                continue
+            if name in STEP_INFOS:
+                rows, targets = sources, np.concatenate([as_indices(x) for x, _ in spans])
+            else:
+                rows, targets = firsts, records
+            if isinstance(given, InfoBuffer):
+                writes.append(partial(ring.copy, targets, given, rows, is_first))
+            elif name in STEP_INFOS:
+                writes.append(partial(ring.replace, targets, take_rows(given, rows), is_first))
+            else:
+                given, has_marks = without_missing_finals(given)
+                writes.append(partial(ring.replace, targets, given, is_first))
+                marks_finals |= has_marks
+        self.infos["episode_infos"].reserve(len(index.records))
+        if marks_finals and not self.marks_finals:
+            writes.append(partial(vars(self).update, marks_finals=True, _is_stale=True))
+        return writes
+
+    def _encoded(self, key: KeyPath, frames: Array) -> Array:
+        codec = self.codecs.get(key)
         return np.fromiter(map(codec.encode, frames), object, len(frames)) if codec else frames
 
+    def fitted(self, key: KeyPath, block: Array) -> Array:
+        """Rows for an array, which is widened if it must be, as text and rewards can need."""
+        if block.dtype != (array := self.arrays[key]).dtype:
+            block = as_text(block)
+            dtype = np.result_type(numpy_dtype(array.dtype), numpy_dtype(block.dtype))
+            if dtype != numpy_dtype(array.dtype):
+                self._is_stale, self.arrays[key] = True, astype(array, dtype)
+        return block
+
     def finish(self) -> None:
-        """Write the unfinished change, if there is one."""
-        if self.unfinished is None:
-            return
-        placement, blocks, infos, is_first, marks_finals = self.unfinished
-        index, count = self.index, len(placement.sources)
-        index.apply(placement)
-        self.infos["episode_infos"].reserve(len(index.records))
-        self.write(index.spans(index.total - count, index.total), blocks)
-        for name, ring in self.infos.items():
-            if ring or infos[name]:
-                slots = np.arange(index.total - count, index.total) % index.capacity
-                if len(rows := placement.records if name == "episode_infos" else slots):
-                    ring.replace(rows, infos[name], is_first)
-                self._may_differ = True
-        if marks_finals:
-            self.marks_finals = self._may_differ = True
-        if self._may_differ:
-            self.show()
+        """Make the unfinished writes, if there are any."""
+        for write in self.unfinished or ():
+            write()
+        for infos in self.infos.values():
+            if infos.is_stale:
+                self._is_stale, infos.is_stale = True, False
+        if self._is_stale:
+            self.rebuild_table()
         self.unfinished = None
 
-    def write(self, spans: list[tuple[slice, slice]], blocks: list[Array]) -> None:
-        """Copy rows to each array. Only text and rewards can need a wider one, and get it."""
-        for i, block in enumerate(blocks):
-            if block.dtype != self.arrays[i].dtype:
-                block = as_text(block)
-                dtype = np.result_type(*(numpy_dtype(x.dtype) for x in (self.arrays[i], block)))
-                self.arrays[i], self._may_differ = astype(self.arrays[i], dtype), True
-            for slots, part in spans:
-                self.arrays[i][slots] = block[part]
-
-    def show(self) -> None:
-        """Make `table` anew, if the arrays are no longer those that it has."""
+    def rebuild_table(self) -> None:
+        """Make `table` and `by_slot` anew, if the arrays are no longer those that they have."""
         infos = {name: ring.arrays() for name, ring in self.infos.items()}
-        shown = (*self.arrays, _BOOLS if self.marks_finals else None), infos
-        if not same_leaves(shown, self._shown):
-            self.table, self._shown = self._table(infos), shown
-        self._may_differ = False
+        arrays = dict(self.arrays), infos, _BOOLS if self.marks_finals else None
+        if not same_leaves(arrays, self._in_table):
+            step_infos = {name: infos[name] or EMPTY for name in STEP_INFOS}
+            absent = {x.name: None for x in STEP_FIELDS if x.name not in self.specs}
+            by_slot = absent | self._nested(lambda key, _: self.arrays[key]) | step_infos
+            self.by_slot = None if self.codecs or self._layout.device else by_slot
+            self.table = self._table(step_infos, infos["episode_infos"])
+            self._in_table = arrays
+        self._is_stale = False
 
-    def _table(self, infos: dict[str, Nest]) -> Table:
-        env_spec, _, device, seen, taken, *_ = self._fields
-        index = self.index
+    def _nested(self, make: Callable[[KeyPath, Leaf], Any]) -> dict[str, Nest]:
+        return dict(map_with_paths(make, self.specs))
 
-        def observations(find: Callable[[Rows], Rows]) -> Nest:
-            members = zip(self.arrays, self.codecs, seen.leaves, strict=False)
-            return seen.nest(
-                [
-                    FrameColumn(x, find, codec, leaf) if codec else RingColumn(x, find, device)
-                    for x, codec, leaf in members
-                ]
+    def _table(self, step_infos: dict[str, Nest], episode_infos: Nest) -> Table:
+        index, device = self.index, self._layout.device
+
+        def columns(find: Callable[[Rows], Rows]) -> dict[str, Nest]:
+            return self._nested(
+                lambda key, leaf: (
+                    FrameColumn(self.arrays[key], find, self.codecs[key], leaf)
+                    if key in self.codecs
+                    else RingColumn(self.arrays[key], find, device)
+                )
             )
 
-        def of_steps(x: Array) -> RingColumn:
-            return RingColumn(x, lambda rows: index.slots_of(rows, 1), device)
-
-        def of_runs(x: Array) -> RingColumn:
-            return RingColumn(x, lambda records: records, device)
-
-        *actions, rewards, step_types = map(of_steps, self.arrays[len(seen.leaves) :])
-        steps = {
-            "observations": observations(index.slots_of),
-            "actions": taken.nest(actions),
-            "rewards": rewards,
-            "step_types": step_types,
-            **{name: map_leaves(of_steps, infos[name]) for name in ("env_infos", "agent_infos")},
-        }
-        episode_infos = map_leaves(of_runs, infos["episode_infos"])
+        after = partial(index.slots_of, shift=1)
+        steps = columns(after) | map_leaves(lambda x: RingColumn(x, after, device), step_infos)
+        steps["observations"] = columns(index.slots_of)["observations"]
+        finals = columns(lambda records: index.slots_of(index.records[records, FINAL]))
+        episode_infos = map_leaves(
+            lambda x: RingColumn(x, lambda rows: rows, device), episode_infos
+        )
         if self.marks_finals:
             missing = RingColumn(_BOOLS, lambda x: index.records[x, MISSING], device)
             episode_infos = {**episode_infos, MISSING_FINAL: missing}
         runs = {
-            "last_observations": observations(lambda x: index.slots_of(index.records[x, FINAL])),
+            "last_observations": finals["observations"],
             "episode_infos_by_episode": episode_infos,
         }
-        return Table(env_spec, index.runs(np.arange(0)), steps, runs).on(device)
+        return Table(self._layout.env_spec, index.runs(np.arange(0)), steps, runs).on(device)
 
     def ends_with(self, observations: list[Array]) -> Mask:
         """For each of the first lanes, whether it has an open run with this last observation."""
-        records = self.index.lanes[OPEN, : self._fields.num_envs]
+        records = self.index.lanes[OPEN, : self._layout.num_envs]
         ends_with: Mask = records >= 0
         lanes = ends_with.nonzero()[0]
         slots = self.index.slots_of(self.index.records[records[lanes], FINAL])
-        for i, x in enumerate(observations):
-            given, held = self._encoded(i, take(x, lanes)), take(self.arrays[i], slots)
+        for key, x in zip(self._layout.observations.keys, observations, strict=True):
+            given, held = self._encoded(key, take(x, lanes)), take(self.arrays[key], slots)
             equal = to_host(given) == to_host(held)
             ends_with[lanes] &= equal.all(tuple(range(1, equal.ndim)))
         return ends_with
-
-
-def _first_dtype(leaf: Leaf) -> np.dtype[Any]:
-    return np.dtype("U1") if leaf.kind == "Text" else leaf.dtype

@@ -2,13 +2,16 @@
 
 A *slot* holds one observation and, unless a run begins there, the step that led to it. Slots are
 filled in the order that steps come, whatever their environment, so all share the capacity. A
-slot's *id* counts the slots filled before it, and names that step for good.
+slot's *id* counts the slots filled before it, and is never reused.
 
 A *lane* is one environment's observations. They have consecutive *rows* that only grow, so a run
 is a range of rows as in any table, and the step at a row is in the slot of the row after it.
 """
 
 import itertools
+from collections.abc import Callable
+from functools import partial
+from operator import setitem
 from typing import Any, NamedTuple
 
 import attrs
@@ -16,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.collect.autoreset import Mask
+from garage_batches.collect.info_buffer import as_indices
 from garage_batches.core.arrays import Rows, grown, nonzero, offsets_of, ranges
 from garage_batches.core.run_index import Ending, RunIndex, endings_of
 from garage_batches.core.step_type import TERMINAL
@@ -27,13 +31,14 @@ LANE_BITS = 40
 # A run's record: the rows of its first and final observations, how many runs its lane had before
 # it, its `Ending`, and the `from_reset`, `missing_finals` and `flags` of a `RunIndex`.
 FIRST, FINAL, NUMBER, ENDING, FROM_RESET, MISSING, FLAGS = COLUMNS = range(7)
-# For each lane: its oldest row, its next row, its number of runs, and its open run's record or -1.
-OLDEST, NEXT, RUNS, OPEN = range(4)
+# For each lane: its oldest row, its next row, its number of runs, its open run's record or -1, and
+# the id of its latest slot.
+OLDEST, NEXT, RUNS, OPEN, LATEST = range(5)
 # For each slot: its row, and its run's record.
 ROW, RECORD = range(2)
 
-Writes = list[tuple[Any, Any, Any]]
-"""Assignments `array[where] = values`. Making them twice does no harm."""
+Writes = list[Callable[[], object]]
+"""Changes to make, in order. Making them twice does no harm."""
 
 
 class Calls(NamedTuple):
@@ -65,19 +70,19 @@ class Placement(NamedTuple):
         sources: For each slot to fill, the row-major position of its step among the calls.
         beginnings: The positions in `sources` where a run begins, with that step's observation.
         ends: The positions in `sources` of the steps that end an episode.
+        firsts: The row-major position of each new run's first step.
         records: The record of each new run.
-        writes: The changes to the index's arrays.
-        state: Its new `total`, `lanes` and spare records.
-        doubtful: The records of the runs that end here and may have something unknown, if any do.
+        spans: The slots to fill, as `RingIndex.spans` gives them.
+        writes: The changes to the index.
     """
 
     sources: Rows
     beginnings: Rows
     ends: Rows
+    firsts: Rows
     records: Rows
+    spans: list[tuple[slice, slice]]
     writes: Writes
-    state: tuple[int, Rows, Rows]
-    doubtful: Rows | None
 
 
 class _RowMap:
@@ -85,9 +90,8 @@ class _RowMap:
 
     def __init__(self, sizes: Rows, rows: Rows, filled: int) -> None:
         self.masks: Rows = 2 ** np.ceil(np.log2(sizes * 1.2 + 8)).astype(np.int64) - 1
-        self._starts = offsets_of(
-            self.masks + 17
-        )  # powers of two apart, they would share a cache set
+        # Powers of two apart, the lanes would share a cache set.
+        self._starts = offsets_of(self.masks + 17)
         self.slots = np.zeros(self._starts[-1], np.min_scalar_type(-len(rows)))
         self.slots[self.places(rows[:filled])] = np.arange(filled)
 
@@ -103,18 +107,20 @@ class RingIndex:
 
     Attributes:
         total: How many slots have been filled, and so the next id.
-        lanes: [4, lanes], by `OLDEST` and so on.
+        lanes: [5, lanes], by `OLDEST` and so on.
         slots: [capacity, 2], by `ROW` and `RECORD`.
+        previous: [capacity], the id of the slot that each slot's step was taken from, or -1.
         records: [at least the runs held, 7], by `FIRST` and so on. They are reused.
         unknown: What is unknown about the runs of which a step is held.
     """
 
     def __init__(self, capacity: int, num_lanes: int) -> None:
         self.capacity, self.total = capacity, 0
-        self.lanes = np.zeros((4, num_lanes), np.int64)
+        self.lanes = np.zeros((5, num_lanes), np.int64)
         self.lanes[OLDEST] = self.lanes[NEXT] = (np.arange(num_lanes) << LANE_BITS) + 1
         self.lanes[OPEN] = -1
         self.slots = np.zeros((capacity, 2), np.int64)
+        self.previous = np.zeros(capacity, np.int64)
         self.records = np.zeros((0, len(COLUMNS)), np.int64)
         self.unknown: Unknown = KNOWN
         # For each of `NAMES` and each lane, the final row of its latest run with that unknown.
@@ -133,8 +139,8 @@ class RingIndex:
         self._map = _RowMap(sizes, self.slots[:, ROW], self.filled) if len(sizes) > 1 else None
 
     def check_and_map(self) -> None:
-        """Make the map for arrays that were read from a file, or raise a ValueError."""
-        oldest, following, counts, opened = self.lanes
+        previous: [capacity], the id of the slot that a slot's step was taken from, or -1.
+        oldest, following, counts, opened, latest = self.lanes
         rows, records = self.slots[: self.filled].T
         order, sizes = rows.argsort(), following - oldest
         sound = (
@@ -165,6 +171,9 @@ class RingIndex:
         if not sound:
             raise ValueError("its runs do not fit its slots")
         self._map_rows(np.maximum(sizes, self.capacity // len(sizes)))
+        ids, owners = self.ids_of(order), records[order]
+        self.previous[order] = np.where(np.diff(owners, prepend=-1) == 0, np.roll(ids, 1), -1)
+        latest[sizes > 0] = ids[sizes.cumsum()[sizes > 0] - 1]
         self._follow_unknown(np.arange(len(self.records)))
 
     def slots_of(self, rows: Rows, shift: int = 0) -> Rows:
@@ -179,12 +188,13 @@ class RingIndex:
         """The id of what each of these slots holds."""
         return self.total - 1 - (self.total - 1 - slots) % self.capacity
 
+    def have_steps(self, slots: Rows) -> Mask:
+        """Whether each of these slots has a step, and the observation it was taken from is held."""
+        return self.previous.take(slots) >= max(self.total - self.capacity, 0)
+
     def holds(self, ids: Rows) -> Mask:
         """Whether the step of each id is still held, with the observation it was taken from."""
-        rows = self.slots.take(ids % self.capacity, 0)[:, ROW]
-        in_ring = ids >= self.total - self.filled
-        held: Mask = in_ring & (rows > self._oldest(rows))
-        return held
+        return (ids >= self.total - self.filled) & self.have_steps(ids % self.capacity)
 
     def runs(self, records: Rows) -> RunIndex:
         """What is held of these runs, which may be no step. Their run rows are their records."""
@@ -244,6 +254,12 @@ class RingIndex:
         """The number of steps held: one less than the observations, for each run that has any."""
         return self.filled - int((self.lanes[RUNS] - self._runs_gone()[0]).sum())
 
+    @property
+    def num_runs(self) -> int:
+        """The number of runs of which a step is held."""
+        gone, spent = self._runs_gone()
+        return int((self.lanes[RUNS] - gone - spent).sum())
+
     def _runs_gone(self) -> tuple[Rows, Mask]:
         """For each lane, how many runs are gone, and whether the next has only its final row."""
         oldest, gone = self.lanes[OLDEST], self.lanes[RUNS].copy()
@@ -252,8 +268,37 @@ class RingIndex:
         gone[lanes], spent[lanes] = records[:, NUMBER], records[:, FINAL] == oldest[lanes]
         return gone, spent
 
+    def plan_continuation(self, count: int) -> tuple[slice, Writes]:
+        """The slots of one more step in the open run of each of the first `count` lanes.
+
+        There are no writes if some lane has no open run, or if the slots would wrap round.
+        """
+        total, lanes = self.total, self.lanes.copy()
+        start, own = total % self.capacity, self.lanes[:, :count]
+        slots, rows, records = slice(start, start + count), own[NEXT], own[OPEN]
+        if slots.stop > self.capacity or records[records.argmin()] < 0:
+            return slots, []
+        lanes[NEXT, :count] += 1
+        lanes[LATEST, :count] = np.arange(total, total + count)
+        writes: Writes = [
+            partial(setitem, self.slots, (slots, ROW), rows),
+            partial(setitem, self.slots, (slots, RECORD), records),
+            partial(setitem, self.previous, slots, own[LATEST]),
+            partial(setitem, self.records, (records, FINAL), rows),
+            partial(self._commit, total + count, lanes, self._spare, None),
+        ]
+        if self._map is None:
+            lanes[OLDEST, 0] += total >= self.capacity
+            return slots, writes
+        if total >= self.capacity:
+            lost = self.slots[slots, ROW] >> LANE_BITS
+            lanes[OLDEST] += np.bincount(lost, minlength=lanes.shape[1])
+        row_map = self._map_with_room(self._map, lanes)
+        writes.append(partial(setitem, row_map.slots, row_map.places(rows), as_indices(slots)))
+        return slots, writes
+
     def place(self, calls: Calls) -> Placement:
-        """Work out where the calls go. What the index says does not change until `apply`."""
+        """Work out where the calls go. What the index says does not change until the writes."""
         lanes, valids = self.lanes.copy(), calls.valids
         own = lanes[:, calls.lanes]
         own[OPEN] = np.where(calls.joins, own[OPEN], -1)
@@ -264,53 +309,64 @@ class RingIndex:
         begins &= valids
         sizes = np.add(valids, begins, dtype=np.int64)  # a run's first step takes two slots
         sources = np.arange(sizes.size).repeat(sizes.ravel())
+        # The id of each lane's latest slot, before each call and after the last.
+        ids = (sizes.cumsum().reshape(sizes.shape) + (self.total - 1)) * valids
+        latest = _accumulated(np.maximum, np.concatenate((own[None, LATEST], ids)))
+        previous, own[LATEST] = latest.take(sources), latest[-1]
         sizes[0] += own[NEXT] - 1
         reached = _accumulated(np.add, sizes)  # the row of each call's next observation
         rows, own[NEXT] = reached.take(sources), reached[-1] + 1
+
         firsts: Rows = nonzero(begins)
         ends: Rows = nonzero(calls.step_types >= TERMINAL)
-        beginnings: Rows = np.searchsorted(sources, firsts)
-        rows[beginnings] -= 1
-
+        beginnings: Rows = sources.searchsorted(firsts)
         new, spare = self._spare_records(len(firsts))
         writes: Writes = []
         if len(new):
-            writes.append((self.records, new, _new_records(calls, own, firsts, rows[beginnings])))
+            rows[beginnings] -= 1
+            previous[beginnings], previous[beginnings + 1] = -1, beginnings + self.total
+            entries = _new_records(calls, own, firsts, rows[beginnings])
+            writes.append(partial(setitem, self.records, new, entries))
         records = np.concatenate((own[OPEN], new))
         runs = np.zeros(begins.shape, np.int64)  # each call's, as a position in `records`
         runs[0] = np.arange(own.shape[1])
         runs.put(firsts, np.arange(own.shape[1], len(records)))
         runs = _accumulated(np.maximum, runs)
         owners = records.take(runs.take(sources))
-        writes.append((self.records[:, FINAL], owners, rows))  # the last of each run's stays
-        doubtful = None
+        writes.append(partial(setitem, self.records[:, FINAL], owners, rows))  # the last stays
+        doubtful = None  # the runs that end here and may have something unknown
         if len(ends):
-            endings, ended = endings_of(calls.step_types.ravel()[ends]), records[runs.take(ends)]
-            writes.append((self.records[:, ENDING], ended, endings))
+            endings, ended = endings_of(calls.step_types.take(ends)), runs.take(ends)
+            writes.append(partial(setitem, self.records[:, ENDING], records[ended], endings))
             if calls.missing is not None:
-                doubtful = ended[calls.missing.take(ends)]
-                writes.append((self.records[:, MISSING], doubtful, True))
-            records[runs.take(ends)] = -1
+                doubtful = records[ended[calls.missing.take(ends)]]
+                writes.append(partial(setitem, self.records[:, MISSING], doubtful, True))
+            records[ended] = -1
             ends = sources.searchsorted(ends, "right") - 1
         if calls.whole and calls.whole.unknown:  # whose step types may be placeholders
             doubtful = new
-            writes.append((self.records[:, ENDING], new, calls.whole.endings))
+            writes.append(partial(setitem, self.records[:, ENDING], new, calls.whole.endings))
         own[OPEN] = -1 if calls.whole else records.take(runs[-1])
 
         total, excess = self.total + len(rows), max(len(rows) - self.capacity, 0)
         self._overwrite(lanes, total, rows[:excess])
         if excess:
-            rows, owners, sources = rows[excess:], owners[excess:], sources[excess:]
-            beginnings, ends = (x[x >= excess] - excess for x in (beginnings, ends))
-        for slots, part in self.spans(total - len(rows), total):
-            writes += (
-                (self.slots, (slots, ROW), rows[part]),
-                (self.slots, (slots, RECORD), owners[part]),
+            rows, owners, sources, previous = (
+                x[excess:] for x in (rows, owners, sources, previous)
             )
-            if self._map:
-                places = self._map.places(rows[part])
-                writes.append((self._map.slots, places, np.arange(slots.start, slots.stop)))
-        return Placement(sources, beginnings, ends, new, writes, (total, lanes, spare), doubtful)
+            beginnings, ends = (x[x >= excess] - excess for x in (beginnings, ends))
+        row_map = self._map and self._map_with_room(self._map, lanes)
+        for slots, part in (spans := self.spans(total - len(rows), total)):
+            writes += (
+                partial(setitem, self.slots, (slots, ROW), rows[part]),
+                partial(setitem, self.slots, (slots, RECORD), owners[part]),
+                partial(setitem, self.previous, slots, previous[part]),
+            )
+            if row_map:
+                places = row_map.places(rows[part])
+                writes.append(partial(setitem, row_map.slots, places, as_indices(slots)))
+        writes.append(partial(self._commit, total, lanes, spare, doubtful))
+        return Placement(sources, beginnings, ends, firsts, new, spans, writes)
 
     def _overwrite(self, lanes: Rows, total: int, never_held: Rows) -> None:
         """Move on the `lanes` past the rows that are lost when `total` slots have been filled."""
@@ -320,9 +376,14 @@ class RingIndex:
             lost = np.concatenate([*old, never_held]) >> LANE_BITS
             lanes[OLDEST] += np.bincount(lost, minlength=lanes.shape[1])
             lanes[OPEN][lanes[OLDEST] == lanes[NEXT]] = -1
+
+    def _map_with_room(self, row_map: _RowMap, lanes: Rows) -> _RowMap:
+        """The map, made anew if these `lanes` would not fit in it."""
         sizes = lanes[NEXT] - lanes[OLDEST]
-        if self._map and np.count_nonzero(sizes > self._map.masks):
-            self._map_rows(np.maximum(sizes, self.lanes[NEXT] - self.lanes[OLDEST]))
+        if 1 in (sizes > row_map.masks).tobytes():
+            sizes = np.maximum(sizes, self.lanes[NEXT] - self.lanes[OLDEST])
+            row_map = self._map = _RowMap(sizes, self.slots[:, ROW], self.filled)
+        return row_map
 
     def _spare_records(self, count: int) -> tuple[Rows, Rows]:
         """So many records that no slot refers to, and the others."""
@@ -345,13 +406,10 @@ class RingIndex:
             (slice(0, count - room), slice(room, None)),
         ]
 
-    def apply(self, placement: Placement) -> None:
-        """Take in the calls. It may be done again, after an interrupt."""
-        for array, where, values in placement.writes:
-            array[where] = values
-        self.total, self.lanes, self._spare = placement.state
-        if self.unknown or placement.doubtful is not None:
-            self._follow_unknown(placement.doubtful)
+    def _commit(self, total: int, lanes: Rows, spare: Rows, doubtful: Rows | None) -> None:
+        self.total, self.lanes, self._spare = total, lanes, spare
+        if self.unknown or doubtful is not None:
+            self._follow_unknown(doubtful)
 
     def _follow_unknown(self, records: Rows | None) -> None:
         """Work out `unknown` anew, given these further runs, which are over."""

@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.arrays import Rows, uniform
+from garage_batches.core.arrays import Rows, take_fields, take_rows, uniform
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.table import Table
 from garage_batches.replay.ring import Ring
+from garage_batches.replay.ring_index import FINAL, RECORD, ROW
 from garage_batches.sampling.hashes import Hashes
-from garage_batches.sampling.sources import Anchors, Margins, Places, Source
+from garage_batches.sampling.sources import Anchors, Fields, Margins, Places, Source
 
 # How many slots are tried for each item, before all the runs are gone through.
 _TRIES = (1.125, 3, 24)
+_OF_LAST_STEP = dict.fromkeys(("observations", "rewards", "step_types"))
 
 
 class LiveRuns(Source):
@@ -30,6 +32,7 @@ class LiveRuns(Source):
         self, settled: Callable[[], Ring], lock: AbstractContextManager[Any], margins: Margins
     ) -> None:
         self._settled, self.lock, self._margins = settled, lock, margins
+        self._has_margins = any((margins.before, margins.after, margins.lookback))
 
     def refresh(self) -> None:
         ring = self._ring = self._settled()
@@ -79,6 +82,8 @@ class LiveRuns(Source):
         )
 
     def are_items(self, slots: Rows) -> NDArray[np.bool_]:
+        if not (self._has_margins or self.unknown):
+            return self._index.have_steps(slots)
         runs, rows = self._index.runs_at(slots)
         heads, tails = self._margins.of(runs)
         inside: NDArray[np.bool_] = (rows >= runs.firsts + heads) & (rows <= runs.lasts - tails)
@@ -104,10 +109,32 @@ class LiveRuns(Source):
         return Places(index.positions(runs.run_rows), rows - runs.firsts, index.ids_of(slots))
 
     def hashes(self, slots: Rows) -> Hashes:
-        runs, rows = self._index.runs_at(slots)
-        hashes = super().hashes(np.maximum(rows, runs.firsts))
-        hashes[rows < runs.firsts] = 0  # a run's first observation, to which no step led
-        return hashes
+        return super().hashes(self._index.slots[slots, ROW] - 1)
+
+    def transitions(self, slots: Rows, n_steps: int) -> tuple[Fields, Any] | None:
+        """By following each slot's link, which takes a fraction of the time to index their runs."""
+        index, columns = self._index, self._ring.by_slot
+        if columns is None or self.unknown:
+            return None
+        observations, spans = columns["observations"], None
+        fields = take_fields(columns if n_steps == 1 else columns | _OF_LAST_STEP, slots, None)
+        fields["next_observations"], fields["discounts"] = fields["observations"], None
+        fields["observations"] = take_rows(
+            observations, index.previous.take(slots) % index.capacity
+        )
+        infos = fields["episode_infos"] = self.table.runs["episode_infos_by_episode"]
+        if infos:
+            fields["episode_infos"] = take_rows(infos, index.slots[slots, RECORD])
+        if n_steps > 1:
+            entries = index.slots.take(slots, 0)
+            rows, finals = entries[:, ROW], index.records[entries[:, RECORD], FINAL]
+            window = rows + np.arange(n_steps)[:, None]
+            later = index.slots_of(np.minimum(window, finals))
+            fields["rewards"] = np.where(window <= finals, columns["rewards"].take(later), 0)
+            fields["step_types"] = columns["step_types"].take(later[-1])
+            fields["next_observations"] = take_rows(observations, later[-1])
+            spans = np.minimum(finals - rows + 1, n_steps)
+        return fields, spans
 
     def all_runs(self) -> Table:
         return self.table.over(self._index.all_runs())

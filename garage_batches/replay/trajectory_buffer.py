@@ -12,8 +12,8 @@ from garage_batches.batches.runs import RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.collect.autoreset import Autoreset, Mask
 from garage_batches.collect.policy import check_info
+from garage_batches.collect.reset_infos import ResetInfos
 from garage_batches.collect.step_buffer import StepBuffer, ordinary_tensors
-from garage_batches.collect.step_storage import Steps, StepStorage
 from garage_batches.core.arguments import positive, type_of
 from garage_batches.core.arrays import (
     Array,
@@ -30,17 +30,20 @@ from garage_batches.core.casts import holds
 from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError, DataWarning, warn
-from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves
+from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.schema import contents, trusted
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import RunSource
 from garage_batches.core.transfer import resolve_device
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, NestLike, ObsT, Tensor
+from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
 from garage_batches.files.system import PathLike
-from garage_batches.replay.checkpoint import load_buffer, restore, save_buffer, state_of
-from garage_batches.replay.ring import Ring
+from garage_batches.replay.checkpoint import load_buffer, save_buffer
+from garage_batches.replay.ring import STEP_FIELDS, STEP_INFOS, Ring, Steps
 from garage_batches.replay.ring_index import Calls
 from garage_batches.replay.sources import LiveRuns
+from garage_batches.replay.state import arguments_of, restore, settings_of, tables_of
+from garage_batches.replay.updates import plan_update
 from garage_batches.sampling.live import LiveSource
 from garage_batches.sampling.sources import Margins
 from garage_batches.store.codecs import Compression, codecs_for
@@ -58,7 +61,7 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
 
     Each observation is stored once, and the oldest make way. Values are checked and copied as in
     `SegmentBuilder`, in the spaces' dtypes. A call that is refused or interrupted goes in whole or
-    not at all. One thread may add while others sample.
+    not at all. One thread may add while others sample. `len` counts the runs held, as on a batch.
 
     Args:
         env_spec: The spec of one environment.
@@ -120,13 +123,16 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         self._device = None if device is None else resolve_device(device)
         with ordinary_tensors(self._device):
             steps = self._steps = StepBuffer(env_spec, autoreset, np.float32, self._device)
-            codecs = [codec for _, codec in leaves(codecs_for(compression, env_spec))]
-            part = 0 if any(codecs) else int(capacity) * steps.call_bytes // envs // 40
+            chosen = leaves(codecs_for(compression, env_spec), ("observations",))
+            codecs = {key: codec for key, codec in chosen if codec}
+            part = 0 if codecs else int(capacity) * steps.call_bytes // envs // 40
             room = min(max(part, _WAITING_BYTES[0]), _WAITING_BYTES[1]) // steps.call_bytes
             steps.storage = steps.next_storage(min(max(room, 1), _WAITING_CALLS))
+            self._spare = steps.next_storage(steps.storage.length)  # the two take turns
             # Whole runs have a lane of their own, unless they can follow a lone environment's.
             self._ring = Ring(steps.fields, int(capacity), envs + (envs > 1), codecs)
-        self._joins: Mask = np.ones(envs, bool)  # where the open run is the one that `add` is in
+        self._everywhere: Mask = np.ones(envs, bool)
+        self._joins = self._everywhere  # where the open run is the one that `add` is in
         self._lock = threading.RLock()
 
     @property
@@ -151,15 +157,45 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         with self._lock:
             return self._settled().index.unknown
 
-    def start(self, observations: NestLike, *, mask: ArrayLike | None = None) -> None:
-        """Take the observations that `env.reset` returned. A run in mid-episode is cut.
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """The number of steps held of each run, in the order of `to_trajectories`."""
+        with self._lock:
+            return self._settled().index.all_runs().lengths
 
-        After `env.reset(options={"reset_mask": mask})`, pass that `mask`.
+    @property
+    def total_rewards(self) -> NDArray[np.float64]:
+        """The undiscounted sum of the rewards held of each run, in that order."""
+        with self._lock:
+            ring = self._settled()
+            require_known(ring.index.unknown, "total_rewards", REWARDS, BOUNDARIES)
+            runs = ring.index.all_runs()
+            rewards = to_host(take(ring.table.steps["rewards"], runs.rows()))
+        return np.add.reduceat(rewards, runs.offsets[:-1], dtype=np.float64)
+
+    def __len__(self) -> int:
+        with self._lock:
+            return self._settled().index.num_runs
+
+    def start(
+        self,
+        observations: NestLike,
+        infos: Mapping[Any, object] | Sequence[Mapping[Any, object]] | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        """Take what `env.reset` returned. A run in mid-episode is cut.
+
+        `infos` become the episode infos. Once they have been given, so do those of the resets
+        within `add`. After `env.reset(options={"reset_mask": mask})`, pass that `mask`.
         """
         with self._lock, ordinary_tensors(self._device):
-            if self._ring.unfinished or self._steps.cut_by(mask).any():
+            steps = self._steps
+            if self._ring.unfinished or steps.cut_by(mask).any():
                 self._settled()
-            self._steps.reset(observations, mask)
+            if infos is not None and steps.resets is None:
+                steps.resets = ResetInfos()
+            steps.reset(observations, mask, infos)
 
     def add(
         self,
@@ -177,7 +213,7 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
             check_info(agent_infos)
         with self._lock:
             steps = self._steps
-            if steps.storage.filled == steps.storage.length:
+            if steps.storage.filled == steps.storage.length or self._ring.unfinished:
                 self._settled()
             steps.add(actions, (observations, rewards, terminated, truncated, infos), agent_infos)
 
@@ -208,6 +244,22 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
                 finally:
                     self._ring.finish()  # now, before the caller can change the batch's tensors
 
+    def update(self, ids: ArrayLike, *, agent_infos: Mapping[str, object]) -> None:
+        """Write over some agent infos of drawn steps, such as their recurrent states.
+
+        Args:
+            ids: Those of a draw from this buffer, of any shape. A step that has since been
+                overwritten is ignored, as is a negative id. Of an id's values, the last stays.
+            agent_infos: Keys that the buffer has, in arrays or tensors of `[*ids.shape, ...]`.
+        """
+        check_info(agent_infos)
+        with self._lock, ordinary_tensors(self._device):
+            ring = self._settled()
+            try:
+                ring.unfinished = plan_update(ring, self._device, ids, agent_infos)
+            finally:
+                ring.finish()
+
     def _add_runs(self, batch: RunBatch[Any, Any, Any]) -> None:
         if not len(batch):
             return
@@ -217,7 +269,9 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         step_types = to_host(fields["step_types"]).astype(np.int8)[:, None]
         calls = Calls(slice(-1, None), valids, step_types, from_reset[:, None], False, whole=index)
         steps = self._stored(fields | {"next_observations": batch._following()})
-        self._ring.unfinished = self._ring.prepare(calls, steps, batch.episode_infos_by_episode)
+        infos = {name: fields[name] for name in STEP_INFOS}
+        infos["episode_infos"] = batch.episode_infos_by_episode
+        self._ring.unfinished = self._ring.plan(calls, steps, infos)
 
     def _add_segment(self, segment: SegmentBatch[Any, Any, Any]) -> None:
         steps, envs = self._steps, self._steps.fields.num_envs
@@ -232,7 +286,7 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
             steps.observations.cast(map_leaves(lambda x, t=t: x[:, t], segment.observations))
             for t in (0, -1)
         )
-        change, missing = None, segment._missing_finals
+        writes, missing = None, segment._missing_finals
         if valids.any():
             joins = self._ring.ends_with(first) & ~from_reset
             starts = to_host(segment.episode_starts)
@@ -247,7 +301,9 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
             in_time_order = np.maximum(valids.cumsum() - 1, 0).reshape(envs, -1).T.ravel()
             rows, fields = segment._valid_steps()
             fields["next_observations"] = segment._following(rows)
-            change = self._ring.prepare(calls, self._stored(take_rows(fields, in_time_order)))
+            fields = take_rows(fields, in_time_order)
+            infos = {name: fields[name] for name in STEP_INFOS}
+            writes = self._ring.plan(calls, self._stored(fields), infos)
         # `add` goes on from the segment's end, in the environments whose own steps these are.
         ended, autoreset = step_types[:, -1] >= TERMINAL, steps.autoreset
         own = self._equal(first, steps.storage.latest()) & ~(from_reset & autoreset.running())
@@ -256,13 +312,15 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         pending = ended & ~missing[:, -1] & self._equal(last, steps.observations.cast(reached))
         pending &= autoreset.mode is not AutoresetMode.SAME_STEP
         fresh = np.where(own, (ended & ~pending) | ~valids[:, -1], autoreset.fresh)
-        pending = autoreset.or_nobody(np.where(own, pending, autoreset.pending))
-        storage = StepStorage(steps.fields, steps.storage.length, fresh, steps.storage)
+        pending = autoreset.canonical_mask(np.where(own, pending, autoreset.pending))
+        (storage := self._spare).follow(steps.storage, fresh)
+        if steps.resets is not None:
+            storage.write_reset_infos(0, None, own)
         for latest, x in zip(storage.latest(), last, strict=True):
             put(latest, own.nonzero()[0], take(x, own.nonzero()[0]))
-        ring, state = self._ring, (change, own, storage, True, pending, fresh)
-        a, s = autoreset, steps  # one statement, so that Ctrl-C cannot come between its parts
-        ring.unfinished, self._joins, s.storage, s.started, a.pending, a.fresh = state
+        state = writes, own, storage, steps.storage, True, pending, fresh
+        r, a, s = self._ring, autoreset, steps  # for one statement, which Ctrl-C cannot split
+        r.unfinished, self._joins, s.storage, self._spare, s.started, a.pending, a.fresh = state
 
     def _equal(self, observations: list[Array], others: list[Array]) -> Mask:
         equal = self._steps.observations.equal_rows(observations, others)
@@ -275,13 +333,21 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         dtype = np.dtype(widest_float(self._device) if wide else np.float32)
         if not holds(dtype, rewards):
             warn(f"rewards has values that {dtype} cannot hold, so they are rounded.", DataWarning)
-        return Steps(
-            steps.observations.cast(fields["observations"]),
-            steps.observations.cast(fields["next_observations"]),
-            steps.actions.cast(fields["actions"]),
-            to_device(astype(rewards, dtype), self._device),
-            {name: fields[name] for name in ("env_infos", "agent_infos")},
-        )
+        stored = {("rewards",): to_device(astype(rewards, dtype), self._device)}
+        for name in ("observations", "next_observations"):
+            keys = [(name, *key[1:]) for key in steps.observations.keys]
+            stored.update(zip(keys, steps.observations.cast(fields[name]), strict=True))
+        stored.update(zip(steps.actions.keys, steps.actions.cast(fields["actions"]), strict=True))
+        for field in STEP_FIELDS:
+            if (key := (field.name,)) in self._ring.defaults:
+                stored[key] = to_device(fields[field.name], self._device)
+            elif (
+                field.name not in (*self._ring.specs, *STEP_INFOS)
+                and fields.get(field.name) is not None
+            ):
+                message = f"The batch has {field.name}, which has no default for other steps."
+                raise BatchError(message, field.name)
+        return stored
 
     def _as_source(self, margins: Margins) -> LiveRuns:
         return LiveRuns(self._settled, self._lock, margins)
@@ -290,13 +356,13 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
         ring, steps = self._ring, self._steps
         if ring.unfinished or steps.storage.filled:
             with ordinary_tensors(self._device):
-                ring.finish()
+                if ring.unfinished:
+                    ring.finish()
                 if (storage := steps.storage).filled:
-                    lanes = slice(len(self._joins))
-                    calls = Calls(lanes, *storage.flags(), self._joins, storage.missing_finals())
-                    change = ring.prepare(calls, storage.to_steps(calls.valids), EMPTY)
-                    state = change, steps.next_storage(storage.length), self._joins | True
-                    ring.unfinished, steps.storage, self._joins = state
+                    writes = ring.plan_staged(storage, self._joins)
+                    self._spare.follow(storage, steps.autoreset.fresh)
+                    state = writes, self._spare, storage, self._everywhere
+                    ring.unfinished, steps.storage, self._spare, self._joins = state
                     ring.finish()
         return ring
 
@@ -339,7 +405,9 @@ class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             self._settled()
-            return state_of(self)
+            return {"settings": settings_of(self), "tables": list(tables_of(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        restore(self, state)
+        settings = state["settings"]
+        TrajectoryBuffer.__init__(self, **arguments_of(settings), device=settings["device"])
+        restore(self, settings, state["tables"])

@@ -1,6 +1,5 @@
 """Final observations that a simulator does not report, and unknowns in the two buffers."""
 
-import json
 import pickle
 import tempfile
 
@@ -203,16 +202,13 @@ def test_a_buffer_is_as_unknown_as_the_runs_that_it_holds(kinds, capacity, num_e
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_runs_come_back_as_they_went_in_and_are_saved_in_the_least_version(kind, tmp_path):
+def test_runs_come_back_as_they_went_in(kind, tmp_path):
     buffer = gb.TrajectoryBuffer(LIMITED, 9)
     buffer.extend(run_of(kind))
     buffer.save(tmp_path)
     for held in (buffer, gb.TrajectoryBuffer.load(tmp_path)):
         assert held.unknown == KINDS[kind][1]
         assert held.to_trajectories() == run_of(kind)
-    manifest = json.loads((tmp_path / "manifest.json").read_bytes())
-    version = manifest["metadata"]["trajectory_buffer"]["version"]
-    assert version == (2 if KINDS[kind][1] - {FINALS} else 1)
 
 
 def test_a_file_that_contradicts_its_flags_stays_so(tmp_path):

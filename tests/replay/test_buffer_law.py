@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import warnings
 
 import attrs
 import numpy as np
@@ -141,6 +142,13 @@ class Machine(RuleBasedStateMachine):
         for _ in range(calls if calls > 30 else calls % 4 + 1):
             self.call(self.buffer, chance)
 
+    @rule(calls=st.integers(1, 12), chance=st.sampled_from([0, 0.1]))
+    def add_and_read_in_turn(self, calls, chance):
+        for _ in range(calls):
+            self.call(self.buffer, chance)
+            self.lists.overwrite()
+            assert len(self.buffer) == len(self.lists.held())
+
     @rule()
     def reset_some(self):
         if (mask := self.rng.random(self.n) < 0.6).any():
@@ -194,6 +202,18 @@ class Machine(RuleBasedStateMachine):
         assert endings.tolist() == [run.ending for run in held]
         assert self.buffer.num_steps == batch.num_steps
         assert batch.evolve(rewards=batch.next_observations) == batch  # which checks all of it
+
+    @invariant()
+    def follows_links_to_the_transitions_of_its_copy(self):
+        if len(held := self.buffer.to_trajectories()):
+            for n_steps in (1, N_STEPS):
+                sampler = gb.TransitionSampler(self.buffer, n_steps=n_steps, gamma=GAMMA, seed=0)
+                with warnings.catch_warnings(action="ignore"):  # of runs shorter than the sum
+                    expected = gb.n_step(held, n_steps, gamma=GAMMA)
+                draw = sampler.draw(25 * len(expected))
+                items = (held.lengths.cumsum() - held.lengths)[draw.runs] + draw.steps
+                assert draw.batch == expected[items]
+                assert set(items) == set(range(len(expected)))
 
     @invariant()
     def draws_every_item_and_no_other(self):

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
-from garage_batches.replay import checkpoint
+from garage_batches.replay import state
 from garage_batches.replay.ring_index import FINAL, NEXT, NUMBER, OPEN, RECORD, ROW
 from garage_batches.store.manifest import seal
 from tests.builders import SCALAR_SPEC, two_episodes
@@ -41,7 +41,7 @@ def test_a_buffer_of_version_1_opens_and_goes_on():
 def test_it_comes_back_exactly_and_both_go_on(space, compression, mode, tmp_path, monkeypatch):
     if compression:
         pytest.importorskip("simplejpeg")
-    monkeypatch.setattr(checkpoint, "_SHARD_BYTES", 2000)
+    monkeypatch.setattr(state, "_PART_BYTES", 2000)
     buffer, segment = played(space, mode, capacity=50, compression=compression)
     buffer.extend(segment.to_trajectories()[:1].with_episode_infos(task=np.array(["lift"])))
     buffer.save(tmp_path)
