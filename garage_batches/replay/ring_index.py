@@ -139,7 +139,7 @@ class RingIndex:
         self._map = _RowMap(sizes, self.slots[:, ROW], self.filled) if len(sizes) > 1 else None
 
     def check_and_map(self) -> None:
-        previous: [capacity], the id of the slot that a slot's step was taken from, or -1.
+        """Make the map and the links of arrays that were read, or raise a ValueError."""
         oldest, following, counts, opened, latest = self.lanes
         rows, records = self.slots[: self.filled].T
         order, sizes = rows.argsort(), following - oldest
