@@ -106,4 +106,5 @@ class _InFile(Selection):
             if np.ma.is_masked(x):
                 raise StorageError("An image holds nulls.")
         size = (len(x),) if isinstance(rows, slice) else rows.shape
-        return np.asarray(x, self.dtype).reshape(*size, *self.shape[1:])
+        x, shape = np.asarray(x, self.dtype), (*size, *self.shape[1:])
+        return x if x.shape == shape else x.reshape(shape)  # a batch would copy a view

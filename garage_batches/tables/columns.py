@@ -12,7 +12,7 @@ from garage_batches.core.arrays import Rows, take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import MAX_DEPTH, Nest
 from garage_batches.core.table import Column, is_encoded
-from garage_batches.datasets.backend import verify_rows
+from garage_batches.datasets.backend import stored_forms, verify_rows
 from garage_batches.tables.errors import refusal, wrong_size
 
 NO_ROWS: Rows = np.zeros(0, np.int64)
@@ -102,6 +102,10 @@ class Selection(FileColumn):
         """Check the checksums of these rows, if the column has any."""
         verify_rows(self._column, self._rows[rows], done)
 
+    def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
+        """How these rows are stored."""
+        return stored_forms(self._column, self._rows[rows])
+
 
 class Either(FileColumn):
     """The rows of `chosen` where `mask` is true, and elsewhere those of `other`."""
@@ -129,6 +133,13 @@ class Either(FileColumn):
         wanted = np.arange(self.shape[0])[rows]
         for mask, column in self._sources:
             verify_rows(column, wanted[mask[wanted]], done)
+
+    def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
+        """How these rows are stored."""
+        forms = np.full(len(rows), None)
+        for mask, column in self._sources:
+            forms[mask[rows]] = stored_forms(column, rows[mask[rows]])
+        return forms
 
 
 def _as_slice(rows: Rows) -> slice | None:
@@ -167,6 +178,10 @@ class Remainder(FileColumn):
         if (extra >= stop - start).all():
             return block[: stop - start]
         return block[np.delete(np.arange(len(block)), extra)]
+
+    def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
+        """How these rows are stored."""
+        return stored_forms(self._column, rows + self._kept_before.searchsorted(rows, "right"))
 
 
 def is_image(column: Column) -> bool:

@@ -14,7 +14,6 @@ from garage_batches.core.casts import real_array
 from garage_batches.core.errors import BatchError
 from garage_batches.core.narrowing import is_asserted, is_checked
 from garage_batches.targets.flags import as_flags
-from garage_batches.targets.flags import require_flags as require_flags
 
 PER_STEP = "that of rewards"
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import to_host
 from garage_batches.core.types import ArrayLike
 from garage_batches.targets.estimators import VTrace
-from garage_batches.targets.inputs import require_flags
+from garage_batches.targets.flags import require_flags
 
 __all__ = ["bootstrapped_returns", "gae", "lambda_returns", "returns_to_go", "td_errors", "vtrace"]
 

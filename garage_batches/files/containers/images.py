@@ -80,6 +80,11 @@ class Images(FileColumn):
             return pixels
         return pixels.take(order.reshape(rows.shape), 0)
 
+    def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
+        """The bytes of each of these images that is a JPEG, without padding, and else True."""
+        files = (bytes(data) for data in self._column.take(rows))
+        return np.array([x.rstrip(b"\0") if x[:2] == b"\xff\xd8" else True for x in files], object)
+
     def _decode_all(self, encoded: NDArray[Any], rows: Rows) -> NDArray[Any]:
         pixels = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for frame, data, row in zip(pixels, encoded, rows.tolist(), strict=True):
