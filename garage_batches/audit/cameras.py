@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from garage_batches.audit.findings import Finding, locate
 from garage_batches.audit.values import Chunk, recorded_leaves
 from garage_batches.core.errors import place
+from garage_batches.core.images import is_image_like
 from garage_batches.core.spaces import Leaf
-from garage_batches.store.codecs import is_image_like
 
 # Frames are compared about so many bytes at a time, which stay in cache.
 _BLOCK_BYTES = 1 << 18

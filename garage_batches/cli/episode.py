@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from garage_batches.audit.cameras import frame_axes, is_picture
 from garage_batches.audit.statistics import ENDINGS
 from garage_batches.core.arrays import Rows, ranges, take
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import place
 from garage_batches.core.nest import Nest, leaves, member
 from garage_batches.core.spaces import Leaf
-from garage_batches.core.table import Column, Table
+from garage_batches.core.table import Table
 from garage_batches.core.unknown import REWARDS
 
 _ENDING_NAMES = {ending: name.replace("_", " ") for name, ending in ENDINGS.items()}

@@ -22,6 +22,7 @@ from garage_batches.cli.terminal import (
 from garage_batches.collect.collector import Collector
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, DataWarning, StorageError
+from garage_batches.core.images import is_image_like
 from garage_batches.core.nest import leaves, member
 from garage_batches.datasets.reading import OnInvalid, Reader
 from garage_batches.datasets.saving import DatasetWriter
@@ -30,7 +31,7 @@ from garage_batches.files import system
 from garage_batches.formats import dataset
 from garage_batches.formats.copying import copy_as_stored, keeps_frames
 from garage_batches.formats.registry import FORMATS, by_suffix
-from garage_batches.store.codecs import Compression, codecs_for, is_image_like
+from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.metadata import SEEDS, Metadata, check_metadata
 from garage_batches.tables.errors import check_interrupt, interruptible
 

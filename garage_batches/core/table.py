@@ -7,7 +7,7 @@ runs on the host, by the index, and only the rows are taken where the data is.
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Generic, Protocol, Self
+from typing import Any, Generic, Self
 
 import attrs
 import numpy as np
@@ -26,6 +26,7 @@ from garage_batches.core.arrays import (
     to_host,
     zeros,
 )
+from garage_batches.core.columns import Column, Prefetched, is_encoded
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.layout import RowType, layout_of, union
@@ -38,44 +39,6 @@ IN_INDEX = ("lengths", "from_reset", FLAGS_FIELD)
 """The run fields that a table keeps in its index."""
 
 _OF_COLUMNS = ("device", "layout", "has_frames", "_widened")
-
-
-class Column(Protocol):
-    """One leaf of a field, whose rows are read when asked for. Arrays and tensors serve as well."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The number of rows, then the shape of one."""
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The dtype that `take` gives."""
-
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        """A slice of rows, or those at indices of any shape. Every row is in range.
-
-        Indices give a new, writable array. A slice may give a read-only view.
-        """
-
-
-def is_encoded(column: Column) -> bool:
-    """Whether a column's rows are frames that cost far more to read than to copy.
-
-    Such a column says so with a true attribute `encoded`, and decodes a row once for each `take`.
-    """
-    return getattr(column, "encoded", False) is True
-
-
-class _Decoded:
-    """Some rows of a column, read beforehand."""
-
-    def __init__(self, column: Column, rows: Rows) -> None:
-        self.shape, self.dtype = column.shape, column.dtype
-        self._rows, self._values = rows, column.take(rows)
-
-    def take(self, rows: Any, /) -> NDArray[Any]:
-        values: NDArray[Any] = take(self._values, self._rows.searchsorted(rows))
-        return values
 
 
 @attrs.frozen(slots=False, eq=False)
@@ -183,7 +146,7 @@ class Table:
             wanted = [rows.ravel() for start, rows in reads if path[: len(start)] == start]
             if len(wanted) < 2 or not is_encoded(column):
                 return column
-            return _Decoded(column, np.unique(np.concatenate(wanted)))
+            return Prefetched(column, np.unique(np.concatenate(wanted)))
 
         observations = map_with_paths(decode, self.steps["observations"])
         table = attrs.evolve(self, steps={**self.steps, "observations": observations})

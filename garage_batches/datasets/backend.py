@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from garage_batches.batches.runs import TrajectoryBatch
-from garage_batches.core.arrays import Rows, take_fields, take_rows
+from garage_batches.core.arrays import Rows, take_fields
+from garage_batches.core.columns import verify_rows
 from garage_batches.core.conventions import Conventions, conventions_in
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import RunIndex
-from garage_batches.core.table import Column, Table, is_encoded
+from garage_batches.core.table import Table
 from garage_batches.core.unknown import FLAGS_FIELD
 from garage_batches.store.metadata import NO_METADATA, Metadata
 from garage_batches.store.shards import checked
@@ -132,23 +132,3 @@ def spans_of(table: Table, limit: int) -> Iterator[slice]:
     )
     sizes = table.index.lengths * step + run
     return RunIndex.end_to_end(sizes, table.index.endings).spans(limit)
-
-
-def verify_rows(columns: Nest, rows: slice | Rows, done: set[object]) -> None:
-    """Check the checksums of the files that hold these rows. `done` spares a pass the repeats."""
-    for _, column in leaves(columns):
-        if hasattr(column, "verify"):
-            column.verify(rows, done)
-
-
-def read_rows(columns: Nest, rows: slice | Rows, done: set[object]) -> Nest:
-    """These rows of a nest of columns, with their checksums checked."""
-    verify_rows(columns, rows, done)
-    return take_rows(columns, rows)
-
-
-def stored_forms(column: Column, rows: Rows) -> NDArray[np.object_]:
-    """How each of these rows is stored: a JPEG's bytes, True if otherwise compressed, or None."""
-    if hasattr(column, "stored_forms"):
-        return column.stored_forms(rows)  # type: ignore[no-any-return]
-    return np.full(len(rows), is_encoded(column) or None, object)

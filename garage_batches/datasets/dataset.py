@@ -18,6 +18,7 @@ from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import choose
 from garage_batches.core.arrays import Rows, to_host
+from garage_batches.core.columns import read_verified
 from garage_batches.core.conventions import Conventions, require_agreement
 from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
 from garage_batches.core.errors import BatchError, StorageError
@@ -29,7 +30,7 @@ from garage_batches.core.table import RunSource, Table
 from garage_batches.core.types import ActT, ArrayLike, Index, Infos, NestLike, ObsT
 from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
 from garage_batches.datasets import views
-from garage_batches.datasets.backend import Backend, read_rows
+from garage_batches.datasets.backend import Backend
 from garage_batches.files.system import PathLike, resolve
 from garage_batches.store.folder import StoredFolder, pin_stored, reopen
 from garage_batches.store.manifest import is_stored, read_manifest
@@ -164,8 +165,8 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
     def _read(self, name: str) -> Nest:
         table = self._table
         if name in table.steps:
-            return map_leaves(freeze, read_rows(table.steps[name], table.index.rows(), set()))
-        return map_leaves(freeze, read_rows(table.runs[name], table.index.run_rows, set()))
+            return map_leaves(freeze, read_verified(table.steps[name], table.index.rows(), set()))
+        return map_leaves(freeze, read_verified(table.runs[name], table.index.run_rows, set()))
 
     @functools.cached_property
     def total_rewards(self) -> NDArray[np.float64]:
@@ -174,7 +175,7 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
         table, totals, done = self._table, np.empty(len(self)), set[object]()
         for runs in table.index.spans(_STEPS):
             index = table.index.select(runs)
-            rewards = read_rows(table.steps["rewards"], index.rows(), done)
+            rewards = read_verified(table.steps["rewards"], index.rows(), done)
             totals[runs] = np.add.reduceat(rewards, index.offsets[:-1], dtype=np.float64)
         freeze(totals)
         return totals

@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, take
+from garage_batches.core.columns import Column, verify_rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.layout import RowType
-from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nodes import Map, Take, take_together
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.schema import Field
 from garage_batches.core.spaces import Leaf
-from garage_batches.core.table import Column, Table
-from garage_batches.datasets.backend import verify_rows
-from garage_batches.tables.columns import Selection
+from garage_batches.core.table import Table
 from garage_batches.tables.errors import as_storage_error
 from garage_batches.tables.parts import FIELDS
 from garage_batches.tables.spaces import fit, match_groups
@@ -43,7 +43,12 @@ class Loader:
 
     def load(self, table: Table) -> Table:
         """A table's runs end to end, with the nests and shapes of the spec."""
-        index, self._origins = table.index, []
+        index, self._origins, self._ahead = table.index, [], dict[int, Any]()
+        finals = dict(leaves(table.runs.get("last_observations", {})))
+        for path, x in leaves(table.steps["observations"]):
+            if isinstance(x, Take) and path in finals and not (self.stays and self.stays(x)):
+                pair = Take(x, index.rows()), Take(finals[path], index.run_rows)
+                self._ahead[id(x)], self._ahead[id(finals[path])] = take_together(*pair)
         return Table(
             self._env_spec,
             RunIndex.end_to_end(index.lengths, index.endings, index.from_reset, flags=index.flags),
@@ -78,7 +83,7 @@ class Loader:
                 x = np.empty((0, *column.shape[1:]), column.dtype)
             else:
                 verify_rows(column, rows, self._verified)
-                x = take(column, rows)
+                x = self._ahead.pop(id(column)) if id(column) in self._ahead else take(column, rows)
             x = x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
             x = x if leaf is None else fit(leaf, x, field.argument, path)
             if stays:
@@ -92,19 +97,19 @@ class Loader:
         return match_groups(specs, nest, field.argument, load)
 
 
-class _InFile(Selection):
+class _InFile(Map):
     """Rows of a file's column, as they would be loaded. Whatever goes wrong is a StorageError."""
 
     def __init__(self, name: Path, column: Column, rows: slice | Rows, row_type: RowType) -> None:
-        super().__init__(column, np.arange(rows.start, rows.stop) if type(rows) is slice else rows)
-        self._name = name
-        self.shape, self.dtype = (self.shape[0], *row_type.shape), row_type.dtype
-
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        with as_storage_error(self._name):
-            x = super().take(rows)
+        def load(x: NDArray[Any]) -> NDArray[Any]:
             if np.ma.is_masked(x):
                 raise StorageError("An image holds nulls.")
-        size = (len(x),) if isinstance(rows, slice) else rows.shape
-        x, shape = np.asarray(x, self.dtype), (*size, *self.shape[1:])
-        return x if x.shape == shape else x.reshape(shape)  # a batch would copy a view
+            x = np.asarray(x, row_type.dtype)
+            return x if x.shape[1:] == row_type.shape else x.reshape(len(x), *row_type.shape)
+
+        super().__init__(load, row_type, Take(column, rows))
+        self._name = name
+
+    def _apply(self, rows: slice | Rows) -> NDArray[Any]:
+        with as_storage_error(self._name):
+            return super()._apply(rows)

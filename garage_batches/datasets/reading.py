@@ -17,10 +17,12 @@ from garage_batches.audit.values import OUT_OF_BOUNDS, Chunk, invalid_values
 from garage_batches.batches.concatenate import join_all
 from garage_batches.batches.runs import TrajectoryBatch, no_episodes, size_in_bytes
 from garage_batches.core.arguments import choose
+from garage_batches.core.columns import Column, is_encoded, row_bytes
 from garage_batches.core.env_spec import EnvSpec, episode_limit, require_spec
 from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError, warn
+from garage_batches.core.images import is_image
 from garage_batches.core.nest import EMPTY, leaves
-from garage_batches.core.table import Column, Table, is_encoded
+from garage_batches.core.table import Table
 from garage_batches.core.types import ActT, ObsT
 from garage_batches.core.unknown import ENDINGS
 from garage_batches.datasets.loading import Loader
@@ -30,7 +32,6 @@ from garage_batches.files.system import PathLike, resolve
 from garage_batches.formats import minari
 from garage_batches.formats.registry import FORMATS, detect
 from garage_batches.store.metadata import SEEDS, check_metadata
-from garage_batches.tables.columns import is_image, row_bytes
 from garage_batches.tables.errors import as_storage_error, check_interrupt, interruptible, refusal
 from garage_batches.tables.mapping import Columns, check_columns
 from garage_batches.tables.parts import Pairing

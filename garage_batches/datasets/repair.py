@@ -15,23 +15,18 @@ from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding, Places, Severity, later, locate
 from garage_batches.core.arrays import Rows, take
+from garage_batches.core.columns import NO_ROWS, Column, block_rows
 from garage_batches.core.equality import equal_values
 from garage_batches.core.errors import KeyPath, StorageError, place
+from garage_batches.core.images import is_image
 from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nodes import Take, where
 from garage_batches.core.run_index import ENDING_OF_NAME, MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.schema import Field
 from garage_batches.core.step_type import FIRST, MID, TERMINAL
-from garage_batches.core.table import Column, Table, missing_finals
+from garage_batches.core.table import Table, missing_finals
 from garage_batches.core.unknown import FLAGS_FIELD, Flag
-from garage_batches.tables.columns import (
-    NO_ROWS,
-    Either,
-    Selection,
-    block_rows,
-    is_image,
-    merged,
-    without,
-)
+from garage_batches.tables.columns import merged, without
 from garage_batches.tables.parts import FIELDS, Pairing
 from garage_batches.tables.source import Format, Options
 
@@ -400,14 +395,12 @@ def changes(before: Nest, after: Nest, rows: NDArray[np.bool_], images: NDArray[
 
 def _selected(nest: Nest, rows: Rows) -> Nest:
     """These rows of each column. What is still in a file stays unread."""
-    return map_leaves(
-        lambda x: take(x, rows) if isinstance(x, np.ndarray) else Selection(x, rows), nest
-    )
+    return map_leaves(lambda x: take(x, rows) if isinstance(x, np.ndarray) else Take(x, rows), nest)
 
 
 def _either(mask: NDArray[np.bool_], column: Column, replacement: Column) -> Column:
     """A column with some of its rows replaced. What is still in a file stays unread."""
-    either = Either(mask, replacement, column)
+    either = where(mask, replacement, column)
     in_memory = isinstance(column, np.ndarray) and isinstance(replacement, np.ndarray)
     return take(either, slice(None)) if in_memory else either
 

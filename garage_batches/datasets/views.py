@@ -4,6 +4,7 @@ Each is a new table over the old columns, so making one reads nothing.
 """
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,21 +14,24 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.edits import lists_as_arrays
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
-from garage_batches.core.arrays import Array, Rows, is_tensor, offsets_of, take, to_host
+from garage_batches.core.arrays import Array, Rows, is_tensor, take, to_host
 from garage_batches.core.casts import copy_to_numpy
+from garage_batches.core.columns import (
+    Column,
+)
 from garage_batches.core.conventions import conventions_in
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError
 from garage_batches.core.layout import RowType, filled
 from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
+from garage_batches.core.nodes import Concat, Fill, Ranges, Take
 from garage_batches.core.ownership import own
 from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.schema import schema
-from garage_batches.core.table import IN_INDEX, Table, is_encoded, missing_finals
+from garage_batches.core.table import IN_INDEX, Table, missing_finals
 from garage_batches.core.unknown import Flag
 from garage_batches.core.validate import Entry, check_arrays, find_arrays
-from garage_batches.datasets.backend import Backend, stored_forms, verify_rows
-from garage_batches.store.columns import positions, shaped_like
+from garage_batches.datasets.backend import Backend
 from garage_batches.store.files import union_of
 from garage_batches.store.metadata import (
     Metadata,
@@ -183,10 +187,13 @@ def joined(fill_missing: bool, *tables: Table) -> Table:
     layout = union_of(parts, env_spec, fill_missing=fill_missing)
 
     def columns(axis: str, names: Mapping[str, Any]) -> dict[str, Nest]:
-        rows = _JoinedAxis(axis, [table.index for table in tables])
+        rows = [
+            Ranges(x.firsts, x.lengths) if axis == "step" else Ranges.of(x.run_rows)
+            for x in (table.index for table in tables)
+        ]
         return {
             name: map_leaves(
-                lambda row_type, *sources: _JoinedColumn(rows, row_type, sources),
+                functools.partial(_concatenated, rows),
                 layout[name],
                 *(filled(part[name], layout[name]) for part in parts),
             )
@@ -214,54 +221,13 @@ def _fills_its_columns(table: Table) -> bool:
     )
 
 
-class _JoinedAxis:
-    """The steps or the runs of several indexes, numbered through."""
-
-    def __init__(self, axis: str, indexes: Sequence[RunIndex]) -> None:
-        self._by_step, self._indexes = axis == "step", indexes
-        self._starts = offsets_of([x.num_steps if self._by_step else len(x) for x in indexes])
-        self.size = int(self._starts[-1])
-
-    def locate(self, rows: slice | Rows) -> list[tuple[int, slice | Rows, Rows]]:
-        """Each part that has some of these rows, their flat positions, and their rows in it."""
-        flat = np.arange(*rows.indices(self.size)) if isinstance(rows, slice) else rows.ravel()
-        if len(self._indexes) == 1:
-            return [(0, slice(None), self._rows_in(0, flat))]
-        parts = positions(self._starts[1:].searchsorted(flat, "right"))
-        return [(n, at, self._rows_in(n, flat[at] - self._starts[n])) for n, at in parts]
-
-    def _rows_in(self, part: int, numbers: Rows) -> Rows:
-        index = self._indexes[part]
-        return index.locate(numbers)[1] if self._by_step else index.run_rows.take(numbers)
-
-
-class _JoinedColumn:
-    """One leaf along a `_JoinedAxis`. Each source is a column, or the value that fills its rows."""
-
-    def __init__(self, axis: _JoinedAxis, row_type: RowType, sources: Sequence[Array]) -> None:
-        self.dtype, self.shape = row_type.dtype, (axis.size, *row_type.shape)
-        self.encoded = any(map(is_encoded, sources))
-        self._axis, self._row_type, self._sources = axis, row_type, sources
-
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        parts = self._axis.locate(rows)
-        count = sum(len(within) for _, _, within in parts)
-        if len(parts) == 1 and hasattr(source := self._sources[parts[0][0]], "take"):
-            x = self._row_type.cast(take(source, parts[0][2]))
-        else:
-            x = self._row_type.zeros((count,))
-            for part, at, within in parts:
-                if (source := self._sources[part]) is not False:
-                    is_column = hasattr(source, "take")
-                    x[at] = self._row_type.cast(take(source, within)) if is_column else source
-        return x if isinstance(rows, slice) else shaped_like(rows, x)
-
-    def verify(self, rows: slice | Rows, done: set[object]) -> None:
-        for part, _, within in self._axis.locate(rows):
-            verify_rows(self._sources[part], within, done)
-
-    def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
-        forms = np.full(len(rows), None)
-        for part, at, within in self._axis.locate(rows):
-            forms[at] = stored_forms(self._sources[part], within)
-        return forms
+def _concatenated(rows: Sequence[Ranges], row_type: RowType, *sources: Array) -> Column:
+    """These rows of each source, which is a column or else the value that fills its rows."""
+    columns = [
+        Take(x, chosen)
+        if hasattr(x, "take")
+        else Fill((chosen.offsets.item(-1), *row_type.shape), row_type.dtype, x)
+        for x, chosen in zip(sources, rows, strict=True)
+    ]
+    is_ready = len(columns) == 1 and RowType.of(columns[0]) == row_type
+    return columns[0] if is_ready else Concat(columns, row_type)

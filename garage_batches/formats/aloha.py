@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from garage_batches.audit.findings import Finding
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.nest import Nest, map_with_paths
 from garage_batches.core.run_index import Ending
-from garage_batches.core.table import Column
 from garage_batches.files.containers import hdf5
 from garage_batches.files.containers.images import Images
 from garage_batches.tables.episodes import (

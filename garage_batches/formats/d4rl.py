@@ -7,6 +7,7 @@ import numpy as np
 
 from garage_batches.audit.findings import Finding, Remedy
 from garage_batches.core.arrays import Rows, take
+from garage_batches.core.columns import NO_ROWS
 from garage_batches.core.errors import DataWarning, StorageError, warn
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
@@ -17,7 +18,7 @@ from garage_batches.files.containers import hdf5
 from garage_batches.formats.table import spelled_like
 from garage_batches.store.metadata import NO_METADATA
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
-from garage_batches.tables.columns import NO_ROWS, flagged, is_numbers, pick, scalar
+from garage_batches.tables.columns import flagged, is_numbers, pick, scalar
 from garage_batches.tables.flat import add_time_limits, count_rows, find_runs
 from garage_batches.tables.mapping import BOUNDARIES, names_in, replaced, required
 from garage_batches.tables.own_fields import OWN, escaped, flat_rows, own_columns, unescaped

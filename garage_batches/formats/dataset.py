@@ -9,6 +9,7 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.batches.runs import RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
+from garage_batches.core.columns import InMemory
 from garage_batches.core.errors import StorageError
 from garage_batches.core.run_index import RunIndex, endings_of
 from garage_batches.core.schema import contents, schema
@@ -19,7 +20,6 @@ from garage_batches.datasets.dataset import Dataset, load
 from garage_batches.datasets.saving import DatasetWriter
 from garage_batches.store.manifest import is_stored, read_manifest
 from garage_batches.tables.boundaries import settle_boundaries
-from garage_batches.tables.columns import InMemory
 from garage_batches.tables.parts import Part
 from garage_batches.tables.source import Export, Format, Location, Options, Source
 

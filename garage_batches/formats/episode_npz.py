@@ -10,9 +10,10 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nodes import Take
 from garage_batches.core.run_index import Ending
 from garage_batches.files.containers import npz
-from garage_batches.tables.columns import Remainder, flagged
+from garage_batches.tables.columns import flagged
 from garage_batches.tables.episodes import (
     early_flags,
     ending_of,
@@ -129,7 +130,7 @@ def _drop_reset_row(fields: dict[str, Nest]) -> None:
     """The other infos say something of the reset, so `episode` keeps their first rows."""
 
     def rest(x: Nest) -> Nest:
-        return Remainder(x, np.zeros(1, np.int64)) if x.shape else x
+        return Take(x, slice(1, None)) if x.shape else x
 
     for name in fields.keys() & ("actions", "rewards", "agent_infos"):
         fields[name] = map_leaves(rest, fields[name])

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from garage_batches.core.columns import NO_ROWS
 from garage_batches.core.run_index import Ending
-from garage_batches.tables.columns import NO_ROWS, flagged, pick, size_of
+from garage_batches.tables.columns import flagged, pick, size_of
 from garage_batches.tables.episodes import usual_names
 from garage_batches.tables.mapping import map_columns
 from garage_batches.tables.parts import make_part, split

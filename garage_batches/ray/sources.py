@@ -16,9 +16,10 @@ from gymnasium.vector import VectorEnv
 
 from garage_batches.collect.collector import Collector
 from garage_batches.core.arguments import positive
+from garage_batches.core.columns import is_encoded
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import leaves
-from garage_batches.core.table import Table, is_encoded
+from garage_batches.core.table import Table
 from garage_batches.datasets import reading as reader
 from garage_batches.datasets.backend import BATCH_BYTES, spans_of
 from garage_batches.datasets.dataset import Dataset

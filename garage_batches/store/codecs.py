@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, place, require
+from garage_batches.core.images import is_image_like
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
 from garage_batches.core.spaces import Leaf
@@ -328,12 +329,6 @@ def _for_any_leaf(name: str, leaf: Leaf) -> Codec | None:
     if size and min(size[:2]) >= _SHORTEST_PICTURE_SIDE:
         return JPEG
     return ZSTD if is_image_like(leaf) else None
-
-
-def is_image_like(leaf: Leaf) -> bool:
-    """Whether a leaf is a Box of several axes with 256 entries or more, or 64 if they are bytes."""
-    least = 64 if leaf.dtype.itemsize == 1 else 256
-    return leaf.kind == "Box" and len(leaf.shape) > 1 and leaf.low.size >= least
 
 
 def is_8_bit_image(leaf: Leaf) -> bool:

@@ -8,7 +8,7 @@ Threads need no lock: two that map the same file at once put the same pages in t
 import bisect
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, offsets_of
+from garage_batches.core.columns import Column, positions, shaped_like
 from garage_batches.core.layout import RowType
 from garage_batches.files import system
 from garage_batches.store.codecs import JPEG, TEXT
@@ -65,7 +66,7 @@ class ShardAxis:
                 done.add(key)
 
 
-class MappedColumn:
+class MappedColumn(Column):
     """One leaf, in the `row_type` that holds it in every shard. Rows are always copied.
 
     `sources` has, for each shard, its `ArrayFile`, or else the value that fills its rows.
@@ -172,7 +173,7 @@ class MappedColumn:
         return True
 
 
-class RecordColumn:
+class RecordColumn(Column):
     """As `MappedColumn`, where some shards have the leaf as records.
 
     Each `take` decodes a row once, however often it is asked for.
@@ -222,7 +223,7 @@ class RecordColumn:
             column.verify(rows, done)
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
-        """As the function of this name gives them."""
+        """How each of these rows is stored."""
         forms, spans = np.full(len(rows), None), self._spans.take(rows)
         for number, at in positions(self._axis.owners(rows)):
             if (file := self._files[number]) and file.codec is JPEG:
@@ -274,15 +275,3 @@ class _Stretch:
         """Map a file whose size was checked, so that its first row is `rows[slot]`."""
         if self.file.stored.row_bytes:
             self._space.place(file, slot * self.file.stored.row_bytes)
-
-
-def shaped_like(rows: Rows, x: NDArray[Any]) -> NDArray[Any]:
-    """What was taken at `rows.ravel()`, in their shape. No view is made that a batch would copy."""
-    return x if rows.ndim == 1 else x.reshape(*rows.shape, *x.shape[1:])
-
-
-def positions(keys: NDArray[Any]) -> Iterator[tuple[int, Rows]]:
-    """Each distinct key, with its positions in order."""
-    order = keys.argsort(kind="stable")
-    for at in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else ():
-        yield int(keys[at[0]]), at

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import Rows
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
 from garage_batches.core.layout import RowType, filled
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.run_index import RunIndex, endings_of
 from garage_batches.core.schema import Field, schema
 from garage_batches.core.step_type import FIRST, TIMEOUT
-from garage_batches.core.table import Column, Table, missing_finals
+from garage_batches.core.table import Table, missing_finals
 from garage_batches.core.unknown import FLAGS_FIELD
 from garage_batches.datasets.backend import Backend
 from garage_batches.files import system

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, offsets_of
+from garage_batches.core.columns import stored_forms
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.nest import Nest, leaves, member, with_leaves
 from garage_batches.core.schema import stored
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Table
-from garage_batches.datasets.backend import stored_forms
 from garage_batches.store.codecs import (
     JPEG,
     ZSTD,

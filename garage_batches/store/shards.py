@@ -10,13 +10,12 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.concatenate import join_all
 from garage_batches.batches.constructor import adopt, check_arguments, report_out_of_bounds
-from garage_batches.core.arrays import Rows
+from garage_batches.core.columns import RangeColumn
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.layout import RowType, conform
@@ -207,25 +206,15 @@ def unread_fields(folder: Path, shard: Shard) -> Fields:
     }
 
 
-@attrs.frozen
-class _UnreadFile:
+class _UnreadFile(RangeColumn):
     """One file of one shard, as a column."""
 
-    folder: Path
-    shard: Shard
-    axis: str
-    file: ArrayFile
+    def __init__(self, folder: Path, shard: Shard, axis: str, file: ArrayFile) -> None:
+        self.shape, self.dtype = (shard.rows[axis], *file.stored.shape), file.row_type.dtype
+        self.file, self._read = file, functools.partial(read_array, folder, [shard], axis, file)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.shard.rows[self.axis], *self.file.stored.shape)
-
-    @property
-    def dtype(self) -> Any:
-        return self.file.row_type.dtype
-
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        return read_array(self.folder, [self.shard], self.axis, self.file)[rows]
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return self._read()[start:stop]
 
 
 def verify_file(folder: Path, shard: Shard, axis: str, file: ArrayFile) -> None:

@@ -6,13 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, offsets_of, ranges, take
+from garage_batches.core.columns import NO_ROWS, InMemory
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import map_leaves
+from garage_batches.core.nodes import Take, where
 from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import Flag, Flags
 from garage_batches.datasets.views import joined
-from garage_batches.tables.columns import NO_ROWS, Either, InMemory, Selection, merged
+from garage_batches.tables.columns import merged
 from garage_batches.tables.source import Ends
 
 # The multiples of Flag.NUMBER: one if more than a flag shows the run's end, and two for each run
@@ -133,9 +135,9 @@ def settle_boundaries(table: Table, ends: Ends | None, limit: int | None) -> Tab
     lacks_next = (lacks & old.has(Flag.BOUNDARY)).any()
     missing = np.where(is_old_end, new.missing_finals, lacks_next)
     finals = new.lasts + (~is_old_end & ~missing)
-    runs = dict(map_leaves(lambda x: None if x is None else Selection(x, heads), dict(table.runs)))
+    runs = dict(map_leaves(lambda x: None if x is None else Take(x, heads), dict(table.runs)))
     runs["last_observations"] = map_leaves(
-        lambda final, seen: Either(is_old_end, Selection(final, tails), Selection(seen, finals)),
+        lambda final, seen: where(is_old_end, Take(final, tails), Take(seen, finals)),
         table.runs["last_observations"],
         table.steps["observations"],
     )

@@ -6,9 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, offsets_of, ranges, take
+from garage_batches.core.columns import NO_ROWS
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.tables.columns import NO_ROWS, Selection, id_changes, merged, size_of
+from garage_batches.core.nodes import Take
+from garage_batches.tables.columns import id_changes, merged, size_of
 from garage_batches.tables.errors import refusal, wrong_size
 
 
@@ -79,7 +81,7 @@ def read_counters(columns: dict[str, Nest], rows: int) -> Counters:
             steps, restarts, returns = None if steps is None else steps[order], NO_ROWS, NO_ROWS
     if is_sorted := order is not None and bool((np.diff(order) != 1).any()):
         columns |= map_leaves(
-            lambda x: Selection(x, order) if x.shape[:1] == (rows,) else x, dict(columns)
+            lambda x: Take(x, order) if x.shape[:1] == (rows,) else x, dict(columns)
         )
     lasts = merged(lasts, restarts)
     if steps is not None:

@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows, take
+from garage_batches.core.columns import NO_ROWS
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, leaves, map_with_paths
+from garage_batches.core.nodes import Take
 from garage_batches.core.run_index import Ending
 from garage_batches.files import system
 from garage_batches.files.containers import hdf5
-from garage_batches.tables.columns import NO_ROWS, Remainder, flagged
+from garage_batches.tables.columns import flagged
 from garage_batches.tables.mapping import Columns, listing, map_columns
 from garage_batches.tables.parts import Part, make_part, warning_at
 from garage_batches.tables.refusals import FETCH, LFS_POINTER
@@ -123,7 +125,7 @@ def _split_resets(infos: Mapping[str, Nest], steps: int) -> tuple[dict[str, Nest
             of_steps[key], reset = _split_resets(x, steps)
             of_reset |= {key: reset} if reset else {}
         elif x.shape[:1] == (steps + 1,) and x.dtype.kind not in "OV":
-            of_steps[key] = Remainder(x, np.zeros(1, np.int64))
+            of_steps[key] = Take(x, slice(1, None))
             of_reset[key] = take(x, slice(0, 1))
     return of_steps, of_reset
 

@@ -10,24 +10,17 @@ from numpy.typing import NDArray
 from garage_batches.audit.findings import Finding
 from garage_batches.audit.time_limits import piled_up
 from garage_batches.core.arrays import Rows, take
+from garage_batches.core.columns import NO_ROWS, InMemory
 from garage_batches.core.errors import StorageError
+from garage_batches.core.images import is_image
 from garage_batches.core.nest import Nest, in_order_of, leaves, map_leaves
+from garage_batches.core.nodes import where
 from garage_batches.core.run_index import Ending, RunIndex
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.unknown import Flag, Flags
 from garage_batches.datasets.repair import changes
 from garage_batches.tables.boundaries import contradicted, settle
-from garage_batches.tables.columns import (
-    NO_ROWS,
-    Either,
-    InMemory,
-    flagged,
-    is_image,
-    is_numbers,
-    merged,
-    size_of,
-    without,
-)
+from garage_batches.tables.columns import flagged, is_numbers, merged, size_of, without
 from garage_batches.tables.counters import Counters, read_counters
 from garage_batches.tables.own_fields import stale_step_types
 from garage_batches.tables.parts import split, warning_at
@@ -195,7 +188,7 @@ def _restore_final_observations(columns: dict[str, Nest], rows: int, ends: Rows)
         if path and path[-1] in _FINALS and is_alike:
             finals = take(x, ends)
             is_null = np.ma.filled(finals != finals, True).any(tuple(range(1, finals.ndim)))
-            columns["next_observations"] = Either(_mask(rows, ends[~is_null]), x, following)
+            columns["next_observations"] = where(_mask(rows, ends[~is_null]), x, following)
             return
 
 
@@ -204,7 +197,7 @@ def _gone_on_from(
 ) -> Rows:
     """The terminal rows from which the steps seem to go on.
 
-    Either the next row is terminal too, or ids or a counter that mark other ends go on, or the
+    where the next row is terminal too, or ids or a counter that mark other ends go on, or the
     observations do although they break at other ends.
     """
     if len(flags.terminals) == rows:  # a bandit

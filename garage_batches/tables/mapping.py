@@ -1,16 +1,19 @@
 """The argument `columns`: which of a file's named columns make up each field."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.arrays import Rows, take
 from garage_batches.core.casts import common_dtype
+from garage_batches.core.columns import Column, join_rows
 from garage_batches.core.errors import StorageError
+from garage_batches.core.images import is_image
+from garage_batches.core.layout import RowType
 from garage_batches.core.nest import MAX_DEPTH, Nest, leaves
-from garage_batches.tables.columns import FileColumn, is_image, pick
+from garage_batches.core.nodes import Map
+from garage_batches.tables.columns import pick
 
 Names: TypeAlias = str | Sequence[str] | Mapping[str, "Names"]
 """One column, several that are stacked into one vector, or a dict of those."""
@@ -80,7 +83,7 @@ def map_columns(
         if not isinstance(names, str):
             if field.endswith("infos"):
                 return {name: resolve(name, field) for name in names}
-            return _Stacked(names, [resolve(name, field) for name in names])
+            return _stacked(names, [resolve(name, field) for name in names])
         if (nest := _find(named, names)) is None:
             raise StorageError(f"It has no column {names!r:.80} for {field}. {listing(named)}")
         used.update(id(x) for _, x in leaves(nest))
@@ -163,31 +166,19 @@ def _without(nest: Mapping[str, Nest], used: set[int]) -> dict[str, Nest]:
     return {key: x for key, x in kept.items() if not isinstance(x, dict) or x}
 
 
-class _Stacked(FileColumn):
+def _stacked(names: Sequence[str], columns: list[Nest]) -> Column:
     """Columns of numbers side by side, each flattened, in a dtype that holds them all."""
+    named = dict(zip(names, columns, strict=True))
+    for name, x in named.items():
+        if isinstance(x, dict) or not x.shape or x.dtype.kind not in "biuf":
+            raise StorageError(f"{name} cannot be stacked, as it is not a column of numbers.")
+    sizes = {name: x.shape[0] for name, x in named.items()}
+    if len(set(sizes.values())) > 1:
+        raise StorageError(f"Columns with these numbers of rows cannot be stacked: {sizes}.")
+    dtype = common_dtype(columns, f"The stack of {list(named)}").newbyteorder("=")
 
-    def __init__(self, names: Sequence[str], columns: list[Nest]) -> None:
-        named = dict(zip(names, columns, strict=True))
-        for name, x in named.items():
-            if isinstance(x, dict) or not x.shape or x.dtype.kind not in "biuf":
-                raise StorageError(f"{name} cannot be stacked, as it is not a column of numbers.")
-        self._columns = columns
-        sizes = {name: x.shape[0] for name, x in named.items()}
-        if len(set(sizes.values())) > 1:
-            raise StorageError(f"Columns with these numbers of rows cannot be stacked: {sizes}.")
-        self._widths = [int(np.prod(x.shape[1:])) for x in self._columns]
-        self.shape = (self._columns[0].shape[0], sum(self._widths))
-        self.dtype = common_dtype(self._columns, f"The stack of {list(named)}").newbyteorder("=")
+    def stack(*arrays: NDArray[Any]) -> NDArray[Any]:
+        return join_rows([x.reshape(len(x), -1).astype(dtype, copy=False) for x in arrays], 1)
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        return self.take(slice(start, stop))
-
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        size = (len(range(self.shape[0])[rows]),) if isinstance(rows, slice) else rows.shape
-        parts = [
-            take(x, rows).reshape(*size, width).astype(self.dtype, copy=False)
-            for x, width in zip(self._columns, self._widths, strict=True)
-        ]
-        join: Any = np.ma.concatenate if any(map(np.ma.isMaskedArray, parts)) else np.concatenate
-        stacked: NDArray[Any] = join(parts, -1)
-        return stacked
+    width = sum(math.prod(x.shape[1:]) for x in columns)
+    return Map(stack, RowType(dtype, (width,)), *columns)

@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, take
+from garage_batches.core.columns import Column, InMemory
 from garage_batches.core.errors import StorageError
+from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, in_order_of, map_leaves
+from garage_batches.core.nodes import Map, where
 from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.step_type import MID, TERMINAL, TIMEOUT
-from garage_batches.core.table import Column
 from garage_batches.core.unknown import ENDINGS, REWARDS, Flag, Unknown
-from garage_batches.tables.columns import FileColumn, InMemory, flagged, size_of, without
+from garage_batches.tables.columns import flagged, size_of, without
 from garage_batches.tables.flat import Runs
 from garage_batches.tables.parts import FLAGS
 
@@ -123,28 +125,27 @@ def _read_finals(columns: dict[str, Nest], index: RunIndex, missing: Rows) -> No
     elif len(missing):
         is_missing = np.isin(np.arange(index.num_steps), missing)
         following = in_order_of(seen, columns["next_observations"])
-        fill = functools.partial(_Following, is_missing)
+        fill = functools.partial(_following, is_missing)
         columns["next_observations"] = map_leaves(fill, following, seen)
 
 
-class _Following(FileColumn):
+def _following(is_missing: NDArray[np.bool_], following: Column, seen: Column) -> Column:
     """Next observations, with the row's own observation for each that is missing."""
+    if following.dtype.kind == "O":
+        return following
+    # pandas makes floats of the integers in a column with nulls.
+    were_integers = following.dtype.kind == "f" and seen.dtype.kind != "f"
+    shape = following.shape[1:]
+    both = where(
+        is_missing,
+        Map(lambda x: x.reshape(len(x), *shape), RowType(seen.dtype, shape), seen),
+        following,
+    )
 
-    def __init__(self, is_missing: NDArray[np.bool_], following: Column, seen: Column) -> None:
-        self._is_missing, self._following, self._seen = is_missing, following, seen
-        # pandas makes floats of the integers in a column with nulls.
-        self.shape = following.shape
-        self.dtype = following.dtype if seen.dtype.kind == "f" else seen.dtype
-        if following.dtype.kind in "iu":
-            self.dtype = np.result_type(following.dtype, self.dtype)
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        x, rows = take(self._following, slice(start, stop)), self._is_missing[start:stop]
-        if rows.any():
-            seen = take(self._seen, slice(start, stop))[rows]
-            x = x.astype(np.result_type(x, seen))
-            x[rows] = seen.reshape(len(seen), *x.shape[1:])
-        if x.dtype.kind == "f" and self.dtype.kind != "f":
+    def restore(x: NDArray[Any]) -> NDArray[Any]:
+        if were_integers:
             x = np.ma.masked_invalid(x)
-            x = np.ma.masked_array(x.filled(0).astype(self.dtype), x.mask)
+            x = np.ma.masked_array(x.filled(0).astype(seen.dtype), x.mask)
         return x if np.ma.is_masked(x) else np.asarray(x)
+
+    return Map(restore, RowType(seen.dtype if were_integers else both.dtype, shape), both)

@@ -10,22 +10,16 @@ from numpy.typing import NDArray
 from garage_batches.audit.findings import Finding, Places, locate, origins_of
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import Rows, offsets_of
+from garage_batches.core.columns import NO_ROWS
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.nest import EMPTY, Nest, map_leaves
+from garage_batches.core.nodes import Fill, Ranges, Take
 from garage_batches.core.run_index import Ending, RunIndex
 from garage_batches.core.schema import Field, schema
 from garage_batches.core.spaces import make_leaf
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import Flag, Flags
-from garage_batches.tables.columns import (
-    NO_ROWS,
-    InMemory,
-    Remainder,
-    flagged,
-    merged,
-    size_of,
-    without,
-)
+from garage_batches.tables.columns import flagged, merged, size_of, without
 from garage_batches.tables.errors import refusal, wrong_size
 
 FIELDS = (
@@ -95,7 +89,7 @@ def make_part(
     offsets = offsets_of(lengths + ("rewards" in extra_rows))
     origins, found = origins_of(offsets), list(findings)
     if "rewards" not in columns:
-        columns = {**columns, "rewards": InMemory(np.broadcast_to(np.float32(0), offsets[-1]))}
+        columns = {**columns, "rewards": Fill((int(offsets[-1]),), np.float32)}
         index = index.with_flags(Flag.REWARDS)
     steps: dict[str, Nest] = {}
     runs: dict[str, Nest] = {}
@@ -112,10 +106,10 @@ def make_part(
             raise refusal(Finding("error", "lengths", message, field=errors[0].field))
     elif extra_rows:
         bounds = offsets_of(lengths + 1)
-        for name, where in extra_rows.items():
-            steps[name] = _without(steps[name], bounds[:-1] if where == "first" else bounds[1:] - 1)
         if "observations" in extra_rows:
-            runs["last_observations"] = map_leaves(lambda x: x.extras, steps["observations"])
+            runs["last_observations"] = _taken(steps["observations"], Ranges.of(bounds[1:] - 1))
+        for name, where in extra_rows.items():
+            steps[name] = _taken(steps[name], Ranges(bounds[:-1] + (where == "first"), lengths))
     return Part(Table(_NO_SPEC, index, steps, runs), origins, int(offsets[-1]), columns, found)
 
 
@@ -123,8 +117,8 @@ def _errors(findings: Sequence[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
 
 
-def _without(nest: Nest, rows: Rows) -> Nest:
-    return map_leaves(lambda column: Remainder(column, rows), nest)
+def _taken(nest: Nest, rows: Ranges) -> Nest:
+    return map_leaves(lambda column: Take(column, rows), nest)
 
 
 def _readable(

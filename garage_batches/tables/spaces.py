@@ -10,14 +10,13 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from garage_batches.core.casts import holds
+from garage_batches.core.columns import Column, blocks
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
 from garage_batches.core.nest import Nest, leaves, match
 from garage_batches.core.spaces import Leaf
-from garage_batches.core.table import Column
 from garage_batches.core.values import check_leaf
 from garage_batches.store.spec_json import MAX_ENTRIES
-from garage_batches.tables.columns import blocks
 from garage_batches.tables.errors import refusal
 from garage_batches.tables.own_fields import member_name
 from garage_batches.tables.source import Source

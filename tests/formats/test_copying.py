@@ -7,9 +7,8 @@ import pytest
 
 import garage_batches as gb
 from garage_batches.cli import main
-from garage_batches.datasets.backend import stored_forms
+from garage_batches.core.columns import InMemory, stored_forms
 from garage_batches.files.containers.images import Images
-from garage_batches.tables.columns import InMemory
 from tests.store.samples import codecs_of, noisy_pictures
 
 pytest.importorskip("simplejpeg")

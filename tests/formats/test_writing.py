@@ -7,10 +7,11 @@ from hypothesis import assume, given
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
+from garage_batches.core import columns
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import contents
 from garage_batches.datasets.writing import write_stream
-from garage_batches.tables import columns, own_fields
+from garage_batches.tables import own_fields
 from garage_batches.testing import assert_batches_equal
 from tests.builders import MID, SCALAR_SPEC, TERMINAL, TIMEOUT, runs, two_episodes
 from tests.formats.files import read_warned, seen

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
+from garage_batches.core.columns import Column
 from garage_batches.core.nest import map_leaves
 from garage_batches.core.table import RunSource
 from tests.builders import SCALAR_SPEC, assert_frozen, two_episodes
@@ -28,7 +29,7 @@ def keyed(batch):
     return batch.evolve(env_spec=gb.EnvSpec(space, spaces.Discrete(2)), **seen)
 
 
-class Frames:
+class Frames(Column):
     """An encoded column that lists the rows which it decodes."""
 
     encoded = True

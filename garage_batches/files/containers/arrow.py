@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import offsets_of
+from garage_batches.core.columns import RangeColumn, block_rows
 from garage_batches.core.errors import KeyPath, StorageError, require
 from garage_batches.core.nest import MAX_DEPTH, Nest, map_with_paths, member
 from garage_batches.files.handles import Handle
-from garage_batches.tables.columns import FileColumn, block_rows
 
 SIGNATURE = b"PAR1"
 
@@ -158,7 +158,7 @@ class Parquet:
         return columns
 
 
-class _Column(FileColumn):
+class _Column(RangeColumn):
     """Reads on from where it stopped, or else from the start of a row group."""
 
     def __init__(

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.core.columns import RangeColumn
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import MAX_DEPTH, Nest
 from garage_batches.files.handles import Handle
-from garage_batches.tables.columns import FileColumn
 
 SIGNATURE = b"\x89HDF"
 _METADATA_CACHE_BYTES = 1 << 21
@@ -163,7 +163,7 @@ class _Attributes(Mapping[str, Any]):
             return file.root[self._name].attrs[key]
 
 
-class _Column(FileColumn):
+class _Column(RangeColumn):
     def __init__(self, handle: Handle[_File], name: bytes, array: Any) -> None:
         dtype = array.dtype
         self._text = (dtype.metadata or {}).get("vlen") in (str, bytes)

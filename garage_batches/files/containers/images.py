@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from garage_batches.core.arrays import Rows
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError, require
-from garage_batches.core.table import Column
 from garage_batches.store.spec_json import MAX_ENTRIES
-from garage_batches.tables.columns import FileColumn
 
 # Pillow's modes, by the channels and the dtype that they give. Before 10.3, 16-bit grey was "I".
 _MODES = {(1, "uint8"): "L", (2, "uint8"): "LA", (3, "uint8"): "RGB", (4, "uint8"): "RGBA"}
@@ -22,7 +21,7 @@ _USUAL_FORMATS = ("PNG", "JPEG")
 _JPEG_QUALITY = 95
 
 
-class Images(FileColumn):
+class Images(Column):
     """One encoded image to a row, decoded when it is taken. It keeps no state between calls.
 
     An image is decoded only if its header states the column's size.
@@ -66,19 +65,9 @@ class Images(FileColumn):
             )
         self._mode = mode
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        """These images."""
-        return self._decode_all(self._column.take(slice(start, stop)), np.arange(start, stop))
-
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        """A slice of images, or those at indices. Each is decoded once, and no others are."""
-        if isinstance(rows, slice):
-            return super().take(rows)
-        wanted, order = np.unique(rows, return_inverse=True)
-        pixels = self._decode_all(self._column.take(wanted), wanted)
-        if np.array_equal(wanted, rows):
-            return pixels
-        return pixels.take(order.reshape(rows.shape), 0)
+    def gather(self, rows: Rows) -> NDArray[Any]:
+        """These images, and no others."""
+        return self._decode_all(self._column.take(rows), rows)
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         """The bytes of each of these images that is a JPEG, without padding, and else True."""

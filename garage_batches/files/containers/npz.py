@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
+from garage_batches.core.columns import RangeColumn, row_bytes
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest
 from garage_batches.files.handles import Handle
-from garage_batches.tables.columns import FileColumn, nested, row_bytes
+from garage_batches.tables.columns import nested
 
 SIGNATURE = b"PK"
 # Deflate cannot shrink data further than this.
@@ -44,7 +45,7 @@ def open_npz(path: Path, stack: contextlib.ExitStack) -> dict[str, Nest]:
     return nested(columns)
 
 
-class _Column(FileColumn):
+class _Column(RangeColumn):
     def __init__(self, handle: Handle[_Archive], entry: zipfile.ZipInfo, member: Any) -> None:
         self._handle, self._entry = handle, entry
         most = min(entry.compress_size, handle.size) * (_MAX_RATIO if entry.compress_type else 1)
@@ -68,20 +69,20 @@ class _Column(FileColumn):
             return np.array(self._whole[start:stop] if self.shape else self._whole, order="C")
         return self._values(start * math.prod(self.shape[1:]), (stop - start, *self.shape[1:]))
 
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+    def gather(self, rows: Rows) -> NDArray[Any]:
         """Rows at indices are read from where they lie, unless the member is compressed."""
         is_plain = not (self._entry.compress_type or self._fortran) and self.dtype.kind in "biuf"
-        if isinstance(rows, slice) or not is_plain:
-            return super().take(rows)
+        if not is_plain or rows[-1] - rows[0] + 1 == len(rows) > 1:
+            return super().gather(rows)
         x = np.empty((rows.size, *self.shape[1:]), self.dtype)
         with self._handle.opened() as archive:
             archive.file.seek(self._entry.header_offset)
             skipped = sum(_HEADER.unpack(archive.file.read(_HEADER.size)))
             start, size = archive.file.tell() + skipped + self._start, row_bytes(self)
-            for i, row in enumerate(rows.ravel().tolist()):
+            for i, row in enumerate(rows.tolist()):
                 archive.file.seek(start + row * size)
                 x[i] = np.frombuffer(archive.file.read(size), self.dtype).reshape(self.shape[1:])
-        return x.reshape(*rows.shape, *self.shape[1:])
+        return x
 
     def _values(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
         # Readers go through a column in order, and zipfile checks its CRC on reaching the end.

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError, require
 from garage_batches.tables.refusals import FETCH, LFS_POINTER
 
@@ -172,7 +173,7 @@ class Example:
         )
 
 
-class Strings:
+class Strings(Column):
     """A column of byte strings at known places in a file, which is open only during a `take`."""
 
     dtype = np.dtype(object)
@@ -180,12 +181,11 @@ class Strings:
     def __init__(self, path: Path, spans: NDArray[np.int64]) -> None:
         self._path, self._spans, self.shape = path, spans, (len(spans),)
 
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        """A slice of the strings, or those at indices."""
-        spans = self._spans[rows]
-        strings = np.empty(spans.shape[:-1], object)
+    def gather(self, rows: Rows) -> NDArray[Any]:
+        """These strings."""
+        strings = np.empty(len(rows), object)
         with self._path.open("rb", buffering=0) as file:
-            for i, (start, stop) in enumerate(spans.reshape(-1, 2).tolist()):
+            for i, (start, stop) in enumerate(self._spans[rows].tolist()):
                 file.seek(start)
-                strings.flat[i] = file.read(stop - start)
+                strings[i] = file.read(stop - start)
         return strings

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
+from garage_batches.core.columns import Column, positions
 from garage_batches.core.errors import StorageError, require
 from garage_batches.tables.errors import as_storage_error
 
@@ -133,13 +134,13 @@ def _scanned_timeline(container: Any, stream: Any) -> Timeline:
     return Timeline(ticks, float(stream.time_base), np.union1d(0, packets[:, 1].nonzero()[0]))
 
 
-class VideoColumn:
+class VideoColumn(Column):
     """A `Column` of RGB frames. Row i is frame `frames[i]` of `videos[files[i]]`.
 
     With `levels`, the videos hold 12-bit codes, and a frame has one channel: each code's level.
     """
 
-    encoded = True
+    encoded = any_order = True
 
     def __init__(
         self,
@@ -155,17 +156,13 @@ class VideoColumn:
         self.shape = (len(frames), *size, 3 if levels is None else 1)
         self.dtype: np.dtype[Any] = np.dtype(np.uint8) if levels is None else levels.dtype
 
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+    def gather(self, rows: Rows) -> NDArray[Any]:
         """These rows. Each frame is decoded once, in the order of the files."""
-        rows = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
-        flat = rows.ravel()
-        pixels = np.empty((len(flat), *self.shape[1:]), self.dtype)
-        if len(flat):
-            files, frames = self._files[flat], self._frames[flat]
-            order = np.lexsort((frames, files))
-            for group in np.split(order, np.flatnonzero(np.diff(files[order])) + 1):
-                self._decode(self._videos[files[group[0]]], flat, group, pixels)
-        return pixels.reshape(*rows.shape, *self.shape[1:])
+        pixels = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        order = self._frames[rows].argsort(kind="stable")
+        for file, group in positions(self._files[rows[order]]):
+            self._decode(self._videos[file], rows, order[group], pixels)
+        return pixels
 
     def _decode(self, video: Video, rows: Rows, group: Rows, slots: NDArray[Any]) -> None:
         """Fill the slots of a group, whose rows have ascending frames of one video."""

@@ -20,9 +20,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError, require
 from garage_batches.files.system import files_in
-from garage_batches.tables.columns import FileColumn
 from garage_batches.tables.errors import as_storage_error
 
 # These only ever turn bytes into numbers.
@@ -142,7 +142,7 @@ def _codecs(node: Any) -> Iterator[str]:
             yield from _codecs(codec.get("configuration") or {})
 
 
-class Array(FileColumn):
+class Array(Column):
     """A zarr array. A `take` decodes each chunk that it touches once.
 
     Attributes:
@@ -182,14 +182,11 @@ class Array(FileColumn):
             self._refuse_absent(np.arange(start, stop))
         return self._select(slice(start, stop) if self.shape else ())
 
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        """A slice of rows, or those at indices."""
-        if isinstance(rows, slice) or not rows.size:
-            return super().take(rows)
-        wanted, order = np.unique(rows, return_inverse=True)
+    def gather(self, rows: Rows) -> NDArray[Any]:
+        """These rows."""
         if self.absent and not self.fills:
-            self._refuse_absent(wanted)
-        return self._select(wanted).take(order.reshape(rows.shape), 0)
+            self._refuse_absent(rows)
+        return self._select(rows)
 
     def _refuse_absent(self, rows: Rows) -> None:
         if len(lacking := rows[~np.isin(rows // self._chunk_rows, self._whole)]):

@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from garage_batches.core.arrays import Rows
+from garage_batches.core.columns import Column, InMemory
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.files import system
 from garage_batches.files.containers.arrow import from_arrow
 from garage_batches.formats.imitation.infos import Kinds, as_columns, parse
-from garage_batches.tables.columns import FileColumn, flagged, pick, size_of
+from garage_batches.tables.columns import flagged, pick, size_of
 from garage_batches.tables.episodes import absent, read_json, rows_of
 from garage_batches.tables.errors import as_storage_error
 from garage_batches.tables.parts import Part, make_part
@@ -89,7 +88,7 @@ def _open_folder(folder: Path) -> Source:
 
 def _episode(row: Any, kinds: Kinds) -> Part:
     fields = {
-        field: _Mapped(from_arrow(row[name].flatten(), row.schema.field(name)), name)
+        field: _numbers(from_arrow(row[name].flatten(), row.schema.field(name)), name)
         for field, name in (("observations", "obs"), ("actions", "acts"), ("rewards", "rews"))
         if name in row.schema.names
     }
@@ -108,19 +107,11 @@ def _episode(row: Any, kinds: Kinds) -> Part:
     )
 
 
-class _Mapped(FileColumn):
+def _numbers(x: Nest, name: str) -> Column:
     """An array that lies in a mapped file. What is taken is a copy, which outlives the file."""
-
-    def __init__(self, x: Nest, name: str) -> None:
-        if isinstance(x, dict) or x.dtype.kind not in "biuf" or np.ma.is_masked(x):
-            raise StorageError(f"{name} does not hold an array of numbers for each episode.")
-        self._x, self.shape, self.dtype = x, x.shape, x.dtype
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        return self.take(slice(start, stop))
-
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        return np.array(self._x[rows])
+    if isinstance(x, dict) or x.dtype.kind not in "biuf" or np.ma.is_masked(x):
+        raise StorageError(f"{name} does not hold an array of numbers for each episode.")
+    return InMemory(x)
 
 
 FORMAT = Format("imitation", _detect, _open)

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding, Severity
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
-from garage_batches.core.table import Column
 from garage_batches.files.containers.images import Images, open_image
 from garage_batches.files.containers.video import Video, close_decoders
 from garage_batches.formats.lerobot.checks import listed

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows, offsets_of
+from garage_batches.core.columns import NO_ROWS
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
-from garage_batches.tables.columns import NO_ROWS, flagged
+from garage_batches.tables.columns import flagged
 from garage_batches.tables.parts import odd_flags
 
 DONE, TERMINATED, TRUNCATED = "next.done", "next.terminated", "next.truncated"

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from garage_batches.audit.findings import Finding
+from garage_batches.core.columns import is_encoded
 from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import Nest, leaves, map_leaves
-from garage_batches.core.table import is_encoded
 from garage_batches.formats.lerobot.endings import FLAGS
 from garage_batches.formats.lerobot.folder import REWARD, Folder
 from garage_batches.formats.lerobot.texts import Texts

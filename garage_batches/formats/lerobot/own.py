@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows, offsets_of, take
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
+from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nodes import Map, Take, where
 from garage_batches.core.run_index import MISSING_FINAL
-from garage_batches.core.table import Column
 from garage_batches.files.containers.arrow import from_arrow
 from garage_batches.files.containers.video import Video, VideoColumn
 from garage_batches.formats.lerobot.cameras import Cameras
@@ -175,7 +176,7 @@ class Own:
         lasts, finals = offsets_of(episodes.lengths)[1:] - 1, {}
         for name, final in self._final_of.items():
             if (frames := self._final_frames.get(name)) is not None:
-                finals[name] = _FinalFrames(frames, numbers, named[name], lasts, is_missing)
+                finals[name] = where(is_missing, Take(named[name], lasts), Take(frames, numbers))
             elif final in self._runs:
                 finals[name] = self._runs[final][numbers]
         return finals
@@ -211,7 +212,7 @@ class Own:
             if isinstance(x, Texts) and field.holds != "infos":
                 x = x.take(slice(None))
             if self._channels_first.get(name) and x is not None:
-                return _ChannelsFirst(x)
+                return _channels_first(x)
             if isinstance(x, np.ndarray):
                 fits = math.prod(x.shape[1:]) == math.prod(shape)
                 return x.reshape(len(x), *shape) if fits else None
@@ -254,33 +255,7 @@ def open_own(
     return None
 
 
-class _FinalFrames:
-    """A `Column` with each episode's stored final frame, or its last frame if that is missing."""
-
-    encoded = True
-
-    def __init__(
-        self, stored: Column, runs: Rows, frames: Column, lasts: Rows, is_missing: NDArray[np.bool_]
-    ) -> None:
-        self._sources = (stored, runs, ~is_missing), (frames, lasts, is_missing)
-        self.shape, self.dtype = (len(runs), *frames.shape[1:]), frames.dtype
-
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        wanted = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
-        pixels = np.empty((*wanted.shape, *self.shape[1:]), self.dtype)
-        for column, places, applies in self._sources:
-            pixels[applies[wanted]] = column.take(places[wanted[applies[wanted]]])
-        return pixels
-
-
-class _ChannelsFirst:
-    """A `Column` of frames, with their channels moved to the front."""
-
-    encoded = True
-
-    def __init__(self, frames: Column) -> None:
-        rows, height, width, channels = frames.shape
-        self._frames, self.shape, self.dtype = frames, (rows, channels, height, width), frames.dtype
-
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        return np.ascontiguousarray(np.moveaxis(self._frames.take(rows), -1, -3))
+def _channels_first(frames: Column) -> Column:
+    _, height, width, channels = frames.shape
+    row_type = RowType(frames.dtype, (channels, height, width))
+    return Map(lambda x: np.ascontiguousarray(np.moveaxis(x, -1, 1)), row_type, frames)

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows, offsets_of
+from garage_batches.core.columns import NO_ROWS, Column
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.files.containers.arrow import from_arrow
 from garage_batches.formats.lerobot.folder import FileKey, Folder, open_parquet
 from garage_batches.formats.lerobot.tasks import annotation_texts, read_tasks
 from garage_batches.formats.lerobot.texts import LANGUAGE, Texts, as_json
-from garage_batches.tables.columns import NO_ROWS, is_numbers
+from garage_batches.tables.columns import is_numbers
 from garage_batches.tables.errors import as_storage_error, check_interrupt
 
 _CACHE_BYTES = 128 << 20
@@ -263,7 +264,7 @@ def _order(episodes: Rows, frames: Any, files: list[_DataFile], findings: list[F
     return order
 
 
-class ImageBytes:
+class ImageBytes(Column):
     """A column of encoded images. The row groups that it read last stay in memory, undecoded."""
 
     dtype = np.dtype(object)
@@ -274,7 +275,7 @@ class ImageBytes:
         self._held: dict[int, Any] = {}
         self.shape = (len(places),)
 
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
+    def gather(self, rows: Rows) -> NDArray[Any]:
         """The bytes of these rows, or None for a row that has none."""
         places = self._places[rows]
         groups = self._offsets.searchsorted(places, "right") - 1

@@ -9,20 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError, require
 
 LANGUAGE = ("language_persistent", "language_events")
 """The columns whose rows lerobot takes for lists of messages, whatever their features state."""
 
 
-class Texts:
+class Texts(Column):
     """A `Column` whose row i is `values[codes[i]]`.
 
     An array would give every row the room of the longest text, so this counts as encoded, and a
     `Dataset` leaves it as it is.
     """
 
-    encoded = True
+    encoded = any_order = True
 
     def __init__(self, codes: NDArray[Any], values: Sequence[str] | NDArray[Any]) -> None:
         self.codes, self.values = codes, np.asarray(values, object)
@@ -42,7 +43,7 @@ class Texts:
         selected.shape = selected.codes.shape
         return selected
 
-    def take(self, rows: slice | Rows, /) -> NDArray[np.str_]:
+    def gather(self, rows: Rows) -> NDArray[np.str_]:
         """These rows."""
         texts: NDArray[np.str_] = self.values[self.codes[rows]].astype(self.dtype)
         return texts

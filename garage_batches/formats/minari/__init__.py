@@ -16,6 +16,7 @@ from garage_batches.audit.findings import Finding, origins_of
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import take
 from garage_batches.core.casts import holds
+from garage_batches.core.columns import Column, InMemory
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.equality import equal_values
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place, require
@@ -25,14 +26,13 @@ from garage_batches.core.run_index import Ending
 from garage_batches.core.schema import contents
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import MID
-from garage_batches.core.table import Column
 from garage_batches.files import system
 from garage_batches.files.containers import arrow, hdf5
 from garage_batches.files.containers.images import Images
 from garage_batches.formats.minari.metadata import from_minari, seeds_of, to_minari
 from garage_batches.formats.minari.spec import ROLES, read_spec, spec_metadata
 from garage_batches.store.spec_json import expect
-from garage_batches.tables.columns import InMemory, flagged, pick, size_of
+from garage_batches.tables.columns import flagged, pick, size_of
 from garage_batches.tables.episodes import absent, early_flags, ending_of, left_out
 from garage_batches.tables.errors import as_storage_error, check_interrupt, wrong_size
 from garage_batches.tables.mapping import Columns, replaced

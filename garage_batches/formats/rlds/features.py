@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import MAX_DEPTH, Nest
 from garage_batches.files.containers.images import Images, image_size
 from garage_batches.files.containers.tfrecord import Example, Strings
 from garage_batches.store.spec_json import MAX_ENTRIES
-from garage_batches.tables.columns import FileColumn
 from garage_batches.tables.spaces import check_row_size
 
 _DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
@@ -93,7 +93,7 @@ def _leaf(node: Any, key: str) -> Feature:
     return Feature(key)
 
 
-class _Tensors(FileColumn):
+class _Tensors(Column):
     """The bytes of one array to a row, which zlib may have compressed."""
 
     encoded = True
@@ -102,17 +102,11 @@ class _Tensors(FileColumn):
         self._strings, self._feature = strings, feature
         self.shape, self.dtype = (*strings.shape, *feature.shape), np.dtype(feature.dtype)
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        return self.take(np.arange(start, stop))
-
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        if isinstance(rows, slice):
-            return super().take(rows)
-        wanted, order = np.unique(rows, return_inverse=True)
-        x = np.empty((len(wanted), *self.shape[1:]), self.dtype)
-        for i, data in enumerate(self._strings.take(wanted)):
+    def gather(self, rows: Rows) -> NDArray[Any]:
+        x = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for i, data in enumerate(self._strings.take(rows)):
             x[i] = np.frombuffer(self._decode(data), self.dtype).reshape(self.shape[1:])
-        return x.take(order.reshape(rows.shape), 0)
+        return x
 
     def _decode(self, data: bytes) -> bytes:
         key, encoding, shape, dtype = self._feature
