@@ -13,12 +13,13 @@ from garage_batches.core.arrays import (
     take,
     to_device,
 )
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
 from garage_batches.core.spaces import Leaf
 from garage_batches.store.codecs import Codec
 
 
-class RingColumn:
+class RingColumn(Column):
     """A `Column` whose rows lie at the positions in an array that `find` gives."""
 
     def __init__(self, array: Array, find: Callable[[Rows], Rows], device: Any) -> None:
