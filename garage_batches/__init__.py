@@ -24,8 +24,11 @@ from garage_batches.core.errors import (
 )
 from garage_batches.core.step_type import StepType
 from garage_batches.replay.replay_buffer import ReplayBuffer
+from garage_batches.sampling.episodes import EpisodeSampler
+from garage_batches.sampling.hindsight import Hindsight
 from garage_batches.sampling.minibatches import minibatches, sequence_minibatches, train_val_split
 from garage_batches.sampling.mixture import Mixture
+from garage_batches.sampling.segments import SegmentSampler
 from garage_batches.sampling.transitions import TransitionSampler, n_step
 from garage_batches.sampling.windows import WindowSampler
 from garage_batches.targets.batch_forms import (
@@ -88,7 +91,9 @@ __all__ = [
     "EnvSpec",
     "EnvStep",
     "EpisodeBatch",
+    "EpisodeSampler",
     "FrameStack",
+    "Hindsight",
     "Mixture",
     "Normalizer",
     "PolicyStep",
@@ -98,6 +103,7 @@ __all__ = [
     "RunBatch",
     "SegmentBatch",
     "SegmentBuilder",
+    "SegmentSampler",
     "StepType",
     "StorageError",
     "TimeStep",

@@ -149,6 +149,11 @@ def take(x: Array, rows: Array) -> Array:
     return taken if signed is x else taken.view(x.dtype)
 
 
+def part(x: Array, rows: slice) -> Array:
+    """A view that a tensor's autograd does not tie to the other parts."""
+    return x[rows] if isinstance(x, np.ndarray) else x[rows].data
+
+
 def take_rows(nest: Nest, rows: Array) -> Nest:
     """`take` for every array of a nest. An absent field stays None."""
     if type(nest) is np.ndarray:

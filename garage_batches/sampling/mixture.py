@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from garage_batches.batches.concatenate import join_fields
+from garage_batches.batches.runs import TrajectoryBatch
+from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.windows import WindowBatch, join_windows
 from garage_batches.core.arguments import fraction, positive
 from garage_batches.core.arrays import Rows, offsets_of, take_rows, to_host
@@ -17,7 +19,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, place
 from garage_batches.core.layout import layout_of
 from garage_batches.core.nest import Nest, map_leaves
-from garage_batches.core.schema import contents
+from garage_batches.core.schema import contents, trusted
 from garage_batches.core.types import ArrayLike, Seed
 from garage_batches.core.unknown import KNOWN
 from garage_batches.sampling.sampler import (
@@ -41,7 +43,7 @@ class Mixture(Sampler[B]):
     after another's, and `draw` gives each item's run and step in its own source.
 
     Args:
-        samplers: All of transitions or all of windows, with equal nests and shapes. Sources whose
+        samplers: All of one kind of item, with equal nests and shapes. Sources whose
             metadata has the same feature names in another order are refused.
         weights: A finite, non-negative number for each. Its share is in proportion.
         seed: An integer, or a `np.random.Generator`. The samplers' own streams are not used.
@@ -76,10 +78,15 @@ class Mixture(Sampler[B]):
     def _follow_members(self) -> None:
         self._unknown = KNOWN.union(*(x._unknown for x in self._samplers))
 
+    @property
+    def _is_ragged(self) -> bool:
+        """Whether an item has several rows in some field, as an episode has of steps."""
+        return self._batch_type in (SegmentBatch, TrajectoryBatch)
+
     @functools.cached_property
     def _alike(self) -> bool:
         """Whether all give numpy arrays of one layout, now and always, and so simply join."""
-        if self._is_live:
+        if self._is_live or self._is_ragged:
             return False
         parts = [sampler._fields(np.arange(0)) for sampler in self._samplers]
         layouts = list(map(layout_of, parts))
@@ -118,7 +125,10 @@ class Mixture(Sampler[B]):
         starts = offsets_of([len(sampler) for sampler in self._samplers])
         owners = starts[1:].searchsorted(items, "right")
         parts = [x._fields(items[owners == i] - starts[i]) for i, x in enumerate(self._samplers)]
-        return dict(take_rows(self._joined(parts), owners.argsort(kind="stable").argsort()))
+        joined, order = self._joined(parts), owners.argsort(kind="stable").argsort()
+        if self._is_ragged:
+            return contents(trusted(self._batch_type, self._env_spec, joined, KNOWN)[order])
+        return dict(take_rows(joined, order))
 
     def _drawn_fields(
         self, rng: np.random.Generator, count: int, *, places: bool
@@ -132,7 +142,26 @@ class Mixture(Sampler[B]):
             parts.append(fields)
             found.append(where)
             start = stop
-        return self._joined(parts), _joined_places(found, self._num_prioritized) if places else None
+        return self._joined(parts), self._joined_places(found) if places else None
+
+    def _joined_places(self, parts: list[Any]) -> Places:
+        """Only a `Prioritized`'s items keep their ids, or else a buffer's if there is one.
+
+        The others' are made negative, which `update` ignores.
+        """
+        runs, steps = (np.concatenate([x[i] for x in parts]) for i in (0, 1))
+        kept = [
+            x._num_prioritized if self._num_prioritized else x._is_live or not self._is_live
+            for _, x in self._drawn
+        ]
+        ids = [
+            x.ids if keep else np.minimum(x.ids, ~x.ids)
+            for x, keep in zip(parts, kept, strict=True)
+        ]
+        if not self._num_prioritized:
+            return Places(runs, steps, np.concatenate(ids))
+        rarities = [np.ones(len(x.runs)) if x.rarities is None else x.rarities for x in parts]
+        return Places(runs, steps, np.concatenate(ids), np.concatenate(rarities))
 
     def _joined(self, parts: list[Fields]) -> Fields:
         if self._alike:
@@ -152,16 +181,6 @@ def _concatenated(nests: list[Nest]) -> Nest:
     if type(nests[0]) is np.ndarray:
         return np.concatenate(nests)
     return nests[0] and map_leaves(lambda *xs: np.concatenate(xs), *nests)
-
-
-def _joined_places(parts: list[Any], num_prioritized: int) -> Places:
-    """Beside a `Prioritized`, only its items keep their ids. `update` ignores negative ones."""
-    ids = [x.ids if x.rarities is not None else ~x.ids for x in parts]
-    runs, steps = (np.concatenate([x[i] for x in parts]) for i in (0, 1))
-    if not num_prioritized:
-        return Places(runs, steps, np.concatenate([x.ids for x in parts]))
-    rarities = [np.ones(len(x.ids)) if x.rarities is None else x.rarities for x in parts]
-    return Places(runs, steps, np.concatenate(ids), np.concatenate(rarities))
 
 
 def _checked(samplers: Any) -> list[Sampler[Any]]:

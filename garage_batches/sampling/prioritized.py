@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arguments import fraction, positive
 from garage_batches.core.arrays import Rows, to_host
 from garage_batches.core.casts import real_array
@@ -32,7 +33,7 @@ class Prioritized(Sampler[B]):
     sampler's. Schaul et al. (2016), "Prioritized Experience Replay".
 
     Args:
-        sampler: A `TransitionSampler` or a `WindowSampler` with no weights, over any source.
+        sampler: One of transitions, windows, segments or episodes, with no weights.
         alpha: How much priorities count. At 0, all items are equally likely.
         seed: An integer, or a `np.random.Generator`. The sampler's own stream is not used.
     """
@@ -42,8 +43,8 @@ class Prioritized(Sampler[B]):
     def __init__(self, sampler: Sampler[B], *, alpha: float = 0.6, seed: Seed = None) -> None:
         if not isinstance(sampler, StepSampler):
             raise TypeError(
-                "Prioritized needs a TransitionSampler or a WindowSampler, but got a "
-                f"{type(sampler).__name__}."
+                "Prioritized needs a sampler of transitions, windows, segments or episodes, "
+                f"but got a {type(sampler).__name__}."
             )
         if not sampler._is_uniform:
             raise ValueError("The sampler has weights, which priorities would replace. Give none.")
@@ -90,10 +91,14 @@ class Prioritized(Sampler[B]):
         """Give the items of `draw.ids` these priorities, such as their absolute TD errors.
 
         A step that has since been overwritten is ignored. Of an id's priorities, the last stays.
+        A segment takes one priority for its row of ids. An episode takes that of its last step, so
+        pass `np.repeat(priorities, draw.batch.lengths)`.
 
         Raises:
             ValueError: A priority is negative or not finite. Nothing has changed.
         """
+        if self._batch_type is SegmentBatch and np.ndim(ids) == 2:
+            ids = to_host(ids)[:, 0]
         names, values = _checked(ids, priorities)
         with self._lock:
             source = self._catch_up()
@@ -129,7 +134,12 @@ class Prioritized(Sampler[B]):
             slots = self._draw_slots(rng, count)
             # An item is lost when the steps or frames before it are overwritten.
             while np.count_nonzero(fit := source.are_items(slots)) < count:
-                self._tree.set(slots[~fit], 0.0)
+                lost = slots[~fit]
+                self._tree.set(lost, 0.0)
+                # A segment's row may be lost for a time, when another run comes to follow its own.
+                lost = lost[source.may_become_items(lost)]
+                ids = source.total - 1 - (source.total - 1 - lost) % source.capacity
+                self._waiting = np.union1d(self._waiting, ids)
                 slots[~fit] = self._draw_slots(rng, count - int(fit.sum()))
             fields, self._unknown = self._sampler._fields_in(slots, rng), self._sampler._unknown
             if not places:

@@ -56,7 +56,8 @@ class Draw(Generic[B]):
         batch: What `sample` would have given.
         runs: [B], each item's run in its source. A `TimeStepBatch` has a run for each step.
         steps: [B], the step of that run at which the item starts, or is anchored.
-        ids: [B], opaque names of those steps, for `Prioritized.update`.
+        ids: [B], opaque names of those steps, for `Prioritized.update` and a buffer's `update`.
+            Segments and episodes have one for each step, in the shape of the batch's rewards.
         weights: [B] float32 importance weights, on the batch's device. They are all ones unless a
             `Prioritized` drew the item.
     """
@@ -113,7 +114,8 @@ class Sampler(Seeded, Generic[B]):
             batch = hand_over(self._batch_type, self._env_spec, fields, device, self._unknown)
         return batch
 
-    def _gather(self, items: Rows, device: Any = None) -> B:
+    def _gather(self, items: Rows, device: Any = None, rng: np.random.Generator | None = None) -> B:
+        """These items. With `rng` they are as if drawn, so a sampler's `goals` apply."""
         return self._batch(self._fields(items), device)
 
     def _sample(self, rng: np.random.Generator, count: int, device: Any = None) -> B:
@@ -146,7 +148,7 @@ class Sampler(Seeded, Generic[B]):
 
 
 def device_of_fields(fields: Fields) -> Any:
-    """The device of gathered transitions or windows."""
+    """The device of gathered fields."""
     return device_of(next(leaves(fields["valids"]))[1] if "valids" in fields else fields["rewards"])
 
 
@@ -215,10 +217,13 @@ class StepSampler(Sampler[B]):
         with self._items.lock:
             return super().__getitem__(key)
 
-    def _fields(self, items: Rows) -> Fields:
+    def _fields(self, items: Rows, rng: np.random.Generator | None = None) -> Fields:
         with (source := self._items).lock:
             source.refresh()
-            return self._fields_in(source.locate(items), None)
+            return self._fields_in(source.locate(items), rng)
+
+    def _gather(self, items: Rows, device: Any = None, rng: np.random.Generator | None = None) -> B:
+        return self._batch(self._fields(items, rng), device)
 
     def _drawn_fields(
         self, rng: np.random.Generator, count: int, *, places: bool
@@ -265,6 +270,8 @@ class StepSampler(Sampler[B]):
             index, anchors = self._items.table.index, self._items.inner
             starts = index.offsets[:-1] + anchors.firsts - index.firsts
             per_step = per_step[ranges(starts, starts + anchors.lengths)]
+        elif len(self) < count:  # each step has a slot
+            per_step = per_step * self._items.are_items(np.arange(count))
         if not per_step.any():
             raise ValueError("weights are all zero where an item starts, so none can be drawn.")
         sums = np.cumsum(per_step.astype(np.float64) / per_step.max())

@@ -1,6 +1,6 @@
 """Transitions of one or several steps, for a whole batch or drawn at random."""
 
-from typing import Any, Protocol, overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from garage_batches.core.arrays import (
     astype,
     library,
     numpy_dtype,
+    part,
     take,
     to_device,
     to_host,
@@ -35,9 +36,10 @@ from garage_batches.core.unknown import (
     of_transitions,
     require_known,
 )
+from garage_batches.sampling.hindsight import Hindsight, Relabeller
 from garage_batches.sampling.live import Buffer, LiveSource
 from garage_batches.sampling.sampler import Fields, StepSampler, shapes_of
-from garage_batches.sampling.sources import Anchors, FixedRuns, Margins, Source
+from garage_batches.sampling.sources import FixedRuns, Margins, Source
 from garage_batches.transforms.frame_stack import FrameStack, Stacks
 
 # Rewards are summed in blocks of this many, so that memory does not grow with n_steps.
@@ -47,16 +49,6 @@ _LONG_SUM = 32
 # numpy adds fewer than this many in order, along either axis, and a short inner axis is slow.
 _SHORT_SUM = 8
 _ONE_STEP: Any = slice(1, 2)
-
-
-class Goals(Protocol):
-    """What gives drawn transitions other goals, such as `Hindsight`."""
-
-    def _prepare(self, table: Table) -> dict[str, list[str]]:
-        """Refuse a source that does not suit it. Returns what must be known, by purpose."""
-
-    def _relabel(self, fields: Fields, anchors: Anchors, rng: np.random.Generator) -> Fields:
-        """The new arrays of one-step transitions from these anchors, with other goals."""
 
 
 def n_step(
@@ -97,14 +89,14 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         n_steps: The most steps that a transition spans, as in `n_step`.
         gamma: The discount, which `n_steps` above 1 needs. If it is given, so are `discounts`.
         frames: A `FrameStack` for the observations and next observations.
-        goals: What gives drawn transitions other goals. Indexing gives them as they were stored.
+        goals: A `Hindsight`, which relabels what is drawn. Indexing gives the stored goals.
         weights: A finite, non-negative number for each step, in proportion to which it is drawn.
             A segment also takes them as [N, T].
         device: Where samples arrive, as tensors. By default they are on the source's device.
     """
 
     _batch_type = TimeStepBatch
-    _goals: Goals | None = None
+    _goals: Relabeller | None = None
 
     @overload
     def __init__(
@@ -117,7 +109,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         n_steps: int = 1,
         gamma: float | None = None,
         frames: FrameStack | None = None,
-        goals: Goals | None = None,
+        goals: Hindsight | None = None,
         weights: ArrayLike | None = None,
         device: None = None,
     ) -> None: ...
@@ -130,7 +122,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         n_steps: int = 1,
         gamma: float | None = None,
         frames: FrameStack | None = None,
-        goals: Goals | None = None,
+        goals: Hindsight | None = None,
         weights: ArrayLike | None = None,
         device: Device,
     ) -> None: ...
@@ -142,40 +134,43 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         n_steps: int = 1,
         gamma: float | None = None,
         frames: FrameStack | None = None,
-        goals: Goals | None = None,
+        goals: Hindsight | None = None,
         weights: ArrayLike | None = None,
         device: Device | None = None,
     ) -> None:
         super().__init__(seed, device)
         if goals is not None and (n_steps != 1 or frames is not None):
             raise ValueError("goals relabels single steps, so it takes no n_steps and no frames.")
-        self._goals = goals
-        self._prepare(source, n_steps, gamma, frames)
+        self._prepare(source, n_steps, gamma, frames, goals)
         if not self._is_live and not len(self):
             raise ValueError("The source is empty, so there are no transitions to sample.")
         self._weigh(weights, source)
 
     def _prepare(
-        self, source: Any, n_steps: int, gamma: float | None, frames: FrameStack | None
+        self,
+        source: Any,
+        n_steps: int,
+        gamma: float | None,
+        frames: FrameStack | None,
+        goals: Hindsight | None = None,
     ) -> None:
         n_steps = positive("n_steps", n_steps)
         if gamma is None and n_steps > 1:
             raise ValueError(f"n_steps={n_steps} needs gamma, to discount the rewards it sums.")
         self._gamma = None if gamma is None else fraction("gamma", gamma)
         self._needs = _needs(n_steps, gamma, frames)
+        self._needs |= {} if goals is None else {"A hindsight goal": [BOUNDARIES, ENDINGS]}
         unordered = isinstance(source, (TimeStepBatch, Buffer)) and not isinstance(
             source, LiveSource
         )
-        if unordered and n_steps == 1 and frames is None and self._goals is None:
+        if unordered and n_steps == 1 and frames is None and goals is None:
             table = self._adopt(source)
         else:
             purpose = (
                 "Stacking frames" if frames else "An n-step sum" if n_steps > 1 else "Sampling"
             )
-            table = self._open(source, "Relabelling goals" if self._goals else purpose)
-        if self._goals is not None:
-            self._needs |= self._goals._prepare(table)
-            self._admit(self._source.unknown)
+            table = self._open(source, "Relabelling goals" if goals else purpose)
+        self._goals = None if goals is None else Relabeller(goals, table)
         self._stacks = None if frames is None else Stacks(table, frames)
         self._copied = [name for name in table.steps if name not in _computed(n_steps, frames)]
         _report_fragments(table.index, n_steps)
@@ -213,9 +208,8 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     def _read(self, source: Source, slots: Rows, rng: np.random.Generator | None) -> Fields:
         if self._goals is not None and rng is not None:
             anchors = source.anchors(slots)
-            return self._discounted(
-                self._goals._relabel(self._at(*anchors), anchors, rng), _ONE_STEP
-            )
+            relabelled = self._goals.relabel(self._at(*anchors), source, anchors, rng)
+            return self._discounted(relabelled, _ONE_STEP)
         is_short = self._stacks is None and self._n_steps < _SHORT_SUM
         if not (is_short and (found := source.transitions(slots, self._n_steps))):
             return self._at(*source.anchors(slots))
@@ -251,8 +245,8 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
             both = np.concatenate((runs, runs)), np.concatenate((rows, lasts + 1))
             stacks, half = self._stacks.at(table, *both), len(rows)
             fields = table.take(self._copied, rows)
-            fields["observations"] = map_leaves(lambda x: _part(x, slice(half)), stacks)
-            fields["next_observations"] = map_leaves(lambda x: _part(x, slice(half, None)), stacks)
+            fields["observations"] = map_leaves(lambda x: part(x, slice(half)), stacks)
+            fields["next_observations"] = map_leaves(lambda x: part(x, slice(half, None)), stacks)
         else:
             following = table.following(runs, lasts)
             if table.has_frames:
@@ -332,11 +326,6 @@ def _computed(n_steps: int, frames: FrameStack | None) -> set[str]:
     return ({"rewards", "step_types"} if n_steps > 1 else set()) | (
         {"observations"} if frames else set()
     )
-
-
-def _part(x: Array, rows: slice) -> Array:
-    """A view that a tensor's autograd does not tie to the other parts."""
-    return x[rows] if isinstance(x, np.ndarray) else x[rows].data
 
 
 def _report_fragments(index: RunIndex, n_steps: int) -> None:

@@ -93,7 +93,7 @@ class BatchDataset(IterableDataset[MovedT]):
     ) -> None:
         if not isinstance(sampler, Sampler):
             raise TypeError(
-                "BatchDataset needs a TransitionSampler or a WindowSampler, but got a "
+                "BatchDataset needs a sampler, such as a TransitionSampler, but got a "
                 f"{type(sampler).__name__}."
             )
         if num_batches is None and not sampler._is_uniform:
@@ -223,7 +223,8 @@ class BatchDataset(IterableDataset[MovedT]):
             if self._num_batches is None:
                 items = share[bounds[number] : bounds[number + 1]]
                 # A full buffer holds fewer steps when its runs get shorter.
-                batch = sampler._gather(items % len(sampler) if sampler._is_live else items, device)
+                items = items % len(sampler) if sampler._is_live else items
+                batch = sampler._gather(items, device, np.random.default_rng(seed(number)))
             else:
                 batch = sampler._sample(np.random.default_rng(seed(number)), size, device)
             if self._transform is None:

@@ -9,10 +9,11 @@ import pickle
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import garage_batches as gb
 from garage_batches.core.arrays import to_host
-from tests.unknown.sources import SOURCES, SPEC, truth
+from tests.unknown.sources import LINE, SOURCES, SPEC, truth
 
 GAMMA = 0.5
 
@@ -159,6 +160,9 @@ CARRIERS = {
     "priorities": lambda runs, _: gb.Prioritized(gb.TransitionSampler(runs), seed=0).sample(99),
     "live priorities": lambda *x: gb.Prioritized(gb.TransitionSampler(in_buffer(*x))).sample(300),
     "mixture": functools.partial(mixed, gb.TransitionSampler),
+    "drawn episodes": lambda runs, _: gb.EpisodeSampler(runs, seed=0).sample(30),
+    "live episodes": lambda *x: gb.Prioritized(gb.EpisodeSampler(in_buffer(*x)), seed=0).sample(30),
+    "mixed episodes": functools.partial(mixed, gb.EpisodeSampler),
     "live mixture": functools.partial(mixed, lambda x: gb.TransitionSampler(in_buffer(x, None))),
     "windows": lambda runs, _: pickle.loads(pickle.dumps(windows(runs)[:]))[::-1],
     "joined windows": lambda runs, _: gb.WindowBatch.concatenate(
@@ -244,6 +248,18 @@ def n_step_targets(source):
     return found
 
 
+def in_rows(source):
+    """The steps of rows that cross episodes, with their rewards and whether they end one."""
+    rows = gb.SegmentSampler(source, 2)[:]
+    return facts(rows.actions.ravel(), rows.rewards, rows.terminals, rows.timeouts)
+
+
+def row_returns(source):
+    rows = gb.SegmentSampler(source, 1)[:]
+    returns = gb.bootstrapped_returns(rows, gamma=GAMMA, last_values=rows.last_observations)
+    return facts(rows.actions, returns)
+
+
 def totals(source):
     return facts(source.total_rewards)
 
@@ -273,6 +289,8 @@ CONSUMERS = {
     "window rewards": (has_windows, in_windows("rewards"), {"rewards", "boundaries"}),
     "window types": (has_windows, in_windows("step_types"), {"endings", "boundaries"}),
     "window next": (has_windows, in_windows("next_observations"), {"boundaries"}),
+    "rows": (has_runs, in_rows, ALL - {"final_observations"}),
+    "row returns": (has_runs, row_returns, ALL),
     "returns": (is_runs, estimated(gb.returns_to_go), {"rewards", "boundaries"}),
     "bootstrapped": (is_runs, estimated(gb.bootstrapped_returns, last_values=None), ALL),
     "td": (is_runs, estimated(gb.td_errors, **BOTH), ALL),
@@ -369,6 +387,44 @@ def test_a_selection_of_known_runs_is_known(name, tmp_path, device):
     assert [bool(run.unknown) for run in both.split()] == [False] * 2 + [True] * (len(both) - 2)
     assert not dataset.select([1]).unknown
     assert not dataset[1].unknown
+
+
+@pytest.mark.parametrize("carry", [lambda runs, _: runs, opened, in_buffer])
+@pytest.mark.parametrize("name", SOURCES)
+def test_complete_episodes_are_refused_if_a_run_may_be_cut(name, carry, tmp_path):
+    source = carry(SOURCES[name][0](), tmp_path)
+    if name in ("ids", "robot", "ant maze"):
+        with pytest.raises(gb.UnknownError, match="complete=True"):
+            gb.EpisodeSampler(source, complete=True)
+    else:
+        assert gb.EpisodeSampler(source, complete=True)[:].lengths.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_hindsight_goal_is_refused_or_was_achieved(name, is_live):
+    make, unknown, _ = SOURCES[name]
+    runs, keys = make(), ("achieved_goal", "desired_goal")
+    runs = runs.evolve(
+        env_spec=gb.EnvSpec(spaces.Dict(dict.fromkeys(keys, LINE)), LINE),
+        observations=dict.fromkeys(keys, runs.observations),
+        last_observations=dict.fromkeys(keys, runs.last_observations),
+    )
+    buffer, goals = gb.TrajectoryBuffer(runs.env_spec, 50), gb.Hindsight(lambda a, *_: a[:, 0], 1)
+
+    def sample():
+        sampler = gb.TransitionSampler(buffer if is_live else runs, goals=goals, seed=0)
+        buffer.extend(runs)
+        return sampler.sample(99)
+
+    if unknown & {"endings", "boundaries"}:
+        with pytest.raises(gb.UnknownError, match="A hindsight goal"):
+            sample()
+        return
+    batch = sample()
+    assert batch.unknown == unknown - {"final_observations"}
+    achieved = {1, 2, 11, 12} | (set() if "final_observations" in unknown else {3, 13})
+    assert set(batch.observations["desired_goal"][:, 0]) == achieved
 
 
 def test_a_refusal_does_not_depend_on_the_rows_that_were_drawn():
