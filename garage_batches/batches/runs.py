@@ -323,6 +323,9 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
         for run, following in zip(self.split(), self._by_run(self._following()), strict=True):
             path = run._arguments() | {"next_observations": following}
             del path["env_spec"], path["lengths"], path["last_observations"]
+            if FINALS in run.unknown:  # which the absence of next_observations will say
+                infos = path["episode_infos"].items()
+                path["episode_infos"] = {key: x for key, x in infos if key != MISSING_FINAL}
             paths.append(lists.without_unknown(path, run.unknown))
         return paths
 

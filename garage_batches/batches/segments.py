@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +28,16 @@ from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.layout import join_arrays
 from garage_batches.core.nest import Nest, map_leaves, map_with_paths
 from garage_batches.core.run_index import MISSING_FINAL
-from garage_batches.core.schema import BITS, FLAG, STEP_TYPE, contents, declare, schema, trusted
+from garage_batches.core.schema import (
+    BITS,
+    FLAG,
+    STEP_TYPE,
+    contents,
+    declare,
+    schema,
+    stored,
+    trusted,
+)
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
 from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Index, Infos, ObsT, Tensor
@@ -79,6 +89,7 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
     _unit = "environment"
     _anchor = "step_types"
     _ragged = "end"
+    _gates: ClassVar[Mapping[str, str]] = {**BatchBase._gates, "final_observations": FINALS}
 
     if TYPE_CHECKING:  # at run time, the constructor takes whatever the schema declares
 
@@ -248,7 +259,8 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
             arrays.put(following, ended, take(final, finals))
             return following
 
-        nests = self.env_spec._observation_leaves, self.observations, self.final_observations
+        finals_seen = stored(self)["final_observations"]
+        nests = self.env_spec._observation_leaves, self.observations, finals_seen
         observations: ObsT = map_with_paths(gather, *nests)
         return observations
 
@@ -265,10 +277,15 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
         }
 
     def to_time_steps(self) -> TimeStepBatch[ObsT, ActT, ArrayT]:
-        """The valid steps as transitions, in row-major order, as `x[segment.valids]` has them."""
+        """The valid steps as transitions, in row-major order, as `x[segment.valids]` has them.
+
+        A step that timed out with no final observation is left out.
+        """
+        if self._unknown_flags is not None:
+            return self.to_trajectories().to_time_steps()
         steps, fields = self._valid_steps()
-        fields["next_observations"] = None if self._unknown else self._following(steps)
-        return trusted(TimeStepBatch, self.env_spec, fields, self._unknown)
+        fields["next_observations"] = self._following(steps)
+        return trusted(TimeStepBatch, self.env_spec, fields, KNOWN)
 
     def to_trajectories(self) -> TrajectoryBatch[ObsT, ActT, ArrayT]:
         """The valid steps as runs, in row-major order. A row's unfinished run is cut."""

@@ -63,16 +63,17 @@ ADVICE = {
     ),
     REWARDS: (
         "Give them with a Dataset's with_rewards() or a batch's evolve(rewards=...), or open it "
-        "with columns={'rewards': None} for zeros."
+        "with columns={'rewards': None} to make every reward 0, even in episodes that have some."
     ),
     FINALS: (
         "Open it with missing_final='drop', which ends each such run one step earlier, at its "
-        "last real observation. For runs in memory, crop() does the same."
+        "last real observation. A batch also has evolve(last_observations=...), for the real ones."
     ),
     BOUNDARIES: (
-        "Open it with ends='timeouts' if the terminal flag marks success and not an end, or with "
-        "ends='both' if the flags mark every end and no more. If time limits were not flagged, "
-        "give max_episode_length=N."
+        "If no flag is set at all, open it with max_episode_length=N to split it every N steps. "
+        "Otherwise open it with ends='timeouts' if the terminal flag marks success and not an end "
+        "(and with max_episode_length=N too, if time limits are not flagged), or with ends='both' "
+        "if the flags mark every end and no more."
     ),
 }
 
@@ -88,7 +89,7 @@ def require_known(unknown: Unknown, purpose: str, *names: str) -> None:
         return
     needed = [name for name in NAMES if name in unknown and name in names]
     if BOUNDARIES in unknown and not unknown.isdisjoint({ENDINGS, FINALS} & set(names)):
-        needed = [BOUNDARIES, *(name for name in needed if name != BOUNDARIES)]  # which comes first
+        needed = [BOUNDARIES]  # which must be settled first, and may settle the others
     first, *others = needed
     raise UnknownError(
         f"{purpose} would be a guess: {FAULTS[first]}. {ADVICE[first]}"

@@ -208,8 +208,10 @@ def _gone_on_from(
     if not len(suspects := without(flags.terminals, np.concatenate(sure))):
         return NO_ROWS
     breaks = _breaks_at(columns, rows, flags.any, False)
-    suspects = without(suspects, breaks)
-    passed = suspects if is_counted else suspects[np.isin(suspects + 1, flags.terminals)]
+    count, suspects = len(suspects), without(suspects, breaks)
+    # Where nearly every terminal row breaks, as in Blackjack, the others join up by chance.
+    repeated = np.isin(suspects + 1, flags.terminals) & (10 * len(suspects) >= count)
+    passed = suspects if is_counted else suspects[repeated]
     if len(breaks) and len(suspects) > len(passed):
         # Integers, or floats that stand still, may join up by chance across a reset.
         seen = [x for _, x in leaves(columns["observations"]) if x.dtype.kind == "f"]

@@ -98,7 +98,7 @@ def test_environments_that_report_one_and_that_do_not_may_end_together(device, o
     flags = ([True] * 3, None) if older_style else ([False] * 3, [True] * 3)
     builder.add([0] * 3, [10, 20, 30], [0] * 3, *flags, infos)
     segment = builder.build()
-    assert segment.final_observations.tolist() == [1, 7, 3]
+    assert segment.to_trajectories().last_observations.tolist() == [1, 7, 3]
     assert [row.unknown for row in segment] == [{FINALS}, set(), {FINALS}]
 
 
@@ -260,7 +260,8 @@ def test_a_replay_buffer_is_as_unknown_as_the_batches_of_which_it_holds_a_step(k
 def test_a_replay_buffers_samples_join_and_move_without_next_observations(device):
     buffer = gb.ReplayBuffer(SCALAR_SPEC, 20, seed=0)
     buffer.add(two_episodes().to(device))
-    buffer.add(built(silent(), SAME, 4))
+    path = {"observations": [1, 2], "actions": [0, 1], "rewards": [0, 1]}  # and no ending
+    buffer.add(gb.TrajectoryBatch.from_list(SCALAR_SPEC, [path]))
     steps = gb.TimeStepBatch.concatenate(buffer.sample_timesteps(2), buffer.sample_timesteps(2))
     assert steps.rewards.device == device
     with pytest.raises(gb.UnknownError):

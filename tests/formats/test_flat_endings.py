@@ -143,7 +143,8 @@ def test_a_real_torchrl_rollout_has_its_outcomes_under_next(columns):
     envs = pytest.importorskip("torchrl.envs")
     env = envs.TransformedEnv(envs.GymEnv("CartPole-v1"), envs.StepCounter(20))
     env.set_seed(0)
-    rollout = env.rollout(150, break_when_any_done=False)
+    pytest.importorskip("torch").manual_seed(0)  # for the random actions
+    rollout = env.rollout(300, break_when_any_done=False)
     batch, outcomes = gb.read(rollout.numpy(), columns=columns), rollout["next"].numpy()
     terminated, truncated = outcomes["terminated"][:, 0], outcomes["truncated"][:, 0]
     assert min(terminated.sum(), (truncated & ~terminated).sum()) > 1

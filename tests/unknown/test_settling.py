@@ -130,17 +130,57 @@ def test_a_dropped_step_cannot_be_said_to_have_terminated_afterwards():
     assert discounts(dataset.with_endings("timeout")) == [0.5] * 4
     with pytest.raises(gb.BatchError, match="removed its last step"):
         dataset.with_endings("terminated")
+    with pytest.raises(gb.BatchError, match="removed its last step"):
+        dataset[:].evolve(terminals=np.arange(4) % 2 == 1)
     both = gb.read(data, missing_final="drop", unknown_ending="terminated")
     assert discounts(both) == [0.5, 0.5, 0] * 2
 
 
-def test_new_episode_infos_keep_the_mark_and_only_the_mark_itself_clears_it():
-    runs = SOURCES["no finals"][0]()
+def test_new_episode_infos_keep_the_mark_and_real_final_observations_clear_it():
+    runs, real = SOURCES["no finals"][0](), truth().last_observations
     assert runs.evolve(episode_infos={}).unknown == {"final_observations"}
-    real = runs.evolve(last_observations=truth().last_observations)
-    assert real.unknown == {"final_observations"}
-    real = real.with_episode_infos(last_observation_missing=[False, False])
-    assert real.next_observations.tolist() == (SEEN + 1).tolist()
+    doubled = runs.evolve(observations=SEEN * 2, last_observations=runs.last_observations * 2)
+    assert doubled.unknown == {"final_observations"}
+    first = runs.evolve(last_observations=np.float32([[3], [12]]))
+    assert [run.unknown for run in first] == [set(), {"final_observations"}]
+    paths = [{**path, "next_observations": path["observations"] + 1} for path in runs.to_list()]
+    for settled in (runs.evolve(last_observations=real), type(runs).from_list(SPEC, paths)):
+        assert settled.evolve(rewards=-REWARDS).next_observations.tolist() == (SEEN + 1).tolist()
+
+
+def test_a_transition_that_no_longer_terminates_needs_its_missing_final_observation():
+    steps = read(table(next_observations=None, terminals=LAST, timeouts=NEVER)).to_time_steps()
+    assert not steps.unknown
+    assert steps.evolve(episode_infos={}).evolve(terminals=NEVER).unknown == {"final_observations"}
+
+
+def segment_without_finals(terminated):
+    builder = gb.SegmentBuilder(SPEC, 1, 2, autoreset_mode="SameStep")
+    builder.start([[0]])
+    builder.add([[0]], [[1]], [0], [False], [False], {})
+    builder.add([[0]], [[10]], [1], [terminated], [not terminated], {})
+    return builder.build()
+
+
+def test_a_segment_that_lacks_a_final_observation_gives_the_transitions_of_its_runs():
+    marks = segment_without_finals(True).to_time_steps().episode_infos["last_observation_missing"]
+    assert marks.all()
+    segment, buffer = segment_without_finals(False), gb.ReplayBuffer(SPEC, 10)
+    buffer.add(segment)
+    assert buffer.sample_timesteps(9).next_observations.ravel().tolist() == [1] * 9
+    with pytest.raises(gb.UnknownError):
+        _ = segment.final_observations
+    settled = segment.evolve(final_observations=np.float32([[2]]))
+    assert settled.to_time_steps().next_observations.ravel().tolist() == [1, 2]
+
+
+def test_episodes_of_one_step_that_join_up_by_chance_leave_no_doubt():
+    seen = np.arange(40)[:, None] * 2
+    following, terminals = seen + 1, np.arange(40) > 0
+    following[[0, 7]] += 1
+    flags = {"terminals": terminals, "timeouts": np.zeros(40, bool), "rewards": np.ones(40)}
+    runs = gb.read({"observations": seen, "actions": seen, "next_observations": following} | flags)
+    assert runs.total_rewards.tolist() == [2] + [1] * 38
 
 
 def test_placeholders_follow_new_observations():
