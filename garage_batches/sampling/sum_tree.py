@@ -5,13 +5,14 @@ up. numba and numpy add in the same order, and so draw the same leaves.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.arrays import Rows
+from garage_batches.core.arrays import Rows, offsets_of
 
 Floats = NDArray[np.float64]
 
@@ -29,13 +30,13 @@ class SumTree:
     """
 
     def __init__(self, size: int) -> None:
-        self._levels: list[Floats] = []
-        count = size
+        sizes, count = [], size
         while count > _TOP:
             count = -(-count // _BRANCHES)
-            self._levels.append(np.zeros(count * _BRANCHES))
-        self._levels.append(np.zeros(count))
-        self.leaves = self._levels[0][:size]
+            sizes.append(count * _BRANCHES)
+        self._starts = offsets_of([*sizes, count])  # of each level, from the leaves up
+        self._nodes = np.zeros(self._starts[-1])
+        self.leaves = self._nodes[:size]
         self._stale: list[Rows] = []
 
     def set(self, leaves: Rows, weights: Floats | float) -> None:
@@ -46,80 +47,102 @@ class SumTree:
 
     def _add_up(self) -> None:
         while self._stale:  # more than one only after an interrupt
-            changed = self._stale[-1]
-            for start in range(0, len(changed), _BLOCK):
-                nodes = changed[start : start + _BLOCK]
-                for below, level in zip(self._levels, self._levels[1:], strict=False):
-                    nodes = nodes // _BRANCHES
-                    kernels()[0](below.reshape(-1, _BRANCHES), level, nodes)
+            kernels()[0](self._nodes, self._starts, self._stale[-1])
             self._stale.pop()
 
     def draw(self, rng: np.random.Generator, count: int) -> Rows | None:
         """`count` leaves, none of weight 0, or None if all are."""
         self._add_up()
-        sums = self._levels[-1].cumsum()
-        if not sums[-1]:
-            return None
-        targets = np.minimum(rng.random(count) * sums[-1], np.nextafter(sums[-1], 0))
-        nodes: Rows = sums.searchsorted(targets, "right")
-        targets -= sums.take(nodes - 1) * (nodes > 0)
-        for level in self._levels[-2::-1]:
-            kernels()[1](level.reshape(-1, _BRANCHES), nodes, targets)
-        return nodes
+        leaves = np.empty(count, np.int64)
+        return leaves if kernels()[1](self._nodes, self._starts, rng.random(count), leaves) else None
 
 
-def _sum_arrays(below: Floats, level: Floats, nodes: Rows) -> None:
-    sums = below.take(nodes, 0).T.copy()
-    while len(sums) > 1:
-        sums = sums[: len(sums) // 2] + sums[len(sums) // 2 :]
-    level[nodes] = sums[0]
+def _add_up_arrays(nodes: Floats, starts: Rows, leaves: Rows) -> None:
+    """Make the sums above these leaves anew."""
+    levels = [nodes[start:stop] for start, stop in itertools.pairwise(starts.tolist())]
+    for start in range(0, len(leaves), _BLOCK):
+        changed = leaves[start : start + _BLOCK]
+        for below, level in itertools.pairwise(levels):
+            changed = changed // _BRANCHES
+            sums = below.reshape(-1, _BRANCHES).take(changed, 0).T.copy()
+            while len(sums) > 1:
+                sums = sums[: len(sums) // 2] + sums[len(sums) // 2 :]
+            level[changed] = sums[0]
 
 
-def _descend_arrays(level: Floats, nodes: Rows, targets: Floats) -> None:
-    """Move each node to its first child whose running sum passes the target, and rebase that.
+def _draw_arrays(nodes: Floats, starts: Rows, uniforms: Floats, found: Rows) -> bool:
+    """Find the leaf at which the running sum passes each share of the total, if that is not 0.
 
     Rounding may leave a target at its node's whole sum. It then takes the last child with weight.
     """
-    sums = level.take(nodes, 0).cumsum(1)
-    np.minimum(targets, np.nextafter(sums[:, -1], 0), out=targets)
-    children = (sums > targets[:, None]).argmax(1)
-    targets -= sums.take(np.arange(-1, sums.size - 1, _BRANCHES) + children) * (children > 0)
-    nodes *= _BRANCHES
-    nodes += children
+    *levels, top = [nodes[start:stop] for start, stop in itertools.pairwise(starts.tolist())]
+    sums = top.cumsum()
+    if not sums[-1]:
+        return False
+    targets = np.minimum(uniforms * sums[-1], np.nextafter(sums[-1], 0))
+    found[:] = sums.searchsorted(targets, "right")
+    targets -= sums.take(found - 1) * (found > 0)
+    for level in reversed(levels):
+        sums = level.reshape(-1, _BRANCHES).take(found, 0).cumsum(1)
+        np.minimum(targets, np.nextafter(sums[:, -1], 0), out=targets)
+        children = (sums > targets[:, None]).argmax(1)
+        targets -= sums.take(np.arange(-1, sums.size - 1, _BRANCHES) + children) * (children > 0)
+        found *= _BRANCHES
+        found += children
+    return True
 
 
-def _sum_loop(below: Floats, level: Floats, nodes: Rows) -> None:
-    for node in nodes:
-        x = below[node]
-        a, b = (x[0] + x[8]) + (x[4] + x[12]), (x[2] + x[10]) + (x[6] + x[14])
-        c, d = (x[1] + x[9]) + (x[5] + x[13]), (x[3] + x[11]) + (x[7] + x[15])
-        level[node] = (a + b) + (c + d)
+def _add_up_loop(nodes: Floats, starts: Rows, leaves: Rows) -> None:
+    changed = leaves.copy()
+    for level in range(len(starts) - 2):
+        for i in range(len(changed)):
+            changed[i] //= _BRANCHES
+            x = nodes[starts[level] + changed[i] * _BRANCHES :]
+            a, b = (x[0] + x[8]) + (x[4] + x[12]), (x[2] + x[10]) + (x[6] + x[14])
+            c, d = (x[1] + x[9]) + (x[5] + x[13]), (x[3] + x[11]) + (x[7] + x[15])
+            nodes[starts[level + 1] + changed[i]] = (a + b) + (c + d)
 
 
-def _descend_loop(level: Floats, nodes: Rows, targets: Floats) -> None:
-    for i in range(len(nodes)):  # apart, so that these reads of far memory overlap
-        total = 0.0
+def _draw_loop(nodes: Floats, starts: Rows, uniforms: Floats, found: Rows) -> bool:
+    """Each inner loop is over the draws, which do not wait for each other, and has no branch."""
+    count, size = len(found), starts[-1] - starts[-2]
+    sums = np.zeros(size + 1)
+    sums[1:] = nodes[starts[-2] :].cumsum()
+    if not sums[-1]:
+        return False
+    targets = np.minimum(uniforms * sums[-1], np.nextafter(sums[-1], 0.0))
+    found[:] = 0
+    while size > 1:  # a binary search for the last sum that is not above the target
+        half = size // 2
+        for i in range(count):
+            found[i] += half * (sums[found[i] + half] <= targets[i])
+        size -= half
+    targets -= sums[found]
+    running = np.zeros((_BRANCHES + 1, count))
+    for level in range(len(starts) - 3, -1, -1):
+        found *= _BRANCHES
         for child in range(_BRANCHES):
-            total += level[nodes[i], child]
-        if targets[i] >= total:
-            targets[i] = np.nextafter(total, 0.0)
-    for i in range(len(nodes)):
-        total, before, passed = 0.0, 0.0, 0
-        for child in range(_BRANCHES):
-            total += level[nodes[i], child]
-            before = max(before, total * (total <= targets[i]))
-            passed += total <= targets[i]
-        nodes[i], targets[i] = nodes[i] * _BRANCHES + passed, targets[i] - before
+            for i in range(count):
+                running[child + 1, i] = running[child, i] + nodes[starts[level] + found[i] + child]
+        for i in range(count):
+            if targets[i] >= running[_BRANCHES, i]:
+                targets[i] = np.nextafter(running[_BRANCHES, i], 0.0)
+        for child in range(1, _BRANCHES):
+            for i in range(count):
+                found[i] += running[child, i] <= targets[i]
+        for i in range(count):
+            targets[i] -= running[found[i] % _BRANCHES, i]
+    return True
 
 
-IN_NUMPY = _sum_arrays, _descend_arrays
+IN_NUMPY = _add_up_arrays, _draw_arrays
 
 
 @functools.cache
 def kernels() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """What sums nodes, and what descends a level: compiled, if numba is installed."""
+    """What sums nodes, and what draws leaves: compiled, if numba is installed."""
     try:
         from garage_batches.targets.backends.numba import compiled
     except ImportError:
         return IN_NUMPY
-    return compiled(_sum_loop), compiled(_descend_loop)
+    return compiled(_add_up_loop), compiled(_draw_loop)
