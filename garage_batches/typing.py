@@ -21,7 +21,7 @@ from garage_batches.core.types import (
 )
 from garage_batches.files.containers.memory import DataFrame
 from garage_batches.files.system import PathLike
-from garage_batches.sampling.live import LiveSource
+from garage_batches.sampling.live import Buffer, LiveSource
 from garage_batches.sampling.sampler import Draw, Sampler
 from garage_batches.sampling.windows import Offsets
 from garage_batches.store.codecs import Compression
@@ -37,6 +37,7 @@ __all__ = [
     "ArrayLike",
     "Backend",
     "BatchBase",
+    "Buffer",
     "Columns",
     "Compression",
     "DataFrame",

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 import garage_batches as gb
+from garage_batches.torch import from_tensordict, to_tensordict
 from garage_batches.typing import Sampler
 from typing_tests.usage import Choices, Seen
 
@@ -90,3 +91,22 @@ def replay(episodes: Episodes) -> None:
     assert_type(buffer.sample_timesteps(8), Steps)
     on_device: gb.ReplayBuffer[Any, Any, torch.Tensor] = gb.ReplayBuffer(episodes.env_spec, 100)
     assert_type(on_device.sample_timesteps(8).rewards, torch.Tensor)
+
+
+def segments_and_episodes(episodes: Episodes, steps: Steps) -> None:
+    assert_type(gb.SegmentSampler(episodes, 64).sample(8), gb.SegmentBatch[Seen, Choices])
+    assert_type(gb.SegmentSampler(episodes, 64, device="cuda").sample(8).masks, torch.Tensor)
+    assert_type(gb.EpisodeSampler(episodes, complete=True).draw(8).batch, Runs)
+    assert_type(gb.Prioritized(gb.EpisodeSampler(episodes)).sample(8), Runs)
+    gb.SegmentSampler(steps, 64)  # type: ignore[call-overload]
+
+
+def hindsight(episodes: Episodes) -> None:
+    goals = gb.Hindsight(lambda achieved, desired, infos: achieved == desired, share=0.8)
+    assert_type(gb.TransitionSampler(episodes, goals=goals).sample(8), Steps)
+    gb.Hindsight(goals.reward_fn, strategy="past")  # type: ignore[arg-type]
+
+
+def torchrl(episodes: Episodes) -> None:
+    batch = from_tensordict(to_tensordict(episodes), episodes.env_spec)
+    assert_type(batch, gb.TrajectoryBatch | gb.SegmentBatch)
