@@ -14,6 +14,7 @@ from garage_batches.collect.step_buffer import StepBuffer, ordinary_tensors
 from garage_batches.core.arguments import positive
 from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
 from garage_batches.core.errors import BatchError
+from garage_batches.core.sealed import Sealed
 from garage_batches.core.transfer import resolve_device
 from garage_batches.core.types import (
     ActT,
@@ -27,7 +28,7 @@ from garage_batches.core.types import (
 )
 
 
-class SegmentBuilder(Parametrized, Generic[ObsT, ActT, ArrayT]):
+class SegmentBuilder(Sealed, Parametrized, Generic[ObsT, ActT, ArrayT]):
     """Preallocated storage for `length` steps of `num_envs` environments. `len` counts those added.
 
     Every value is checked and copied as it comes, and may be an array, a tensor or a list. A call

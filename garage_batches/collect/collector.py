@@ -31,6 +31,7 @@ from garage_batches.core.env_spec import (
 )
 from garage_batches.core.errors import BatchError, DataWarning, require, warn
 from garage_batches.core.nest import leaves
+from garage_batches.core.sealed import Sealed
 from garage_batches.core.types import ActT, ObsT, Parametrized
 
 B = TypeVar("B")
@@ -41,7 +42,7 @@ _LEAST_STEPS = 100
 _MOST_LIMITS, _MOST_STEPS = 100, 10_000
 
 
-class Collector(Parametrized, Generic[ObsT, ActT]):
+class Collector(Sealed, Parametrized, Generic[ObsT, ActT]):
     """Runs a policy in a gymnasium environment, single or vector, in any autoreset mode.
 
     Args:
@@ -128,14 +129,19 @@ class Collector(Parametrized, Generic[ObsT, ActT]):
         autoreset = self._autoreset = Autoreset.of(env)
         if not callable(policy):
             raise TypeError(f"policy must be callable, but is of type {type(policy).__name__}.")
-        self.env_spec: EnvSpec[ObsT, ActT] = env_spec or EnvSpec.from_env(env)
+        env_spec = env_spec or EnvSpec.from_env(env)
         self._env, self._policy, self._turns = env, policy, Turns(env, autoreset)
         self._reset_policy = reset_of(policy, autoreset.num_envs)
         self._seed = reset_seed(seed, autoreset.num_envs)
-        self._steps = StepBuffer(self.env_spec, autoreset, reward_dtype)
+        self._steps = StepBuffer(env_spec, autoreset, reward_dtype)
         self._tqdm = require("tqdm.auto", "progress").tqdm if progress else None
         self._in_segments = False
         self._interrupted: Callable[[], TrajectoryBatch] | None = None
+
+    @property
+    def env_spec(self) -> EnvSpec[ObsT, ActT]:
+        """The spec of its batches."""
+        return self._steps.fields.env_spec
 
     def episodes(self, n: int) -> EpisodeBatch[ObsT, ActT]:
         """Reset, and collect exactly `n` whole episodes, ordered by environment.

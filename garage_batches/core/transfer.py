@@ -22,7 +22,7 @@ from garage_batches.core.arrays import (
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, place, require
 from garage_batches.core.narrowing import check_narrowing
-from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves, with_leaves
+from garage_batches.core.nest import EMPTY, FrozenDict, Nest, leaves, map_leaves, with_leaves
 from garage_batches.core.ownership import freeze
 from garage_batches.core.schema import add_defaults, assemble, contents, rebuild, schema, trusted
 from garage_batches.core.trees import register_with_torch
@@ -106,8 +106,10 @@ def hand_over(
                 pass
         elif nest is EMPTY or nest is None:
             return nest
-        elif isinstance(nest, (dict, tuple)):
-            return map_leaves(share, nest)
+        elif isinstance(nest, dict):
+            return FrozenDict(zip(nest, map(share, nest.values()), strict=True)) if nest else EMPTY
+        elif isinstance(nest, tuple):
+            return tuple(map(share, nest))
         return freeze(to_device(nest, device))
 
     # Not `trusted`, whose second walk would cost a small sample as much as this one.

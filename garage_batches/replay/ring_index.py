@@ -240,14 +240,19 @@ class RingIndex:
         are_open: Mask = self.lanes[OPEN].take(runs.firsts >> LANE_BITS) == runs.run_rows
         return are_open
 
-    def positions(self, records: Rows) -> Rows:
-        """Where these runs are in `all_runs`, at a cost that does not depend on their number."""
+    def places(self, slots: Rows) -> tuple[Rows, Rows]:
+        """Where each slot's run is in `all_runs`, and its step in what is held of that run."""
+        entries = self.slots.take(slots, 0)
+        rows, runs = entries[:, ROW], self.records.take(entries[:, RECORD], 0)
+        steps = rows - np.maximum(runs[:, FIRST], self._oldest(rows)) - 1
+        if self._map is None:  # the oldest slot shows how many runs are gone
+            oldest = self.slots[(self.total - self.filled) % self.capacity].tolist()
+            run = self.records[oldest[RECORD]].tolist() if self.total else [0] * len(COLUMNS)
+            return runs[:, NUMBER] - (run[NUMBER] + (run[FINAL] == oldest[ROW])), steps
         if self._shifts[0] != self.total:
             gone, spent = self._runs_gone()
             self._shifts = self.total, (self.lanes[RUNS] - gone - spent).cumsum() - self.lanes[RUNS]
-        entries = self.records.take(records, 0)
-        positions: Rows = entries[:, NUMBER] + self._shifts[1].take(entries[:, FIRST] >> LANE_BITS)
-        return positions
+        return runs[:, NUMBER] + self._shifts[1].take(rows >> LANE_BITS), steps
 
     @property
     def num_steps(self) -> int:
@@ -274,21 +279,26 @@ class RingIndex:
         There are no writes if some lane has no open run, or if the slots would wrap round.
         """
         total, lanes = self.total, self.lanes.copy()
-        start, own = total % self.capacity, self.lanes[:, :count]
-        slots, rows, records = slice(start, start + count), own[NEXT], own[OPEN]
-        if slots.stop > self.capacity or records[records.argmin()] < 0:
+        slots = slice(start := total % self.capacity, start + count)
+        # numpy is several times quicker with scalars than with arrays of one.
+        own, at, ids = (
+            (0, start, total)
+            if count == 1
+            else (slice(count), slots, np.arange(total, total + count))
+        )
+        rows, records = self.lanes[NEXT, own], self.lanes[OPEN, own]
+        if slots.stop > self.capacity or (records if count == 1 else records[records.argmin()]) < 0:
             return slots, []
-        lanes[NEXT, :count] += 1
-        lanes[LATEST, :count] = np.arange(total, total + count)
+        lanes[NEXT, own], lanes[LATEST, own] = rows + 1, ids
         writes: Writes = [
-            partial(setitem, self.slots, (slots, ROW), rows),
-            partial(setitem, self.slots, (slots, RECORD), records),
-            partial(setitem, self.previous, slots, own[LATEST]),
+            partial(setitem, self.slots, (at, ROW), rows),
+            partial(setitem, self.slots, (at, RECORD), records),
+            partial(setitem, self.previous, at, self.lanes[LATEST, own]),
             partial(setitem, self.records, (records, FINAL), rows),
             partial(self._commit, total + count, lanes, self._spare, None),
         ]
         if self._map is None:
-            lanes[OLDEST, 0] += total >= self.capacity
+            lanes[OLDEST, 0] += int(total >= self.capacity)
             return slots, writes
         if total >= self.capacity:
             lost = self.slots[slots, ROW] >> LANE_BITS

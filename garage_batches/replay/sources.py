@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.arrays import Rows, take_fields, take_rows, uniform
+from garage_batches.core.arrays import Rows, take_rows, uniform
+from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.table import Table
 from garage_batches.replay.ring import Ring
@@ -20,7 +21,7 @@ from garage_batches.sampling.sources import Anchors, Fields, Margins, Places, So
 
 # How many slots are tried for each item, before all the runs are gone through.
 _TRIES = (1.125, 3, 24)
-_OF_LAST_STEP = dict.fromkeys(("observations", "rewards", "step_types"))
+_OF_LAST_STEP = ("observations", "rewards", "step_types")
 
 
 class LiveRuns(Source):
@@ -32,7 +33,9 @@ class LiveRuns(Source):
         self, settled: Callable[[], Ring], lock: AbstractContextManager[Any], margins: Margins
     ) -> None:
         self._settled, self.lock, self._margins = settled, lock, margins
-        self._has_margins = any((margins.before, margins.after, margins.lookback))
+        self._has_margins = any(
+            (margins.before, margins.after, margins.lookback, margins.needs_final)
+        )
 
     def refresh(self) -> None:
         ring = self._ring = self._settled()
@@ -104,9 +107,7 @@ class LiveRuns(Source):
         return Anchors(self.table.over(runs), np.arange(len(slots)), rows)
 
     def places(self, slots: Rows) -> Places:
-        index = self._index
-        runs, rows = index.runs_at(slots)
-        return Places(index.positions(runs.run_rows), rows - runs.firsts, index.ids_of(slots))
+        return Places(*self._index.places(slots), self._index.ids_of(slots))
 
     def hashes(self, slots: Rows) -> Hashes:
         return super().hashes(self._index.slots[slots, ROW] - 1)
@@ -116,24 +117,27 @@ class LiveRuns(Source):
         index, columns = self._index, self._ring.by_slot
         if columns is None or self.unknown:
             return None
-        observations, spans = columns["observations"], None
-        fields = take_fields(columns if n_steps == 1 else columns | _OF_LAST_STEP, slots, None)
-        fields["next_observations"], fields["discounts"] = fields["observations"], None
-        fields["observations"] = take_rows(
-            observations, index.previous.take(slots) % index.capacity
-        )
-        infos = fields["episode_infos"] = self.table.runs["episode_infos_by_episode"]
-        if infos:
-            fields["episode_infos"] = take_rows(infos, index.slots[slots, RECORD])
-        if n_steps > 1:
+        fields = {
+            name: _taken(x, slots) for name, x in columns.items() if name not in _OF_LAST_STEP
+        }
+        infos = self.table.runs["episode_infos_by_episode"]
+        fields["episode_infos"] = infos and take_rows(infos, index.slots[slots, RECORD])
+        lasts, spans = slots, None
+        if n_steps == 1:
+            fields["rewards"] = columns["rewards"].take(slots)
+        else:
             entries = index.slots.take(slots, 0)
-            rows, finals = entries[:, ROW], index.records[entries[:, RECORD], FINAL]
+            rows, finals = entries[:, ROW], index.records[:, FINAL][entries[:, RECORD]]
             window = rows + np.arange(n_steps)[:, None]
-            later = index.slots_of(np.minimum(window, finals))
-            fields["rewards"] = np.where(window <= finals, columns["rewards"].take(later), 0)
-            fields["step_types"] = columns["step_types"].take(later[-1])
-            fields["next_observations"] = take_rows(observations, later[-1])
-            spans = np.minimum(finals - rows + 1, n_steps)
+            inside = np.minimum(window, finals)
+            later = index.slots_of(inside)
+            rewards = fields["rewards"] = columns["rewards"].take(later)
+            rewards[window > finals] = 0
+            lasts, spans = later[-1], inside[-1] - rows + 1
+        observations = columns["observations"]
+        fields["observations"] = _taken(observations, index.previous.take(slots) % index.capacity)
+        fields["next_observations"] = _taken(observations, lasts)
+        fields["step_types"], fields["discounts"] = columns["step_types"].take(lasts), None
         return fields, spans
 
     def all_runs(self) -> Table:
@@ -146,3 +150,12 @@ class LiveRuns(Source):
 
     def step_ids(self, anchors: Anchors) -> Rows:
         return self._index.ids_of(self._index.slots_of(anchors.rows, 1))
+
+
+def _taken(nest: Nest, slots: Rows) -> Nest:
+    """`take_rows` for contiguous numpy arrays, with half the overhead."""
+    if type(nest) is np.ndarray:
+        return nest.take(slots, 0)
+    if type(nest) is tuple:
+        return tuple([_taken(x, slots) for x in nest])
+    return {key: _taken(x, slots) for key, x in nest.items()} if nest else nest

@@ -32,6 +32,7 @@ from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError, DataWarning, warn
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.schema import contents, trusted
+from garage_batches.core.sealed import Sealed
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import RunSource
 from garage_batches.core.transfer import resolve_device
@@ -56,7 +57,7 @@ MAX_ENVS = 1 << 22
 _WAITING_CALLS, _WAITING_BYTES = 256, (1 << 17, 1 << 21)
 
 
-class TrajectoryBuffer(LiveSource[ObsT, ActT, ArrayT]):
+class TrajectoryBuffer(Sealed, LiveSource[ObsT, ActT, ArrayT]):
     """The latest steps of some environments, in their runs: a source for the samplers.
 
     Each observation is stored once, and the oldest make way. Values are checked and copied as in

@@ -102,13 +102,14 @@ class Prioritized(Sampler[B]):
         names, values = _checked(ids, priorities)
         with self._lock:
             source = self._catch_up()
-            if len(names) and names.max() >= self._seen:
+            if len(names) and names.item(names.argmax()) >= self._seen:
                 raise ValueError(f"ids has {names.max()}, which this sampler has never drawn.")
             held = source.holds(names)
             if np.count_nonzero(held) < len(held):
                 names, values = names[held], values[held]
             self._tree.set(names % len(self._tree.leaves), values**self._alpha)
-            self._greatest = float(values.max(initial=self._greatest))
+            if len(values) and (greatest := values.item(values.argmax())) > self._greatest:
+                self._greatest = greatest
 
     def _catch_up(self) -> Source:
         """Give the greatest priority to the items that are new, and none to other new slots."""
@@ -145,7 +146,8 @@ class Prioritized(Sampler[B]):
             if not places:
                 return fields, None
             masses = self._tree.leaves.take(slots)
-            return fields, Places(*source.places(slots)[:3], masses.min(initial=np.inf) / masses)
+            least = masses.item(masses.argmin()) if count else 1.0
+            return fields, Places(*source.places(slots)[:3], least / masses)
 
     def _draw_slots(self, rng: np.random.Generator, count: int) -> Rows:
         slots = self._tree.draw(rng, count) if count else np.arange(0)
@@ -251,8 +253,12 @@ def _checked(ids: ArrayLike, priorities: ArrayLike) -> tuple[Rows, Floats]:
     if values.shape not in (names.shape, (len(names), 1)):
         raise ValueError(f"priorities has shape {values.shape}, but there are {len(names)} ids.")
     values = values.ravel().astype(np.float64, copy=False)
-    if np.count_nonzero(fit := (values >= 0) & (values <= MAX_PRIORITY)) < len(values):
-        row = int(fit.argmin())
+    # argmin and argmax find a NaN too, and cost less than comparing every value.
+    if (
+        len(values)
+        and not 0 <= values.item(values.argmin()) <= values.item(values.argmax()) <= MAX_PRIORITY
+    ):
+        row = int(((values >= 0) & (values <= MAX_PRIORITY)).argmin())
         raise ValueError(
             f"priorities has {values[row]} at row {row}, but must be from 0 to {MAX_PRIORITY:g}. "
             "None was changed."

@@ -1,6 +1,7 @@
 """What everything that draws at random shares."""
 
 import functools
+import sys
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
@@ -135,9 +136,12 @@ class Sampler(Seeded, Generic[B]):
         runs, steps, ids, rarities = places
         weights = np.ones(count, np.float32) if rarities is None else np.float32(rarities**beta)
         device = self._device or device_of_fields(fields)
-        return Draw(
-            self._batch(fields), runs, steps, ids, to_device(weights, device) if device else weights
-        )
+        if device is not None:
+            shares = device.type == "cpu"  # which saves a copy of the new array
+            weights = (
+                sys.modules["torch"].from_numpy(weights) if shares else to_device(weights, device)
+            )
+        return Draw(self._batch(fields), runs, steps, ids, weights)
 
     def __getitem__(self, key: Index) -> B:
         """Select by integer, slice, indices or mask, in the source's order. Nothing is drawn."""
@@ -239,7 +243,8 @@ class StepSampler(Sampler[B]):
     def _fields_in(self, slots: Rows, rng: np.random.Generator | None) -> Fields:
         """The fields of the items in these slots. `rng` drew them, and is None for indexing."""
         if (source := self._items).is_live:
-            self._unknown = source.unknown and self._admit(source.unknown)
+            if source.unknown or self._unknown:
+                self._unknown = self._admit(source.unknown)
             if source.table is not self._followed:
                 self._follow(source.table)
                 self._followed = source.table

@@ -54,7 +54,9 @@ class SumTree:
         """`count` leaves, none of weight 0, or None if all are."""
         self._add_up()
         leaves = np.empty(count, np.int64)
-        return leaves if kernels()[1](self._nodes, self._starts, rng.random(count), leaves) else None
+        return (
+            leaves if kernels()[1](self._nodes, self._starts, rng.random(count), leaves) else None
+        )
 
 
 def _add_up_arrays(nodes: Floats, starts: Rows, leaves: Rows) -> None:

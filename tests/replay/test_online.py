@@ -152,3 +152,10 @@ def test_the_rewards_of_a_wider_batch_reach_a_sampler_that_was_made_before():
     assert sampler[:].rewards.tolist() == [1]
     buffer.extend(two_episodes().evolve(rewards=np.full(7, 2.0**-200)))
     assert sampler[1].rewards.tolist() == [2.0**-199]
+
+
+def test_a_setting_that_would_do_nothing_is_refused():
+    collector = gb.Collector(counters([1]), lambda _: [0])
+    for target in (counting(), collector, gb.SegmentBuilder(SCALAR_SPEC, 1, 1)):
+        with pytest.raises(AttributeError, match="would do nothing"):
+            target.device = "cpu"
