@@ -56,9 +56,6 @@ class Collector(Sealed, Parametrized, Generic[ObsT, ActT]):
         env_spec: To use in place of `EnvSpec.from_env(env)`, such as one with strict bounds.
         reward_dtype: The float dtype of the stored rewards.
         progress: Show a progress bar for each batch. Needs the `progress` extra.
-
-    Attributes:
-        env_spec: The spec of the batches.
     """
 
     @overload
