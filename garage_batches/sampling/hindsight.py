@@ -24,7 +24,7 @@ from garage_batches.core.schema import REWARD
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import Table
 from garage_batches.core.values import check_leaf
-from garage_batches.sampling.sources import Anchors, Fields, Source
+from garage_batches.sampling.sources import Fields, Source
 from garage_batches.transforms.relabel import GoalFn, GoalKeys, outcomes
 
 
@@ -75,10 +75,11 @@ class Relabeller:
         self._nearest = -np.inf if goals.terminated_fn else self._keys.refuse_ends_at_goals(table)
 
     def relabel(
-        self, fields: Fields, source: Source, anchors: Anchors, rng: np.random.Generator
+        self, fields: Fields, source: Source, slots: Rows, rng: np.random.Generator
     ) -> Fields:
         """Give new goals to a share of these one-step transitions, whose arrays are new."""
-        goals, (achieved_key, desired_key), (table, runs, rows) = self._goals, self._keys, anchors
+        goals, (achieved_key, desired_key) = self._goals, self._keys
+        table, runs, rows = source.anchors(slots)
         index = table.index
         has_next = rows <= index.lasts.take(runs) - index.missing_finals.take(runs)
         if source.is_live and goals.terminated_fn is None:

@@ -214,9 +214,9 @@ class _Rows(Subset):
             rows, left = rows[going], (left - counts)[going]
             anchors = self.steps.next_runs(_select(anchors, going))
             if checked:  # the first run comes after the last, but does not follow it
-                going = anchors.table.index.from_reset.take(anchors.runs)
-                going &= self.steps.places(self.slots_at(anchors)).runs > 0
-                rows, left, anchors = rows[going], left[going], _select(anchors, going)
+                joins = anchors.table.index.from_reset.take(anchors.runs)
+                joins &= self.steps.places(self.slots_at(anchors)).runs > 0
+                rows, left, anchors = rows[joins], left[joins], _select(anchors, joins)
 
     def steps_from(self, slots: Rows) -> Anchors:
         """The steps of the rows that begin in these slots, as [B, length]."""

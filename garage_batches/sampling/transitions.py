@@ -206,10 +206,12 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         return Margins(lookback=self._stacks.lookback if self._stacks else 0, needs_next=True)
 
     def _read(self, source: Source, slots: Rows, rng: np.random.Generator | None) -> Fields:
-        if self._goals is not None and rng is not None:
-            anchors = source.anchors(slots)
-            relabelled = self._goals.relabel(self._at(*anchors), source, anchors, rng)
-            return self._discounted(relabelled, _ONE_STEP)
+        fields = self._as_stored(source, slots)
+        if self._goals is None or rng is None:
+            return fields
+        return self._discounted(self._goals.relabel(fields, source, slots, rng), _ONE_STEP)
+
+    def _as_stored(self, source: Source, slots: Rows) -> Fields:
         is_short = self._stacks is None and self._n_steps < _SHORT_SUM
         if not (is_short and (found := source.transitions(slots, self._n_steps))):
             return self._at(*source.anchors(slots))

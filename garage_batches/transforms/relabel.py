@@ -67,8 +67,9 @@ def relabel_goals(
     runs = _with_real_finals(runs)
     table, steps = runs._table, runs.to_time_steps()
     rng, fields = np.random.default_rng(seed), contents(steps)
-    desired = keys.draw(table, *table.index.locate(np.arange(len(steps))), strategy, rng)
-    copy = take_rows(desired, np.arange(len(steps)))  # since tensors can be written to
+    owners, rows = table.index.locate(np.arange(len(steps)))
+    desired = keys.draw(table, owners, rows, strategy, rng)
+    copy = take_rows(desired, rows)  # since tensors can be written to
     for name, goals in (("observations", desired), ("next_observations", copy)):
         fields[name] = fields[name] | {desired_key: goals}
     relabelled: TimeStepBatch[Any, Any, Any] = trusted(

@@ -40,6 +40,13 @@ def test_a_missing_final_observation_is_never_reached(tmp_path, device):
         assert to_host(windows.observations).tolist() == [[1, 2, 3], [11, 12, 13], [21, 22, 23]]
 
 
+def test_nor_is_that_of_a_terminated_run(tmp_path, device):
+    batch = runs([[1, 2, 2]], [TERMINAL], episode_infos={"last_observation_missing": [True]})
+    for source in sources(batch, tmp_path, device):
+        windows = gb.WindowSampler(source, offsets={"observations": [0, 1]}, seed=0).sample(20)
+        assert to_host(windows.observations).tolist() == [[1, 2]] * 20
+
+
 def test_other_fields_and_padding_stay_inside_the_run():
     level = gb.WindowSampler(two_episodes(), offsets={"observations": [0, 2], "actions": [2]})
     assert level[:].observations.tolist() == [[1, 3], [2, 4], [101, 103]]
