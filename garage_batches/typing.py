@@ -20,7 +20,7 @@ from garage_batches.core.types import (
     Tensor,
 )
 from garage_batches.files.containers.memory import DataFrame
-from garage_batches.files.system import PathLike
+from garage_batches.files.paths import PathLike
 from garage_batches.sampling.live import Buffer, LiveSource
 from garage_batches.sampling.sampler import Draw, Sampler
 from garage_batches.sampling.windows import Offsets

@@ -14,7 +14,7 @@ import gymnasium
 from garage_batches.cli.terminal import WrongCall, as_wrong_call, describe, progress
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.datasets.reading import Reader
-from garage_batches.files.system import files_in
+from garage_batches.files.paths import versions_in
 from garage_batches.tables.errors import InvalidData
 
 # The arguments of `read` that are options of the same name.
@@ -52,7 +52,7 @@ def open_reader(arguments: Namespace) -> Iterator[Reader]:
 
 def size_on_disk(path: Path) -> int:
     """The bytes of a file, or of the files in a folder, less those in hidden folders."""
-    return sum(status.st_size for status in files_in(path).values())
+    return sum(version.size for version in versions_in(path).values())
 
 
 def make_env(arguments: Namespace) -> Any:

@@ -27,7 +27,9 @@ from garage_batches.core.nest import leaves, member
 from garage_batches.datasets.reading import OnInvalid, Reader
 from garage_batches.datasets.saving import DatasetWriter
 from garage_batches.datasets.writing import check_compression, write_stream
-from garage_batches.files import system
+from garage_batches.files import writing
+from garage_batches.files.paths import resolve
+from garage_batches.files.staging import is_vacant
 from garage_batches.formats import dataset
 from garage_batches.formats.copying import copy_as_stored, keeps_frames
 from garage_batches.formats.registry import FORMATS, by_suffix
@@ -72,7 +74,7 @@ def collect(arguments: Namespace) -> int:
         recorded = stored if format == dataset.FORMAT.name else {"metadata": metadata}
         # A policy or a format that cannot work should fail at once, and leave nothing behind.
         first = _episode(collector, 0)
-        with system.temporary_folder() as trial, warnings.catch_warnings():
+        with writing.temporary_folder() as trial, warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # the real write gives them
             write_stream(lambda: [first.to_trajectories()], spec, trial / "a", format, **stored)
         # The inner block uses up an interrupt, so that the finished episodes are still converted.
@@ -87,8 +89,8 @@ def _recording(out: Path, format: str, compression: Any) -> Iterator[Path]:
     if format == dataset.FORMAT.name:
         yield out
         return
-    folder = out.with_name(f"{out.name}.recording-{system.random_name()[:8]}")
-    system.make_folder(folder, parents=True)
+    folder = out.with_name(f"{out.name}.recording-{writing.random_name()[:8]}")
+    writing.make_folder(folder, parents=True)
     try:
         yield folder
     finally:
@@ -97,12 +99,12 @@ def _recording(out: Path, format: str, compression: Any) -> Iterator[Path]:
                 _copy(reader, "raise", out, format, {}, compression)
         except (StorageError, ImportError) as error:
             raise StorageError(f"{error} The episodes are kept in {folder}.") from error
-        system.remove_tree(folder)
+        writing.remove_tree(folder)
 
 
 def _destination(arguments: Namespace) -> tuple[Path, str]:
     out = Path(arguments.out).expanduser()
-    if not system.is_vacant(system.resolve(arguments.out)):
+    if not is_vacant(resolve(arguments.out)):
         raise WrongCall(f"{out} exists already. Remove it, or choose another name.")
     formats = by_suffix()
     format = arguments.to or formats.get(out.suffix.lower())

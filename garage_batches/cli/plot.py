@@ -1,5 +1,6 @@
 """The picture that `info --plot` draws."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ from garage_batches.audit.statistics import ENDINGS, Statistics
 from garage_batches.cli.terminal import WrongCall
 from garage_batches.core.errors import require
 from garage_batches.core.run_index import Ending
-from garage_batches.files.system import resolve
+from garage_batches.files.paths import resolve
+from garage_batches.files.staging import staging
+from garage_batches.files.writing import write_file
 
 # One for each ending, told apart with any kind of colour vision.
 _COLOURS = ("#D55E00", "#0072B2", "#999999", "#CC79A7")
@@ -52,7 +55,9 @@ def plot(figure: Any, statistics: Statistics, title: str, path: str) -> None:
     figure.legend(loc="outside lower center", ncols=4, frameon=False, markerscale=2.5)
     sizes = f"{len(shown):,} episodes, {statistics.lengths.sum():,} steps"
     figure.suptitle(f"{title}: {sizes}", parse_math=False)
-    figure.savefig(resolve(path), format=_kind(path), dpi=120)
+    figure.savefig(drawn := io.BytesIO(), format=_kind(path), dpi=120)
+    with staging(resolve(path), folder=False) as staged:
+        write_file(staged, [drawn.getbuffer()])
 
 
 def _kind(path: str) -> str:

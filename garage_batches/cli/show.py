@@ -15,9 +15,13 @@ from garage_batches.cli.terminal import WrongCall, complain, describe, one_line,
 from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError, require
 from garage_batches.datasets.reading import Reader
+from garage_batches.files.containers.images import encode_image
 from garage_batches.files.containers.video import Encoder
-from garage_batches.files.system import resolve, staging
-from garage_batches.tables.errors import as_storage_error, check_interrupt
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.paths import resolve
+from garage_batches.files.staging import staging
+from garage_batches.files.writing import write_file
+from garage_batches.tables.errors import check_interrupt
 
 _MAX_CAMERAS, _MAX_PANELS = 12, 8
 _DEFAULT_FPS = 20
@@ -37,7 +41,7 @@ def show(arguments: Namespace) -> int:
     with open_reader(arguments) as reader, staging(out, folder=False) as staged:
         episode = _find(reader, number)
         _limit(episode)
-        sheet = Sheet(f"{shortened(reader.path.resolve().name, 40)}, episode {number}", episode)
+        sheet = Sheet(f"{shortened(resolve(reader.path).name, 40)}, episode {number}", episode)
         with as_storage_error(reader.path):
             if kind == ".png":
                 _strips(sheet, episode, staged)
@@ -116,7 +120,7 @@ def _strips(sheet: Sheet, episode: Episode, path: Path) -> None:
     page = sheet.render((steps[0] - margin, last + margin), marks, 150)
     for box, frame in slots:
         paste(page, box, frame)
-    require("PIL.Image", "plot").fromarray(page).save(path, "PNG")
+    write_file(path, [encode_image(page, "plot")])
 
 
 def _video(sheet: Sheet, episode: Episode, path: Path, rate: Fraction) -> None:

@@ -1,9 +1,9 @@
 """Nests: dicts and tuples, to any depth, with arrays at the leaves."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeAlias
 
-from garage_batches.core.errors import BatchError, KeyPath, place
+from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
 
 Nest: TypeAlias = Any
 """Any nest, inside the package. Public signatures use `core.types`."""
@@ -132,3 +132,19 @@ def _matching_keys(specs: Nest, nest: Nest, name: str, path: KeyPath) -> Any:
             (*path, key),
         )
     return wanted
+
+
+def nested(named: Mapping[str, Nest]) -> dict[str, Nest]:
+    """Columns in groups, by the slashes in their names."""
+    root: dict[str, Nest] = {}
+    for name, value in named.items():
+        *groups, last = name.split("/")
+        if len(groups) > MAX_DEPTH:
+            raise StorageError(f"{name:.80} nests deeper than the limit of {MAX_DEPTH} levels.")
+        node = root
+        for key in groups:
+            node = node.setdefault(key, {}) if isinstance(node, dict) else node
+        if not isinstance(node, dict) or last in node:
+            raise StorageError(f"{name} is both an array and part of a group.")
+        node[last] = value
+    return root

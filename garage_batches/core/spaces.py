@@ -12,6 +12,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.nest import MAX_DEPTH, FrozenDict, Nest
 
+MAX_ENTRIES = 1 << 26
+"""The most numbers in one observation and one action together. Their bounds are held in memory."""
+
 _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Dict", "Tuple")
 _LONGEST_TEXT = 1024
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -31,7 +30,7 @@ from garage_batches.core.types import ActT, ArrayLike, Index, Infos, NestLike, O
 from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
 from garage_batches.datasets import views
 from garage_batches.datasets.backend import Backend
-from garage_batches.files.system import PathLike, resolve
+from garage_batches.files.paths import PathLike, is_path, resolve
 from garage_batches.store.folder import StoredFolder, pin_stored, reopen
 from garage_batches.store.manifest import is_stored, read_manifest
 from garage_batches.store.metadata import Metadata, check_metadata
@@ -340,7 +339,7 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
 
 def _open(path: Any, options: dict[str, object]) -> Backend:
     implied = all(option in _IMPLIED_OPTIONS for option in options.items())
-    if implied and isinstance(path, (str, os.PathLike)) and is_stored(resolve(path)):
+    if implied and is_path(path) and is_stored(resolve(path)):
         return StoredFolder(path)
     from garage_batches.datasets.in_place import open_in_place  # which imports this module
 

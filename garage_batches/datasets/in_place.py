@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 import zlib
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,9 @@ from garage_batches.core.table import Table
 from garage_batches.datasets.backend import Backend
 from garage_batches.datasets.reading import OnInvalid, Reader
 from garage_batches.datasets.views import joined
-from garage_batches.files.system import files_in, resolve
-from garage_batches.tables.errors import as_storage_error, interruptible
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.paths import exists, is_path, resolve, versions_in
+from garage_batches.tables.errors import interruptible
 
 
 def open_in_place(path: Any, **options: Any) -> Backend:
@@ -81,14 +81,14 @@ def _reopen(path: Any, options: dict[str, Any], newest: int, identity: tuple[int
 
 def _absolute(path: Any) -> Any:
     """The path, for files that are opened after the working folder has changed."""
-    is_path = isinstance(path, (str, os.PathLike)) and os.path.exists(resolve(path))
-    return Path(path).expanduser().absolute() if is_path else path
+    is_there = is_path(path) and exists(resolve(path))
+    return Path(path).expanduser().absolute() if is_there else path
 
 
 def _files(path: Path | None) -> list[tuple[str, int, int]]:
     """The name, size and time of change of a file, or of each in a folder."""
-    found = files_in(path) if path else {}
-    return sorted((name, status.st_size, status.st_mtime_ns) for name, status in found.items())
+    found = versions_in(path) if path else {}
+    return sorted((name, *version) for name, version in found.items())
 
 
 def _joined(tables: list[Table], reader: Reader) -> Table:

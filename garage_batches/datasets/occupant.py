@@ -4,10 +4,10 @@ import contextlib
 from pathlib import Path
 
 from garage_batches.core.errors import StorageError
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.paths import files_in
 from garage_batches.formats import episode_npz
 from garage_batches.formats.registry import detect
-from garage_batches.tables.episodes import files_in
-from garage_batches.tables.errors import as_storage_error
 from garage_batches.tables.source import Location
 
 

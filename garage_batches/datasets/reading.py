@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -28,11 +27,12 @@ from garage_batches.core.unknown import ENDINGS
 from garage_batches.datasets.loading import Loader
 from garage_batches.datasets.repair import dropped_rows, repair
 from garage_batches.files.containers.memory import DataFrame, is_data
-from garage_batches.files.system import PathLike, resolve
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.paths import PathLike, exists, is_folder, resolve
 from garage_batches.formats import minari
 from garage_batches.formats.registry import FORMATS, detect
 from garage_batches.store.metadata import SEEDS, check_metadata
-from garage_batches.tables.errors import as_storage_error, check_interrupt, interruptible, refusal
+from garage_batches.tables.errors import check_interrupt, interruptible, refusal
 from garage_batches.tables.mapping import Columns, check_columns
 from garage_batches.tables.parts import Pairing
 from garage_batches.tables.source import (
@@ -379,8 +379,8 @@ def _find(path: PathLike) -> Path:
     """The file or folder at `path`, or else the local Minari data set of that id."""
     # The path stays as it was given, since the name of a link may tell the format.
     given = Path(path).expanduser()
-    if os.path.exists(resolve(path)):
+    if exists(resolve(path)):
         return given
-    if ".." not in given.parts and os.path.isdir(minari.home() / given / "data"):
+    if ".." not in given.parts and is_folder(minari.home() / given / "data"):
         return minari.home() / given
     raise StorageError(f"{given} does not exist, and is not the id of a local Minari data set.")

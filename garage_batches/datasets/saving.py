@@ -20,7 +20,7 @@ from garage_batches.core.errors import DataWarning, StorageError
 from garage_batches.core.sealed import Sealed
 from garage_batches.core.unknown import KNOWN
 from garage_batches.datasets.dataset import Dataset
-from garage_batches.files.system import PathLike
+from garage_batches.files.paths import PathLike
 from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.frames import parts_as_stored
 from garage_batches.store.manifest import TYPES

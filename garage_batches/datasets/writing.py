@@ -19,7 +19,8 @@ from garage_batches.core.nest import Nest, map_leaves, map_with_paths
 from garage_batches.core.schema import Field, contents, schema, trusted
 from garage_batches.core.unknown import KNOWN, NAMES, Unknown, require_known
 from garage_batches.datasets.dataset import Dataset
-from garage_batches.files.system import PathLike, resolve, staging
+from garage_batches.files.paths import PathLike, resolve
+from garage_batches.files.staging import staging
 from garage_batches.formats import dataset
 from garage_batches.formats.registry import FORMATS, writable
 from garage_batches.store.metadata import Metadata, check_metadata

@@ -12,14 +12,9 @@ from garage_batches.core.nest import Nest, map_with_paths
 from garage_batches.core.run_index import Ending
 from garage_batches.files.containers import hdf5
 from garage_batches.files.containers.images import Images
-from garage_batches.tables.episodes import (
-    HDF5_SUFFIXES,
-    as_metadata,
-    episode,
-    files_in,
-    usual_names,
-)
-from garage_batches.tables.errors import as_storage_error
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.paths import files_in, is_folder
+from garage_batches.tables.episodes import HDF5_SUFFIXES, as_metadata, episode, usual_names
 from garage_batches.tables.mapping import map_columns
 from garage_batches.tables.parts import Part
 from garage_batches.tables.source import Format, Location, Options, Source
@@ -42,7 +37,7 @@ def _detect(location: Location) -> bool:
 def _open(location: Location, options: Options) -> Source:
     found = files_in(location.path, *HDF5_SUFFIXES)
     paths = list(filter(_is_episode, found)) or found or [location.path.absolute()]
-    if paths[0].is_dir():
+    if is_folder(paths[0]):
         raise StorageError("The folder has no episode_N.hdf5.")
     findings = []
     if others := [path.name for path in found if _is_episode(paths[0]) and not _is_episode(path)]:

@@ -9,11 +9,13 @@ from garage_batches.datasets.dataset import Dataset
 from garage_batches.datasets.reading import OnInvalid, Reader
 from garage_batches.datasets.saving import save
 from garage_batches.datasets.views import joined
-from garage_batches.files.system import resolve, staging
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.paths import resolve
+from garage_batches.files.staging import staging
 from garage_batches.formats import dataset
 from garage_batches.store.codecs import Compression
 from garage_batches.store.metadata import Metadata
-from garage_batches.tables.errors import as_storage_error, interruptible
+from garage_batches.tables.errors import interruptible
 
 
 def keeps_frames(reader: Reader, compression: Compression) -> bool:

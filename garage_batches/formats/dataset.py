@@ -18,6 +18,7 @@ from garage_batches.core.table import Table
 from garage_batches.core.unknown import BOUNDARIES, NAMES
 from garage_batches.datasets.dataset import Dataset, load
 from garage_batches.datasets.saving import DatasetWriter
+from garage_batches.files.paths import is_folder
 from garage_batches.store.manifest import is_stored, read_manifest
 from garage_batches.tables.boundaries import settle_boundaries
 from garage_batches.tables.parts import Part
@@ -97,7 +98,7 @@ def _write(export: Export) -> None:
 
 FORMAT = Format(
     "dataset",
-    lambda location: location.path.is_dir() and is_stored(location.path),
+    lambda location: is_folder(location.path) and is_stored(location.path),
     _open,
     _write,
     options=("ends", "columns"),

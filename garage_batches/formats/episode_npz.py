@@ -12,25 +12,25 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.nodes import Take
 from garage_batches.core.run_index import Ending
-from garage_batches.files.containers import npz
+from garage_batches.files.containers import zips
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.paths import files_in, is_folder
 from garage_batches.tables.columns import flagged
 from garage_batches.tables.episodes import (
     early_flags,
     ending_of,
     episode,
-    files_in,
     flag_rows,
     rows_of,
     unclaimed,
     usual_names,
 )
-from garage_batches.tables.errors import as_storage_error
 from garage_batches.tables.mapping import map_columns
 from garage_batches.tables.parts import Part
 from garage_batches.tables.source import Format, Location, Options, Source
 
 # Time, id, the next chunk's id and length. DreamerV2's names have one id.
-_CHUNK_NAME = re.compile(r"\d{8}T\d{6}(F\d+)?-\w+-\w+-\d+\.npz")
+_CHUNK_NAME = re.compile(r"\d{8}T\d{6}(F\d+)?-\w+-\w+-\d+\.npz", re.IGNORECASE)
 _FLAGS = ("is_first", "is_last", "is_terminal")
 _NOT_OBSERVED = re.compile(r"discount|logprob|log_.*")
 # The keys that tell these files from tables, whose rows are aligned otherwise.
@@ -39,7 +39,7 @@ _OF_TABLES = ("actions", "done", "dones", "terminal", "terminals", "next_observa
 
 
 def _detect(location: Location) -> bool:
-    if not location.start.startswith(npz.SIGNATURE):
+    if not location.start.startswith(zips.SIGNATURE):
         return bool(files_in(location.path, ".npz"))
     is_episode = location.has("action") and location.has(*_OF_EPISODES)
     return is_episode and not location.has(*_OF_TABLES)
@@ -47,7 +47,7 @@ def _detect(location: Location) -> bool:
 
 def _open(location: Location, options: Options) -> Source:
     paths = files_in(location.path, ".npz") or [location.path.absolute()]
-    if paths[0].is_dir():
+    if is_folder(paths[0]):
         raise StorageError("The folder has no .npz files.")
     if chunk := next((path for path in paths if _CHUNK_NAME.fullmatch(path.name)), None):
         raise _chunks(f"{chunk.name} is named like")

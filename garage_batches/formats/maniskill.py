@@ -9,6 +9,8 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
+from garage_batches.files.file import read_json
+from garage_batches.files.paths import exists, in_order
 from garage_batches.store.metadata import SEEDS
 from garage_batches.tables.episodes import (
     absent,
@@ -16,8 +18,6 @@ from garage_batches.tables.episodes import (
     ending_of,
     episode,
     flag_rows,
-    in_order,
-    read_json,
     require_hdf5,
     rows_of,
     sole_hdf5,
@@ -57,7 +57,7 @@ def _open(location: Location, options: Options) -> Source:
 
 def _metadata(path: Path, names: list[str]) -> tuple[dict[str, Any], list[Finding]]:
     """The `.json`, with the seeds and their control mode in place of its list of episodes."""
-    if not path.exists():
+    if not exists(path):
         message = f"There is no {path.name}, which would give the time limit and the seeds."
         return {}, [Finding("note", "skipped", message, field=path.name)]
     try:

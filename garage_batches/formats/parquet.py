@@ -2,20 +2,20 @@
 
 import contextlib
 import json
-import os
 import zlib
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from garage_batches.audit.findings import Finding
 from garage_batches.core.errors import StorageError, require
-from garage_batches.core.nest import Nest
+from garage_batches.core.nest import Nest, nested
 from garage_batches.core.unknown import ENDINGS, FINALS, REWARDS
-from garage_batches.files.containers import arrow
+from garage_batches.files import writing
+from garage_batches.files.containers import arrow, parquet
+from garage_batches.files.file import File
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 from garage_batches.tables import nulls
-from garage_batches.tables.columns import is_numbers, nested, pick
+from garage_batches.tables.columns import is_numbers, pick
 from garage_batches.tables.flat import find_runs
 from garage_batches.tables.mapping import names_in, replaced, required
 from garage_batches.tables.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
@@ -35,10 +35,10 @@ def _detect(location: Location) -> bool:
     """Any other Parquet file is a table. So is a DataFrame, unless it has our marks of nulls."""
     if location.data is not None:
         return "episode" in location.keys and bool(_MARKS & location.keys.keys())
-    if not location.start.startswith(arrow.SIGNATURE):
+    if not location.start.startswith(parquet.SIGNATURE):
         return False
-    schema = arrow.Parquet(location.path, location.stack).schema
-    _check_footer(location.path)
+    schema = parquet.Parquet(location.file).schema
+    _check_footer(location.file)
     groups = {name.partition("/")[0] for name in schema.names}
     return OWN.encode() in (schema.metadata or {}) or groups >= {"episode", *_REQUIRED}
 
@@ -69,8 +69,8 @@ def _open(location: Location, options: Options) -> Source:
 
 def _contents(location: Location) -> tuple[dict[str, Any], dict[str, Nest]]:
     """Our entry in a file's metadata, and its columns."""
-    file = arrow.Parquet(location.path, location.stack)
-    _check_footer(location.path)
+    file = parquet.Parquet(location.file)
+    _check_footer(location.file)
     own = json.loads((file.schema.metadata or {}).get(OWN.encode(), "{}"))
     following = [x for x in file.schema.names if x.partition("/")[0] == "next_observations"]
     named = file.columns(nullable=following if nulls.NO_NEXT in file.schema.names else ())
@@ -82,7 +82,7 @@ def _contents(location: Location) -> tuple[dict[str, Any], dict[str, Nest]]:
 
 def _write(export: Export) -> None:
     """A column for each array, named by its keys. The spec goes in the file's metadata."""
-    pa, pq = (require(module, "parquet") for module in ("pyarrow", "pyarrow.parquet"))
+    pa = require("pyarrow", "parquet")
     spec, writer, episodes = spec_to_json(export.env_spec), None, 0
     with contextlib.ExitStack() as stack:
         for batch in export.batches:
@@ -96,16 +96,13 @@ def _write(export: Export) -> None:
                 if writer is None:
                     described = {"metadata": export.metadata} if export.metadata else {}
                     own = json.dumps({"env_spec": spec, "empty": empty} | described)
-                    file = stack.enter_context(pa.OSFile(str(export.path), "wb"))
-                    options = {"use_dictionary": False, "write_page_checksum": True}
-                    writer = pq.ParquetWriter(file, pa.schema(fields, {OWN: own}), **options)
-                    stack.enter_context(writer)
+                    schema = pa.schema(fields, {OWN: own})
+                    created = parquet.create(export.path, schema, "parquet", use_dictionary=False)
+                    writer = stack.enter_context(created)
                 writer.write_table(pa.Table.from_arrays(arrays, schema=pa.schema(fields)))
             episodes += len(batch)
-    with export.path.open("r+b") as file:
-        start, footer = _footer(file)
-        file.seek(start)
-        file.write(_checksum(footer) + footer)
+    start, footer = parquet.footer(File(export.path))
+    writing.overwrite(export.path, start, _checksum(footer) + footer)
 
 
 def _flattened(nest: Mapping[str, Nest], prefix: str = "") -> Iterator[tuple[str, Nest]]:
@@ -117,23 +114,14 @@ def _flattened(nest: Mapping[str, Nest], prefix: str = "") -> Iterator[tuple[str
             yield prefix + key, sub
 
 
-def _footer(file: BinaryIO) -> tuple[int, bytes]:
-    """Where a file's footer starts, and the bytes from there on."""
-    end = file.seek(-8, os.SEEK_END)
-    start = file.seek(end - int.from_bytes(file.read(4), "little"))
-    return start, file.read()
-
-
 def _checksum(footer: bytes) -> bytes:
     return _TAG + zlib.crc32(footer).to_bytes(4, "little")
 
 
-def _check_footer(path: Path) -> None:
-    with path.open("rb") as file:
-        start, footer = _footer(file)
-        expected = _checksum(footer)
-        file.seek(max(start - len(expected), 0))
-        found = file.read(len(expected))
+def _check_footer(file: File) -> None:
+    start, footer = parquet.footer(file)
+    expected = _checksum(footer)
+    found = file.read(max(start - len(expected), 0), start)
     if found.startswith(_TAG) and found != expected:
         raise StorageError("It is damaged: its footer does not match its checksum.")
 

@@ -1,7 +1,7 @@
 """Every format. Reading, writing, detection and the command's choices all follow from this list."""
 
 from garage_batches.core.errors import StorageError
-from garage_batches.files import system
+from garage_batches.files.paths import is_folder, names_in
 from garage_batches.formats import (
     aloha,
     d3rlpy,
@@ -58,14 +58,14 @@ def by_suffix() -> dict[str, str]:
 
 def detect(location: Location) -> Format:
     """The format of a file or a folder, by its contents."""
-    names = sorted(system.names_in(location.path)) if location.path.is_dir() else []
+    names = sorted(names_in(location.path))
     formats = list(FORMATS.values())
     if minari.METADATA in names and not {"0", "data", "main_data.hdf5"}.intersection(names):
         formats.sort(key=lambda format: format is minari.FORMAT)  # any folder may have such a file
     for format in formats:
         if format.detect(location):
             return format
-    if location.path.is_dir():
+    if is_folder(location.path):
         raise StorageError(
             f"The folder has neither manifest.json nor Minari's {minari.METADATA} nor LeRobot's "
             "meta/info.json, and is of no other known format. If it holds data sets, pass one of "

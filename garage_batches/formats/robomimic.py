@@ -9,16 +9,15 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.nest import Nest, leaves, nested
 from garage_batches.core.run_index import Ending
 from garage_batches.files.containers.hdf5 import Hdf5
+from garage_batches.files.paths import in_order
 from garage_batches.store.metadata import SEEDS
-from garage_batches.tables.columns import nested
 from garage_batches.tables.episodes import (
     absent,
     as_metadata,
     episode,
-    in_order,
     one_row,
     require_hdf5,
     sole_hdf5,

@@ -1,7 +1,6 @@
 """Any table with a row for each step: HDF5, `.npz`, Parquet, a dict of arrays or a DataFrame."""
 
 import json
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.layout import layout_of
 from garage_batches.core.nest import Nest, leaves
-from garage_batches.files.containers import npz
+from garage_batches.files.containers import zips
 from garage_batches.tables import refusals
 from garage_batches.tables.flat import add_time_limits, find_runs
 from garage_batches.tables.mapping import BOUNDARIES, Columns, listing, map_columns, names_in
@@ -33,9 +32,8 @@ _OUTCOMES = ("rewards", "terminals", "timeouts", "dones")
 
 def _open(location: Location, options: Options) -> Source:
     named = {name: x for name, x in location.keys.items() if name != "__index_level_0__"}
-    if not named and location.start.startswith(npz.SIGNATURE):
-        with zipfile.ZipFile(location.path) as archive:
-            raise refusals.unknown_zip(archive.namelist())
+    if not named and location.start.startswith(zips.SIGNATURE):
+        raise refusals.unknown_zip(list(zips.sizes_in(location.file)))
     _refuse_rllib(named)
     names = _names(named, options.columns or {})
     fields = map_columns(named, {}, names, boundaries=BOUNDARIES)

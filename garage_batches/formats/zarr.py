@@ -8,11 +8,12 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows
 from garage_batches.core.casts import holds
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import Nest
+from garage_batches.core.nest import Nest, nested
 from garage_batches.core.run_index import Ending
-from garage_batches.files.containers import npz
-from garage_batches.files.containers.zarr_store import Array, Store, file_names
-from garage_batches.tables.columns import nested, size_of
+from garage_batches.files.containers import zips
+from garage_batches.files.containers.zarr_store import Array, Store
+from garage_batches.files.paths import exists, is_folder
+from garage_batches.tables.columns import size_of
 from garage_batches.tables.episodes import as_metadata, unclaimed, usual_names
 from garage_batches.tables.mapping import map_columns
 from garage_batches.tables.parts import make_part
@@ -26,10 +27,10 @@ _NOT_OBSERVED = re.compile("(done|terminal|timeout|reward)s?|terminated|truncate
 
 def _root(location: Location) -> str | None:
     """Where the store begins, if this is one. A zip file may hold its folder."""
-    if location.path.is_dir():
+    if is_folder(location.path):
         marks = (_ENDS, ".zgroup", ".zarray", "zarr.json")
-        return "" if any((location.path / name).exists() for name in marks) else None
-    names = file_names(location.path) if location.start.startswith(npz.SIGNATURE) else []
+        return "" if any(exists(location.path / name) for name in marks) else None
+    names = zips.sizes_in(location.file) if location.start.startswith(zips.SIGNATURE) else {}
     tops = (re.fullmatch(r"(.*/|)(\.zgroup|zarr\.json)", name) for name in names)
     return min((top[1] for top in tops if top), key=len, default=None)
 
@@ -86,7 +87,7 @@ def _lengths(store: Store) -> Rows:
 def _group(store: Store, prefix: str, options: Options) -> tuple[dict[str, Array], list[Finding]]:
     """The arrays in a group that can be read, and a finding for each of the others."""
     arrays, findings = {}, []
-    for path in store.descriptions:
+    for path in (*store.descriptions, *store.undescribed):
         if (name := path.removeprefix(prefix)) == path or path == _ENDS:
             continue
         try:

@@ -17,7 +17,7 @@ from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import choose, positive
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.types import Seed
-from garage_batches.files.system import PathLike
+from garage_batches.files.paths import PathLike
 from garage_batches.ray.rows import join, to_batch, to_table
 from garage_batches.ray.stages import final_stage, map_stage, require_cluster
 from garage_batches.store.codecs import Compression, codecs_for

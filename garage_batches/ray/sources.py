@@ -23,7 +23,7 @@ from garage_batches.core.table import Table
 from garage_batches.datasets import reading as reader
 from garage_batches.datasets.backend import BATCH_BYTES, spans_of
 from garage_batches.datasets.dataset import Dataset
-from garage_batches.files.system import PathLike
+from garage_batches.files.paths import PathLike
 from garage_batches.ray.stages import require_cluster, source_stage
 from garage_batches.store.folder import StoredFolder
 from garage_batches.store.shards import read_widened

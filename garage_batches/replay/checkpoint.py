@@ -19,7 +19,7 @@ from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.schema import trusted
 from garage_batches.core.step_type import MID
 from garage_batches.core.transfer import resolve_device
-from garage_batches.files.system import PathLike, resolve
+from garage_batches.files.paths import PathLike, resolve
 from garage_batches.replay import version_1
 from garage_batches.replay.state import VERSION, arguments_of, restore, settings_of, tables_of
 from garage_batches.store.folder import pin_stored

@@ -38,7 +38,7 @@ from garage_batches.core.table import RunSource
 from garage_batches.core.transfer import resolve_device
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, NestLike, ObsT, Tensor
 from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
-from garage_batches.files.system import PathLike
+from garage_batches.files.paths import PathLike
 from garage_batches.replay.checkpoint import load_buffer, save_buffer
 from garage_batches.replay.ring import STEP_FIELDS, STEP_INFOS, Ring, Steps
 from garage_batches.replay.ring_index import Calls

@@ -19,7 +19,10 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.columns import Column, positions, shaped_like
 from garage_batches.core.layout import RowType
-from garage_batches.files import system
+from garage_batches.files import maps
+from garage_batches.files.errors import failing_as
+from garage_batches.files.file import open_file
+from garage_batches.files.paths import size_of
 from garage_batches.store.codecs import JPEG, TEXT
 from garage_batches.store.files import ArrayFile
 from garage_batches.store.records import RecordFile
@@ -153,7 +156,7 @@ class MappedColumn(Column):
         if self._unmapped[shard]:
             shape = (self._axis.starts[shard + 1] - start, *source.stored.shape)
             with self._axis.open(shard, source) as file:
-                stored = np.ndarray(shape, source.stored.dtype, system.map_file(file), file.tell())
+                stored = np.ndarray(shape, source.stored.dtype, maps.map_file(file), file.tell())
         else:
             stored = self._stretches[self._kinds[shard]].rows[start + self._shifts[shard] :]
         x[at] = self._row_type.cast(source.restore(stored[rows], self._axis.folder))
@@ -163,7 +166,7 @@ class MappedColumn(Column):
         wanted = shards[self._unmapped.take(shards)]
         for shard in np.unique(wanted).tolist() if len(wanted) else ():
             stretch = self._stretches[self._kinds[shard]]
-            if stretch.rows is None or not system.can_map():
+            if stretch.rows is None or not maps.can_map():
                 return False
             with self._axis.open(shard, self._sources[shard]) as file:
                 stretch.place(file, int(self._axis.starts[shard] + self._shifts[shard]))
@@ -191,12 +194,12 @@ class RecordColumn(Column):
         self._records: dict[int, RecordFile] = {}
         pairs = zip(axis.shards, self._files, strict=True)
         self._sizes = [shard.sizes[file.records_name] if file else 0 for shard, file in pairs]
-        pages = -(-np.array(self._sizes) // system.PAGE_BYTES)
-        self._offsets = offsets_of(pages) * system.PAGE_BYTES  # where each file would be mapped
+        pages = -(-np.array(self._sizes) // maps.PAGE_BYTES)
+        self._offsets = offsets_of(pages) * maps.PAGE_BYTES  # where each file would be mapped
         self._space = None
         if 0 < self._offsets[-1] <= MAPPED_RECORD_BYTES:
             with contextlib.suppress(OSError):
-                self._space = system.AddressSpace(int(self._offsets[-1]))
+                self._space = maps.AddressSpace(int(self._offsets[-1]))
 
     def take(self, rows: slice | Rows, /) -> NDArray[Any]:
         """A slice of rows, or those at indices of any shape, in a new array."""
@@ -236,10 +239,10 @@ class RecordColumn(Column):
     def _open(self, number: int, file: ArrayFile) -> RecordFile:
         folder = f"{self._axis.folder}/{self._axis.shards[number].name}"
         size, offset, mapped = self._sizes[number], self._offsets.item(number), None
-        if self._space and size and system.can_map():
+        if self._space and size and maps.can_map():
             path = f"{folder}/{file.records_name}"
-            with system.failing_as("read", path), system.open_file(path) as opened:
-                check_size(path, system.size_of(opened.fileno()), size)
+            with failing_as("read", path), open_file(path) as opened:
+                check_size(path, size_of(opened.fileno()), size)
                 self._space.place(opened, offset)
             mapped = self._space.memory[offset : offset + size].data
         return self._records.setdefault(number, RecordFile(folder, file, size, mapped))
@@ -261,13 +264,13 @@ class _Stretch:
     def __init__(self, file: ArrayFile, counts: Rows) -> None:
         self.file, header, row_bytes = file, len(file.header(0)), file.stored.row_bytes
         # Each file starts on a page, and has room for its header.
-        unit = system.PAGE_BYTES // math.gcd(system.PAGE_BYTES, row_bytes)
+        unit = maps.PAGE_BYTES // math.gcd(maps.PAGE_BYTES, row_bytes)
         spare = header // max(row_bytes, 1) + 1
         offsets = offsets_of(-(-(counts + spare) // unit) * unit)
         self.slots, size = offsets[:-1], int(offsets[-1])
         self.rows: Any = None
         with contextlib.suppress(OSError, OverflowError):
-            self._space = system.AddressSpace(header + size * row_bytes)
+            self._space = maps.AddressSpace(header + size * row_bytes)
             shape = (size, *file.stored.shape)
             self.rows = np.ndarray(shape, file.stored.dtype, self._space.memory, header)
 

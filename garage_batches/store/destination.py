@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from garage_batches.core.errors import StorageError
-from garage_batches.files import system
+from garage_batches.files.paths import names_in
 from garage_batches.store.manifest import is_stored
 
 _FILE_SUFFIX = re.compile(
@@ -23,7 +23,7 @@ def require_own_kind(folder: Path) -> None:
             "garage_batches. Leave out the suffix, or use write(..., format=...) for another "
             "library's format."
         )
-    if all(name.startswith(".") for name in system.names_in(folder)):
+    if all(name.startswith(".") for name in names_in(folder)):
         return
     from garage_batches.datasets.occupant import format_of  # which imports this package
 

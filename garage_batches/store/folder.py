@@ -21,7 +21,9 @@ from garage_batches.core.step_type import FIRST, TIMEOUT
 from garage_batches.core.table import Table, missing_finals
 from garage_batches.core.unknown import FLAGS_FIELD
 from garage_batches.datasets.backend import Backend
-from garage_batches.files import system
+from garage_batches.files import locks
+from garage_batches.files.errors import failing_as
+from garage_batches.files.paths import PathLike, exists, resolve
 from garage_batches.store.columns import MappedColumn, RecordColumn, ShardAxis, has_codec
 from garage_batches.store.exactness import made_joinable
 from garage_batches.store.files import Fields, union_of
@@ -42,15 +44,15 @@ from garage_batches.store.shards import (
 )
 
 
-def pin_stored(folder: Path) -> system.Pin:
+def pin_stored(folder: Path) -> locks.Pin:
     """Keep writers from deleting a folder's shards. What is not in our format is refused."""
-    with system.failing_as("read", folder):
-        if system.exists(folder) and not (system.exists(folder / MANIFEST) or is_stored(folder)):
+    with failing_as("read", folder):
+        if exists(folder) and not (exists(folder / MANIFEST) or is_stored(folder)):
             raise StorageError(
                 f"{folder} is not a folder with a {MANIFEST}. read() and Dataset take other "
                 "libraries' formats, and garage-batches convert stores them."
             )
-        return system.Pin(folder)
+        return locks.Pin(folder)
 
 
 class StoredFolder(Backend):
@@ -62,8 +64,8 @@ class StoredFolder(Backend):
 
     path: Path
 
-    def __init__(self, path: system.PathLike, count: int | None = None) -> None:
-        self.path = system.resolve(path)
+    def __init__(self, path: PathLike, count: int | None = None) -> None:
+        self.path = resolve(path)
         self._pin = pin_stored(self.path)
         try:
             manifest = read_manifest(self.path)

@@ -17,7 +17,9 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.core.unknown import KNOWN, NAMES, Unknown
-from garage_batches.files.system import failing_as, names_in, open_file, size_of
+from garage_batches.files.errors import failing_as
+from garage_batches.files.file import open_file
+from garage_batches.files.paths import names_in, size_of
 from garage_batches.store.files import FileSet, files_from_json, union_of
 from garage_batches.store.metadata import NO_METADATA, Metadata, check_metadata
 from garage_batches.store.shards import SHARD_NAME, Shard, file_sizes

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.errors import StorageError
 from garage_batches.core.layout import RowType
-from garage_batches.files import system
+from garage_batches.files import writing
+from garage_batches.files.file import File
 from garage_batches.store.codecs import JPEG, TEXT, RecordError
 from garage_batches.store.files import ArrayFile
 
@@ -37,7 +38,7 @@ def write_records(
                 sizes.append(len(record))
                 yield record
 
-    system.write_file(path, pieces())
+    writing.write_file(path, pieces())
     offsets = offsets_of(np.array(sizes, np.int64))
     return np.stack([offsets[:-1], offsets[1:]], 1)
 
@@ -63,6 +64,7 @@ class RecordFile:
         self, folder: str, file: ArrayFile, size: int, mapped: memoryview | None = None
     ) -> None:
         self._path, self._file, self._size = f"{folder}/{file.records_name}", file, size
+        self._records = File(Path(self._path))
         self._mapped, record_bytes = mapped, file.record_type.row_bytes
         self._per_row = math.prod(file.stored.shape[: file.outer_axes])
         self._per_read = _READ_BYTES // (record_bytes + 256) + 1
@@ -103,4 +105,4 @@ class RecordFile:
         if mapped is not None:
             return [mapped[a:b] if 0 <= a < b <= size else b"" for a, b in spans]
         sound = [(a, b) if 0 <= a < b <= min(size, a + longest) else (0, 0) for a, b in spans]
-        return system.read_spans(self._path, sound)
+        return self._records.read_ranges(sound)

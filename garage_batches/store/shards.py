@@ -22,8 +22,10 @@ from garage_batches.core.layout import RowType, conform
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.unknown import FINALS, FLAGS_FIELD, KNOWN, Unknown
-from garage_batches.files import system
-from garage_batches.files.system import failing_as
+from garage_batches.files import writing
+from garage_batches.files.errors import failing_as
+from garage_batches.files.file import open_file
+from garage_batches.files.paths import size_of
 from garage_batches.store.exactness import made_joinable
 from garage_batches.store.files import ArrayFile, Fields, FileSet, with_codecs
 from garage_batches.store.parts import Part, files_of, size_of_rows, split
@@ -70,11 +72,11 @@ def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Sha
     ]
     files = with_codecs(files, codecs, columns)
     rows = {axis: sum(part.rows[axis] for part in parts) for axis in parts[0].rows}
-    shard = Shard(f"shard-{system.random_name()}", files, rows, {}, {}, _version(files, parts))
+    shard = Shard(f"shard-{writing.random_name()}", files, rows, {}, {}, _version(files, parts))
     target = folder / shard.name
     try:
         with failing_as("write", target):
-            system.make_folder(target)
+            writing.make_folder(target)
             paths = (path for f, nest in files.by_field() for path, _ in leaves(nest, (f.name,)))
             for (field, file), path, arrays in zip(files, paths, columns, strict=True):
                 if file.codec:
@@ -84,9 +86,9 @@ def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Sha
                     arrays = [spans]
                 data = map(functools.partial(_pieces, file.npy.stored), arrays)
                 pieces = itertools.chain([memoryview(file.npy.header(rows[field.axis]))], *data)
-                shard.crc32[file.name] = system.write_file(target / file.name, pieces)
-            system.sync(target)
-            system.sync(folder)
+                shard.crc32[file.name] = writing.write_file(target / file.name, pieces)
+            writing.sync(target)
+            writing.sync(folder)
     except BaseException:
         remove_shard(target)
         raise
@@ -121,7 +123,7 @@ def bytes_of(x: NDArray[Any], dtype: np.dtype[Any]) -> memoryview:
 
 def remove_shard(target: Path) -> None:
     """Delete the files in a shard that have our kind of name, and then the shard if it is empty."""
-    system.remove_folder(target, _FILE_NAME)
+    writing.remove_folder(target, _FILE_NAME)
 
 
 def check_sizes(folder: Path, shards: Sequence[Shard]) -> None:
@@ -129,7 +131,7 @@ def check_sizes(folder: Path, shards: Sequence[Shard]) -> None:
     for shard, sizes in zip(shards, file_sizes(shards), strict=True):
         for name, size in sizes.items():
             with failing_as("read", path := f"{folder}/{shard.name}/{name}"):
-                check_size(path, system.size_of(path), size)
+                check_size(path, size_of(path), size)
 
 
 def file_sizes(shards: Sequence[Shard]) -> Iterator[dict[str, int]]:
@@ -158,8 +160,8 @@ def check_size(path: str, found: int, size: int) -> None:
 def open_array(path: str, file: ArrayFile, rows: int) -> Iterator[FileIO]:
     """Open an array's file at its first row, if its size and header are the ones expected."""
     header, stored = file.header(rows), file.stored
-    with failing_as("read", path), system.open_file(path) as opened:
-        check_size(path, system.size_of(opened.fileno()), len(header) + rows * stored.row_bytes)
+    with failing_as("read", path), open_file(path) as opened:
+        check_size(path, size_of(opened.fileno()), len(header) + rows * stored.row_bytes)
         if opened.read(len(header)) != header:
             raise StorageError(
                 f"{path} is damaged: its header does not describe the {stored.dtype} array of "

@@ -12,10 +12,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import MAX_DEPTH
-from garage_batches.core.spaces import space_kind
-
-MAX_ENTRIES = 1 << 26
-"""The most numbers in one observation and one action together. Their bounds are held in memory."""
+from garage_batches.core.spaces import MAX_ENTRIES, space_kind
 
 # gymnasium 1.1 checks its arguments with assertions.
 MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AssertionError, RecursionError)

@@ -17,8 +17,10 @@ from garage_batches.core.errors import BatchError, KeyPath, StorageError
 from garage_batches.core.nest import EMPTY
 from garage_batches.core.schema import contents
 from garage_batches.core.unknown import KNOWN, Unknown
-from garage_batches.files import system
-from garage_batches.files.system import PathLike, failing_as, resolve
+from garage_batches.files import locks, writing
+from garage_batches.files.errors import failing_as
+from garage_batches.files.file import open_file
+from garage_batches.files.paths import PathLike, exists, names_in, resolve
 from garage_batches.store.destination import require_own_kind
 from garage_batches.store.exactness import doubtful, exact_dtype, leaves_at
 from garage_batches.store.files import Fields, FileSet, union_of
@@ -162,24 +164,24 @@ class Transaction:
             spec_to_json(env_spec)  # refuses a spec before anything is touched
         with failing_as("write", self.folder):
             require_own_kind(self.folder)
-            system.make_folder(self.folder, parents=True)
+            writing.make_folder(self.folder, parents=True)
             self._lock = _lock(self.folder)
             try:
                 self._begin(overwrite)
             except BaseException:
-                system.unlock(self._lock)
+                locks.unlock(self._lock)
                 raise
         self._may_delete = True
 
     def _begin(self, overwrite: bool) -> None:
-        names = system.names_in(self.folder)
+        names = names_in(self.folder)
         if MANIFEST not in names:
             if not (overwrite or _NEXT in names) and any(map(SHARD_NAME.fullmatch, names)):
                 raise StorageError(
                     f"{self.folder / MANIFEST} is missing, but its shards are there."
                 )
             # Until the first commit, this tells shards that a kill left from ones that were lost.
-            system.touch(self.folder / _NEXT)
+            writing.touch(self.folder / _NEXT)
         else:
             try:
                 old = read_any_manifest(self.folder)
@@ -211,8 +213,8 @@ class Transaction:
         shards = draft.shards or [write_shard(self.folder, [Part.of(no_episodes(draft.env_spec))])]
         data = Manifest(draft.cls, draft.env_spec, shards, draft.metadata, draft.unknown).encode()
         with failing_as("write", self.folder / MANIFEST):
-            system.write_file(self.folder / _NEXT, [data])
-            system.replace(self.folder / _NEXT, self.folder / MANIFEST)
+            writing.write_file(self.folder / _NEXT, [data])
+            writing.replace(self.folder / _NEXT, self.folder / MANIFEST)
 
     def suspend(self) -> None:
         """Let the next writer in, but keep the shards that are not committed, for `resume`."""
@@ -221,14 +223,14 @@ class Transaction:
             try:
                 self._left = self._manifest_bytes()
             finally:
-                system.unlock(self._lock)
+                locks.unlock(self._lock)
 
     def resume(self, shards: list[Shard]) -> None:
         """Take the folder again, unless another writer has changed it or deleted these shards."""
         with failing_as("write", self.folder):
             self._lock = _lock(self.folder)
             try:
-                names = set(system.names_in(self.folder))
+                names = set(names_in(self.folder))
                 if self._manifest_bytes() != self._left or {s.name for s in shards} - names:
                     raise StorageError(
                         f"Another writer has had {self.folder} since close() failed, so what was "
@@ -236,14 +238,14 @@ class Transaction:
                     )
                 check_sizes(self.folder, shards)
             except BaseException:
-                system.unlock(self._lock)
+                locks.unlock(self._lock)
                 raise
         self._may_delete = True
 
     def _manifest_bytes(self) -> bytes:
-        if not system.exists(self.folder / MANIFEST):
+        if not exists(self.folder / MANIFEST):
             return b""
-        with system.open_file(self.folder / MANIFEST) as file:
+        with open_file(self.folder / MANIFEST) as file:
             return file.readall()
 
     def close(self) -> None:
@@ -257,24 +259,24 @@ class Transaction:
         finally:
             self._may_delete = False  # from here on, unlisted shards may be the next writer's
             with failing_as("unlock", self.folder):
-                system.unlock(self._lock)
+                locks.unlock(self._lock)
 
     def _sweep(self) -> None:
         # Whatever stops this only leaves files for the next writer to delete.
         with contextlib.suppress(OSError, StorageError):
-            names = set(system.names_in(self.folder))
+            names = set(names_in(self.folder))
             if MANIFEST in names:
                 names -= {shard.name for shard in read_any_manifest(self.folder).shards}
             if unlisted := list(filter(SHARD_NAME.fullmatch, names)):
-                system.sync(self.folder)  # the manifest that listed them must not come back
-                system.require_unpinned(self.folder)  # later readers get the present manifest
+                writing.sync(self.folder)  # the manifest that listed them must not come back
+                locks.require_unpinned(self.folder)  # later readers get the present manifest
                 for name in unlisted:
                     remove_shard(self.folder / name)
 
 
 def _lock(folder: Path) -> FileIO:
     try:
-        return system.lock(folder / _LOCK)
+        return locks.lock(folder / _LOCK)
     except BlockingIOError:
         raise StorageError(f"{folder} is in use by another writer.") from None
     except OSError as error:

@@ -8,7 +8,7 @@ import numpy as np
 from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import NO_ROWS, Column, blocks
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import MAX_DEPTH, Nest
+from garage_batches.core.nest import Nest
 from garage_batches.tables.errors import refusal, wrong_size
 
 
@@ -75,19 +75,3 @@ def scalar(keys: Mapping[str, Nest], name: str) -> Any:
     if getattr(column, "shape", None) not in ((), (1,)) or column.dtype.kind not in "biufSU":
         raise StorageError(f"{name} must be one value.")
     return column.read(0, 1).item()
-
-
-def nested(named: Mapping[str, Nest]) -> dict[str, Nest]:
-    """Columns in groups, by the slashes in their names."""
-    root: dict[str, Nest] = {}
-    for name, value in named.items():
-        *groups, last = name.split("/")
-        if len(groups) > MAX_DEPTH:
-            raise StorageError(f"{name:.80} nests deeper than the limit of {MAX_DEPTH} levels.")
-        node = root
-        for key in groups:
-            node = node.setdefault(key, {}) if isinstance(node, dict) else node
-        if not isinstance(node, dict) or last in node:
-            raise StorageError(f"{name} is both an array and part of a group.")
-        node[last] = value
-    return root

@@ -3,8 +3,7 @@
 import contextlib
 import json
 import math
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,38 +18,23 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, leaves, map_with_paths
 from garage_batches.core.nodes import Take
 from garage_batches.core.run_index import Ending
-from garage_batches.files import system
 from garage_batches.files.containers import hdf5
+from garage_batches.files.paths import files_in
 from garage_batches.tables.columns import flagged
 from garage_batches.tables.mapping import Columns, listing, map_columns
 from garage_batches.tables.parts import Part, make_part, warning_at
-from garage_batches.tables.refusals import FETCH, LFS_POINTER
 from garage_batches.tables.source import Location
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
 
-_MAX_JSON_BYTES = 1 << 28
 _MAX_METADATA_DEPTH = 32
-
-
-def in_order(names: Iterable[str]) -> list[str]:
-    """Names sorted with their numbers as numbers, so that demo_2 comes before demo_10."""
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda m: m[0].zfill(32), name), name))
-
-
-def files_in(path: Path, *suffixes: str) -> list[Path]:
-    """A folder's files with these suffixes, in the order of their numbers. Hidden ones are not."""
-    names = system.names_in(path) if path.is_dir() else []
-    wanted = (name for name in names if name.endswith(suffixes) and not name.startswith("."))
-    return [path.absolute() / name for name in in_order(wanted)]
 
 
 def sole_hdf5(location: Location) -> Location | None:
     """An HDF5 file, given as itself or as a folder that has no other."""
     if len(files := files_in(location.path, *HDF5_SUFFIXES)) == 1:
         location = Location(files[0], location.stack)
-    # The keys of a pointer are an error that says how to fetch the file.
-    return location if location.start.startswith((hdf5.SIGNATURE, LFS_POINTER)) else None
+    return location if location.start.startswith(hdf5.SIGNATURE) else None
 
 
 def require_hdf5(location: Location) -> tuple[Path, hdf5.Hdf5]:
@@ -165,19 +149,6 @@ def left_out(finding: Finding) -> Part:
 def one_row(value: object) -> NDArray[Any]:
     """An episode info."""
     return np.array([value])
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
-    if not path.is_file() or path.stat().st_size > _MAX_JSON_BYTES:
-        raise StorageError(f"{path.name} is missing, or over {_MAX_JSON_BYTES:,} bytes long.")
-    text = path.read_bytes()
-    if text.startswith(LFS_POINTER):
-        raise StorageError(f"{path.name}: {FETCH}")
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise StorageError(f"{path.name} is not a valid JSON object.")
 
 
 def stated(metadata: Any, *keys: str) -> Any:

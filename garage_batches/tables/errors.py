@@ -1,11 +1,10 @@
-"""How reading and writing stop: at a damaged file, at invalid contents, or at Ctrl-C."""
+"""How reading and writing stop: at invalid contents, or at Ctrl-C."""
 
 import contextlib
 import signal
 import sys
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 from garage_batches.audit.findings import NOWHERE, Finding, Places
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
@@ -31,24 +30,6 @@ def wrong_size(name: str, path: KeyPath, wanted: int, got: int, at: Places = NOW
         f"{place(name, path)} has the wrong number of rows: {wanted:,} expected, {got:,} found."
     )
     return Finding("error", "lengths", message, at, name, path)
-
-
-@contextlib.contextmanager
-def as_storage_error(path: Path) -> Iterator[None]:
-    """Turn whatever a damaged file makes a library raise into a StorageError that names it."""
-    try:
-        yield
-    except (ImportError, Warning):
-        raise
-    except StorageError as error:
-        if not str(error).startswith(str(path)):
-            error.args = (f"{path}: {error}",)
-        raise
-    except Exception as error:
-        reason = f"{error} is missing" if type(error) is KeyError else str(error)
-        raise StorageError(
-            f"{path} cannot be read: {reason or type(error).__name__:.500}"
-        ) from error
 
 
 _main_thread = threading.local()

@@ -4,9 +4,6 @@ from pathlib import Path
 
 from garage_batches.core.errors import StorageError
 
-LFS_POINTER = b"version https://git-lfs"
-FETCH = "It is a Git LFS pointer. Fetch the data with git lfs pull."
-
 CSV_RECIPE = (
     "Load it with pandas and pass the table, as in read(pandas.read_csv(path)), or save that with "
     "to_parquet(). Cells that hold printed arrays must be split first: see docs/formats.md."
@@ -22,8 +19,6 @@ _PICKLE = (
 )
 _ARCHIVE = "It seems to be compressed, or an archive. Unpack it first."
 _BY_START = {
-    LFS_POINTER: FETCH,
-    b"/annex/objects/": "It is a git-annex pointer. Fetch the data with git annex get.",
     b"\x93NUMPY": "It is a single array. Pass a dict of such arrays, with their names.",
     **dict.fromkeys([b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"], _PICKLE),
     **dict.fromkeys([b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"], _ARCHIVE),

@@ -13,12 +13,13 @@ from garage_batches.audit.findings import Finding, Remedy
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import EMPTY, Nest
+from garage_batches.core.nest import EMPTY, Nest, nested
 from garage_batches.core.unknown import KNOWN, Unknown
-from garage_batches.files.containers import arrow, hdf5, memory, npz
+from garage_batches.files.containers import hdf5, memory, npz, parquet, zips
+from garage_batches.files.file import File
+from garage_batches.files.paths import is_file, is_folder
 from garage_batches.store.metadata import NO_METADATA, Metadata
 from garage_batches.tables import refusals
-from garage_batches.tables.columns import nested
 from garage_batches.tables.mapping import Columns
 from garage_batches.tables.parts import Pairing, Part
 
@@ -64,21 +65,24 @@ class Location:
     """
 
     def __init__(self, path: Path, stack: contextlib.ExitStack, data: Any = None) -> None:
-        if data is None and not (path.is_dir() or path.is_file()):
+        if data is None and not (is_folder(path) or is_file(path)):
             raise StorageError("It is neither a file nor a folder.")
-        self.path, self.stack, self.data, self.start = path, stack, data, b""
-        if data is None and path.is_file():
-            with path.open("rb") as file:
-                self.start = file.read(64)
+        self.path, self.stack, self.data = path, stack, data
+        self.start = self.file.read(0, 64) if data is None and is_file(path) else b""
+
+    @functools.cached_property
+    def file(self) -> File:
+        """The file, if it is one."""
+        return File(self.path, self.stack)
 
     def has(self, *names: str) -> bool:
         """Whether this is an HDF5 or `.npz` file, or a dict, with any of these keys."""
-        is_archive = self.start.startswith((hdf5.SIGNATURE, npz.SIGNATURE))
+        is_archive = self.start.startswith((hdf5.SIGNATURE, zips.SIGNATURE))
         return (is_archive or isinstance(self.data, Mapping)) and any(n in self.keys for n in names)
 
     def is_table(self) -> bool:
         """Whether it has `keys`."""
-        signatures = hdf5.SIGNATURE, npz.SIGNATURE, arrow.SIGNATURE
+        signatures = hdf5.SIGNATURE, zips.SIGNATURE, parquet.SIGNATURE
         return self.data is not None or self.start.startswith(signatures)
 
     @functools.cached_property
@@ -87,12 +91,12 @@ class Location:
         if self.data is not None:
             return memory.columns_of(self.data)
         if self.start.startswith(hdf5.SIGNATURE):
-            return hdf5.Hdf5(self.path, self.stack)
-        if self.start.startswith(npz.SIGNATURE):
-            return npz.open_npz(self.path, self.stack)
-        if self.start.startswith(arrow.SIGNATURE):
-            return nested(arrow.Parquet(self.path, self.stack).columns())
-        if self.path.is_dir():
+            return hdf5.Hdf5(self.file)
+        if self.start.startswith(zips.SIGNATURE):
+            return npz.open_npz(self.file)
+        if self.start.startswith(parquet.SIGNATURE):
+            return nested(parquet.Parquet(self.file).columns())
+        if is_folder(self.path):
             raise StorageError("It is a folder. Pass the file that holds the table.")
         raise refusals.unknown_file(self.path, self.start)
 

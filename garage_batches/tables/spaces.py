@@ -14,9 +14,8 @@ from garage_batches.core.columns import Column, blocks
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
 from garage_batches.core.nest import Nest, leaves, match
-from garage_batches.core.spaces import Leaf
+from garage_batches.core.spaces import MAX_ENTRIES, Leaf
 from garage_batches.core.values import check_leaf
-from garage_batches.store.spec_json import MAX_ENTRIES
 from garage_batches.tables.errors import refusal
 from garage_batches.tables.own_fields import member_name
 from garage_batches.tables.source import Source

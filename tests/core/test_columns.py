@@ -13,7 +13,16 @@ from garage_batches.core import columns
 from garage_batches.core.columns import Column, InMemory, Prefetched, RangeColumn
 from garage_batches.core.layout import RowType
 from garage_batches.core.nodes import Concat, Fill, Map, Ranges, Take, take_together, where
-from garage_batches.files.containers import arrow, hdf5, images, npz, tfrecord, video, zarr_store
+from garage_batches.files.containers import (
+    hdf5,
+    images,
+    npz,
+    parquet,
+    tfrecord,
+    video,
+    zarr_store,
+)
+from garage_batches.files.file import File
 from garage_batches.formats.lerobot.texts import Texts
 
 X = np.arange(60).reshape(30, 2)
@@ -53,19 +62,19 @@ class ReadOnly(RangeColumn):
 
 def in_npz(folder, stack, save=np.savez):
     save(folder / "a.npz", x=X)
-    return npz.open_npz(folder / "a.npz", stack)["x"], X
+    return npz.open_npz(File(folder / "a.npz", stack))["x"], X
 
 
 def in_hdf5(folder, stack):
     with pytest.importorskip("h5py").File(folder / "a.h5", "w") as file:
         file["x"] = X
-    return hdf5.Hdf5(folder / "a.h5", stack)["x"], X
+    return hdf5.Hdf5(File(folder / "a.h5", stack))["x"], X
 
 
 def in_parquet(folder, stack):
     table = pytest.importorskip("pyarrow").table({"x": X.tolist()})
     pytest.importorskip("pyarrow.parquet").write_table(table, folder / "a", row_group_size=7)
-    return arrow.Parquet(folder / "a", stack).columns()["x"], X
+    return parquet.Parquet(File(folder / "a", stack)).columns()["x"], X
 
 
 def in_zarr(folder, stack):
@@ -78,7 +87,7 @@ def in_tfrecord(folder, stack):
     (folder / "a").write_bytes(bytes(range(1, 61)))
     spans = X + np.array([0, 1])
     wanted = np.array([bytes([a + 1, b]) for a, b in spans], object)
-    return tfrecord.Strings(folder / "a", spans), wanted
+    return tfrecord.Strings(File(folder / "a"), spans), wanted
 
 
 def in_pngs(folder, stack):
@@ -94,8 +103,7 @@ def in_video(folder, stack):
     encoder = video.Encoder(folder / "a.mp4", (8, 8), 10, video.LOSSLESS)
     encoder.add(FRAMES)
     encoder.close()
-    videos = [video.Video(folder / "a.mp4")]
-    stack.callback(video.close_decoders, videos)
+    videos = [video.Video(File(folder / "a.mp4", stack))]
     return video.VideoColumn(videos, np.zeros(30, int), np.arange(30)[::-1], (8, 8)), FRAMES[::-1]
 
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import garage_batches as gb
 from garage_batches import strategies as gbst
 from garage_batches.datasets import reading as reader
-from garage_batches.files import handles
-from garage_batches.files.containers import arrow, hdf5, npz
+from garage_batches.files import pool
+from garage_batches.files.containers import hdf5, npz, parquet
 from garage_batches.testing import assert_batches_equal
 from tests.formats.builders import BUILDERS
 from tests.formats.files import d4rl, minari_set, save_keys
@@ -132,7 +132,7 @@ def test_opening_reads_no_image(pixels, monkeypatch):
         return lambda self, *rows: shapes.add(self.shape[1:]) or read(self, *rows)
 
     shapes = set()
-    for module in (hdf5, npz, arrow):
+    for module in (hdf5, npz, parquet):
         monkeypatch.setattr(module._Column, "read", watched(module._Column.read))
     dataset = gb.Dataset(pixels)
     assert dataset.select([2, 0]).total_rewards.tolist() == [3, 3]
@@ -157,10 +157,10 @@ def test_a_large_column_stays_in_its_file(file, monkeypatch):
 
 
 def test_threads_share_it_with_few_files_open(pixels, monkeypatch):
-    monkeypatch.setattr(handles, "MAX_OPEN", 1)
+    monkeypatch.setattr(pool, "MAX_OPEN", 1)
     datasets = [gb.Dataset(pixels), gb.Dataset(pixels)]
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(frames_match, datasets * 8))
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(frames_match, datasets * 8))
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -13,6 +13,7 @@ import pytest
 import garage_batches as gb
 from garage_batches.datasets.reading import Reader
 from garage_batches.files.containers import video
+from garage_batches.files.pool import POOL
 from garage_batches.formats.lerobot import rows as lerobot_rows
 from tests.builders import MID, TERMINAL, TIMEOUT
 from tests.formats.files import endings, read_warned
@@ -656,7 +657,7 @@ def test_a_folder_is_sampled_in_place_and_closed(tmp_path, camera):
         assert numbers_in(steps.next_observations["images.top"]) == [n + 1 for n in shown(steps)]
     del steps
     gc.collect()
-    assert not [v for v, _ in video._pool._idle if v.path.is_relative_to(tmp_path)]
+    assert not [h for h in POOL._idle.values() if h.file.path.is_relative_to(tmp_path)]
 
 
 def test_opening_a_dataset_decodes_no_frame(tmp_path, monkeypatch):

@@ -1,16 +1,16 @@
 """The column of video frames: the right frame or an error, however it is asked."""
 
-import multiprocessing
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
 import pytest
 
 import garage_batches as gb
+from garage_batches.files import pool
 from garage_batches.files.containers import video
+from garage_batches.files.file import File
 from tests.formats.lerobot_files import SIZE, frames_of, numbers_in, save_video
 
 av = pytest.importorskip("av")
@@ -18,7 +18,10 @@ av = pytest.importorskip("av")
 
 def column_of(*paths, count=40):
     """So many frames of each file."""
-    videos, frames = list(map(video.Video, paths)), np.tile(np.arange(count), len(paths))
+    videos, frames = (
+        [video.Video(File(path)) for path in paths],
+        np.tile(np.arange(count), len(paths)),
+    )
     return video.VideoColumn(videos, np.arange(len(paths)).repeat(count), frames, videos[0].size)
 
 
@@ -108,40 +111,14 @@ def test_a_take_decodes_each_frame_once_and_seeks_only_past_a_key_frame(tmp_path
 
 
 def test_decoders_stay_open_up_to_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(video, "MAX_DECODERS", 3)
+    monkeypatch.setattr(pool, "MAX_OPEN", 6)  # a decoder counts twice
     column = column_of(*(save_video(tmp_path / f"{i}.mp4", [i, i]) for i in range(6)), count=2)
     assert open_files(tmp_path) == 0
     assert numbers_in(column.take(slice(None))) == np.arange(6).repeat(2).tolist()
     assert open_files(tmp_path) == 3
-    video.close_decoders(column._videos)
+    for opened in column._videos:
+        opened._file.close()
     assert open_files(tmp_path) == 0
-
-
-def reads_right(column, seed):
-    rows = np.random.default_rng(seed).integers(80, size=(40, 2))
-    return all(numbers_in(column.take(pair)) == pair.tolist() for pair in rows)
-
-
-def test_threads_share_a_column(column):
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(reads_right, [column] * 4, range(4)))
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_fork_neither_uses_its_parents_decoders_nor_waits_for_their_lock(column, tmp_path):
-    def child():
-        assert open_files(tmp_path) == 0
-        with ThreadPoolExecutor(1) as pool:
-            assert pool.submit(reads_right, column, 1).result()
-
-    assert reads_right(column, 0)
-    assert open_files(tmp_path) == 2
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    with video._pool._lock:
-        process.start()
-    assert reads_right(column, 2)
-    process.join(30)
-    assert process.exitcode == 0
 
 
 def test_a_row_past_the_end_names_the_file_and_the_row(tmp_path):
@@ -182,7 +159,7 @@ def test_a_playlist_is_not_followed(tmp_path):
     save_video(tmp_path / "other.mp4", range(4))
     (tmp_path / "a.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
     with pytest.raises(gb.StorageError, match=r"a\.mp4"):
-        video.Video(tmp_path / "a.mp4")
+        video.Video(File(tmp_path / "a.mp4"))
 
 
 @pytest.mark.parametrize(("size", "count"), [(SIZE, 1), (SIZE, 6), ((17, 49), 5)])
@@ -205,7 +182,7 @@ def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
     data = path.read_bytes()
     assert b"VideoHandler" in data
     path.write_bytes(data.replace(b"VideoHandler", b"Vid\xe9oHandler"))
-    assert video.Video(path).size == (16, 32)
+    assert video.Video(File(path)).size == (16, 32)
 
 
 @pytest.mark.parametrize("full_range", [False, True])

@@ -238,15 +238,15 @@ def test_a_worker_killed_after_writing_a_shard_loses_and_repeats_nothing(source,
     out = tmp_path / "out"
 
     def kill_the_writer(batch):
-        from garage_batches.files import system
+        from garage_batches.files import writing
 
-        def sync_and_die(folder, sync=system.sync):
+        def sync_and_die(folder, sync=writing.sync):
             sync(folder)
-            system.sync = sync
+            writing.sync = sync
             die_once(tmp_path / "died")
 
         if not (tmp_path / "died").exists():
-            system.sync = sync_and_die
+            writing.sync = sync_and_die
         return batch
 
     gbr.write_dataset(gbr.map_episodes(gbr.read_dataset(source), kill_the_writer), out)

@@ -13,7 +13,7 @@ from hypothesis import given
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
-from garage_batches.files import system
+from garage_batches.files import maps
 from tests.builders import TERMINAL, TIMEOUT, runs, two_episodes
 from tests.store.crashes import EPISODES
 from tests.store.samples import assert_identical, everything, shard_names, write_shards
@@ -32,7 +32,7 @@ def limits(request, monkeypatch):
         return mmap(descriptor, *arguments, **options)
 
     if request.param == "few maps":
-        monkeypatch.setattr(system, "MAX_MAPPED_FILES", len(system._mapped) + 2)
+        monkeypatch.setattr(maps, "MAX_MAPPED_FILES", len(maps._mapped) + 2)
     elif request.param == "no address space":
         monkeypatch.setattr(mmap, "mmap", only_files)
 

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from garage_batches.core.columns import RangeColumn
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import MAX_DEPTH, Nest
-from garage_batches.files.handles import Handle
+from garage_batches.files.file import File
 
 SIGNATURE = b"\x89HDF"
 _METADATA_CACHE_BYTES = 1 << 21
@@ -31,13 +30,13 @@ def _with_small_cache(file: Any) -> Any:
     return file
 
 
-class _File:
+class _Handle:
     """An open file, and the arrays in it that were used last."""
 
-    def __init__(self, path: str, stack: contextlib.ExitStack) -> None:
+    def __init__(self, file: File, stack: contextlib.ExitStack) -> None:
         self.h5py = require("h5py", "hdf5")
-        file = self.h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
-        self.root = _with_small_cache(stack.enter_context(file))
+        root = self.h5py.File(file.local_path(), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
+        self.root = _with_small_cache(stack.enter_context(root))
         self._arrays: dict[bytes, Any] = {}
 
     def array(self, name: bytes) -> Any:
@@ -56,16 +55,16 @@ class _File:
 class Hdf5(Mapping[str, Nest]):
     """The top-level keys of a file. Each gives a column, or a dict for a group."""
 
-    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+    def __init__(self, file: File) -> None:
         self._h5py = require("h5py", "hdf5")
-        self._handle = Handle(path, _File, stack)
+        self._file = file
         self._enter("")
 
     def _enter(self, prefix: str) -> None:
         self._prefix = prefix
-        self.attributes: Mapping[str, Any] = _Attributes(self._handle, f"/{prefix}")
-        with self._handle.opened() as file:
-            self._names = dict.fromkeys(file.root[f"/{prefix}"])
+        self.attributes: Mapping[str, Any] = _Attributes(self._file, f"/{prefix}")
+        with self._file.opened(_Handle) as handle:
+            self._names = dict.fromkeys(handle.root[f"/{prefix}"])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -80,16 +79,16 @@ class Hdf5(Mapping[str, Nest]):
         if name not in self:
             raise KeyError(name)
         where = self._prefix + name
-        with self._handle.opened() as file:
-            return self._open(file, file.root.id, where.encode(), where, set())
+        with self._file.opened(_Handle) as handle:
+            return self._open(handle, handle.root.id, where.encode(), where, set())
 
     def group(self, name: str) -> "Hdf5":
         """One of its groups, of which nothing is opened yet."""
         if name not in self:
             raise KeyError(name)
         where = self._prefix + name
-        with self._handle.opened() as file:
-            member = self._member(file.root.id, where.encode(), where)
+        with self._file.opened(_Handle) as handle:
+            member = self._member(handle.root.id, where.encode(), where)
             if not isinstance(member, self._h5py.h5g.GroupID):
                 raise StorageError(f"{where} is an array, where a group should be.")
         group = copy.copy(self)
@@ -99,11 +98,11 @@ class Hdf5(Mapping[str, Nest]):
     def attribute(self, name: str, key: str) -> Any:
         """An attribute of one of the top-level entries, or None."""
         where = self._prefix + name
-        with self._handle.opened() as file:
-            self._refuse_link(file.root.id, where.encode(), where)
-            if not self._h5py.h5a.exists(file.root.id, key.encode(), obj_name=where.encode()):
+        with self._file.opened(_Handle) as handle:
+            self._refuse_link(handle.root.id, where.encode(), where)
+            if not self._h5py.h5a.exists(handle.root.id, key.encode(), obj_name=where.encode()):
                 return None
-            return file.root[where].attrs[key]
+            return handle.root[where].attrs[key]
 
     # h5py's own objects cost more to make than a short episode takes to read, hence the low level.
     def _member(self, group: Any, name: bytes, where: str) -> Any:
@@ -114,12 +113,12 @@ class Hdf5(Mapping[str, Nest]):
         if group.links.get_info(name).type != self._h5py.h5l.TYPE_HARD:
             raise StorageError(f"{where} is a link, and links are not followed.")
 
-    def _open(self, file: _File, group: Any, name: bytes, where: str, seen: set[Any]) -> Nest:
+    def _open(self, handle: _Handle, group: Any, name: bytes, where: str, seen: set[Any]) -> Nest:
         member = self._member(group, name, where)
         if not isinstance(member, self._h5py.h5g.GroupID):
-            column = _Column(self._handle, where.encode(), member)
+            column = _Column(self._file, where.encode(), member)
             self._check_storage(member, column.shape, where)
-            file.keep(where.encode(), member)
+            handle.keep(where.encode(), member)
             return column
         if where.count("/") > MAX_DEPTH or member in seen:
             raise StorageError(
@@ -128,7 +127,7 @@ class Hdf5(Mapping[str, Nest]):
             )
         seen.add(member)
         return {
-            k.decode(): self._open(file, member, k, f"{where}/{k.decode()}", seen) for k in member
+            k.decode(): self._open(handle, member, k, f"{where}/{k.decode()}", seen) for k in member
         }
 
     def _check_storage(self, dataset: Any, shape: tuple[int, ...], where: str) -> None:
@@ -142,39 +141,41 @@ class Hdf5(Mapping[str, Nest]):
             whole = dataset.get_num_chunks() >= math.prod(-(-size // part) for size, part in sizes)
         else:
             wanted = math.prod(shape) * dataset.get_type().get_size()
-            whole = not shape or wanted <= dataset.get_storage_size() <= self._handle.size
+            whole = not shape or wanted <= dataset.get_storage_size() <= self._file.size
         if not whole:
             raise StorageError(f"{where} claims the shape {shape}, but the file holds less.")
 
 
 class _Attributes(Mapping[str, Any]):
-    def __init__(self, handle: Handle[_File], name: str) -> None:
-        self._handle, self._name = handle, name
+    def __init__(self, file: File, name: str) -> None:
+        self._file, self._name = file, name
 
     def __iter__(self) -> Iterator[str]:
-        with self._handle.opened() as file:
-            return iter(list(file.root[self._name].attrs))
+        with self._file.opened(_Handle) as handle:
+            return iter(list(handle.root[self._name].attrs))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __getitem__(self, key: str) -> Any:
-        with self._handle.opened() as file:
-            return file.root[self._name].attrs[key]
+        with self._file.opened(_Handle) as handle:
+            if key in (attributes := handle.root[self._name].attrs):
+                return attributes[key]
+        raise KeyError(key)
 
 
 class _Column(RangeColumn):
-    def __init__(self, handle: Handle[_File], name: bytes, array: Any) -> None:
+    def __init__(self, file: File, name: bytes, array: Any) -> None:
         dtype = array.dtype
         self._text = (dtype.metadata or {}).get("vlen") in (str, bytes)
-        self._handle, self._name = handle, name
+        self._file, self._name = file, name
         self.shape = array.shape or ()
         self.dtype = np.dtype(str) if self._text else dtype
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         rows = slice(start, stop) if self.shape else ()
-        with self._handle.opened() as file:
-            h5py, array = file.h5py, file.array(self._name)
+        with self._file.opened(_Handle) as handle:
+            h5py, array = handle.h5py, handle.array(self._name)
             if self._text:
                 return np.array(h5py.Dataset(array).asstr("utf-8")[rows], str)
             if not self.shape or self.dtype.kind not in "biuf":
@@ -208,9 +209,13 @@ def create(path: Path) -> Iterator[Any]:
         with h5py.File(made) as file:
             yield _with_small_cache(file)
     except (OSError, RuntimeError) as error:
-        if not (found := re.search(r"errno = (\d+)", str(error))):
+        # h5py gives a failed write its errno, but not the failure to close that follows from it.
+        cause: BaseException | None = error
+        while cause is not None and not getattr(cause, "errno", None):
+            cause = cause.__context__
+        if not isinstance(cause, OSError) or not cause.errno:
             raise OSError(error) from error
-        raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        raise OSError(cause.errno, os.strerror(cause.errno)) from error
 
 
 def append(group: Any, nest: Mapping[str, Nest], *, chunk_rows: int) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError, require
-from garage_batches.store.spec_json import MAX_ENTRIES
+from garage_batches.core.spaces import MAX_ENTRIES
 
 # Pillow's modes, by the channels and the dtype that they give. Before 10.3, 16-bit grey was "I".
 _MODES = {(1, "uint8"): "L", (2, "uint8"): "LA", (3, "uint8"): "RGB", (4, "uint8"): "RGBA"}

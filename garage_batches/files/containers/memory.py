@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import is_tensor, to_host
 from garage_batches.core.columns import InMemory
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import MAX_DEPTH, Nest
-from garage_batches.tables.columns import nested
+from garage_batches.core.nest import MAX_DEPTH, Nest, nested
 
 
 class DataFrame(Protocol):

@@ -1,11 +1,8 @@
 """`.npz` archives as nests of columns, read as a stream and never unpickled."""
 
-import contextlib
-import functools
 import math
 import struct
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,11 +11,10 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import RangeColumn, row_bytes
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import Nest
-from garage_batches.files.handles import Handle
-from garage_batches.tables.columns import nested
+from garage_batches.core.nest import Nest, nested
+from garage_batches.files.containers.zips import Archive
+from garage_batches.files.file import File
 
-SIGNATURE = b"PK"
 # Deflate cannot shrink data further than this.
 _MAX_RATIO = 1032
 _SKIP_BYTES = 1 << 20
@@ -26,34 +22,25 @@ _SKIP_BYTES = 1 << 20
 _HEADER = struct.Struct("<26xHH")
 
 
-class _Archive:
-    """An open archive, and how far each of its members has been read."""
-
-    def __init__(self, path: str, stack: contextlib.ExitStack) -> None:
-        self.file = stack.enter_context(Path(path).open("rb"))  # noqa: SIM115
-        self.zip = stack.enter_context(zipfile.ZipFile(self.file))
-        self.member = functools.cache(lambda entry: stack.enter_context(self.zip.open(entry)))
-
-
-def open_npz(path: Path, stack: contextlib.ExitStack) -> dict[str, Nest]:
+def open_npz(file: File) -> dict[str, Nest]:
     """The archive's arrays by name. A slash in a name makes a group."""
-    handle, columns = Handle(path, _Archive, stack), {}
-    with handle.opened() as archive:
-        for entry in archive.zip.infolist():
-            if entry.filename.endswith(".npy"):
-                columns[entry.filename[:-4]] = _Column(handle, entry, archive.member(entry))
+    with file.opened(Archive) as archive:
+        entries = [entry for name, entry in archive.entries.items() if name.endswith(".npy")]
+        columns = {e.filename[:-4]: _Column(file, e, archive.member(e.filename)) for e in entries}
     return nested(columns)
 
 
 class _Column(RangeColumn):
-    def __init__(self, handle: Handle[_Archive], entry: zipfile.ZipInfo, member: Any) -> None:
-        self._handle, self._entry = handle, entry
-        most = min(entry.compress_size, handle.size) * (_MAX_RATIO if entry.compress_type else 1)
+    def __init__(self, file: File, entry: zipfile.ZipInfo, member: Any) -> None:
+        self._file, self._entry = file, entry
+        most = min(entry.compress_size, file.size) * (_MAX_RATIO if entry.compress_type else 1)
         size = min(entry.file_size, most)
+        member.seek(0)
         old = np.lib.format.read_magic(member) == (1, 0)
         header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         self.shape, self._fortran, self.dtype = header(member)
         self._start = member.tell()
+        self._offset: int | None = None  # of its first row, in the archive
         self._whole: NDArray[Any] | None = None
         claimed = math.prod(self.shape) * self.dtype.itemsize
         if not self.dtype.hasobject and claimed != size - self._start:
@@ -64,6 +51,7 @@ class _Column(RangeColumn):
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         if self._fortran or not self.shape:
+            self._file.check()
             if self._whole is None:
                 self._whole = self._values(0, self.shape[::-1]).T
             return np.array(self._whole[start:stop] if self.shape else self._whole, order="C")
@@ -74,21 +62,19 @@ class _Column(RangeColumn):
         is_plain = not (self._entry.compress_type or self._fortran) and self.dtype.kind in "biuf"
         if not is_plain or rows[-1] - rows[0] + 1 == len(rows) > 1:
             return super().gather(rows)
-        x = np.empty((rows.size, *self.shape[1:]), self.dtype)
-        with self._handle.opened() as archive:
-            archive.file.seek(self._entry.header_offset)
-            skipped = sum(_HEADER.unpack(archive.file.read(_HEADER.size)))
-            start, size = archive.file.tell() + skipped + self._start, row_bytes(self)
-            for i, row in enumerate(rows.tolist()):
-                archive.file.seek(start + row * size)
-                x[i] = np.frombuffer(archive.file.read(size), self.dtype).reshape(self.shape[1:])
-        return x
+        if self._offset is None:
+            first = self._entry.header_offset
+            skipped = sum(_HEADER.unpack(self._file.read(first, first + _HEADER.size)))
+            self._offset = first + _HEADER.size + skipped + self._start
+        starts = self._offset + rows.astype(np.int64) * (size := row_bytes(self))
+        data = self._file.read_ranges((start, start + size) for start in starts.tolist())
+        return np.frombuffer(bytearray().join(data), self.dtype).reshape(len(rows), *self.shape[1:])
 
     def _values(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
         # Readers go through a column in order, and zipfile checks its CRC on reaching the end.
         position = self._start + start * self.dtype.itemsize
-        with self._handle.opened() as archive:
-            member = archive.member(self._entry)
+        with self._file.opened(Archive) as archive:
+            member = archive.member(self._entry.filename)
             if position < member.tell():
                 member.seek(0)
             while member.read(min(position - member.tell(), _SKIP_BYTES)):

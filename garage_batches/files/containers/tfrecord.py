@@ -5,7 +5,6 @@ The messages are walked here, and not by protobuf, which cannot say where in the
 
 import struct
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError, require
-from garage_batches.tables.refusals import FETCH, LFS_POINTER
+from garage_batches.files.file import File
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM_BYTES = 4
@@ -34,28 +33,27 @@ class _Bytes(Protocol):
 class Record(NamedTuple):
     """Where a record's data lies."""
 
-    path: Path
+    file: File
     start: int
     size: int
 
     def read(self) -> "Example":
         """The whole record, checked against its checksum."""
-        with self.path.open("rb") as file:
-            file.seek(self.start)
-            data = file.read(self.size)
-            if _checksum(data).to_bytes(_CHECKSUM_BYTES, "little") != file.read(_CHECKSUM_BYTES):
-                raise StorageError(
-                    f"The record at byte {self.start - _HEADER.size:,} of {self.path.name} does "
-                    "not match its checksum. Download the file again."
-                )
+        stop = self.start + self.size
+        data, checksum = self.file.read_ranges([(self.start, stop), (stop, stop + _CHECKSUM_BYTES)])
+        if _checksum(data).to_bytes(_CHECKSUM_BYTES, "little") != checksum:
+            raise StorageError(
+                f"The record at byte {self.start - _HEADER.size:,} of {self.file.path.name} does "
+                "not match its checksum. Download the file again."
+            )
         return Example(self, data)
 
 
 def peek(records: Iterable[Record]) -> Iterator["Example"]:
     """Each record in turn. Only the features that are asked for are read, so nothing is checked."""
     for record in records:
-        with record.path.open("rb") as file:
-            yield Example(record, _Unread(file, record.start))
+        with record.file.stream() as stream:
+            yield Example(record, _Unread(stream, record.start))
 
 
 class _Unread:
@@ -67,22 +65,20 @@ class _Unread:
         return self._file.read(span.stop - span.start)
 
 
-def records(path: Path) -> Iterator[Record]:
+def records(file: File) -> Iterator[Record]:
     """A file's records, of which only the headers are read."""
-    position, end = 0, path.stat().st_size
-    with path.open("rb") as file:
+    position, end = 0, file.size
+    with file.stream() as stream:
         while position < end:
-            file.seek(position)
-            header = file.read(_HEADER.size)
-            if header == LFS_POINTER[: _HEADER.size]:
-                raise StorageError(f"{path.name}: {FETCH}")
+            stream.seek(position)
+            header = stream.read(_HEADER.size)
             size, checksum = _HEADER.unpack(header.ljust(_HEADER.size))
-            where = f"The record at byte {position:,} of {path.name}"
+            where = f"The record at byte {position:,} of {file.path.name}"
             if checksum != _checksum(header[:8]):
                 raise StorageError(f"{where} has a header that does not match its checksum.")
             if size > _MAX_RECORD_BYTES:
                 raise StorageError(f"{where} is over the limit of {_MAX_RECORD_BYTES:,} bytes.")
-            yield Record(path, position + _HEADER.size, size)
+            yield Record(file, position + _HEADER.size, size)
             position += _HEADER.size + size + _CHECKSUM_BYTES
             if position > end:
                 raise StorageError(f"{where} is cut short. Download the file again.")
@@ -112,7 +108,7 @@ class Example:
     def column(self, key: str) -> "Strings":
         """A feature's byte strings, left in the file."""
         spans = np.array(self._list(key, BYTES), np.int64).reshape(-1, 2)
-        return Strings(self._record.path, spans + self._record.start)
+        return Strings(self._record.file, spans + self._record.start)
 
     def floats(self, key: str) -> NDArray[np.float32]:
         """A feature's floats."""
@@ -169,23 +165,18 @@ class Example:
     def _malformed(self) -> StorageError:
         return StorageError(
             f"The record at byte {self._record.start - _HEADER.size:,} of "
-            f"{self._record.path.name} is damaged, or is not a tf.train.Example."
+            f"{self._record.file.path.name} is damaged, or is not a tf.train.Example."
         )
 
 
 class Strings(Column):
-    """A column of byte strings at known places in a file, which is open only during a `take`."""
+    """A column of byte strings at known places in a file."""
 
     dtype = np.dtype(object)
 
-    def __init__(self, path: Path, spans: NDArray[np.int64]) -> None:
-        self._path, self._spans, self.shape = path, spans, (len(spans),)
+    def __init__(self, file: File, spans: NDArray[np.int64]) -> None:
+        self._file, self._spans, self.shape = file, spans, (len(spans),)
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         """These strings."""
-        strings = np.empty(len(rows), object)
-        with self._path.open("rb", buffering=0) as file:
-            for i, (start, stop) in enumerate(self._spans[rows].tolist()):
-                file.seek(start)
-                strings[i] = file.read(stop - start)
-        return strings
+        return np.fromiter(self._file.read_ranges(self._spans[rows].tolist()), object, len(rows))

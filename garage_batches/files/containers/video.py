@@ -1,11 +1,10 @@
-"""Video files: a column of their frames, the decoders that stay open for it, and an encoder.
+"""Video files: a column of their frames, its decoders, and an encoder.
 
 Frames are numbered in the order in which they are shown.
 """
 
 import contextlib
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -17,15 +16,14 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column, positions
 from garage_batches.core.errors import StorageError, require
-from garage_batches.tables.errors import as_storage_error
-
-MAX_DECODERS = 32
-"""The most decoders that a process keeps open, besides one for each thread that is decoding."""
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.file import File
 
 NO_FRAME = -1
 """The frame number of a row that its video does not reach."""
 
 _LONGEST_RETRY = 2000
+_DECODER_WEIGHT = 2  # in the pool, since a decoder holds several frames
 
 # FFmpeg's numbers for colour matrices and ranges. A stream that states no matrix has BT.601's.
 _BT709, _FCC, _BT601, _SMPTE240M, _BT2020 = 1, 4, 5, 7, 9
@@ -59,10 +57,9 @@ class Video:
         rate: The mean frames a second that its header states, or 0.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
+    def __init__(self, file: File) -> None:
+        self._file, self.path = file, file.path
         with as_storage_error(self.path):
-            self._identity = _identity(self.path)
             for decoding in (False, True):  # MPEG-4 Part 2 has its size only in its frames
                 with self.open(decoding=decoding) as container:
                     stream = container.streams.video[0]
@@ -75,13 +72,11 @@ class Video:
 
     def open(self, *, decoding: bool) -> Any:
         """PyAV's container. Unless it is for `decoding`, FFmpeg may not try out a frame."""
-        if _identity(self.path) != self._identity:
-            raise StorageError("It has changed since the data set was opened.")
         options = _PLAIN_FILES if decoding else _PLAIN_FILES | {"codec_whitelist": "none"}
         # Before version 19, a tag that is not UTF-8 would be an error.
         tags = {"metadata_errors": "ignore"} if _av_version() < 19 else {}
         av = require("av", "video")
-        container = av.open(f"file:{self.path}", container_options=options, **tags)
+        container = av.open(f"file:{self._file.local_path()}", container_options=options, **tags)
         if not container.streams.video or container.streams.video[0].codec_context is None:
             container.close()
             raise StorageError("It has no video that PyAV can decode.")
@@ -97,14 +92,16 @@ class Video:
                 self._timeline = _steady_timeline(stream) or _scanned_timeline(container, stream)
         return self._timeline
 
+    def decoder(self) -> contextlib.AbstractContextManager["_Decoder"]:
+        """A decoder that no other thread has. After an error it is not used again."""
+        return self._file.opened(self._new_decoder, _DECODER_WEIGHT)
+
+    def _new_decoder(self, _: File, stack: contextlib.ExitStack) -> "_Decoder":
+        return stack.enter_context(contextlib.closing(_Decoder(self)))
+
 
 def _av_version() -> int:
     return int(require("av", "video").__version__.partition(".")[0])
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def _steady_timeline(stream: Any) -> Timeline | None:
@@ -168,7 +165,7 @@ class VideoColumn(Column):
         """Fill the slots of a group, whose rows have ascending frames of one video."""
         row = int(rows[group[0]])
         try:
-            with _pool.borrow(video) as decoder:
+            with video.decoder() as decoder:
                 for slot, row in zip(group.tolist(), rows[group].tolist(), strict=True):
                     frame = decoder.frame(int(self._frames[row]))
                     if (size := (frame.height, frame.width)) != self._size:
@@ -270,53 +267,6 @@ class _Decoder:
     def close(self) -> None:
         self._decoded.close()
         self._container.close()
-
-
-class _Pool:
-    """The process's idle decoders, the least recently used first."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._idle: list[tuple[Video, _Decoder]] = []
-
-    @contextlib.contextmanager
-    def borrow(self, video: Video) -> Iterator[_Decoder]:
-        """A decoder that no other thread has. After an error it is not used again."""
-        with self._lock:
-            found = [i for i, (other, _) in enumerate(self._idle) if other is video]
-            decoder = self._idle.pop(found[-1])[1] if found else None
-        decoder = decoder or _Decoder(video)
-        try:
-            yield decoder
-        except BaseException:
-            decoder.close()
-            raise
-        with self._lock:
-            self._idle.append((video, decoder))
-            while len(self._idle) > MAX_DECODERS:
-                self._idle.pop(0)[1].close()
-
-    def close(self, videos: Sequence[Video]) -> None:
-        with self._lock:
-            for entry in [entry for entry in self._idle if entry[0] in videos]:
-                self._idle.remove(entry)
-                entry[1].close()
-
-    def after_fork(self) -> None:
-        """A child shares its open files' positions with its parent, so it opens its own."""
-        self._lock = threading.RLock()
-        while self._idle:
-            self._idle.pop()[1].close()
-
-
-_pool = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.after_fork)
-
-
-def close_decoders(videos: Sequence[Video]) -> None:
-    """Close what is open of these videos. Reading one opens it again."""
-    _pool.close(videos)
 
 
 class Codec(NamedTuple):

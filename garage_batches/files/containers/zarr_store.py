@@ -6,12 +6,9 @@ first, and zarr is given that copy.
 
 import collections
 import contextlib
-import json
 import math
 import operator
-import os
 import re
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,8 +19,10 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError, require
-from garage_batches.files.system import files_in
-from garage_batches.tables.errors import as_storage_error
+from garage_batches.files.containers.zips import Archive, sizes_in
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.file import MAX_JSON_BYTES, File, parse_json
+from garage_batches.files.paths import BROKEN_LINK, Version, is_folder, versions_in
 
 # These only ever turn bytes into numbers.
 _CODECS = {
@@ -36,45 +35,72 @@ _NUMBERS = re.compile(r"[<>|][biuf]\d+|bool|(u?int|float)\d+")
 _DESCRIPTIONS = (".zarray", "zarr.json")
 _TEXT = re.compile(r"[<>|][SU]\d+|string|variable_length_utf8|fixed_length_utf32")
 _CHUNK = re.compile(r"c|(c[./])?[0-9]+([./][0-9]+)*")
-_MAX_DESCRIPTION_BYTES = 1 << 24
+_CHUNK_PATH = re.compile(rf"(.+?)/({_CHUNK.pattern})")
 _MAX_CHUNK_BYTES = 1 << 31
 
 
 class Store:
-    """An open store.
+    """An open store. It is the files that were there when it was opened.
 
     Attributes:
         descriptions: The JSON of each array, by its path in the store.
+        undescribed: The paths of the arrays that have lost theirs, or are broken links.
         attributes: Those of the root group.
     """
 
     def __init__(self, path: Path, root: str, stack: contextlib.ExitStack) -> None:
         """`root` is the store's folder inside a zip file, with a slash at its end, or empty."""
         self._zarr, self.path, self._root = require("zarr", "zarr"), path, root
-        self._groups: dict[int, Any] = {}
-        stack.callback(self._close)
-        with contextlib.ExitStack() as files:
-            top: Any = path
-            if path.is_file():
-                top = zipfile.Path(files.enter_context(zipfile.ZipFile(path)), root)
-            self._names = [n.removeprefix(root) for n in file_names(path) if n.startswith(root)]
-            self.descriptions = {}
-            for name in sorted(self._names):
-                folder, _, last = name.rpartition("/")
-                if last in _DESCRIPTIONS and "shape" in (node := _read_json(top / name)):
-                    self.descriptions[folder] = node
-            self.attributes = {}
-            if ".zattrs" in self._names:
-                self.attributes = _read_json(top / ".zattrs")
-            elif "zarr.json" in self._names:
-                self.attributes = _read_json(top / "zarr.json").get("attributes", {})
+        self._zip = None if is_folder(path) else File(path, stack)
+        self._closed = False
+        stack.callback(setattr, self, "_closed", True)
+        self._versions: dict[str, Version] = {} if self._zip else versions_in(path)
+        sizes = sizes_in(self._zip) if self._zip else {n: v.size for n, v in self._versions.items()}
+        self._sizes = {n.removeprefix(root): x for n, x in sizes.items() if n.startswith(root)}
+        self.descriptions = {}
+        for name in sorted(self._sizes):
+            folder, _, last = name.rpartition("/")
+            if last in _DESCRIPTIONS and "shape" in (node := self._read_json(name)):
+                self.descriptions[folder] = node
+        self.undescribed = sorted(set(self._undescribed()))
+        self.attributes = {}
+        if ".zattrs" in self._sizes:
+            self.attributes = self._read_json(".zattrs")
+        elif "zarr.json" in self._sizes:
+            self.attributes = self._read_json("zarr.json").get("attributes", {})
+
+    def _undescribed(self) -> Iterator[str]:
+        arrays = tuple(f"{name}/" for name in self.descriptions)
+        for name in (name for name in self._sizes if not name.startswith(arrays)):
+            if chunk := _CHUNK_PATH.fullmatch(name):
+                yield chunk[1]
+            elif self._versions.get(name) == BROKEN_LINK:
+                yield name
+
+    def _read(self, name: str, start: int, stop: int) -> bytes:
+        if self._closed:
+            raise StorageError(f"{self.path} is closed.")
+        if self._zip is None:
+            return File(self.path / name, version=self._versions[name]).read(start, stop)
+        with self._zip.opened(Archive) as archive:
+            return archive.read(self._root + name, start, stop)
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        return parse_json(self._read(name, 0, MAX_JSON_BYTES), self.path / name)
 
     def column(self, name: str) -> "Array":
-        """One of `descriptions`.
+        """One of its arrays.
 
         Raises:
-            StorageError: It is not numbers in the usual codecs, or has no data.
+            StorageError: It is `undescribed`, is not numbers in the usual codecs, or has no data.
         """
+        if name not in self.descriptions:
+            if name in self._sizes:
+                self._read(name, 0, 0)  # which says where the link leads
+            raise StorageError(
+                f"{name} has chunks, but no .zarray or zarr.json. If it is a copy, copy the hidden "
+                "files too."
+            )
         node = self.descriptions[name]
         for codec in _codecs(node):
             if codec.removeprefix("numcodecs.") not in _CODECS:
@@ -88,43 +114,22 @@ class Store:
         return Array(self, name)
 
     def holds_text(self, name: str) -> bool:
-        """Whether one of `descriptions` is an array of strings."""
-        node = self.descriptions[name]
+        """Whether one of its arrays is described as one of strings."""
+        node = self.descriptions.get(name, {})
         return bool(_TEXT.fullmatch(_dtype(node))) or "vlen-utf8" in _codecs(node)
 
     def chunk_files(self, name: str) -> set[tuple[int, ...]]:
         """The coordinates of each chunk of an array that has a file."""
-        keys = (n.removeprefix(f"{name}/") for n in self._names if n.startswith(f"{name}/"))
+        keys = (n.removeprefix(f"{name}/") for n in self._sizes if n.startswith(f"{name}/"))
         chunks = filter(_CHUNK.fullmatch, keys)
         return {tuple(map(int, re.findall("[0-9]+", key))) or (0,) for key in chunks}
 
     def open(self, name: str) -> Any:
-        """zarr's array. Each process has its own, as a forked zip file shares its position."""
-        if (pid := os.getpid()) not in self._groups:
-            stores = self._zarr.storage
-            kind = stores.LocalStore if self.path.is_dir() else stores.ZipStore
-            self._groups[pid] = self._zarr.open_group(
-                kind(self.path, read_only=True), mode="r", path=self._root, use_consolidated=False
-            )
-        at = self._groups[pid].store_path / name
+        """zarr's array, which keeps nothing open."""
+        from garage_batches.files.containers.zarr_bridge import Bridge  # which needs zarr
+
+        at = self._zarr.storage.StorePath(Bridge(self._sizes, self._read), name)
         return self._zarr.Array.from_dict(at, self.descriptions[name])
-
-    def _close(self) -> None:
-        if (group := self._groups.pop(os.getpid(), None)) is not None:
-            group.store.close()
-
-
-def file_names(path: Path) -> list[str]:
-    """The paths of all the files in a folder or a zip file."""
-    if path.is_file():
-        with zipfile.ZipFile(path) as archive:
-            return archive.namelist()
-    return list(files_in(path))
-
-
-def _read_json(path: Any) -> Any:
-    with path.open("rb") as file:
-        return json.loads(file.read(_MAX_DESCRIPTION_BYTES))
 
 
 def _dtype(node: Any) -> str:
@@ -153,7 +158,7 @@ class Array(Column):
 
     def __init__(self, store: Store, name: str) -> None:
         self._store, self._name, self.fills = store, name, True
-        self._opened = os.getpid(), (array := store.open(name))
+        self._array = array = store.open(name)
         self.shape, self.dtype = array.shape, np.dtype(array.dtype)
         self.encoded = len(self.shape) > 3
         if math.prod(array.chunks) * self.dtype.itemsize > _MAX_CHUNK_BYTES:
@@ -199,6 +204,4 @@ class Array(Column):
 
     def _select(self, rows: Any) -> NDArray[Any]:
         with as_storage_error(self._store.path / self._name):
-            if self._opened[0] != os.getpid():
-                self._opened = os.getpid(), self._store.open(self._name)
-            return np.asarray(self._opened[1].oindex[rows])
+            return np.asarray(self._array.oindex[rows])

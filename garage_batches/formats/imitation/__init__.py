@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from garage_batches.core.columns import Column, InMemory
-from garage_batches.core.errors import StorageError, require
+from garage_batches.core.columns import Column
+from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
-from garage_batches.files import system
-from garage_batches.files.containers.arrow import from_arrow
+from garage_batches.files.containers.arrow import Mapped, from_arrow, map_stream
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.file import File, read_json
+from garage_batches.files.paths import is_file, is_folder, names_in
 from garage_batches.formats.imitation.infos import Kinds, as_columns, parse
 from garage_batches.tables.columns import flagged, pick, size_of
-from garage_batches.tables.episodes import absent, read_json, rows_of
-from garage_batches.tables.errors import as_storage_error
+from garage_batches.tables.episodes import absent, rows_of
 from garage_batches.tables.parts import Part, make_part
-from garage_batches.tables.refusals import FETCH, LFS_POINTER
 from garage_batches.tables.source import Format, Location, Options, Source
 
 _STATE = "state.json"
@@ -25,11 +25,11 @@ _STATE = "state.json"
 
 def _detect(location: Location) -> bool:
     is_npz = location.has("acts") and location.has("indices")
-    return is_npz or (location.path / _STATE).is_file()
+    return is_npz or is_file(location.path / _STATE)
 
 
 def _open(location: Location, _: Options) -> Source:
-    return _open_folder(location.path) if location.path.is_dir() else _open_npz(location)
+    return _open_folder(location.path) if is_folder(location.path) else _open_npz(location)
 
 
 def _open_npz(location: Location) -> Source:
@@ -58,37 +58,36 @@ def _open_npz(location: Location) -> Source:
 
 def _open_folder(folder: Path) -> Source:
     """Arrow streams with a row for each episode. They are mapped, and not read."""
-    pa = require("pyarrow", "parquet")
     batches, findings = [], []
     for entry in read_json(folder / _STATE)["_data_files"]:
-        if (name := entry["filename"]) not in system.names_in(folder):
+        if (name := entry["filename"]) not in names_in(folder):
             message = f"{_STATE} lists {name!r:.200}, which is not in the folder."
             findings.append(absent(message, _STATE))
             continue
-        with as_storage_error(folder / name), pa.memory_map(str(folder / name)) as file:
-            if file.read_at(len(LFS_POINTER), 0) == LFS_POINTER:
-                raise StorageError(FETCH)
-            for batch in pa.ipc.open_stream(file):
+        with as_storage_error(folder / name):
+            file = File(folder / name)
+            for batch in map_stream(file, "parquet"):
                 if not {"obs", "acts", "terminal"} <= set(names := batch.schema.names):
                     raise StorageError(
                         f"It is a HuggingFace data set with the columns {names!s:.300}, and not "
                         "imitation's obs, acts and terminal. Pass read a dict of its arrays."
                     )
                 batch.validate(full=True)
-                batches.append(batch)
+                batches.append((file, batch))
 
     def parts() -> Iterator[Part]:
         kinds: Kinds = {}
-        for batch in batches:
+        for file, batch in batches:
+            file.check()
             for row in range(len(batch)):
-                yield _episode(batch.slice(row, 1), kinds)
+                yield _episode(file, batch.slice(row, 1), kinds)
 
-    return Source(parts, sum(map(len, batches)), findings=findings)
+    return Source(parts, sum(len(batch) for _, batch in batches), findings=findings)
 
 
-def _episode(row: Any, kinds: Kinds) -> Part:
+def _episode(file: File, row: Any, kinds: Kinds) -> Part:
     fields = {
-        field: _numbers(from_arrow(row[name].flatten(), row.schema.field(name)), name)
+        field: _numbers(file, from_arrow(row[name].flatten(), row.schema.field(name)), name)
         for field, name in (("observations", "obs"), ("actions", "acts"), ("rewards", "rews"))
         if name in row.schema.names
     }
@@ -107,11 +106,11 @@ def _episode(row: Any, kinds: Kinds) -> Part:
     )
 
 
-def _numbers(x: Nest, name: str) -> Column:
+def _numbers(file: File, x: Nest, name: str) -> Column:
     """An array that lies in a mapped file. What is taken is a copy, which outlives the file."""
     if isinstance(x, dict) or x.dtype.kind not in "biuf" or np.ma.is_masked(x):
         raise StorageError(f"{name} does not hold an array of numbers for each episode.")
-    return InMemory(x)
+    return Mapped(file, x)
 
 
 FORMAT = Format("imitation", _detect, _open)

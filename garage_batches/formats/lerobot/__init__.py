@@ -5,6 +5,7 @@ neither rewards nor end flags. Where the metadata and the data disagree, the dat
 """
 
 from garage_batches.core.unknown import ENDINGS, FINALS, REWARDS
+from garage_batches.files.paths import is_file
 from garage_batches.formats.lerobot.folder import INFO
 from garage_batches.formats.lerobot.reader import open_lerobot
 from garage_batches.formats.lerobot.writer import write_lerobot
@@ -13,7 +14,7 @@ from garage_batches.tables.source import Format, Location
 
 def _detect(location: Location) -> bool:
     """Version 1 kept its metadata in `meta_data`, and is refused by name."""
-    return any((location.path / name).is_file() for name in (INFO, "meta_data/info.json"))
+    return any(is_file(location.path / name) for name in (INFO, "meta_data/info.json"))
 
 
 FORMAT = Format(

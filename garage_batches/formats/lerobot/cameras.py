@@ -10,7 +10,6 @@ from garage_batches.audit.findings import Finding, Severity
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
 from garage_batches.files.containers.images import Images, open_image
-from garage_batches.files.containers.video import Video, close_decoders
 from garage_batches.formats.lerobot.checks import listed
 from garage_batches.formats.lerobot.clips import Clips
 from garage_batches.formats.lerobot.depth import depth_levels, is_depth
@@ -35,7 +34,6 @@ class Cameras:
     Attributes:
         sizes: The height and width of each.
         filmed_by: The clips of those that have videos.
-        videos: All that `close` is to close.
     """
 
     def __init__(
@@ -43,7 +41,6 @@ class Cameras:
     ) -> None:
         self.sizes: dict[str, tuple[int, int]] = {}
         self.filmed_by: dict[str, Clips] = {}
-        self.videos: list[Video] = []
         self._modes: dict[str, str] = {}
         self._levels: dict[str, NDArray[Any] | None] = {}
         times = np.split(stored.times(folder.fps), np.cumsum(stored.lengths)[:-1])
@@ -85,12 +82,7 @@ class Cameras:
                 "columns= to read the video's colours."
             )
         self.sizes[name], self.filmed_by[name], self._levels[name] = clips.size, clips, levels
-        self.videos += clips.videos
         return None
-
-    def close(self) -> None:
-        """Close the decoders that are open."""
-        close_decoders(self.videos)
 
     def filmed(self, stored: Episodes, findings: list[Finding]) -> Episodes:
         """The episodes that have a video from every camera."""

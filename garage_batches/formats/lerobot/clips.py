@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError
 from garage_batches.files.containers.video import NO_FRAME, Video, VideoColumn
-from garage_batches.formats.lerobot.folder import FileKey, Folder, require_fetched
+from garage_batches.formats.lerobot.folder import FileKey, Folder
 from garage_batches.tables.errors import check_interrupt
 
 Times = NDArray[np.float64]
@@ -65,9 +65,10 @@ class Clips:
         for path, episodes in self._episodes_by_file().items():
             if stored := [episode for episode in episodes if episode in timestamps]:
                 check_interrupt()
-                require_fetched(path)
+                file = folder.file(path)
+                file.read(0, 0)  # a pointer is refused, and is not a fault of its episodes
                 try:
-                    video = Video(path)
+                    video = Video(file)
                     self.clips |= self._clips(video, episodes)
                 except StorageError as error:
                     self.faults |= dict.fromkeys(stored, (0, f"{str(error).rstrip('.')}."))
@@ -75,8 +76,8 @@ class Clips:
                     self.videos.append(video)
         sizes = [video.size for video in self.videos] or [(0, 0)]
         self.size = max(dict.fromkeys(sizes), key=sizes.count)
-        for episode, (file, frames, _) in self.clips.items():
-            video = self.videos[file]
+        for episode, (number, frames, _) in self.clips.items():
+            video = self.videos[number]
             if video.size != self.size:
                 message = f"{video.path} has frames of {video.size}, but others have {self.size}."
                 self.faults[episode] = 0, message

@@ -1,19 +1,20 @@
 """The files of a LeRobot folder: its metadata, and the data that its path templates lead to."""
 
 import contextlib
-import glob
 import json
 import math
 import re
 import string
-from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from garage_batches.core.errors import StorageError, require
+from garage_batches.core.errors import StorageError
+from garage_batches.files.containers.parquet import read_table
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.file import File, read_json, read_json_lines
+from garage_batches.files.paths import exists, is_folder, literal, matching
 from garage_batches.store.metadata import MAX_BYTES
 from garage_batches.store.spec_json import expect
-from garage_batches.tables.errors import as_storage_error
 from garage_batches.tables.own_fields import OWN
 
 INFO, TASKS, OWN_FOLDER = "meta/info.json", "meta/tasks.parquet", f"meta/{OWN}"
@@ -45,7 +46,6 @@ LAYOUT = (
 """The entries of `INFO` that are about the folder, and would be wrong for a subset or a copy."""
 
 _VERSIONS = "Only v2.0, v2.1 and v3.0 are read. lerobot has scripts that convert between versions."
-_MAX_JSON_BYTES = 1 << 28
 _MAX_TEMPLATE_FIELDS = 8
 _MAX_TASK_BYTES = MAX_BYTES // 2
 
@@ -65,13 +65,13 @@ class Folder:
         tasks: The text of each task, by its index.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
-        if not (path / INFO).exists() and (path / "meta_data").is_dir():
+    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+        self.path, self._stack = path.absolute(), stack
+        if not exists(path / INFO) and is_folder(path / "meta_data"):
             raise StorageError(f"It is of LeRobot's version 1. {_VERSIONS}")
         self.info = self.read_json(INFO)
         with as_storage_error(self.path / INFO):
-            by_layout = "v3.0" if (path / "meta/episodes").is_dir() else "v2.0"
+            by_layout = "v3.0" if is_folder(path / "meta/episodes") else "v2.0"
             version = str(self.info.get("codebase_version") or by_layout)
             if not re.match(r"v?[23](\.|$)", version):
                 raise StorageError(f"It is of LeRobot's version {version:.40}. {_VERSIONS}")
@@ -95,15 +95,17 @@ class Folder:
         tasks = [self.tasks.get(index) for index in range(len(self.tasks))]
         if tasks and None not in tasks and len(json.dumps(tasks)) < _MAX_TASK_BYTES:
             metadata["tasks"] = tasks
-        if (self.path / MODALITY).exists():
+        if exists(self.path / MODALITY):
             metadata["modality"] = self.read_json(MODALITY)
         return metadata
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of its files."""
-        with as_storage_error(self.path / name):
-            parsed: dict[str, Any] = expect(_parse(self._read(name)), dict)
-            return parsed
+        return read_json(self.path / name, finite=True)
+
+    def file(self, name: str | Path) -> File:
+        """One of its files, which is closed with the data set."""
+        return File(self.path / name, self._stack)
 
     def data_keys(self) -> set[FileKey]:
         """The data files in which the metadata places its episodes."""
@@ -121,7 +123,7 @@ class Folder:
         pattern, expression, names = "", "", []
         for text, name, _, _ in string.Formatter().parse(str(template)):
             text += camera * (name == "video_key")
-            pattern, expression = pattern + glob.escape(text), expression + re.escape(text)
+            pattern, expression = pattern + literal(text), expression + re.escape(text)
             if name in _NUMBERS:
                 pattern, expression = pattern + "[0-9]*", expression + "([0-9]{1,18})"
                 names.append(name)
@@ -132,64 +134,23 @@ class Folder:
         if (parsed := PureWindowsPath(pattern)).anchor or ".." in parsed.parts:
             raise StorageError(f"{template_name} leads out of the folder, to {pattern:.200}.")
         found = {}
-        for relative in sorted(glob.glob(pattern, root_dir=self.path)):
-            match = re.fullmatch(expression, relative)
-            if match and (path := self.path / relative).is_file():
+        for relative in matching(self.path, pattern):
+            if match := re.fullmatch(expression, relative, re.IGNORECASE):
+                path = self.path / relative
                 numbers = dict(zip(names, map(int, match.groups()), strict=True))
                 key: FileKey = numbers.get("chunk_index", 0), numbers.get("file_index", 0)
                 found[(numbers["episode_index"],) if "episode_index" in numbers else key] = path
         return dict(sorted(found.items()))
 
-    def _read(self, name: str) -> bytes:
-        path = require_fetched(self.path / name)
-        if path.stat().st_size > _MAX_JSON_BYTES:
-            raise StorageError(f"It is over the limit of {_MAX_JSON_BYTES:,} bytes.")
-        return path.read_bytes()
-
     def _records(self, key: str, stem: str, pattern: str) -> dict[int, dict[str, Any]]:
         """The rows of the Parquet files that fit a pattern, or else of a JSON Lines file."""
         records: dict[int, dict[str, Any]] = {}
-        tables = sorted(filter(Path.is_file, (self.path / "meta").glob(pattern)))
-        for path in tables or filter(Path.is_file, [self.path / f"meta/{stem}.jsonl"]):
-            with as_storage_error(path):
+        tables = matching(self.path, f"meta/{pattern}")
+        for name in tables or matching(self.path, f"meta/{stem}.jsonl"):
+            with as_storage_error(path := self.path / name):
                 if tables:
-                    rows = read_table(path, lambda f: not f.name.startswith("stats/")).to_pylist()
-                else:
-                    lines = self._read(f"meta/{path.name}").splitlines()
-                    rows = [_parse(line) for line in lines if line.strip()]
+                    table = read_table(File(path), "lerobot", lambda f: f.name[:6] != "stats/")
+                rows = table.to_pylist() if tables else read_json_lines(path, finite=True)
                 if len(tables) < 2 or all(key in row for row in rows):  # or the file is a stray
                     records |= {int(row.get(key, i)): row for i, row in enumerate(rows)}
         return records
-
-
-def _parse(text: bytes) -> Any:
-    """JSON, with None for the NaN and the infinities that Python writes."""
-    return json.loads(text, parse_constant=lambda _: None)
-
-
-def require_fetched(path: Path) -> Path:
-    """The path of a file that is more than a pointer to its contents."""
-    with as_storage_error(path):
-        if not path.is_file():
-            raise StorageError("It is missing.")
-        with path.open("rb") as file:
-            if file.read(32).startswith(b"version https://git-lfs"):
-                raise StorageError("It is a Git LFS pointer. Fetch the data with git lfs pull.")
-    return path
-
-
-@contextlib.contextmanager
-def open_parquet(path: Path) -> Iterator[Any]:
-    """pyarrow's `ParquetFile`. Any error meanwhile is a StorageError that names the file."""
-    pa, pq = (require(module, "lerobot") for module in ("pyarrow", "pyarrow.parquet"))
-    with as_storage_error(path), pa.OSFile(str(require_fetched(path))) as file:
-        yield pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
-
-
-def read_table(path: Path, is_wanted: Callable[[Any], bool] = lambda field: True) -> Any:
-    """Those columns of a Parquet file whose arrow fields are wanted."""
-    with open_parquet(path) as file:
-        names = [field.name for field in file.schema_arrow if is_wanted(field)]
-        table = file.read(names, use_threads=False).select(names)
-        table.validate(full=True)
-        return table

@@ -21,15 +21,14 @@ from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.nodes import Map, Take, where
 from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.files.containers.arrow import from_arrow
+from garage_batches.files.containers.parquet import open_parquet, read_table
 from garage_batches.files.containers.video import Video, VideoColumn
+from garage_batches.files.paths import exists
 from garage_batches.formats.lerobot.cameras import Cameras
 from garage_batches.formats.lerobot.folder import (
     OWN_FOLDER,
     TASK,
     Folder,
-    open_parquet,
-    read_table,
-    require_fetched,
 )
 from garage_batches.formats.lerobot.rows import Episodes, ImageBytes, row_groups
 from garage_batches.formats.lerobot.texts import Texts
@@ -95,7 +94,9 @@ class Own:
         }
 
     def _read(self, name: str) -> dict[str, Nest]:
-        table = read_table(self._folder.path / name, lambda f: f.name not in self._channels_first)
+        table = read_table(
+            self._folder.file(name), "lerobot", lambda f: f.name not in self._channels_first
+        )
         return {f.name: from_arrow(table[f.name], f) for f in table.schema}
 
     def _recognise(self, episodes: Episodes) -> Rows:
@@ -123,12 +124,12 @@ class Own:
         """A camera's final frame of each episode that was written."""
         runs = np.arange(len(self._offsets) - 1)
         if "version" in self._stated:
-            with open_parquet(path := self._folder.path / OWN_RUNS) as file:
-                return self._cameras.images(camera, ImageBytes(final, row_groups(path, file), runs))
+            with open_parquet(file := self._folder.file(OWN_RUNS), "lerobot") as opened:
+                groups = row_groups(file, opened)
+            return self._cameras.images(camera, ImageBytes(final, groups, runs))
         if "/" in final or "\\" in final:
             raise StorageError(f"The name {final!r:.80} leads out of the folder.")
-        video = Video(require_fetched(self._folder.path / OWN_FOLDER / f"{final}.mp4"))
-        self._cameras.videos.append(video)
+        video = Video(self._folder.file(f"{OWN_FOLDER}/{final}.mp4"))
         return VideoColumn([video], 0 * runs, runs, self._cameras.sizes[camera])
 
     def findings(self, episodes: Episodes) -> list[Finding]:
@@ -237,16 +238,16 @@ def open_own(
     folder: Folder, episodes: Episodes, cameras: Cameras, findings: list[Finding]
 ) -> Own | None:
     """None for a folder that another program wrote."""
-    has_layout = (folder.path / OWN_LAYOUT).exists()
+    has_layout = exists(folder.path / OWN_LAYOUT)
     stated = folder.read_json(OWN_LAYOUT) if has_layout else folder.info.get(OWN)
     if stated and expect(stated, dict).get("version", VERSION) != VERSION:
         raise StorageError(f"{OWN_LAYOUT} is from a later release of {OWN}. Upgrade to read it.")
     files = [OWN_RUNS, OWN_STEPS] if has_layout else [OWN_RUNS]
-    if stated and all((folder.path / name).exists() for name in files):
+    if stated and all(exists(folder.path / name) for name in files):
         own = Own(folder, stated, episodes, cameras)
         findings += own.findings(episodes)
         return own
-    if stated or (folder.path / OWN_FOLDER).exists():
+    if stated or exists(folder.path / OWN_FOLDER):
         message = (
             f"Part of what {OWN} kept in meta/ is gone, so its spec, final observations and "
             "episode infos are left out. It is read as any other LeRobot folder."

@@ -32,11 +32,10 @@ _BITS = "unknown_flags"
 
 def open_lerobot(location: Location, options: Options) -> Source:
     """No frame is decoded."""
-    folder = Folder(location.path)
+    folder = Folder(location.path, location.stack)
     findings: list[Finding] = []
     stored = read_episodes(folder, findings)
     cameras = Cameras(folder, stored, options.columns, findings)
-    location.stack.callback(cameras.close)
     findings += [*absent_episodes(folder, stored), *stale_metadata(folder, stored, cameras.sizes)]
     episodes = cameras.filmed(stored, findings)
     findings += [*uneven_times(episodes, folder.fps), *cameras.mismatches(episodes)]

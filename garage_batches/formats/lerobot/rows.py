@@ -14,11 +14,15 @@ from garage_batches.core.columns import NO_ROWS, Column
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.files.containers.arrow import from_arrow
-from garage_batches.formats.lerobot.folder import FileKey, Folder, open_parquet
+from garage_batches.files.containers.parquet import open_parquet
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.file import File
+from garage_batches.files.paths import files_in
+from garage_batches.formats.lerobot.folder import FileKey, Folder
 from garage_batches.formats.lerobot.tasks import annotation_texts, read_tasks
 from garage_batches.formats.lerobot.texts import LANGUAGE, Texts, as_json
 from garage_batches.tables.columns import is_numbers
-from garage_batches.tables.errors import as_storage_error, check_interrupt
+from garage_batches.tables.errors import check_interrupt
 
 _CACHE_BYTES = 128 << 20
 # How the names of columns start that must hold numbers of one shape.
@@ -28,7 +32,7 @@ _NUMERIC = ("observation", "state", "action", "reward", "next.")
 class RowGroup(NamedTuple):
     """The least that can be read of a Parquet column."""
 
-    path: Path
+    file: File
     number: int
     rows: int
 
@@ -151,7 +155,7 @@ def _data_files(folder: Folder, findings: list[Finding]) -> list[_DataFile]:
             if dict(_types(file)) in schemas or not lacking.isdisjoint(np.unique(file.episodes)):
                 files[key] = file
     chunks = {path.parent for path in paths.values()}
-    beside = {path for chunk in chunks for path in chunk.glob("[!.]*.parquet")}
+    beside = {path for chunk in chunks for path in files_in(chunk, ".parquet")}
     if strays := sorted(beside - {file.path for file in files.values()}):
         names = ", ".join(str(path.relative_to(folder.path)) for path in strays[:5])
         message = (
@@ -169,23 +173,23 @@ def _types(file: _DataFile) -> Iterator[tuple[str, Any]]:
 def _data_file(folder: Folder, key: FileKey, path: Path) -> _DataFile:
     pa = require("pyarrow", "lerobot")
     check_interrupt()
-    with open_parquet(path) as file:
-        schema = file.schema_arrow
+    with open_parquet(file := File(path), "lerobot") as opened:
+        schema = opened.schema_arrow
         images = [field.name for field in schema if _is_image(field, folder)]
         names = [name for name in schema.names if name not in (*images, "__index_level_0__")]
-        table = file.read(names, use_threads=False).select(names)
+        table = opened.read(names, use_threads=False).select(names)
         table.validate(full=True)
-        groups = row_groups(path, file)
+        groups = row_groups(file, opened)
         if (rows := sum(group.rows for group in groups)) != len(table):
             raise StorageError(f"It claims {rows:,} rows, but holds {len(table):,}.")
         episodes = _episode_ids(table, key) if rows else NO_ROWS
         return _DataFile(path, _plain(table, pa) if rows else table, episodes, images, groups)
 
 
-def row_groups(path: Path, file: Any) -> list[RowGroup]:
+def row_groups(file: File, opened: Any) -> list[RowGroup]:
     """Those of an open Parquet file that have rows."""
-    sizes = (file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))
-    return [RowGroup(path, i, size) for i, size in enumerate(sizes) if size]
+    sizes = (opened.metadata.row_group(i).num_rows for i in range(opened.num_row_groups))
+    return [RowGroup(file, i, size) for i, size in enumerate(sizes) if size]
 
 
 def _arrays(table: Any, pa: Any) -> Iterator[tuple[str, Nest]]:
@@ -288,10 +292,11 @@ class ImageBytes(Column):
         return found
 
     def _images(self, group: int) -> Any:
+        file, number, _ = self._groups[group]
+        file.check()
         if (images := self._held.get(group)) is None:
-            path, number, _ = self._groups[group]
-            with open_parquet(path) as file:
-                images = file.read_row_group(number, [self._name], use_threads=False)[self._name]
+            with open_parquet(file, "lerobot") as opened:
+                images = opened.read_row_group(number, [self._name], use_threads=False)[self._name]
                 images.validate(full=True)
                 if str(images.type).startswith("struct"):
                     images = images.flatten()[images.type.get_field_index("bytes")]

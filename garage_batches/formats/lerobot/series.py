@@ -7,9 +7,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from garage_batches.core.errors import require
-from garage_batches.files import system
+from garage_batches.files import writing
+from garage_batches.files.containers import parquet
 from garage_batches.files.containers.video import LOSSLESS, Codec, Encoder
+from garage_batches.files.paths import exists, size_of
 
 FILES_IN_CHUNK, DATA_MB, VIDEO_MB = 1000, 100, 200
 # lerobot looks a frame up by its time in float32, which misses its tolerance after 1,024 seconds.
@@ -23,7 +24,7 @@ class Series:
         self._root, self._template, self._number = root, template, -1
         self._file: Any = None
         self.path = root
-        stack.callback(self._close)
+        self._opened = stack.enter_context(contextlib.ExitStack())
 
     @property
     def place(self) -> dict[str, int]:
@@ -32,19 +33,14 @@ class Series:
         return {"chunk_index": chunk, "file_index": file}
 
     def _is_over(self, megabytes: int) -> bool:
-        return self.path.exists() and self.path.stat().st_size > megabytes * 2**20
+        return exists(self.path) and size_of(self.path) > megabytes * 2**20
 
     def _next_path(self, **names: str) -> Path:
-        self._close()
+        self._opened.close()
         self._number += 1
         self.path = self._root / self._template.format(**self.place, **names)
-        system.make_folder(self.path.parent, parents=True)
+        writing.make_folder(self.path.parent, parents=True)
         return self.path
-
-    def _close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
 
 
 class Tables(Series):
@@ -53,8 +49,8 @@ class Tables(Series):
     def write(self, table: Any, megabytes: int = 1 << 40) -> None:
         """Append rows, in a new file if this one has passed a size."""
         if self._file is None or self._is_over(megabytes):
-            pq = require("pyarrow.parquet", "lerobot")
-            self._file = pq.ParquetWriter(self._next_path(), table.schema, write_page_checksum=True)
+            created = parquet.create(self._next_path(), table.schema, "lerobot")
+            self._file = self._opened.enter_context(created)
         self._file.write_table(table)
 
 
@@ -69,6 +65,7 @@ class Videos(Series):
         # To delete an episode, lerobot encodes the rest of its file again, with some loss.
         if self._file is None or is_full or codec is LOSSLESS or self._is_over(VIDEO_MB):
             self._file = Encoder(self._next_path(video_key=name), frames.shape[1:3], rate, codec)
+            self._opened.callback(self._file.close)
         start = self._file.count
         self._file.add(frames)
         span = {"from_timestamp": start / rate, "to_timestamp": self._file.count / rate}

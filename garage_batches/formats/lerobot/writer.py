@@ -15,7 +15,8 @@ from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import member
 from garage_batches.core.schema import contents
-from garage_batches.files import system
+from garage_batches.files import writing
+from garage_batches.files.containers import parquet
 from garage_batches.files.containers.arrow import to_arrow
 from garage_batches.files.containers.images import encode_image
 from garage_batches.files.containers.video import AV1, H264, LOSSLESS
@@ -242,7 +243,7 @@ class _Writer:
             "metadata": {key: value for key, value in metadata.items() if key not in replaced},
         }
         for name, value in files.items():
-            system.write_file(self._export.path / name, [json.dumps(value, indent=1).encode()])
+            writing.write_file(self._export.path / name, [json.dumps(value, indent=1).encode()])
 
     def _write_tasks(self, texts: list[str]) -> None:
         tasks = self._pa.table({"task_index": np.arange(len(texts)), TASK: texts})
@@ -250,7 +251,8 @@ class _Writer:
         text = {"name": TASK, "field_name": TASK, "pandas_type": "unicode", "numpy_type": "object"}
         pandas = {"index_columns": [TASK], "columns": [text | {"metadata": None}]}
         tasks = tasks.replace_schema_metadata({"pandas": json.dumps(pandas)})
-        require("pyarrow.parquet", "lerobot").write_table(tasks, self._export.path / TASKS)
+        with parquet.create(self._export.path / TASKS, tasks.schema, "lerobot") as writer:
+            writer.write_table(tasks)
 
     def _splits(self) -> Any:
         """The source's, if they are still of the same episodes."""

@@ -26,15 +26,18 @@ from garage_batches.core.run_index import Ending
 from garage_batches.core.schema import contents
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import MID
-from garage_batches.files import system
-from garage_batches.files.containers import arrow, hdf5
+from garage_batches.files import writing
+from garage_batches.files.containers import arrow, hdf5, parquet
 from garage_batches.files.containers.images import Images
+from garage_batches.files.errors import as_storage_error
+from garage_batches.files.file import File, read_json
+from garage_batches.files.paths import is_file, is_folder, names_in, resolve
 from garage_batches.formats.minari.metadata import from_minari, seeds_of, to_minari
 from garage_batches.formats.minari.spec import ROLES, read_spec, spec_metadata
 from garage_batches.store.spec_json import expect
 from garage_batches.tables.columns import flagged, pick, size_of
 from garage_batches.tables.episodes import absent, early_flags, ending_of, left_out
-from garage_batches.tables.errors import as_storage_error, check_interrupt, wrong_size
+from garage_batches.tables.errors import check_interrupt, wrong_size
 from garage_batches.tables.mapping import Columns, replaced
 from garage_batches.tables.own_fields import (
     OWN,
@@ -55,7 +58,6 @@ METADATA, _MAIN_FILE = "metadata.json", "main_data.hdf5"
 # a second file. An episode names its group there in an attribute, which follows it if it is moved.
 _OWN_FILE = f"{OWN}.hdf5"
 
-_MAX_METADATA_BYTES = 1 << 27
 _FLAGS = ("terminations", "truncations")
 
 
@@ -67,13 +69,13 @@ def home() -> Path:
 def _data_folder(path: Path) -> Path | None:
     """The folder that holds the data of the set at `path`, if there is one."""
     for folder in (path / "data", path):
-        if (folder / METADATA).is_file() or (folder / _MAIN_FILE).is_file():
+        if is_file(folder / METADATA) or is_file(folder / _MAIN_FILE):
             return folder
     return None
 
 
 def _detect(location: Location) -> bool:
-    if location.path.is_dir():
+    if is_folder(location.path):
         return _data_folder(location.path) is not None
     if location.path.name in (METADATA, _MAIN_FILE):
         return True
@@ -86,22 +88,22 @@ def _detect(location: Location) -> bool:
 def _open(location: Location, options: Options) -> Source:
     """A set's folder, its data folder, or a file in that. No environment is ever built."""
     path = location.path
-    folder = _data_folder(path) or (path if path.is_dir() else path.parent)
-    main = path if path.is_file() and path.name != METADATA else folder / _MAIN_FILE
+    folder = _data_folder(path) or (path if is_folder(path) else path.parent)
+    main = path if is_file(path) and path.name != METADATA else folder / _MAIN_FILE
     episodes, own_file = (_open_hdf5(file, location.stack) for file in (main, folder / _OWN_FILE))
     with as_storage_error(folder / METADATA):
         # Before 0.4.3 the metadata was kept in the HDF5 file.
         metadata = dict(getattr(episodes, "attributes", {}))
-        if (folder / METADATA).is_file() or "total_episodes" not in metadata:
-            metadata = _read_json(folder / METADATA)
+        if is_file(folder / METADATA) or "total_episodes" not in metadata:
+            metadata = read_json(folder / METADATA)
         env_spec, limit, spaces, findings = read_spec(metadata)
         count = expect(int(metadata["total_episodes"]), int)
         storage = metadata.get("data_format", "hdf5")
         if storage not in ("hdf5", "arrow", "parquet"):
             raise StorageError(f"The data_format {storage!r:.60} is not hdf5, arrow or parquet.")
-    if storage == "hdf5" and not main.is_file():
+    if storage == "hdf5" and not is_file(main):
         raise StorageError(f"{main} is missing.")
-    names = episodes if storage == "hdf5" else (f"episode_{n}" for n in system.names_in(folder))
+    names = episodes if storage == "hdf5" else (f"episode_{n}" for n in names_in(folder))
     ids = sorted(int(m[1]) for name in names if (m := re.fullmatch("episode_([0-9]+)", name)))
     if is_partial := len(ids) < count:
         message = f"{METADATA} claims {count:,} episodes, but there are {len(ids):,}."
@@ -115,7 +117,7 @@ def _open(location: Location, options: Options) -> Source:
         for i in ids:
             found: list[Finding] = []
             first_file = Path(str(i), f"part-0.{storage}")
-            if storage != "hdf5" and not (folder / first_file).is_file():
+            if storage != "hdf5" and not is_file(folder / first_file):
                 yield left_out(absent(f"{first_file} is missing.", "episodes"))
                 continue
             with as_storage_error(main if storage == "hdf5" else folder / str(i)):
@@ -135,7 +137,7 @@ def _open(location: Location, options: Options) -> Source:
                 value = episodes.attribute(f"episode_{i}", "seed")
             else:
                 file = folder / str(i) / METADATA
-                value = _read_json(file).get("seed") if file.is_file() else None
+                value = read_json(file).get("seed") if is_file(file) else None
         except (OSError, KeyError, TypeError, RuntimeError, StorageError):
             message = f"The seed of episode {i} cannot be read, and is left out."
             findings.append(Finding("warning", "skipped", message, field="seed"))
@@ -149,16 +151,7 @@ def _open(location: Location, options: Options) -> Source:
 
 def _open_hdf5(path: Path, stack: contextlib.ExitStack) -> Any:
     with as_storage_error(path):
-        return hdf5.Hdf5(path, stack) if path.is_file() else {}
-
-
-def _read_json(path: Path) -> Any:
-    if not path.is_file() or path.stat().st_size > _MAX_METADATA_BYTES:
-        raise StorageError(f"It is missing, or over the limit of {_MAX_METADATA_BYTES:,} bytes.")
-    try:
-        return expect(json.loads(path.read_bytes()), dict)
-    except ValueError as error:
-        raise StorageError(f"It is not a valid JSON object: {error}.") from error
+        return hdf5.Hdf5(File(path, stack)) if is_file(path) else {}
 
 
 def _stale_total(metadata: Mapping[str, Any], key: str, found: int) -> list[Finding]:
@@ -185,16 +178,11 @@ def _hdf5_episode(
 def _arrow_episode(folder: Path, storage: str) -> dict[str, Nest]:
     """One episode's folder. Every column has T + 1 rows, so all but two end in padding."""
     pa = require("pyarrow", "minari")
+    read = parquet.read_table if storage == "parquet" else arrow.read_ipc
     files: list[Any] = []
-    with contextlib.ExitStack() as stack:
-        while (path := folder / f"part-{len(files)}.{storage}").is_file():
-            with as_storage_error(path):
-                files.append(
-                    arrow.Parquet(path, stack).read()
-                    if storage == "parquet"
-                    else pa.ipc.open_file(stack.enter_context(pa.OSFile(str(path)))).read_all()
-                )
-                files[-1].validate(full=True)
+    while is_file(path := folder / f"part-{len(files)}.{storage}"):
+        with as_storage_error(path):
+            files.append(read(File(path), "minari"))
     rows = pa.concat_tables(files)
     return {
         f.name: arrow.from_arrow(x if f.name in ("observations", "infos") else x[:-1], f)
@@ -337,8 +325,8 @@ def _write(export: Export) -> None:
     """Images are not compressed."""
     metadata: dict[str, Any] = to_minari(export.metadata) | spec_metadata(export.env_spec)
     seeds = iter(seeds_of(export.metadata))
-    folder, export_id = export.path / "data", system.random_name()
-    system.make_folder(folder, parents=True)
+    folder, export_id = export.path / "data", writing.random_name()
+    writing.make_folder(folder, parents=True)
     episodes = steps = 0
     with contextlib.ExitStack() as stack:
         file, own_file = stack.enter_context(hdf5.create(folder / _MAIN_FILE)), None
@@ -362,13 +350,13 @@ def _write(export: Export) -> None:
         "jpeg_encoding": False,
         "total_episodes": episodes,
         "total_steps": steps,
-        "dataset_size": round((folder / _MAIN_FILE).stat().st_size / 1e6, 1),
+        "dataset_size": round(File(folder / _MAIN_FILE).size / 1e6, 1),
     }
-    system.write_file(folder / METADATA, [json.dumps(metadata).encode()])
+    writing.write_file(folder / METADATA, [json.dumps(metadata).encode()])
 
 
 def _dataset_id(path: Path) -> str:
-    root = home().resolve()
+    root = resolve(home())
     name = path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
     return re.sub(r"[^-\w/]", "_", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
 

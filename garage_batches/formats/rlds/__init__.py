@@ -10,12 +10,12 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.nest import Nest, leaves, nested
 from garage_batches.core.run_index import Ending
-from garage_batches.files import system
 from garage_batches.files.containers import tfrecord
+from garage_batches.files.file import File, read_json
+from garage_batches.files.paths import in_order, is_file, names_in
 from garage_batches.formats.rlds import features as tfds
-from garage_batches.tables.columns import nested
 from garage_batches.tables.episodes import (
     absent,
     as_metadata,
@@ -23,9 +23,7 @@ from garage_batches.tables.episodes import (
     ending_of,
     episode,
     flag_rows,
-    in_order,
     one_row,
-    read_json,
     rows_of,
     usual_names,
 )
@@ -66,17 +64,16 @@ class _Layout(NamedTuple):
 def _folder(location: Location) -> Path | None:
     """The folder with the files, which is given, or is the only version in the one given."""
     path = location.path.absolute()
-    names = system.names_in(path) if path.is_dir() else []
-    versions = [path / name for name in names if re.fullmatch(r"\d+\.\d+\.\d+", name)]
+    versions = [path / name for name in names_in(path) if re.fullmatch(r"\d+\.\d+\.\d+", name)]
     for folder in (path, *versions[: len(versions) == 1]):
-        if (folder / _FEATURES).is_file():
+        if is_file(folder / _FEATURES):
             return folder
     return None
 
 
 def _detect(location: Location) -> bool:
     """One of the files is detected only to be refused with the reason."""
-    is_shard = ".tfrecord" in location.path.name and location.path.is_file()
+    is_shard = ".tfrecord" in location.path.name and is_file(location.path)
     return is_shard or _folder(location) is not None
 
 
@@ -139,10 +136,10 @@ def _records(
         raise StorageError(f"The template {template!r:.200} has too many numbers.")
     fields = numbers | {key: re.escape(value) for key, value in known.items()}
     pattern = "".join(fields.get(piece, re.escape(piece)) for piece in pieces)
-    names = in_order(name for name in system.names_in(folder) if re.fullmatch(pattern, name))
+    names = in_order(name for name in names_in(folder) if re.fullmatch(pattern, name))
     if not names:
         raise StorageError(f"The folder has no file of {split['name']!r} like {template!r:.200}.")
-    records = [record for name in names for record in tfrecord.records(folder / name)]
+    records = [record for name in names for record in tfrecord.records(File(folder / name))]
     findings += _against_counts(split, names, len(records))
     return records
 

@@ -12,9 +12,9 @@ from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import MAX_DEPTH, Nest
+from garage_batches.core.spaces import MAX_ENTRIES
 from garage_batches.files.containers.images import Images, image_size
 from garage_batches.files.containers.tfrecord import Example, Strings
-from garage_batches.store.spec_json import MAX_ENTRIES
 from garage_batches.tables.spaces import check_row_size
 
 _DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}

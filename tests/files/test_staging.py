@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import garage_batches as gb
-from garage_batches.files import system
+from garage_batches.files import locks
+from garage_batches.files.staging import staging
 from tests.builders import SCALAR_SPEC
 from tests.interrupts import at_every_line
 from tests.store.crashes import EPISODES, finish
@@ -27,12 +28,12 @@ def without_flock(monkeypatch):
 
 
 def stage_file(path, text):
-    with system.staging(path, folder=False) as staged:
+    with staging(path, folder=False) as staged:
         staged.write_text(text)
 
 
 def stage_episodes(path):
-    with system.staging(path, folder=True) as staged:
+    with staging(path, folder=True) as staged:
         gb.save(EPISODES, staged)
 
 
@@ -41,7 +42,7 @@ def die_while_staging(path):
         assert finish(pid) == -signal.SIGKILL
         return
     try:
-        with system.staging(path, folder=True) as staged:
+        with staging(path, folder=True) as staged:
             gb.save(EPISODES[0], staged)
             os.kill(os.getpid(), signal.SIGKILL)
     finally:
@@ -107,8 +108,8 @@ def test_a_forked_child_does_not_keep_a_closed_writers_lock(tmp_path):
 def test_an_interrupted_look_for_readers_does_not_lock_them_out(tmp_path):
     for interrupt in at_every_line():
         with interrupt:
-            system.require_unpinned(tmp_path)
-        system.require_unpinned(tmp_path)
+            locks.require_unpinned(tmp_path)
+        locks.require_unpinned(tmp_path)
 
 
 def test_a_replaced_file_keeps_its_mode(tmp_path):
@@ -141,9 +142,9 @@ def test_a_folder_that_is_being_filled_gets_its_manifest_last(tmp_path, monkeypa
 
 
 def test_an_interrupt_leaves_a_folder_empty_or_complete(tmp_path):
-    for interrupt in at_every_line("files/system.py"):
+    for interrupt in at_every_line("files/"):
         (folder := tmp_path / str(interrupt.n)).mkdir()
-        with interrupt, system.staging(folder, folder=True) as staged:
+        with interrupt, staging(folder, folder=True) as staged:
             (staged / "data").mkdir(parents=True)
             (staged / "index").touch()
         assert sorted(os.listdir(folder)) in ([], ["data", "index"]), interrupt
@@ -151,7 +152,7 @@ def test_an_interrupt_leaves_a_folder_empty_or_complete(tmp_path):
 
 def test_a_folder_that_someone_else_filled_meanwhile_is_left_alone(tmp_path):
     refused = pytest.raises(gb.StorageError, match="exists already")
-    with refused, system.staging(tmp_path, folder=True) as staged:
+    with refused, staging(tmp_path, folder=True) as staged:
         gb.save(EPISODES, staged)
         gb.save(EPISODES[0], tmp_path)
     assert gb.load(tmp_path) == EPISODES[0]
@@ -167,7 +168,7 @@ def test_the_next_write_deletes_what_a_killed_one_left(tmp_path, first, second):
 
 
 def test_a_write_leaves_one_that_is_still_running_alone(tmp_path):
-    with system.staging(tmp_path / "a", folder=False) as staged:
+    with staging(tmp_path / "a", folder=False) as staged:
         staged.write_text("slow")
         stage_file(tmp_path / "a", "quick")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["slow"]

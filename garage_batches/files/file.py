@@ -1,0 +1,195 @@
+"""A file to read: its size and version, its bytes, and the handles that libraries open on it."""
+
+import contextlib
+import json
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from io import BufferedReader, FileIO
+from pathlib import Path
+from typing import Any, TypeVar
+
+from garage_batches.core.errors import StorageError
+from garage_batches.files.errors import failing_as
+from garage_batches.files.paths import Version
+from garage_batches.files.pool import POOL, Handle
+
+MAX_JSON_BYTES = 1 << 28
+
+_ANNEX = "It is a git-annex pointer. Fetch the data with git annex get."
+_POINTERS = {
+    b"version https://git-lfs": "It is a Git LFS pointer. Fetch the data with git lfs pull.",
+    b"/annex/objects/": _ANNEX,
+}
+_MAX_POINTER_BYTES = 1024
+
+T = TypeVar("T")
+
+
+class File:
+    """A file as it was when this object was made. Nothing is opened until it is read.
+
+    Every read is a StorageError once the file is changed, gone or closed, or if it is only a
+    pointer to its contents. Threads and forked processes can share it.
+
+    Args:
+        path: Where it is.
+        stack: Closes it, if given.
+        version: What a listing found. By default, the present one.
+
+    Attributes:
+        path: Where it is, whatever the working folder.
+        version: What it must still be.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        stack: contextlib.ExitStack | None = None,
+        version: Version | None = None,
+    ) -> None:
+        self.path, self._closed = path.absolute(), False
+        self.version = version or self._present_version()
+        if stack is not None:
+            stack.callback(self.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return File, (self.path, None, self.version)
+
+    @property
+    def size(self) -> int:
+        """Its size in bytes."""
+        return self.version.size
+
+    def check(self) -> None:
+        """Refuse a file that is changed, gone or closed."""
+        self._require(self._present_version())
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        """Its bytes from `start` to `stop`, or as many of them as it has."""
+        return self.read_ranges([(start, self.size if stop is None else stop)])[0]
+
+    def read_ranges(self, ranges: Iterable[Iterable[int]]) -> list[bytes]:
+        """`read`, for each start and stop."""
+        with self._open() as file, failing_as("read", self.path):
+            descriptor, size = file.fileno(), self.size
+            return [_read(descriptor, start, min(stop, size)) for start, stop in ranges]
+
+    def stream(self) -> BufferedReader:
+        """An open file for one pass, which the caller closes."""
+        return BufferedReader(self._open())
+
+    def local_path(self) -> str:
+        """Its path, checked as for a read, for a library that opens the file by itself."""
+        self._open().close()
+        return str(self.path)
+
+    @contextlib.contextmanager
+    def opened(
+        self, opener: Callable[["File", contextlib.ExitStack], T], weight: int = 1
+    ) -> Iterator[T]:
+        """What `opener` makes of the file, for this thread alone until the block ends.
+
+        The pool then keeps it for the next call, unless the block fails. It is closed through the
+        stack that `opener` is given. `weight` is its share of the pool.
+        """
+        self.check()
+        if (handle := POOL.take(self, opener)) is None:
+            with contextlib.ExitStack() as stack:
+                handle = Handle(self, opener, opener(self, stack), stack.pop_all(), weight)
+        try:
+            yield handle.value
+        except BaseException:
+            handle.stack.close()
+            raise
+        POOL.put(handle)
+        if self._closed:  # by another thread, meanwhile
+            POOL.close(self)
+
+    def close(self) -> None:
+        """Close its handles, for good."""
+        self._closed = True
+        POOL.close(self)
+
+    def _require(self, version: Version) -> None:
+        if self._closed:
+            raise StorageError(f"{self.path} is closed.")
+        if version != self.version:
+            raise StorageError(f"{self.path} has changed since it was opened. Open it again.")
+
+    def _present_version(self) -> Version:
+        try:
+            status = os.stat(self.path)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        if not stat.S_ISREG(status.st_mode):
+            raise StorageError(f"{self.path} is not a file.")
+        return Version.of(status)
+
+    def _open(self) -> FileIO:
+        try:
+            file = open_file(self.path)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        try:
+            self._require(Version.of(os.fstat(file.fileno())))
+            if self.size < _MAX_POINTER_BYTES:
+                self._refuse_pointer(os.pread(file.fileno(), 64, 0))
+        except BaseException:
+            file.close()
+            raise
+        return file
+
+    def _refuse_pointer(self, start: bytes) -> None:
+        for signature, advice in _POINTERS.items():
+            if start.startswith(signature):
+                raise StorageError(f"{self.path}: {advice}")
+
+    def _unreadable(self, error: OSError) -> StorageError:
+        if not isinstance(error, (FileNotFoundError, NotADirectoryError)):
+            return StorageError(f"{self.path} cannot be read: {error.strerror}.")
+        if not self.path.is_symlink():
+            return StorageError(f"{self.path} is missing.")
+        if "/annex/objects/" in (target := os.readlink(self.path)):
+            return StorageError(f"{self.path}: {_ANNEX}")
+        return StorageError(f"{self.path} is a link to {target}, which is missing.")
+
+
+def _read(descriptor: int, start: int, stop: int) -> bytes:
+    data = os.pread(descriptor, max(stop - start, 0), start)
+    if data and len(data) < stop - start:  # one call gives at most 2 GiB
+        return data + _read(descriptor, start + len(data), stop)
+    return data
+
+
+def open_file(path: Path | str) -> FileIO:
+    """Open a file for reading, with no checks. A pipe in its place does not block."""
+    return FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+
+
+def read_json(path: Path, *, finite: bool = False) -> dict[str, Any]:
+    """The JSON object in a file. With `finite`, NaN and the infinities are None."""
+    return parse_json(_read_text(path), path, finite=finite)
+
+
+def read_json_lines(path: Path, *, finite: bool = False) -> list[dict[str, Any]]:
+    """The JSON object on each line of a file."""
+    lines = _read_text(path).splitlines()
+    return [parse_json(line, path, finite=finite) for line in lines if line.strip()]
+
+
+def parse_json(text: bytes, path: Path, *, finite: bool = False) -> dict[str, Any]:
+    """The JSON object in a text that was read from `path`."""
+    try:
+        value = json.loads(text, parse_constant=(lambda _: None) if finite else None)
+    except (ValueError, RecursionError) as error:
+        raise StorageError(f"{path} is not a valid JSON object: {error}.") from error
+    if not isinstance(value, dict):
+        raise StorageError(f"{path} is not a valid JSON object: it holds {value!r:.40}.")
+    return value
+
+
+def _read_text(path: Path) -> bytes:
+    if (file := File(path)).size > MAX_JSON_BYTES:
+        raise StorageError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes.")
+    return file.read()

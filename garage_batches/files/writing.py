@@ -1,0 +1,90 @@
+"""Creating, replacing and deleting files and folders, durably."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from garage_batches.files.errors import failing_as
+
+
+def random_name() -> str:
+    """32 hex digits that no other process will choose."""
+    return os.urandom(16).hex()
+
+
+def make_folder(folder: Path, *, parents: bool = False) -> None:
+    """Create a new folder. With `parents`, create whatever is missing of its path, durably."""
+    missing = [path for path in (folder, *folder.parents) if not path.exists()] if parents else []
+    folder.mkdir(parents=parents, exist_ok=parents)
+    for path in missing:
+        sync(path.parent)
+
+
+def remove_folder(folder: Path, names: re.Pattern[str]) -> None:
+    """Delete the files whose names match, and then the folder if it is empty, as far as allowed."""
+    with contextlib.suppress(OSError):
+        if not folder.is_symlink():
+            for name in filter(names.fullmatch, os.listdir(folder)):
+                (folder / name).unlink()
+            folder.rmdir()
+
+
+def remove_tree(folder: Path) -> None:
+    """Delete a folder and all that it holds."""
+    shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """An empty folder, which is deleted when the block ends."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def sync(path: Path) -> None:
+    """Make a file's contents, or the names in a folder, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def touch(path: Path) -> None:
+    """Create an empty file, unless there is one."""
+    path.touch()
+
+
+def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> int:
+    """Write a file durably, never through a link, and return its checksum."""
+    crc32 = 0
+    with failing_as("write", path), open(path, "wb", opener=open_unlinked) as file:
+        for piece in pieces:
+            file.write(piece)
+            crc32 = zlib.crc32(piece, crc32)
+        file.flush()
+        os.fsync(file.fileno())
+    return crc32
+
+
+def overwrite(path: Path, start: int, data: bytes) -> None:
+    """Write over a file's bytes from `start` on."""
+    with open(path, "r+b") as file:
+        file.seek(start)
+        file.write(data)
+
+
+def open_unlinked(path: str, flags: int) -> int:
+    """An opener for `open` that follows no link, and does not block on a pipe."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+
+
+def replace(source: Path, target: Path) -> None:
+    """Give `source` the name `target`, atomically and durably."""
+    os.replace(source, target)
+    sync(target.parent)
