@@ -17,6 +17,7 @@ from garage_batches.core.types import ArrayLike, Index, Seed
 from garage_batches.sampling.sampler import BETA, B, Draw, Fields, Places, Sampler, StepSampler
 from garage_batches.sampling.sources import Source
 from garage_batches.sampling.sum_tree import Floats, SumTree
+from garage_batches.sampling.windows import WindowSampler
 
 MAX_ALPHA = 4
 MAX_PRIORITY = 1e60
@@ -209,7 +210,8 @@ class Prioritized(Sampler[B]):
         if "masses" not in state:
             raise ValueError("The state has no priorities, so it is not that of a Prioritized.")
         with self._lock:
-            self._catch_up()
+            if not self._catch_up().is_live and "checksum" not in state:
+                state = self._with_final_windows(state)
             size, seen = len(self._tree.leaves), int(state["seen"])
             for name, own in (("alpha", self._alpha), ("size", size)):
                 if state[name] != own:
@@ -233,6 +235,18 @@ class Prioritized(Sampler[B]):
             tree.set(np.arange(len(masses)), masses)
             super().load_state_dict(state)
             self._tree, self._greatest, self._seen, self._waiting = tree, greatest, seen, waiting
+
+    def _with_final_windows(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A state from 0.2.0, whose windows never reached a final observation. Those are new."""
+        if not isinstance(self._sampler, WindowSampler):
+            return state
+        is_old, masses = ~self._sampler._hold_finals(), base64.b64decode(state["masses"])
+        if is_old.all() or not state["size"] == len(masses) / 8 == is_old.sum():
+            return state
+        every = np.full(len(is_old), state["greatest"] ** self._alpha, "<f8")
+        every[is_old] = np.frombuffer(masses, "<f8")
+        sizes = dict.fromkeys(("size", "seen"), len(every))
+        return {**state, **sizes, "masses": base64.b64encode(every.data)}
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:  # so that the priorities are of one moment, no later than the buffer's

@@ -6,6 +6,7 @@ import pytest
 import garage_batches as gb
 from garage_batches.core.arrays import to_host
 from tests.builders import MID, SCALAR_SPEC, TERMINAL, TIMEOUT, runs, two_episodes
+from tests.sampling.plain import chi_square
 
 OFFSETS = {"observations": range(3), "rewards": range(2), "step_types": range(2)}
 
@@ -45,6 +46,15 @@ def test_nor_is_that_of_a_terminated_run(tmp_path, device):
     for source in sources(batch, tmp_path, device):
         windows = gb.WindowSampler(source, offsets={"observations": [0, 1]}, seed=0).sample(20)
         assert to_host(windows.observations).tolist() == [[1, 2]] * 20
+
+
+def test_priorities_from_0_2_0_load_and_the_last_windows_are_new():
+    sampler = gb.Prioritized(gb.WindowSampler(two_episodes(), offsets=OFFSETS), alpha=1, seed=0)
+    state = {"rng": sampler.state_dict()["rng"], "alpha": 1.0, "size": 3, "greatest": 4.0}
+    state |= {"seen": 3, "waiting": [], "masses": "AAAAAAAA8D8AAAAAAAAAQAAAAAAAABBA"}  # 1, 2, 4
+    sampler.load_state_dict(state)
+    firsts = sampler.sample(3000).observations[:, 0]
+    assert chi_square(firsts, {1: 1, 2: 2, 3: 4, 101: 4, 102: 4}) < 4
 
 
 def test_other_fields_and_padding_stay_inside_the_run():

@@ -164,7 +164,7 @@ def test_ranks_come_from_torch_distributed_and_reach_spawned_workers():
 def test_windows_and_weights():
     batch = runs([range(6)], [TIMEOUT])
     windows = gb.WindowSampler(batch, offsets={"observations": [0, 1]})
-    assert items(epoch(forked(BatchDataset(windows, 3)))) == [[0, 1], [1, 2], [2, 3], [3, 4]]
+    assert items(epoch(forked(BatchDataset(windows, 3)))) == [[t, t + 1] for t in range(5)]
     weighted = gb.TransitionSampler(batch, weights=[0, 0, 1, 0, 0])
     assert epoch(BatchDataset(weighted, 3, num_batches=1)) == [[2, 2, 2]]
     with pytest.raises(ValueError, match="ignore the sampler's weights"):
@@ -215,5 +215,5 @@ def test_bad_arguments(options, text):
 
 
 def test_a_batch_is_not_a_sampler():
-    with pytest.raises(TypeError, match="needs a TransitionSampler"):
+    with pytest.raises(TypeError, match="needs a sampler"):
         BatchDataset(runs([range(6)], [TIMEOUT]), 2)
