@@ -215,3 +215,29 @@ def test_a_link_is_followed_and_a_broken_one_is_explained(kind, tmp_path, target
     target.unlink()
     with pytest.raises(gb.StorageError, match=message):
         reads_right(open_())
+
+
+@pytest.mark.parametrize(
+    "value", ["", "été", np.bytes_("a"), 7, np.uint64(2**64 - 1), 0.5, True, [1, 2], ["a"]]
+)
+def test_an_hdf5_attribute_is_what_h5py_gives(tmp_path, value):
+    with pytest.importorskip("h5py").File(tmp_path / "a", "w") as file:
+        file.create_group("g").attrs["x"] = value
+        wanted = file["g"].attrs["x"]
+    with contextlib.ExitStack() as stack:
+        opened = hdf5.Hdf5(File(tmp_path / "a", stack))
+        assert (repr(opened.attribute("g", "x")), opened.attribute("g", "y")) == (
+            repr(wanted),
+            None,
+        )
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", ">i4", "<i4", "f2", ">f8", "c8", "S3"])
+def test_an_hdf5_array_keeps_its_dtype(tmp_path, dtype):
+    with pytest.importorskip("h5py").File(tmp_path / "a", "w") as file:
+        file.update(x=(wanted := np.arange(5).astype(dtype)), other=np.arange(5, dtype="<i4"))
+    with contextlib.ExitStack() as stack:
+        opened = dict(hdf5.Hdf5(File(tmp_path / "a", stack)))
+        assert opened["other"].take(slice(None)).tolist() == [0, 1, 2, 3, 4]
+        for rows in (slice(None), slice(1, 3)):
+            assert repr(opened["x"].take(rows)) == repr(wanted[rows])

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -37,12 +38,22 @@ class _Handle:
         self.h5py = require("h5py", "hdf5")
         root = self.h5py.File(file.local_path(), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
         self.root = _with_small_cache(stack.enter_context(root))
+        self.id = root.id
         self._arrays: dict[bytes, Any] = {}
+        # Translating a type takes longer than reading a short array, and most are the same.
+        self.memory_type = functools.cache(self.h5py.h5t.py_create)
+        self._dtypes: dict[bytes, np.dtype[Any]] = {}
+
+    def dtype_of(self, stored_type: Any) -> np.dtype[Any]:
+        """numpy's dtype for one of HDF5's types."""
+        if (key := stored_type.encode()) not in self._dtypes:
+            self._dtypes[key] = stored_type.dtype
+        return self._dtypes[key]
 
     def array(self, name: bytes) -> Any:
         """The array of this full name, which has been checked."""
         if (array := self._arrays.get(name)) is None:
-            self.keep(name, array := self.h5py.h5o.open(self.root.id, name))
+            self.keep(name, array := self.h5py.h5o.open(self.id, name))
         return array
 
     def keep(self, name: bytes, array: Any) -> None:
@@ -78,17 +89,17 @@ class Hdf5(Mapping[str, Nest]):
     def __getitem__(self, name: str) -> Nest:
         if name not in self:
             raise KeyError(name)
-        where = self._prefix + name
         with self._file.opened(_Handle) as handle:
-            return self._open(handle, handle.root.id, where.encode(), where, set())
+            where = self._checked(handle, name)
+            return self._open(handle, handle.id, where.encode(), where, set())
 
     def group(self, name: str) -> "Hdf5":
         """One of its groups, of which nothing is opened yet."""
         if name not in self:
             raise KeyError(name)
-        where = self._prefix + name
         with self._file.opened(_Handle) as handle:
-            member = self._member(handle.root.id, where.encode(), where)
+            where = self._checked(handle, name)
+            member = self._h5py.h5o.open(handle.id, where.encode())
             if not isinstance(member, self._h5py.h5g.GroupID):
                 raise StorageError(f"{where} is an array, where a group should be.")
         group = copy.copy(self)
@@ -97,40 +108,50 @@ class Hdf5(Mapping[str, Nest]):
 
     def attribute(self, name: str, key: str) -> Any:
         """An attribute of one of the top-level entries, or None."""
-        where = self._prefix + name
         with self._file.opened(_Handle) as handle:
-            self._refuse_link(handle.root.id, where.encode(), where)
-            if not self._h5py.h5a.exists(handle.root.id, key.encode(), obj_name=where.encode()):
+            h5a, where = self._h5py.h5a, self._checked(handle, name)
+            if not h5a.exists(handle.id, key.encode(), obj_name=where.encode()):
                 return None
-            return handle.root[where].attrs[key]
+            stored = h5a.open(handle.id, key.encode(), obj_name=where.encode())
+            dtype = handle.dtype_of(stored.get_type())
+            if stored.shape != () or not (dtype.kind in "iuf" or _vlen(dtype) is str):
+                return handle.root[where].attrs[key]
+            stored.read(value := np.empty((), dtype))
+        return value.item().decode(errors="surrogateescape") if _vlen(dtype) else value[()]
 
-    # h5py's own objects cost more to make than a short episode takes to read, hence the low level.
-    def _member(self, group: Any, name: bytes, where: str) -> Any:
-        self._refuse_link(group, name, where)
-        return self._h5py.h5o.open(group, name)
+    def _checked(self, handle: _Handle, name: str) -> str:
+        """The full name of a top-level entry that is not a link."""
+        where = self._prefix + name
+        self._refuse_link(handle.id.links.get_info(where.encode()).type, where)
+        return where
 
-    def _refuse_link(self, group: Any, name: bytes, where: str) -> None:
-        if group.links.get_info(name).type != self._h5py.h5l.TYPE_HARD:
+    def _refuse_link(self, kind: int, where: str) -> None:
+        if kind != self._h5py.h5l.TYPE_HARD:
             raise StorageError(f"{where} is a link, and links are not followed.")
 
+    # h5py's own objects cost more to make than a short episode takes to read, hence the low level.
     def _open(self, handle: _Handle, group: Any, name: bytes, where: str, seen: set[Any]) -> Nest:
-        member = self._member(group, name, where)
+        member = self._h5py.h5o.open(group, name)
         if not isinstance(member, self._h5py.h5g.GroupID):
-            column = _Column(self._file, where.encode(), member)
-            self._check_storage(member, column.shape, where)
+            shape, stored_type = member.get_space().shape or (), member.get_type()
+            self._check_storage(member, shape, stored_type.get_size(), where)
             handle.keep(where.encode(), member)
-            return column
+            return _Column(self._file, where.encode(), shape, handle.dtype_of(stored_type))
         if where.count("/") > MAX_DEPTH or member in seen:
             raise StorageError(
                 f"{where:.80} is in the file twice, or nests deeper than the limit of "
                 f"{MAX_DEPTH} levels."
             )
         seen.add(member)
-        return {
-            k.decode(): self._open(handle, member, k, f"{where}/{k.decode()}", seen) for k in member
-        }
+        members = {}
+        for key in member:
+            self._refuse_link(member.links.get_info(key).type, inner := f"{where}/{key.decode()}")
+            members[key.decode()] = self._open(handle, member, key, inner, seen)
+        return members
 
-    def _check_storage(self, dataset: Any, shape: tuple[int, ...], where: str) -> None:
+    def _check_storage(
+        self, dataset: Any, shape: tuple[int, ...], itemsize: int, where: str
+    ) -> None:
         """Refuse data that lies elsewhere, or that HDF5 would make up from a fill value."""
         options = dataset.get_create_plist()
         layout = options.get_layout()
@@ -140,7 +161,7 @@ class Hdf5(Mapping[str, Nest]):
             sizes = zip(shape, options.get_chunk(), strict=True)
             whole = dataset.get_num_chunks() >= math.prod(-(-size // part) for size, part in sizes)
         else:
-            wanted = math.prod(shape) * dataset.get_type().get_size()
+            wanted = math.prod(shape) * itemsize
             whole = not shape or wanted <= dataset.get_storage_size() <= self._file.size
         if not whole:
             raise StorageError(f"{where} claims the shape {shape}, but the file holds less.")
@@ -164,13 +185,17 @@ class _Attributes(Mapping[str, Any]):
         raise KeyError(key)
 
 
+def _vlen(dtype: np.dtype[Any]) -> object:
+    """The type of the items, if their length varies."""
+    return (dtype.metadata or {}).get("vlen")
+
+
 class _Column(RangeColumn):
-    def __init__(self, file: File, name: bytes, array: Any) -> None:
-        dtype = array.dtype
-        self._text = (dtype.metadata or {}).get("vlen") in (str, bytes)
-        self._file, self._name = file, name
-        self.shape = array.shape or ()
-        self.dtype = np.dtype(str) if self._text else dtype
+    def __init__(
+        self, file: File, name: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
+        self._file, self._name, self._text = file, name, _vlen(dtype) in (str, bytes)
+        self.shape, self.dtype = shape, np.dtype(str) if self._text else dtype
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         rows = slice(start, stop) if self.shape else ()
@@ -181,12 +206,13 @@ class _Column(RangeColumn):
             if not self.shape or self.dtype.kind not in "biuf":
                 return np.asarray(h5py.Dataset(array)[rows])
             x = np.empty((stop - start, *self.shape[1:]), self.dtype)
+            memory_type = handle.memory_type(self.dtype)
             if x.shape == self.shape:
-                array.read(h5py.h5s.ALL, h5py.h5s.ALL, x)
+                array.read(h5py.h5s.ALL, h5py.h5s.ALL, x, memory_type)
             elif x.size:
                 wanted = array.get_space()
                 wanted.select_hyperslab((start, *[0] * (x.ndim - 1)), x.shape)
-                array.read(h5py.h5s.create_simple(x.shape), wanted, x)
+                array.read(h5py.h5s.create_simple(x.shape), wanted, x, memory_type)
             return x
 
 
