@@ -1,6 +1,6 @@
 """Stored columns: one leaf of any number of shards, gathered from as if it were one array.
 
-The files of each dtype get one stretch of address space, and each is mapped into it, when first
+The files of each dtype get one region of address space, and each is mapped into it, when first
 needed, at a multiple of the row size. A gather is then a single `take`, and no file stays open.
 Threads need no lock: two that map the same file at once put the same pages in the same place.
 """
@@ -80,17 +80,19 @@ class MappedColumn(Column):
         self._axis, self._row_type, self._sources = axis, row_type, sources
         kinds: dict[Any, int] = {}
         self._kinds = np.array([kinds.setdefault(source, len(kinds)) for source in sources])
-        self._shifts = np.zeros(len(sources), np.int64)  # from a row to its slot in a `_Stretch`
+        self._shifts = np.zeros(
+            len(sources), np.int64
+        )  # from a row to its slot in a `_MappedRegion`
         self._unmapped = np.zeros(len(sources), bool)
-        self._stretches: dict[int, _Stretch] = {}
+        self._regions: dict[int, _MappedRegion] = {}
         for kind, shards in positions(self._kinds):
             if isinstance(file := sources[shards[0]], ArrayFile):
                 starts = axis.starts[shards]
-                self._stretches[kind] = _Stretch(file, axis.starts[shards + 1] - starts)
-                self._shifts[shards] = self._stretches[kind].slots - starts
+                self._regions[kind] = _MappedRegion(file, axis.starts[shards + 1] - starts)
+                self._shifts[shards] = self._regions[kind].slots - starts
                 self._unmapped[shards] = True
-        alike = len(kinds) == len(self._stretches) == 1 and sources[0].row_type == row_type
-        self._only = self._stretches[0] if alike else None
+        alike = len(kinds) == len(self._regions) == 1 and sources[0].row_type == row_type
+        self._only = self._regions[0] if alike else None
         self._all_mapped = False
 
     def take(self, rows: slice | Rows, /) -> NDArray[Any]:
@@ -132,8 +134,8 @@ class MappedColumn(Column):
         owners = self._axis.owners(rows).ravel()
         x, slots = self._row_type.zeros((rows.size,)), rows.ravel() + self._shifts.take(owners)
         for kind, at in positions(self._kinds.take(owners)):
-            if stretch := self._stretches.get(kind):
-                stored = stretch.file.restore(stretch.rows.take(slots[at], 0), self._axis.folder)
+            if region := self._regions.get(kind):
+                stored = region.file.restore(region.rows.take(slots[at], 0), self._axis.folder)
                 x[at] = self._row_type.cast(stored)
             elif fill := self._sources[owners[at[0]]]:
                 x[at] = fill
@@ -158,18 +160,18 @@ class MappedColumn(Column):
             with self._axis.open(shard, source) as file:
                 stored = np.ndarray(shape, source.stored.dtype, maps.map_file(file), file.tell())
         else:
-            stored = self._stretches[self._kinds[shard]].rows[start + self._shifts[shard] :]
+            stored = self._regions[self._kinds[shard]].rows[start + self._shifts[shard] :]
         x[at] = self._row_type.cast(source.restore(stored[rows], self._axis.folder))
 
     def _map(self, shards: Rows) -> bool:
         """Map the files of these shards as far as the limits allow, and say whether all are."""
         wanted = shards[self._unmapped.take(shards)]
         for shard in np.unique(wanted).tolist() if len(wanted) else ():
-            stretch = self._stretches[self._kinds[shard]]
-            if stretch.rows is None or not maps.can_map():
+            region = self._regions[self._kinds[shard]]
+            if region.rows is None or not maps.can_map():
                 return False
             with self._axis.open(shard, self._sources[shard]) as file:
-                stretch.place(file, int(self._axis.starts[shard] + self._shifts[shard]))
+                region.place(file, int(self._axis.starts[shard] + self._shifts[shard]))
             self._unmapped[shard] = False
         if len(wanted) and not self._unmapped.any():
             self._all_mapped = True
@@ -177,10 +179,11 @@ class MappedColumn(Column):
 
 
 class RecordColumn(Column):
-    """As `MappedColumn`, where some shards have the leaf as records.
+    """As `MappedColumn`, where some shards have the leaf as records."""
 
-    Each `take` decodes a row once, however often it is asked for.
-    """
+    # It decodes each row once, straight into the result. Copying all the rows there afterwards,
+    # as `Column.take` would, can take longer than zstd does to decode them.
+    any_order = True
 
     def __init__(self, axis: ShardAxis, row_type: RowType, sources: Sequence[Any]) -> None:
         self.dtype, self.shape = row_type.dtype, (int(axis.starts[-1]), *row_type.shape)
@@ -201,24 +204,22 @@ class RecordColumn(Column):
             with contextlib.suppress(OSError):
                 self._space = maps.AddressSpace(int(self._offsets[-1]))
 
-    def take(self, rows: slice | Rows, /) -> NDArray[Any]:
-        """A slice of rows, or those at indices of any shape, in a new array."""
-        rows = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
-        axis, flat = self._axis, rows.ravel()
-        shape = (len(flat), *self.shape[1:])
-        x = self._others.take(flat) if self._others else np.empty(shape, self.dtype)
-        distinct, slots, inverse = np.unique(flat, return_index=True, return_inverse=True)
+    def gather(self, rows: Rows) -> NDArray[Any]:
+        """These rows."""
+        axis, shape = self._axis, (len(rows), *self.shape[1:])
+        x = self._others.take(rows) if self._others else np.empty(shape, self.dtype)
+        distinct, slots, inverse = np.unique(rows, return_index=True, return_inverse=True)
         spans, bounds = self._spans.take(distinct), distinct.searchsorted(axis.starts)
         for number in np.flatnonzero(bounds[1:] > bounds[:-1]).tolist():
             if file := self._files[number]:
                 at = slice(bounds.item(number), bounds.item(number + 1))
                 records = self._records.get(number) or self._open(number, file)
                 records.decode(distinct[at] - axis.bounds[number], spans[at], x, slots[at])
-        if len(distinct) < len(flat):
+        if len(distinct) < len(rows):
             firsts = slots[inverse]
-            repeats = np.flatnonzero(firsts != np.arange(len(flat)))
+            repeats = np.flatnonzero(firsts != np.arange(len(rows)))
             x[repeats] = x[firsts[repeats]]
-        return shaped_like(rows, x)
+        return x
 
     def verify(self, rows: slice | Rows, done: set[object]) -> None:
         """Check the checksums of the files that hold these rows. Records have their own."""
@@ -253,7 +254,7 @@ def has_codec(source: Any) -> bool:
     return isinstance(source, ArrayFile) and source.codec is not None
 
 
-class _Stretch:
+class _MappedRegion:
     """Address space for files like `file`, of so many rows each.
 
     Attributes:

@@ -63,8 +63,7 @@ class RecordFile:
     def __init__(
         self, folder: str, file: ArrayFile, size: int, mapped: memoryview | None = None
     ) -> None:
-        self._path, self._file, self._size = f"{folder}/{file.records_name}", file, size
-        self._records = File(Path(self._path))
+        self._path, self._file, self._size = Path(folder, file.records_name), file, size
         self._mapped, record_bytes = mapped, file.record_type.row_bytes
         self._per_row = math.prod(file.stored.shape[: file.outer_axes])
         self._per_read = _READ_BYTES // (record_bytes + 256) + 1
@@ -105,4 +104,5 @@ class RecordFile:
         if mapped is not None:
             return [mapped[a:b] if 0 <= a < b <= size else b"" for a, b in spans]
         sound = [(a, b) if 0 <= a < b <= min(size, a + longest) else (0, 0) for a, b in spans]
-        return self._records.read_ranges(sound)
+        # Records have checksums, so a file that was touched since the last read is still good.
+        return File(self._path).read_ranges(sound)
