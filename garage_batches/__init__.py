@@ -47,12 +47,13 @@ from garage_batches.transforms.normalizer import Normalizer
 from garage_batches.transforms.relabel import relabel_goals
 
 if TYPE_CHECKING:
-    from garage_batches.datasets.dataset import Dataset, load
+    from garage_batches.datasets.dataset import Dataset
     from garage_batches.datasets.reading import read
     from garage_batches.datasets.saving import DatasetWriter, save
     from garage_batches.datasets.writing import write
     from garage_batches.replay.trajectory_buffer import TrajectoryBuffer
     from garage_batches.sampling.prioritized import Prioritized
+    from garage_batches.store.folder import load
 else:
     # Importing these with the rest would double the time that the package's own modules take.
     _ON_FIRST_USE = {
@@ -60,7 +61,7 @@ else:
         "DatasetWriter": "datasets.saving",
         "Prioritized": "sampling.prioritized",
         "TrajectoryBuffer": "replay.trajectory_buffer",
-        "load": "datasets.dataset",
+        "load": "store.folder",
         "read": "datasets.reading",
         "save": "datasets.saving",
         "write": "datasets.writing",

@@ -50,7 +50,7 @@ class ActionEntries:
             return cls()
         floats = [
             (field.name, path, leaf, x)
-            for field, path, leaf, x in recorded_leaves(batch)
+            for field, path, leaf, x in recorded_leaves(batch._table)
             if leaf.kind == "Box" and leaf.dtype.kind == "f" and x.size and not is_picture(leaf)
         ]
         seen = {path: _flat(x) for name, path, _, x in floats if name == "observations"}

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.audit.findings import Finding, locate
-from garage_batches.audit.values import Chunk, recorded_leaves
+from garage_batches.audit.findings import Finding, Places, locate
+from garage_batches.audit.values import recorded_leaves
 from garage_batches.core.errors import place
 from garage_batches.core.images import is_image_like
 from garage_batches.core.spaces import Leaf
+from garage_batches.core.table import Table
 
 # Frames are compared about so many bytes at a time, which stay in cache.
 _BLOCK_BYTES = 1 << 18
@@ -53,11 +54,11 @@ def _is_camera(leaf: Leaf) -> bool:
     return leaf.dtype == np.uint8 and leaf.ceiling > _GREATEST_SYMBOL
 
 
-def faulty_cameras(chunk: Chunk) -> Iterator[Finding]:
+def faulty_cameras(table: Table, origins: Places) -> Iterator[Finding]:
     """Each stretch of a run in which a camera is black, or still while the agent moves."""
-    offsets = chunk.batch._table.index.offsets
+    offsets = table.index.offsets
     cameras, signs = [], dict[str, list[NDArray[Any]]](observations=[], actions=[])
-    for field, path, leaf, x in recorded_leaves(chunk.batch):
+    for field, path, leaf, x in recorded_leaves(table):
         if field.name in signs and x.size and x.dtype.kind in "biuf" and not is_picture(leaf):
             signs[field.name].append(x.reshape(len(x), -1))
         elif field.name == "observations" and x.size and _is_camera(leaf):
@@ -79,7 +80,7 @@ def faulty_cameras(chunk: Chunk) -> Iterator[Finding]:
             found.append(("frozen-camera", message, rows))
         for kind, message, rows in found:
             if rows:
-                places = locate(chunk.origins, offsets, np.array(rows))
+                places = locate(origins, offsets, np.array(rows))
                 yield Finding("warning", kind, message, places, "observations", path)
 
 

@@ -11,16 +11,10 @@ from numpy.typing import NDArray
 
 from garage_batches.audit.actions import ActionEntries
 from garage_batches.audit.cameras import faulty_cameras, is_picture
-from garage_batches.audit.findings import NOWHERE, Finding, Findings, Places, later
+from garage_batches.audit.findings import NOWHERE, Finding, Findings, Places, later, origins_of
 from garage_batches.audit.statistics import Statistics
 from garage_batches.audit.time_limits import piled_up
-from garage_batches.audit.values import (
-    Chunk,
-    extreme_values,
-    invalid_values,
-    recorded_leaves,
-    unknowns,
-)
+from garage_batches.audit.values import extreme_values, invalid_values, recorded_leaves, unknowns
 from garage_batches.batches.runs import RunBatch
 from garage_batches.core.nest import leaves, member
 from garage_batches.core.run_index import Ending
@@ -67,16 +61,17 @@ class Audit:
     @classmethod
     def of(cls, batch: RunBatch[Any, Any, Any], origins: Places | None = None) -> Self:
         """Audit a batch of numpy arrays. Without `origins`, `merge` numbers its runs and rows."""
-        chunk = Chunk.of(batch) if origins is None else Chunk(batch, origins)
-        found = Findings([*invalid_values(chunk), *unknowns(chunk), *extreme_values(chunk)])
-        found.add(*faulty_cameras(chunk))
+        table = batch._table
+        places = origins_of(table.index.offsets) if origins is None else origins
+        checks = invalid_values, unknowns, extreme_values, faulty_cameras
+        found = Findings(finding for check in checks for finding in check(table, places))
         edges = _edges(batch)
         carries_on = np.zeros(len(batch), bool)
         carries_on[1:] = edges.part(slice(-1)).lead_to(edges.first[1:])
         outer = (edges.part(slice(1)), edges.part(slice(-1, None))) if len(batch) else None
         return cls(
             Statistics.of(batch),
-            chunk.origins,
+            places,
             _digests(batch),
             carries_on,
             found,
@@ -186,7 +181,7 @@ def _edges(batch: RunBatch[Any, Any, Any]) -> _Edges:
 
 
 def _digests(batch: RunBatch[Any, Any, Any]) -> NDArray[np.uint64]:
-    arrays = [x for f, _, _, x in recorded_leaves(batch) if f.axis == "step"]
+    arrays = [x for f, _, _, x in recorded_leaves(batch._table) if f.axis == "step"]
     digests = bytearray()
     for start, stop in itertools.pairwise(batch._table.index.offsets.tolist()):
         digest = hashlib.sha1(usedforsecurity=False)

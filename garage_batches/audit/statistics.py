@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.runs import RunBatch
+from garage_batches.core.arrays import take
 from garage_batches.core.run_index import Ending
+from garage_batches.core.table import Table
 from garage_batches.core.unknown import NAMES, Flag, Flags, names_in
 
 ENDINGS = {"terminated": Ending.TERMINATED, "timed_out": Ending.TIMED_OUT, "cut": Ending.CUT}
@@ -34,9 +36,15 @@ class Statistics:
     @classmethod
     def of(cls, batch: RunBatch[Any, Any, Any]) -> Self:
         """Measure a batch of numpy arrays."""
-        index = batch._table.index
+        return cls.of_table(batch._table)
+
+    @classmethod
+    def of_table(cls, table: Table) -> Self:
+        """Measure a table, of which only the rewards are read."""
+        index = table.index
+        rewards = take(table.steps["rewards"], index.rows())
         with np.errstate(all="ignore"):
-            returns = np.add.reduceat(batch._table.steps["rewards"], index.firsts, dtype=np.float64)
+            returns = np.add.reduceat(rewards, index.offsets[:-1], dtype=np.float64)
         returns[index.has(Flag.REWARDS | Flag.BOUNDARY)] = np.nan
         return cls(index.lengths, returns, index.endings, index.unknown_bits)
 

@@ -24,14 +24,14 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, DataWarning, StorageError
 from garage_batches.core.images import is_image_like
 from garage_batches.core.nest import leaves, member
-from garage_batches.datasets.reading import OnInvalid, Reader
+from garage_batches.datasets.reading import Reader
 from garage_batches.datasets.saving import DatasetWriter
-from garage_batches.datasets.writing import check_compression, write_stream
+from garage_batches.datasets.streaming import Streamed
+from garage_batches.datasets.writing import HeldRuns, check_compression, write_table
 from garage_batches.files import writing
 from garage_batches.files.paths import resolve
 from garage_batches.files.staging import is_vacant
 from garage_batches.formats import dataset
-from garage_batches.formats.copying import copy_as_stored, keeps_frames
 from garage_batches.formats.registry import FORMATS, by_suffix
 from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.metadata import SEEDS, Metadata, check_metadata
@@ -49,15 +49,15 @@ def convert(arguments: Namespace) -> int:
     out, format = _destination(arguments)
     with open_reader(arguments) as reader:
         added = _described(arguments, format, reader.env_spec, reader.metadata)
-        on_invalid, compression = arguments.on_invalid, arguments.compression
-        if format == dataset.FORMAT.name and keeps_frames(reader, compression):
-            sizes = copy_as_stored(reader, on_invalid, out, compression, added)
-        else:
-            if format != _LEROBOT:  # whose frames become video
-                _warn_of_growth(reader, format, compression)
-            sizes = _copy(reader, on_invalid, out, format, added, compression)
+        source, compression = Streamed(reader, arguments.on_invalid), arguments.compression
+        is_ours = format == dataset.FORMAT.name
+        # Frames stay as they are stored between our own folders, or where a codec is named.
+        may_copy = is_ours and (compression is not None or reader.format == format)
+        if format != _LEROBOT and not (may_copy and source.table().has_frames):
+            _warn_of_growth(source, format, compression)
+        write_table(source, out, format, added, "none" if is_ours and not may_copy else compression)
     reader.warn(describe)
-    return _done(out, format, *sizes)
+    return _done(out, format, source.rows["run"], source.rows["step"])
 
 
 def collect(arguments: Namespace) -> int:
@@ -76,7 +76,13 @@ def collect(arguments: Namespace) -> int:
         first = _episode(collector, 0)
         with writing.temporary_folder() as trial, warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # the real write gives them
-            write_stream(lambda: [first.to_trajectories()], spec, trial / "a", format, **stored)
+            write_table(
+                HeldRuns(first.to_trajectories()),
+                trial / "a",
+                format,
+                metadata,
+                arguments.compression,
+            )
         # The inner block uses up an interrupt, so that the finished episodes are still converted.
         with _recording(out, format, arguments.compression) as folder, interruptible():
             sizes = _record(collector, first, arguments.episodes, folder, recorded)
@@ -96,7 +102,7 @@ def _recording(out: Path, format: str, compression: Any) -> Iterator[Path]:
     finally:
         try:
             with Reader(folder) as reader:
-                _copy(reader, "raise", out, format, {}, compression)
+                write_table(Streamed(reader, "raise"), out, format, {}, compression)
         except (StorageError, ImportError) as error:
             raise StorageError(f"{error} The episodes are kept in {folder}.") from error
         writing.remove_tree(folder)
@@ -142,13 +148,13 @@ def _provenance(env: Any, seed: int | None) -> dict[str, Any]:
         return metadata
 
 
-def _warn_of_growth(reader: Reader, format: str, compression: Compression) -> None:
-    specs, codecs = reader.env_spec._observation_leaves, codecs_for(compression, reader.env_spec)
+def _warn_of_growth(runs: Streamed, format: str, compression: Compression) -> None:
+    specs, codecs = runs.env_spec._observation_leaves, codecs_for(compression, runs.env_spec)
     raw = (leaf for path, leaf in leaves(specs) if not member(codecs, path))
     if not (frame_bytes := sum(leaf.low.nbytes for leaf in raw if is_image_like(leaf))):
         return
-    size = frame_bytes * sum(table.index.num_steps for table, _ in reader.tables())
-    if size >= _MANY_TIMES * (source := max(size_on_disk(reader.path), 1)):
+    size = frame_bytes * runs.rows["step"]
+    if size >= _MANY_TIMES * (source := max(size_on_disk(runs.path), 1)):
         where = "" if format == dataset.FORMAT.name else " in a folder of the format dataset"
         complain(
             "warning",
@@ -156,29 +162,6 @@ def _warn_of_growth(reader: Reader, format: str, compression: Compression) -> No
             f"the source's {in_bytes(source)}. --compression zstd (exact) or --compression jpeg "
             f"(lossy) keeps them small{where}.",
         )
-
-
-def _copy(
-    reader: Reader,
-    on_invalid: OnInvalid,
-    out: Path,
-    format: str,
-    added: Metadata,
-    compression: Compression = None,
-) -> list[int]:
-    sizes = [0, 0]
-
-    def batches() -> Any:
-        sizes[:] = 0, 0
-        for batch in reader.batches(on_invalid):
-            sizes[:] = sizes[0] + len(batch), sizes[1] + batch.num_steps
-            yield batch
-
-    def metadata() -> Metadata:  # the seeds follow the runs that the pass has given
-        return {**reader.metadata, **added}
-
-    write_stream(batches, reader.env_spec, out, format, metadata=metadata, compression=compression)
-    return sizes
 
 
 def _record(

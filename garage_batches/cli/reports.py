@@ -9,7 +9,8 @@ from typing import Any
 from garage_batches.audit.checks import Audit
 from garage_batches.audit.findings import Finding, Findings
 from garage_batches.audit.statistics import Statistics
-from garage_batches.audit.values import Chunk, invalid_values
+from garage_batches.audit.values import invalid_values
+from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.cli.inputs import open_reader, size_on_disk
 from garage_batches.cli.plot import new_figure, plot
 from garage_batches.cli.terminal import (
@@ -21,9 +22,11 @@ from garage_batches.cli.terminal import (
     with_flags,
 )
 from garage_batches.core.errors import StorageError, place
+from garage_batches.core.images import is_image
 from garage_batches.core.nest import leaves
-from garage_batches.core.schema import schema
+from garage_batches.core.schema import schema, trusted
 from garage_batches.core.unknown import ADVICE, FAULTS
+from garage_batches.datasets.loading import Piece, never
 from garage_batches.formats import dataset
 from garage_batches.store.manifest import read_manifest
 from garage_batches.tables.errors import InvalidData
@@ -36,11 +39,11 @@ def info(arguments: Namespace) -> int:
     figure = new_figure(arguments.plot) if arguments.plot else None
     parts, infos = [], {}
     with open_reader(arguments) as reader:
-        for chunk in itertools.starmap(Chunk.of_table, reader.tables()):
-            parts.append(Statistics.of(chunk.batch))
-            reader.findings.add(*invalid_values(chunk))
-            for field in (field for field in schema(type(chunk.batch)) if field.holds == "infos"):
-                for path, x in leaves(getattr(chunk.batch, field.name)):
+        for piece in reader.pieces(is_image, mapped=True):
+            parts.append(Statistics.of_table(piece.table))
+            reader.findings.add(*invalid_values(piece.table, piece.origins))
+            for field in (field for field in schema(TrajectoryBatch) if field.holds == "infos"):
+                for path, x in leaves(piece.columns[field.name]):
                     infos[place(field.argument, path)] = f"{x.dtype.name}{list(x.shape[1:])}"
     for finding in reader.findings:
         if finding.severity != "note":
@@ -95,12 +98,18 @@ def _table(facts: dict[str, Any]) -> str:
     return "\n".join(f"{name:<20}" + f"\n{'':20}".join(texts) for name, texts in lines.items())
 
 
+def _audit(piece: Piece) -> Audit:
+    return Audit.of(
+        trusted(TrajectoryBatch, piece.table.env_spec, piece.table.read()), piece.origins
+    )
+
+
 def check(arguments: Namespace) -> int:
     """Report everything that is wrong or suspicious. Exits with 1 if there is an error."""
     report: dict[str, Any] = {"path": arguments.path, "format": None, "episodes": 0, "steps": 0}
     try:
         with open_reader(arguments) as reader:
-            audit = Audit.merge(Audit.of(*chunk) for chunk in reader.chunks())
+            audit = Audit.merge(map(_audit, reader.pieces(never)))
         sizes = audit.statistics.as_dict()
         report |= {"format": reader.format, "episodes": sizes["episodes"], "steps": sizes["steps"]}
         # What the reader has reported, the audit may see again, but without knowing the cause.

@@ -14,6 +14,7 @@ from garage_batches.cli.sheet import GAP, LEFT, LINE, RIGHT, Box, Sheet, paste
 from garage_batches.cli.terminal import WrongCall, complain, describe, one_line, shortened
 from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError, require
+from garage_batches.core.images import is_image
 from garage_batches.datasets.reading import Reader
 from garage_batches.files.containers.images import encode_image
 from garage_batches.files.containers.video import Encoder
@@ -58,7 +59,7 @@ def _find(reader: Reader, number: int) -> Episode:
     if number >= reader.episodes:
         has = f"{reader.episodes:,}, counted from 0" if reader.episodes else "none"
         raise WrongCall(f"There is no episode {number:,}: {reader.path} has {has}.")
-    for table, origins in reader.tables(episode=number):
+    for table, origins, _ in reader.pieces(is_image, mapped=True, episode=number):
         if (runs := origins[:, 0] == number).any():
             with as_storage_error(reader.path):
                 return Episode(table.select(runs), origins[runs, 2])

@@ -107,8 +107,11 @@ class _Rearranged(Column):
             start, stop, _ = rows.indices(self.shape[0])
             if (found := self._locate_slice(start, stop)) is not None:
                 return found
-            rows = np.arange(start, stop)
-        sources, within = self._ranges.locate(rows.ravel())
+            part = self._ranges.select(Ranges.of(slice(start, stop)))
+            sources = part.sources.repeat(part.lengths)
+            within = ranges(part.starts, part.starts + part.lengths)
+        else:
+            sources, within = self._ranges.locate(rows.ravel())
         if len(self._sources) == 1:
             return [(self._sources[0], slice(None), within)]
         return [(self._sources[n], at, within.take(at)) for n, at in positions(sources)]
@@ -252,6 +255,12 @@ class Fill(Column):
         if self._value is not False:
             x[...] = self._value
         return x
+
+
+def is_in_memory(x: Column | Array) -> bool:
+    """Whether this is an array, or only rearranges arrays and fills."""
+    sources = x._sources if isinstance(x, _Rearranged) else [x]
+    return all(isinstance(source, np.ndarray | Fill) for source in sources)
 
 
 def take_together(first: Column | Array, second: Column | Array) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ index's runs in order. They are the same unless the index is a subset.
 
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import attrs
@@ -120,6 +120,14 @@ class RunIndex:
             np.zeros(count, bool) if missing_finals is None else missing_finals,
             flags,
         )
+
+    @classmethod
+    def join(cls, indexes: Sequence["RunIndex"]) -> Self:
+        """The runs of several indexes, end to end."""
+        per_run: Any = (
+            (x.lengths, x.endings, x.from_reset, x.missing_finals, x.all_flags()) for x in indexes
+        )
+        return cls.end_to_end(*map(np.concatenate, zip(*per_run, strict=True)))
 
     def __len__(self) -> int:
         return len(self.lengths)

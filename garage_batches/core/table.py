@@ -38,7 +38,7 @@ from garage_batches.core.unknown import FLAGS_FIELD
 IN_INDEX = ("lengths", "from_reset", FLAGS_FIELD)
 """The run fields that a table keeps in its index."""
 
-_OF_COLUMNS = ("device", "layout", "has_frames", "_widened")
+_OF_COLUMNS = ("device", "layout", "has_frames", "widened")
 
 
 @attrs.frozen(slots=False, eq=False)
@@ -82,7 +82,7 @@ class Table:
 
     def on(self, device: Any) -> Self:
         """This table, told that its columns give tensors on `device`, or numpy arrays for None."""
-        vars(self).update(device=device, has_frames=self.has_frames, _widened=self._widened)
+        vars(self).update(device=device, has_frames=self.has_frames, widened=self.widened)
         return self
 
     def read(self) -> dict[str, Nest]:
@@ -115,8 +115,8 @@ class Table:
         if path:
             seen, finals = member(seen, path), member(finals, path)
         seen = take_rows(seen, window.rows)
-        if self._widened is not None:
-            seen = map_leaves(RowType.cast, member(self._widened, path), seen)
+        if self.widened is not None:
+            seen = map_leaves(RowType.cast, member(self.widened, path), seen)
         overhang = window.overhang
         past = (overhang if overhang.dtype == bool else overhang > 0).ravel().nonzero()[0]
         if len(past):
@@ -150,11 +150,11 @@ class Table:
 
         observations = map_with_paths(decode, self.steps["observations"])
         table = attrs.evolve(self, steps={**self.steps, "observations": observations})
-        vars(table)["_widened"] = self._widened
+        vars(table)["widened"] = self.widened
         return table
 
     @functools.cached_property
-    def _widened(self) -> Nest:
+    def widened(self) -> Nest:
         """The layout that holds the final observations too, if it is not that of the others."""
         parts = [self.steps["observations"], self.runs["last_observations"]]
         both = union(parts, "next_observations", self.env_spec._observation_leaves)

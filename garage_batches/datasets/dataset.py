@@ -1,4 +1,4 @@
-"""Reading stored data: all at once, or in place."""
+"""Runs that stay in their files."""
 
 import functools
 import itertools
@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 from garage_batches.batches import indexing
 from garage_batches.batches.concatenate import RefusesInstance
-from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
-from garage_batches.batches.segments import SegmentBatch
-from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.batches.open_table import OpenTable
+from garage_batches.batches.runs import RunBatch
 from garage_batches.core.arguments import choose
 from garage_batches.core.arrays import Rows, to_host
 from garage_batches.core.columns import read_verified
@@ -29,12 +28,10 @@ from garage_batches.core.table import RunSource, Table
 from garage_batches.core.types import ActT, ArrayLike, Index, Infos, NestLike, ObsT
 from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
 from garage_batches.datasets import views
-from garage_batches.datasets.backend import Backend
 from garage_batches.files.paths import PathLike, is_path, resolve
-from garage_batches.store.folder import StoredFolder, pin_stored, reopen
-from garage_batches.store.manifest import is_stored, read_manifest
+from garage_batches.store.folder import StoredFolder, reopen
+from garage_batches.store.manifest import is_stored
 from garage_batches.store.metadata import Metadata, check_metadata
-from garage_batches.store.shards import read_shards
 
 if TYPE_CHECKING:
     from garage_batches.files.containers.memory import DataFrame
@@ -49,24 +46,6 @@ _IMPLIED_OPTIONS = [
     *((name, None) for name in ("missing_final", "unknown_ending", "split", "pairing")),
     *((name, None) for name in ("missing_chunks", "on_invalid")),
 ]
-
-
-def load(path: PathLike) -> EpisodeBatch | TrajectoryBatch | TimeStepBatch | SegmentBatch:
-    """Read a stored folder into memory, as a numpy batch of the type that was saved.
-
-    Every checksum and every value is checked. Spaces come back as gymnasium's.
-
-    Raises:
-        StorageError: A file is missing or damaged, or a later release wrote the folder.
-    """
-    folder = resolve(path)
-    pin = pin_stored(folder)
-    try:
-        cls, env_spec, shards, _, unknown = read_manifest(folder)
-        batch: Any = read_shards(folder, cls, env_spec, shards, warn=True, unknown=unknown)
-        return batch  # type: ignore[no-any-return]
-    finally:
-        pin.release()
 
 
 class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
@@ -91,45 +70,45 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
     ) -> None:
         self._hold(_open(path, options))
 
-    def _hold(self, backend: Backend) -> None:
-        self._backend = backend
-        self._user: _User | None = _user_of(backend)
+    def _hold(self, source: OpenTable) -> None:
+        self._source = source
+        self._user: _User | None = _user_of(source)
 
     @property
-    def _open_backend(self) -> Backend:
+    def _open_source(self) -> OpenTable:
         if self._user is None:
             raise StorageError(f"This {self!r} is closed.")
-        return self._backend
+        return self._source
 
     @functools.cached_property
     def _table(self) -> Table:
-        return self._open_backend.table()
+        return self._open_source.table()
 
     @property
     def path(self) -> Path:
         """The folder or file, as an absolute path. Data from several, or from memory, has none."""
-        if self._backend.path is None:
+        if self._source.path is None:
             raise AttributeError("This Dataset has no path: its runs are not from one place.")
-        return self._backend.path
+        return self._source.path
 
     @property
     def env_spec(self) -> EnvSpec[ObsT, ActT]:
         """The spec that every run fits."""
-        return self._backend.env_spec
+        return self._source.env_spec
 
     @property
     def metadata(self) -> Metadata:
         """Read-only JSON that came with the data, such as its frame rate or its provenance."""
-        return self._backend.metadata
+        return self._source.metadata
 
     @property
     def _conventions(self) -> Conventions:
-        return self._backend.conventions
+        return self._source.conventions
 
     @property
     def num_steps(self) -> int:
         """The number of steps."""
-        return self._backend.rows["step"]
+        return self._source.rows["step"]
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -138,7 +117,7 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
 
     @functools.cached_property
     def _lengths(self) -> Rows:
-        return self._open_backend.lengths
+        return self._open_source.lengths
 
     @property
     def actions(self) -> ActT:
@@ -180,11 +159,11 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
         return totals
 
     def __len__(self) -> int:
-        return self._backend.rows["run"]
+        return self._source.rows["run"]
 
     def __getitem__(self, key: Index) -> RunBatch[ObsT, ActT]:
         """Copy runs into a batch, chosen by integer, slice, indices or mask."""
-        return self._open_backend.read(self._runs(key))  # type: ignore[no-any-return]
+        return self._open_source.read(self._runs(key))  # type: ignore[no-any-return]
 
     def _runs(self, key: Index) -> slice | Rows:
         runs = indexing.resolve(key, len(self))
@@ -200,13 +179,13 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
         gives each shard, in several batches if that would make it more than twice as large.
         Anything else gives batches of 64 MiB at most, or of a single run.
         """
-        batches = self._open_backend.batches()
-        while self._open_backend and (waiting := list(itertools.islice(batches, 1))):
+        batches = self._open_source.batches()
+        while self._open_source and (waiting := list(itertools.islice(batches, 1))):
             yield waiting.pop()  # and keep no reference to it while the next is read
 
     def verify(self) -> None:
         """Check every checksum and every value, a batch at a time, or raise a StorageError."""
-        self._open_backend.verify()
+        self._open_source.verify()
 
     @overload
     def select(self, runs: Index | None = None, *, observations: None = None) -> Self: ...
@@ -268,16 +247,16 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
         return self._view(views.with_metadata, check_metadata(entries))
 
     def _with(self, name: str, values: Any) -> Self:
-        values = views.checked_values(name, values, self._backend)
+        values = views.checked_values(name, values, self._source)
         return self._view(views.with_values, name, values)
 
     def _view(self, make: Callable[..., Table], *arguments: Any) -> Self:
-        return self._over(views.View(make, arguments, self._open_backend))
+        return self._over(views.View(make, arguments, self._open_source))
 
     @classmethod
-    def _over(cls, backend: Backend) -> Self:
+    def _over(cls, source: OpenTable) -> Self:
         dataset = object.__new__(cls)
-        dataset._hold(backend)
+        dataset._hold(source)
         return dataset
 
     @classmethod
@@ -300,9 +279,9 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
                     "Dataset.concatenate() takes Dataset objects as separate arguments, but "
                     f"argument {number} is of type {type(dataset).__name__}."
                 )
-        backends = [dataset._open_backend for dataset in datasets]
-        view = views.View(views.joined, (fill_missing,), *backends)
-        require_agreement([x.conventions for x in backends], "data set")
+        sources = [dataset._open_source for dataset in datasets]
+        view = views.View(views.joined, (fill_missing,), *sources)
+        require_agreement([x.conventions for x in sources], "data set")
         return Dataset._over(view)
 
     if not TYPE_CHECKING:
@@ -320,44 +299,44 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
         self.close()
 
     def __repr__(self) -> str:
-        backend = self._backend
-        parts = [repr(str(backend.path))] if backend.path else []
-        parts += [f"{backend.batch_type._unit}s={len(self)}", f"steps={self.num_steps}"]
-        if isinstance(backend, StoredFolder):
-            parts.append(f"shards={len(backend.shards)}")
+        source = self._source
+        parts = [repr(str(source.path))] if source.path else []
+        parts += [f"{source.batch_type._unit}s={len(self)}", f"steps={self.num_steps}"]
+        if isinstance(source, StoredFolder):
+            parts.append(f"shards={len(source.shards)}")
         return f"Dataset({', '.join(parts)})"
 
-    def __getstate__(self) -> Backend:
-        return self._backend
+    def __getstate__(self) -> OpenTable:
+        return self._source
 
-    def __setstate__(self, state: Backend | tuple[str, type, int, int]) -> None:
+    def __setstate__(self, state: OpenTable | tuple[str, type, int, int]) -> None:
         self._hold(reopen(*state) if isinstance(state, tuple) else state)  # 0.1.0 pickled a tuple
 
     def __copy__(self) -> Self:
-        return self._over(self._open_backend)
+        return self._over(self._open_source)
 
 
-def _open(path: Any, options: dict[str, object]) -> Backend:
+def _open(path: Any, options: dict[str, object]) -> OpenTable:
     implied = all(option in _IMPLIED_OPTIONS for option in options.items())
     if implied and is_path(path) and is_stored(resolve(path)):
         return StoredFolder(path)
-    from garage_batches.datasets.in_place import open_in_place  # which imports this module
+    from garage_batches.datasets.in_place import open_in_place  # which loads every format
 
     return open_in_place(path, **options)
 
 
 class _User:
-    """Keeps a backend and its parents open, for as long as any `Dataset` refers to this."""
+    """Keeps a source and its roots open, for as long as any `Dataset` refers to this."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._parents = list(map(_user_of, backend.parents))
-        weakref.finalize(self, backend.close)
+    def __init__(self, source: OpenTable) -> None:
+        self._roots = list(map(_user_of, source.roots))
+        weakref.finalize(self, source.close)
 
 
 _USERS: "weakref.WeakValueDictionary[int, _User]" = weakref.WeakValueDictionary()
 
 
-def _user_of(backend: Backend) -> _User:
-    if (user := _USERS.get(id(backend))) is None:
-        user = _USERS[id(backend)] = _User(backend)
+def _user_of(source: OpenTable) -> _User:
+    if (user := _USERS.get(id(source))) is None:
+        user = _USERS[id(source)] = _User(source)
     return user

@@ -6,23 +6,20 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from garage_batches.batches.runs import no_episodes
+from garage_batches.batches.open_table import OpenTable
 from garage_batches.core.arguments import choose
 from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import leaves, map_with_paths
+from garage_batches.core.nest import map_leaves
+from garage_batches.core.nodes import is_in_memory
 from garage_batches.core.table import Table
-from garage_batches.datasets.backend import Backend
 from garage_batches.datasets.reading import OnInvalid, Reader
-from garage_batches.datasets.views import joined
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.paths import exists, is_path, resolve, versions_in
 from garage_batches.tables.errors import interruptible
 
 
-def open_in_place(path: Any, **options: Any) -> Backend:
+def open_in_place(path: Any, **options: Any) -> OpenTable:
     """Open what `read` takes, with its options and its warnings."""
     backend = _OpenFiles(path, **options)
     try:
@@ -33,7 +30,7 @@ def open_in_place(path: Any, **options: Any) -> Backend:
     return backend
 
 
-class _OpenFiles(Backend):
+class _OpenFiles(OpenTable):
     def __init__(self, path: Any, *, on_invalid: OnInvalid = "raise", **options: Any) -> None:
         choose("on_invalid", on_invalid, "raise", "skip")
         with contextlib.ExitStack() as stack, interruptible():
@@ -43,8 +40,7 @@ class _OpenFiles(Backend):
             self.path = None if reader.in_memory else resolve(reader.path)
             with as_storage_error(reader.path):
                 self._files = _files(self.path)
-                tables = list(reader.checked_tables(on_invalid))
-                self._kept = [_joined(tables, reader)]
+                self._kept = [_held(reader.table(on_invalid, in_place=True))]
             self.env_spec, self.metadata, self.rows = reader.env_spec, reader.metadata, self.rows
             self._runs = zlib.crc32(self.table().index.lengths.tobytes())
             self._arguments = (
@@ -71,7 +67,9 @@ class _OpenFiles(Backend):
         return self._runs, zlib.crc32(ascii(older).encode())
 
 
-def _reopen(path: Any, options: dict[str, Any], newest: int, identity: tuple[int, int]) -> Backend:
+def _reopen(
+    path: Any, options: dict[str, Any], newest: int, identity: tuple[int, int]
+) -> OpenTable:
     backend = _OpenFiles(path, **options)
     if backend._identity(newest) != identity:
         backend.close()
@@ -91,20 +89,11 @@ def _files(path: Path | None) -> list[tuple[str, int, int]]:
     return sorted((name, *version) for name, version in found.items())
 
 
-def _joined(tables: list[Table], reader: Reader) -> Table:
-    """The tables as one. A column of which every part is in memory becomes one array."""
-    tables = tables or [no_episodes(reader.env_spec).to_trajectories()._table]
-    in_files = {
-        path
-        for table in tables
-        for path, x in leaves({**table.steps, **table.runs})
-        if not isinstance(x, np.ndarray)
-    }
-    whole = joined(True, *tables)
-    steps, runs = (
-        map_with_paths(
-            lambda path, x: x if path in in_files else take(x, slice(None)), dict(fields)
-        )
-        for fields in (whole.steps, whole.runs)
-    )
-    return Table(whole.env_spec, whole.index, steps, runs)
+def _held(table: Table) -> Table:
+    """The table with one array for each column that is all in memory."""
+
+    def held(x: Any) -> Any:
+        return take(x, slice(None)) if is_in_memory(x) else x
+
+    steps, runs = map_leaves(held, (dict(table.steps), dict(table.runs)))
+    return Table(table.env_spec, table.index, steps, runs)

@@ -1,21 +1,22 @@
-"""Bringing a file's columns into memory in the spec's shapes, or leaving them in the file."""
+"""Bringing a file's columns into memory in the spec's shapes, a piece at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.audit.findings import Places
 from garage_batches.core.arrays import Rows, take
-from garage_batches.core.columns import Column, verify_rows
+from garage_batches.core.columns import Column, join_rows, verify_rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError
+from garage_batches.core.images import is_image
 from garage_batches.core.layout import RowType
-from garage_batches.core.nest import Nest, leaves, map_leaves
-from garage_batches.core.nodes import Map, Take, take_together
+from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths
+from garage_batches.core.nodes import Concat, Map, Take, take_together
 from garage_batches.core.run_index import RunIndex
-from garage_batches.core.schema import Field
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Table
 from garage_batches.files.errors import as_storage_error
@@ -24,77 +25,145 @@ from garage_batches.tables.spaces import fit, match_groups
 
 _BY_NAME = {field.name: field for field in FIELDS}
 
+ColumnTest = Callable[[Column], bool]
 
-class Loader:
-    """Loads the tables of one pass over a data set.
+
+class Piece(NamedTuple):
+    """Some consecutive runs of a data set, with their columns loaded.
+
+    Attributes:
+        table: The runs. A column that was left unread is still a `Column`.
+        origins: Where each run begins in the data set.
+        in_file: For the arrays that are too large to keep, by field and keys, the same rows unread.
+    """
+
+    table: Table
+    origins: Places
+    in_file: Mapping[KeyPath, Column]
+
+    @property
+    def columns(self) -> dict[str, Nest]:
+        """The columns of both axes."""
+        return {**self.table.steps, **self.table.runs}
+
+    def unloaded(self) -> Table:
+        """The table, with the large arrays as columns of the file again."""
+        table = self.table
+        steps = map_with_paths(lambda path, x: self.in_file.get(path, x), dict(table.steps))
+        return Table(table.env_spec, table.index, steps, table.runs)
+
+
+def never(column: Column) -> bool:
+    """The test that no column passes."""
+    return False
+
+
+def valid_images(env_spec: EnvSpec) -> ColumnTest:
+    """The test for images that need no check, since no value of their dtype is invalid."""
+    specs = [leaf for _, leaf in leaves(env_spec._observation_leaves)]
+
+    def is_valid(column: Column) -> bool:
+        shape, dtype = column.shape[1:], column.dtype
+        if not is_image(column) or dtype.kind == "f":
+            return False
+        if dtype.kind not in "iu":
+            return True
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return all(x.floor <= low and high <= x.ceiling for x in specs if x.shape == shape)
+
+    return is_valid
+
+
+def load(
+    name: Path,
+    table: Table,
+    origins: Places,
+    env_spec: EnvSpec,
+    unread: ColumnTest,
+    is_large: ColumnTest,
+    verified: set[object],
+) -> Piece:
+    """Some runs of a file's table, end to end, with the nests and shapes of the spec.
 
     Args:
         name: The data set, for errors.
+        table: The runs.
+        origins: Where each begins.
         env_spec: The spec to fit them to.
-        stays: Which columns of observations and step infos to leave unread. By default, none.
+        unread: Which columns of observations and step infos to leave in the file.
+        is_large: Which of the step columns that are read go in `in_file`.
+        verified: As for `Column.verify`.
     """
+    index, in_file = table.index, {}
+    step_rows, ahead = index.rows(), _read_with_finals(table, unread)
 
-    def __init__(
-        self, name: Path, env_spec: EnvSpec, stays: Callable[[Column], bool] | None = None
-    ) -> None:
-        self._name, self._env_spec, self.stays = name, env_spec, stays
-        self._verified: set[object] = set()
-        self._origins: list[tuple[NDArray[Any], Column, slice | Rows]] = []
+    def load_field(key: str, nest: Nest, rows: slice | Rows) -> Nest:
+        field = _BY_NAME[key]
+        may_stay = field.holds == "observation" or key in ("env_infos", "agent_infos")
 
-    def load(self, table: Table) -> Table:
-        """A table's runs end to end, with the nests and shapes of the spec."""
-        index, self._origins, self._ahead = table.index, [], dict[int, Any]()
-        finals = dict(leaves(table.runs.get("last_observations", {})))
-        for path, x in leaves(table.steps["observations"]):
-            if isinstance(x, Take) and path in finals and not (self.stays and self.stays(x)):
-                pair = Take(x, index.rows()), Take(finals[path], index.run_rows)
-                self._ahead[id(x)], self._ahead[id(finals[path])] = take_together(*pair)
-        return Table(
-            self._env_spec,
-            RunIndex.end_to_end(index.lengths, index.endings, index.from_reset, flags=index.flags),
-            self._fields(table.steps, index.rows()),
-            self._fields(table.runs, index.run_rows),
-        )
-
-    def unload(self, nest: Nest, is_large: Callable[[Column], bool]) -> Nest:
-        """A nest of the last table's arrays, with the large ones as columns of the file again."""
-        columns = {
-            id(x): _InFile(self._name, column, rows, RowType.of(x))
-            for x, column, rows in self._origins
-            if x.dtype.kind in "biuf" and is_large(column)
-        }
-        return map_leaves(lambda x: columns.get(id(x), x), nest)
-
-    def _fields(self, columns: Mapping[str, Nest], rows: slice | Rows) -> dict[str, Nest]:
-        return {
-            name: self._field(_BY_NAME[name], nest, rows)
-            for name, nest in columns.items()
-            if nest is not None
-        }
-
-    def _field(self, field: Field, nest: Nest, rows: slice | Rows) -> Nest:
-        may_stay = field.holds == "observation" or field.name in ("env_infos", "agent_infos")
-
-        def load(path: KeyPath, leaf: Leaf | None, column: Column) -> Any:
-            stays = self.stays is not None and may_stay and self.stays(column)
-            if stays and leaf is not None and column.dtype.kind == "f":
-                stays = leaf.dtype.kind == "f"  # or its values decide its dtype
-            if stays:
+        def load_column(path: KeyPath, leaf: Leaf | None, column: Column) -> Any:
+            # The values of floats decide whether they stand for a space's integers.
+            has_dtype = leaf is None or column.dtype.kind != "f" or leaf.dtype.kind == "f"
+            if stays := may_stay and has_dtype and unread(column):
                 x = np.empty((0, *column.shape[1:]), column.dtype)
             else:
-                verify_rows(column, rows, self._verified)
-                x = self._ahead.pop(id(column)) if id(column) in self._ahead else take(column, rows)
+                verify_rows(column, rows, verified)
+                x = ahead.pop((key, id(column)), None)
+                x = take(column, rows) if x is None else x
             x = x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
             x = x if leaf is None else fit(leaf, x, field.argument, path)
             if stays:
-                return _InFile(self._name, column, rows, RowType.of(x))
-            if self.stays is not None:
-                self._origins.append((x, column, rows))
+                return _InFile(name, column, rows, RowType.of(x))
+            if rows is step_rows and x.dtype.kind in "biuf" and is_large(column):
+                in_file[key, *path] = _InFile(name, column, rows, RowType.of(x))
             return x
 
-        if (specs := field.specs(self._env_spec)) is None:
-            return map_leaves(lambda column: load((), None, column), nest)
-        return match_groups(specs, nest, field.argument, load)
+        if (specs := field.specs(env_spec)) is None:
+            return map_with_paths(lambda path, column: load_column(path, None, column), nest)
+        return match_groups(specs, nest, field.argument, load_column)
+
+    steps, runs = (
+        {key: load_field(key, nest, rows) for key, nest in fields.items() if nest is not None}
+        for fields, rows in ((table.steps, step_rows), (table.runs, index.run_rows))
+    )
+    index = RunIndex.end_to_end(index.lengths, index.endings, index.from_reset, flags=index.flags)
+    return Piece(Table(env_spec, index, steps, runs), origins, in_file)
+
+
+def _read_with_finals(table: Table, unread: ColumnTest) -> dict[tuple[str, int], Any]:
+    """The observations that share a column with the final ones, since a stream cannot go back."""
+    finals, found = dict(leaves(table.runs.get("last_observations", {}))), {}
+    for path, x in leaves(table.steps["observations"]):
+        if isinstance(x, Take) and path in finals and not unread(x):
+            pair = Take(x, table.index.rows()), Take(finals[path], table.index.run_rows)
+            keys = ("observations", id(x)), ("last_observations", id(finals[path]))
+            found |= dict(zip(keys, take_together(*pair), strict=True))
+    return found
+
+
+def layout_key(piece: Piece) -> object:
+    """What is equal for pieces that `join_pieces` can join with no value or key changed."""
+
+    def describe(x: Any) -> object:
+        dtype = x.dtype.kind if x.dtype.kind == "U" and x.dtype.itemsize else x.dtype
+        return dtype, x.shape[1:], isinstance(x, Column)
+
+    table = piece.table
+    return map_leaves(describe, (dict(table.steps), dict(table.runs))), piece.in_file.keys()
+
+
+def join_pieces(pieces: Sequence[Piece]) -> Piece:
+    """Pieces of one `layout_key`, as they were loaded, end to end."""
+    if len(pieces) == 1:
+        return pieces[0]
+
+    def join(*columns: Any) -> Any:
+        return Concat(columns) if isinstance(columns[0], Column) else join_rows(columns)
+
+    tables, origins, in_file = zip(*pieces, strict=True)
+    steps, runs = map_leaves(join, *((dict(x.steps), dict(x.runs)) for x in tables))
+    table = Table(tables[0].env_spec, RunIndex.join([x.index for x in tables]), steps, runs)
+    return Piece(table, np.concatenate(origins), map_leaves(join, *in_file))
 
 
 class _InFile(Map):

@@ -1,31 +1,43 @@
-"""Reading any format: as a stream of chunks, as a stream of checked batches, or whole."""
+"""Reading any format: its episodes are loaded, repaired and checked a piece at a time."""
 
 import contextlib
-import itertools
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
 
-from garage_batches.audit.findings import NOWHERE, Finding, Findings, Places, Remedy
-from garage_batches.audit.values import OUT_OF_BOUNDS, Chunk, invalid_values
-from garage_batches.batches.concatenate import join_all
-from garage_batches.batches.runs import TrajectoryBatch, no_episodes, size_in_bytes
+from garage_batches.audit.findings import NOWHERE, Finding, Places, Remedy
+from garage_batches.audit.values import OUT_OF_BOUNDS, invalid_values
+from garage_batches.batches.runs import TrajectoryBatch, no_episodes
 from garage_batches.core.arguments import choose
 from garage_batches.core.columns import Column, is_encoded, row_bytes
 from garage_batches.core.env_spec import EnvSpec, episode_limit, require_spec
-from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError, warn
+from garage_batches.core.errors import (
+    BatchError,
+    BoundsWarning,
+    DataWarning,
+    KeyPath,
+    StorageError,
+    warn,
+)
 from garage_batches.core.images import is_image
-from garage_batches.core.nest import EMPTY, leaves
+from garage_batches.core.nest import leaves
+from garage_batches.core.schema import trusted
 from garage_batches.core.table import Table
 from garage_batches.core.types import ActT, ObsT
 from garage_batches.core.unknown import ENDINGS
-from garage_batches.datasets.loading import Loader
-from garage_batches.datasets.repair import dropped_rows, repair
+from garage_batches.datasets.loading import (
+    ColumnTest,
+    Piece,
+    join_pieces,
+    layout_key,
+    load,
+    never,
+    valid_images,
+)
+from garage_batches.datasets.repair import Report, repair
 from garage_batches.files.containers.memory import DataFrame, is_data
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.paths import PathLike, exists, is_folder, resolve
@@ -33,10 +45,11 @@ from garage_batches.formats import minari
 from garage_batches.formats.registry import FORMATS, detect
 from garage_batches.store.metadata import SEEDS, check_metadata
 from garage_batches.tables.errors import check_interrupt, interruptible, refusal
+from garage_batches.tables.export import CHUNK_BYTES
+from garage_batches.tables.joining import joined
 from garage_batches.tables.mapping import Columns, check_columns
-from garage_batches.tables.parts import Pairing
+from garage_batches.tables.parts import Pairing, Part
 from garage_batches.tables.source import (
-    CHUNK_BYTES,
     Ends,
     Format,
     Location,
@@ -53,8 +66,8 @@ HELD_BYTES = 1 << 28
 
 _SKIP = Remedy("{} leaves out each such episode.", "on_invalid", "skip")
 _OPEN_REST = Remedy("{} opens the rest.", "on_invalid", "skip")
-# About what a batch takes besides its arrays.
-_BATCH_BYTES = 4096
+# About what a loaded piece takes besides its arrays.
+_PIECE_BYTES = 8192
 
 
 def read(
@@ -123,7 +136,9 @@ def read(
             seeds=False,
         ) as reader,
     ):
-        (batch,) = reader.batches(on_invalid, sys.maxsize // 2)
+        table = reader.table(on_invalid)
+        with as_storage_error(reader.path):
+            batch = trusted(TrajectoryBatch, table.env_spec, table.read())
     reader.warn()
     return batch
 
@@ -138,7 +153,8 @@ class Reader:
         format: The name of its format.
         episodes: The number of stored episodes.
         metadata: Its provenance. The seeds are those of the stored episodes, until a pass of
-            `batches` is over, and then those of the runs that it gave.
+            `checked` is over, and then those of the runs that it gave.
+        origins: Where each run of the last pass of `checked` begins.
         findings: What the last pass has noticed so far.
         on_progress: Called with the number of stored episodes that the pass has read.
     """
@@ -197,9 +213,7 @@ class Reader:
         self._source, self._format = source, found
         self._options = options._replace(stated_limit=env_spec.max_episode_length)
         self._stored_metadata = self.metadata
-        # What the current pass has dropped and kept so far, and how many rows it expects.
-        self._lost_reward, self._kept, self._rows_at_a_guess = 0.0, [NOWHERE], 0
-        self.findings = Findings()
+        self.findings, self.origins = Report(), NOWHERE
         self.on_progress: Callable[[int], object] = lambda episodes: None
 
     def __enter__(self) -> Self:
@@ -208,57 +222,74 @@ class Reader:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def tables(self, episode: int | None = None) -> Iterator[tuple[Table, Places]]:
-        """Like `chunks`, but the images stay unread. `episode` picks one stored episode's runs."""
-        return self._tables(Loader(self.path, self.env_spec, is_image), CHUNK_BYTES, episode)
+    def table(self, on_invalid: OnInvalid, *, in_place: bool = False) -> Table:
+        """All the runs, checked. `in_place` leaves the images and large columns in their files."""
+        if not in_place:
+            pieces = self.checked(on_invalid, never, whole=True)
+        else:  # images must be read if their values decide which episodes there are
+            unread = is_image if on_invalid == "raise" else valid_images(self.env_spec)
+            pieces = self.checked(on_invalid, unread, mapped=True)
+        return self.join([piece.unloaded() if in_place else piece.table for piece in pieces])
 
-    def chunks(self, chunk_bytes: int = CHUNK_BYTES) -> Iterator[Chunk]:
-        """Every run that has the right shapes, whatever its values."""
-        tables = self._tables(Loader(self.path, self.env_spec), chunk_bytes)
-        return itertools.starmap(Chunk.of_table, tables)
-
-    def checked_tables(self, on_invalid: OnInvalid) -> Iterator[Table]:
-        """The runs of `batches`, with unread images, and with large columns left in their files."""
-
-        def stays(column: Column) -> bool:
-            """Floats must be read if their NaNs decide which episodes there are."""
-            may_skip = on_invalid == "skip" and column.dtype.kind == "f" and not is_encoded(column)
-            return is_image(column) and not may_skip
-
-        def is_large(column: Column) -> bool:
-            return is_image(column) or row_bytes(column) * self._rows_at_a_guess > HELD_BYTES
-
-        loader = Loader(self.path, self.env_spec, stays)
-        self._start(on_invalid)
-        for table, origins in self._tables(loader, CHUNK_BYTES):
-            valid = self._valid(Chunk.of_table(table, origins), on_invalid)
-            steps = {"env_infos": EMPTY, "agent_infos": EMPTY, **table.steps}
-            runs = {"episode_infos_by_episode": EMPTY, **table.runs}
-            yield Table(
-                self.env_spec, table.index.select(valid), loader.unload(steps, is_large), runs
+    def join(self, tables: list[Table]) -> Table:
+        """The tables of a pass as one."""
+        try:
+            return joined(True, *tables or [no_episodes(self.env_spec).to_trajectories()._table])
+        except BatchError as error:
+            found = Finding(
+                "error", "shape", f"{self.path}: {error}", NOWHERE, error.field, error.path
             )
-        self._finish(on_invalid)
+            raise refusal(found) from error
 
-    def batches(
-        self, on_invalid: OnInvalid, chunk_bytes: int = CHUNK_BYTES
-    ) -> Iterator[TrajectoryBatch[Any, Any]]:
-        """At least one checked batch. Each but the last is about `chunk_bytes` or more."""
+    def checked(self, on_invalid: OnInvalid, unread: ColumnTest, **how: Any) -> Iterator[Piece]:
+        """`pieces`, with only their valid runs. The others are refused, or else skipped."""
         choose("on_invalid", on_invalid, "raise", "skip")
-        waiting: list[Any] = []
-        size, count = 0, 0
+        pieces, kept = self.pieces(unread, **how), [NOWHERE]
         with as_storage_error(self.path):
-            self._start(on_invalid)
-            for chunk in self.chunks(chunk_bytes):
-                valid = self._valid(chunk, on_invalid)
-                waiting.append(chunk.batch if valid.all() else chunk.batch[valid])
-                if len(waiting[-1]):
-                    size += size_in_bytes(waiting[-1]) + _BATCH_BYTES
-                if size >= chunk_bytes // 2:
-                    yield join_all(waiting)
-                    waiting, size, count = [], 0, count + 1
-            self._finish(on_invalid)
-            if size or not count:
-                yield join_all(waiting or [no_episodes(self.env_spec).to_trajectories()])
+            self._refuse_errors(on_invalid)  # those of the set as a whole, before any is read
+            for table, origins, in_file in pieces:
+                found = list(invalid_values(table, origins))
+                self.findings.add(*found)
+                self._refuse_errors(on_invalid)
+                if errors := [x.places[:, 0] for x in found if x.severity == "error"]:
+                    valid = ~np.isin(origins[:, 0], np.concatenate(errors))
+                    table, origins = table.select(valid), origins[valid]
+                kept.append(origins)
+                yield Piece(table, origins, in_file)
+                del table, in_file  # before the next is read
+            self._refuse_errors(on_invalid)
+        self.origins = np.concatenate(kept)
+        if isinstance(seeds := self._stored_metadata.get(SEEDS), list):
+            starts = self.origins.tolist()
+            left = [seeds[e] if e < len(seeds) and step == 0 else None for e, _, step in starts]
+            if left != seeds + [None] * (len(left) - len(seeds)):
+                self.metadata = check_metadata({**self._stored_metadata, SEEDS: left})
+
+    def pieces(
+        self,
+        unread: ColumnTest,
+        *,
+        whole: bool = False,
+        mapped: bool = False,
+        episode: int | None = None,
+    ) -> Iterator[Piece]:
+        """Start a pass over every run that has the right shapes, repaired, whatever its values.
+
+        Args:
+            unread: Which columns to leave in their files.
+            whole: Whether the caller will keep all that is read, so that pieces may be any size.
+            mapped: Whether to go by the format's `mapped_parts`.
+            episode: Read only this stored episode.
+        """
+        self.findings = Report(self._source.findings)
+        parts = (mapped and self._source.mapped_parts) or self._source.parts
+        loaded = self._loaded(parts(), self.findings, unread, whole, episode)
+        return self._repaired(loaded, self.findings, self.on_progress)
+
+    def pieces_again(self, unread: ColumnTest) -> Iterator[Piece]:
+        """The same `pieces` once more, with nothing reported."""
+        loaded = self._loaded(self._source.parts(), Report(), unread, False, None)
+        return self._repaired(loaded, Report(), lambda episodes: None)
 
     def with_remedy(self, finding: Finding) -> Finding:
         """A finding with the option that would mend it in this data set, if there is one."""
@@ -274,90 +305,111 @@ class Reader:
             elif finding.severity == "warning":
                 warn(message, BoundsWarning if finding.kind == OUT_OF_BOUNDS else DataWarning)
 
-    def _tables(
-        self, loader: Loader, chunk_bytes: int, episode: int | None = None
-    ) -> Iterator[tuple[Table, Places]]:
-        self.findings, start = Findings(self._source.findings), np.zeros(3, np.int64)
-        self._lost_reward, self._kept = 0.0, [NOWHERE]
-        parts = (loader.stays and self._source.unread_parts) or self._source.parts
+    def _loaded(
+        self,
+        parts: Iterator[Part],
+        report: Report,
+        unread: ColumnTest,
+        whole: bool,
+        episode: int | None,
+    ) -> Iterator[tuple[Piece, Pairing]]:
+        """Each part, in pieces of about `CHUNK_BYTES` unless they are read `whole`."""
+        start, verified, rows_at_a_guess = np.zeros(3, np.int64), set[object](), 0
+
+        def is_large(column: Column) -> bool:
+            return not whole and (
+                is_image(column) or row_bytes(column) * rows_at_a_guess > HELD_BYTES
+            )
+
+        for part in parts:
+            table, origins = part.table, part.origins + start
+            rows_at_a_guess = part.rows * self.episodes // max(len(origins), 1)
+            for finding in part.findings:
+                report.add(self.with_remedy(attrs.evolve(finding, places=finding.places + start)))
+            start[:2] += len(origins), part.rows
+            if episode is not None:
+                if start[0] <= episode:
+                    continue
+                chosen = origins[:, 0] == episode
+                table, origins = table.select(chosen), origins[chosen]
+            is_readable = all(finding.severity != "error" for finding in part.findings)
+            for runs, at in _split(table, origins, unread, whole) if is_readable else ():
+                check_interrupt()
+                with _reporting_shapes(report, at):
+                    yield (
+                        load(self.path, runs, at, self.env_spec, unread, is_large, verified),
+                        part.pairing,
+                    )
+            if episode is not None:
+                return
+
+    def _repaired(
+        self, loaded: Iterator[tuple[Piece, Pairing]], report: Report, tell: Callable[[int], object]
+    ) -> Iterator[Piece]:
         with as_storage_error(self.path):
-            for part in parts():
-                table, origins = part.table, part.origins + start
-                self._rows_at_a_guess = part.rows * self.episodes // max(len(origins), 1)
-                for finding in part.findings:
-                    moved = attrs.evolve(finding, places=finding.places + start)
-                    self.findings.add(self.with_remedy(moved))
-                start[:2] += len(origins), part.rows
-                if episode is not None:
-                    if start[0] <= episode:
-                        continue
-                    chosen = origins[:, 0] == episode
-                    table, origins = table.select(chosen), origins[chosen]
-                if all(finding.severity != "error" for finding in part.findings):
-                    yield from self._spans(table, origins, part.pairing, loader, chunk_bytes)
-                if episode is not None:
-                    return
-
-    def _spans(
-        self, table: Table, origins: Places, pairing: Pairing, loader: Loader, chunk_bytes: int
-    ) -> Iterator[tuple[Table, Places]]:
-        columns = [x for _, x in leaves(dict(table.steps)) if x is not None]
-        size = sum(row_bytes(x) for x in columns if not (loader.stays and loader.stays(x)))
-        for span in table.index.spans(chunk_bytes // max(size, 32)):
-            check_interrupt()
-            try:
-                repaired = self._repaired(loader.load(table.select(span)), origins[span], pairing)
-            except BatchError as error:
-                if error.field == ENDINGS:  # the caller's arguments are at fault, not the file
-                    raise
-                where = origins[span], error.field, error.path
-                self.findings.add(Finding("error", "shape", str(error), *where))
-            else:
-                yield repaired
-                del repaired  # before the next is read
-            self.on_progress(int(origins[span, 0].max(initial=-1)) + 1)
-
-    def _repaired(self, table: Table, origins: Places, pairing: Pairing) -> tuple[Table, Places]:
-        table, origins, findings, lost = repair(
-            table, origins, self._options, self._format, pairing
-        )
-        self.findings.add(*findings)
-        if lost:
-            self._lost_reward += lost
-            total, known = dropped_rows(self._lost_reward, origins), self.findings.by_key
-            known[total.key] = attrs.evolve(known[total.key], message=total.message)
-        return table, origins
-
-    def _valid(self, chunk: Chunk, on_invalid: OnInvalid) -> NDArray[np.bool_]:
-        """Which of its runs are valid. The others are refused, or else skipped."""
-        found = list(invalid_values(chunk))
-        self.findings.add(*found)
-        self._refuse_errors(on_invalid)
-        valid = np.ones(len(chunk.origins), bool)
-        for finding in found:
-            if finding.severity == "error":
-                valid &= ~np.isin(chunk.origins[:, 0], finding.places[:, 0])
-        self._kept.append(chunk.origins[valid])
-        return valid
-
-    def _start(self, on_invalid: OnInvalid) -> None:
-        """Refuse what is wrong with the set as a whole, before any of it is read."""
-        self.findings = Findings(self._source.findings)
-        self._refuse_errors(on_invalid)
-
-    def _finish(self, on_invalid: OnInvalid) -> None:
-        """End a pass. From now on the seeds are those of its runs."""
-        self._refuse_errors(on_invalid)
-        if isinstance(seeds := self._stored_metadata.get(SEEDS), list):
-            starts = np.concatenate(self._kept).tolist()
-            kept = [seeds[e] if e < len(seeds) and step == 0 else None for e, _, step in starts]
-            if kept != seeds + [None] * (len(kept) - len(seeds)):
-                self.metadata = check_metadata({**self._stored_metadata, SEEDS: kept})
+            for piece, pairing in _gathered(loaded):
+                done = int(piece.origins[:, 0].max(initial=-1)) + 1
+                with _reporting_shapes(report, piece.origins):
+                    piece = repair(piece, self._options, self._format, pairing, report)
+                    yield piece
+                del piece  # before the next is read
+                tell(done)
 
     def _refuse_errors(self, on_invalid: OnInvalid) -> None:
         for finding in self.findings if on_invalid == "raise" else ():
             if finding.severity == "error":
                 raise refusal(attrs.evolve(finding, remedy=_SKIP if finding.count else _OPEN_REST))
+
+
+def _split(
+    table: Table, origins: Places, unread: ColumnTest, whole: bool
+) -> Iterator[tuple[Table, Places]]:
+    if whole or len(origins) == 1:
+        yield table, origins
+        return
+    columns = (x for _, x in leaves(dict(table.steps)) if x is not None and not unread(x))
+    for span in table.index.spans(CHUNK_BYTES // max(sum(map(row_bytes, columns)), 32)):
+        yield table.select(span), origins[span]
+
+
+def _gathered(loaded: Iterator[tuple[Piece, Pairing]]) -> Iterator[tuple[Piece, Pairing]]:
+    """Small pieces that are alike as one, since repairing many costs little more than one."""
+    waiting: list[Piece] = []
+    size, kind = 0, tuple[Any, ...]()
+
+    def joined_piece() -> tuple[Piece, Pairing]:
+        piece = join_pieces(waiting)
+        waiting.clear()
+        return piece, kind[0]
+
+    for piece, pairing in loaded:
+        key = pairing, layout_key(piece)
+        added = _PIECE_BYTES + sum(map(_held_bytes, leaves(piece.columns)))
+        if waiting and (key != kind or size + added > CHUNK_BYTES):
+            yield joined_piece()
+        size, kind = size * bool(waiting) + added, key
+        waiting.append(piece)
+        del piece
+        if size > CHUNK_BYTES // 2:
+            yield joined_piece()
+    if waiting:
+        yield joined_piece()
+
+
+def _held_bytes(leaf: tuple[KeyPath, Any]) -> int:
+    """An image that is not decoded may be held as it is stored."""
+    return int(leaf[1].shape[0] * row_bytes(leaf[1]) // (16 if is_encoded(leaf[1]) else 1))
+
+
+@contextlib.contextmanager
+def _reporting_shapes(report: Report, origins: Places) -> Iterator[None]:
+    """Leave out runs whose arrays do not fit their spaces, as an error that can be skipped."""
+    try:
+        yield
+    except BatchError as error:
+        if error.field == ENDINGS:  # the caller's arguments are at fault, not the file
+            raise
+        report.add(Finding("error", "shape", str(error), origins, error.field, error.path))
 
 
 def _detect(location: Location, columns: Columns | None) -> Format:

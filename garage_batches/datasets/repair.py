@@ -7,26 +7,26 @@ neither the file nor the caller says stays unknown.
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.audit.findings import Finding, Places, Severity, later, locate
+from garage_batches.audit.findings import Finding, Findings, Places, Severity, later, locate
 from garage_batches.core.arrays import Rows, take
-from garage_batches.core.columns import NO_ROWS, Column, block_rows
-from garage_batches.core.equality import equal_values
+from garage_batches.core.columns import NO_ROWS, Column
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.images import is_image
-from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves
 from garage_batches.core.nodes import Take, where
 from garage_batches.core.run_index import ENDING_OF_NAME, MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.schema import Field
 from garage_batches.core.step_type import FIRST, MID, TERMINAL
 from garage_batches.core.table import Table, missing_finals
 from garage_batches.core.unknown import FLAGS_FIELD, Flag
-from garage_batches.tables.columns import merged, without
+from garage_batches.datasets.loading import Piece
+from garage_batches.tables.columns import changes, merged, without
 from garage_batches.tables.parts import FIELDS, Pairing
 from garage_batches.tables.source import Format, Options
 
@@ -34,27 +34,29 @@ _INFOS = "episode_infos_by_episode"
 _ONE_ROW = "A run of one row holds no whole step, and is left out."
 
 
-class Repaired(NamedTuple):
-    """A file's table as one that a batch could have.
+class Report(Findings):
+    """What a pass has noticed, with the total of the rewards that it has dropped."""
 
-    Attributes:
-        table: The runs.
-        origins: Where each begins in the file.
-        findings: What was changed.
-        lost_reward: The sum of the rewards in the rows that `missing_final="drop"` dropped.
-    """
+    _lost_reward = 0.0
 
-    table: Table
-    origins: Places
-    findings: list[Finding]
-    lost_reward: float
+    def add_dropped(self, lost_reward: float, places: Places) -> None:
+        """Record the last rows of runs that have no final observation."""
+        self._lost_reward += lost_reward
+        message = (
+            "The final observation of a run that did not terminate was not recorded. Its last row "
+            "is dropped, and that row's observation becomes the final one. The reward lost is "
+            f"{self._lost_reward:,.10g} in all, which the default, missing_final='repeat', keeps."
+        )
+        found = Finding("warning", "missing-final-observation", message, places, case="drop")
+        self.add(found)
+        self.by_key[found.key] = attrs.evolve(self.by_key[found.key], message=message)
 
 
 def repair(
-    table: Table, origins: Places, options: Options, format: Format, pairing: Pairing
-) -> Repaired:
-    """The runs must fill the columns end to end, and the columns must have their spaces' shapes."""
-    runs = _Runs(table, origins)
+    piece: Piece, options: Options, format: Format, pairing: Pairing, report: Report
+) -> Piece:
+    """A piece as it was loaded, as one that a batch could have."""
+    table, runs = piece.table, _Runs(piece.table, piece.origins, report)
     runs.drop_empty("An episode has no steps, and is left out.", "stored")
     if runs.take_own_flags() or format.name == "dataset":
         options = options._replace(stated_limit=None)  # what that settles was settled before
@@ -74,28 +76,20 @@ def repair(
     if options.zero_rewards:
         runs.index = runs.index.without(Flag.REWARDS)
     runs.add_step_types()
-    table = Table(table.env_spec, runs.index, runs.steps, runs.runs)
-    return Repaired(table, runs.origins, runs.findings, runs.lost_reward)
-
-
-def dropped_rows(lost_reward: float, places: Places) -> Finding:
-    """The finding for the last rows of runs that have no final observation."""
-    message = (
-        "The final observation of a run that did not terminate was not recorded. Its last row "
-        "is dropped, and that row's observation becomes the final one. The reward lost is "
-        f"{lost_reward:,.10g} in all, which the default, missing_final='repeat', keeps."
-    )
-    return Finding("warning", "missing-final-observation", message, places, case="drop")
+    before, after = dict(leaves(dict(table.steps))), dict(leaves(runs.steps))
+    in_file = {path: x for path, x in piece.in_file.items() if after.get(path) is before[path]}
+    steps = {"env_infos": EMPTY, "agent_infos": EMPTY, **runs.steps}
+    table = Table(table.env_spec, runs.index, steps, {_INFOS: EMPTY, **runs.runs})
+    return Piece(table, runs.origins, in_file)
 
 
 class _Runs:
     """The parts of a table that is being repaired."""
 
-    def __init__(self, table: Table, origins: Places) -> None:
+    def __init__(self, table: Table, origins: Places, report: Report) -> None:
         self.index, self.steps, self.runs = table.index, dict(table.steps), dict(table.runs)
         self.origins, self.rows = origins, table.index.num_steps
-        self.findings: list[Finding] = []
-        self.lost_reward = 0.0
+        self.report = report
 
     def drop_empty(self, message: str, case: str) -> None:
         if not self.index.lengths.all():
@@ -318,8 +312,7 @@ class _Runs:
         if not (dropped := index.missing_finals & (index.endings != Ending.TERMINATED)).any():
             return
         lost = take(self.steps["rewards"], index.lasts[dropped])
-        self.lost_reward = float(np.nansum(lost, dtype=np.float64))
-        self.findings.append(dropped_rows(self.lost_reward, self._at_ends(dropped)))
+        self.report.add_dropped(float(np.nansum(lost, dtype=np.float64)), self._at_ends(dropped))
         self._edit(missing_finals=index.missing_finals & ~dropped)
         self._mark_finals()
         seen = _selected(self.steps["observations"], index.lasts)
@@ -375,22 +368,7 @@ class _Runs:
         self, kind: str, message: str, places: Places, severity: Severity = "warning", **more: Any
     ) -> None:
         if len(places):
-            self.findings.append(Finding(severity, kind, message, places, **more))
-
-
-def changes(before: Nest, after: Nest, rows: NDArray[np.bool_], images: NDArray[np.bool_]) -> Rows:
-    """Those `rows` at which `before` is not what `after` is in the next row.
-
-    Images are compared only at the rows `images`.
-    """
-    changed = np.zeros(len(rows), bool)
-    for (_, x), (_, y) in zip(leaves(before), leaves(after), strict=True):
-        wanted = images if is_image(x) else rows
-        for start in range(0, len(rows) - 1, size := block_rows(x)):
-            if wanted[start : (stop := min(start + size, len(rows) - 1))].any():
-                a, b = take(x, slice(start, stop)), take(y, slice(start + 1, stop + 1))
-                changed[start:stop] |= _differ(a, b) & wanted[start:stop]
-    return np.flatnonzero(changed)
+            self.report.add(Finding(severity, kind, message, places, **more))
 
 
 def _selected(nest: Nest, rows: Rows) -> Nest:
@@ -403,18 +381,6 @@ def _either(mask: NDArray[np.bool_], column: Column, replacement: Column) -> Col
     either = where(mask, replacement, column)
     in_memory = isinstance(column, np.ndarray) and isinstance(replacement, np.ndarray)
     return take(either, slice(None)) if in_memory else either
-
-
-def _differ(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:
-    """Whether each row differs. A file may keep one value at two precisions."""
-    a, b = np.asarray(a), np.asarray(b)
-    if a.dtype.kind == b.dtype.kind == "f":
-        dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
-        with np.errstate(over="ignore"):
-            a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
-    if (same := equal_values(a, b)).all():
-        return np.zeros(len(a), bool)
-    return np.asarray(~same.reshape(len(a), -1).all(1))
 
 
 def _null_rows(x: NDArray[Any]) -> NDArray[np.bool_]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.constructor import on_host
+from garage_batches.batches.open_table import OpenTable
 from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import type_of
@@ -20,6 +21,7 @@ from garage_batches.core.errors import DataWarning, StorageError
 from garage_batches.core.sealed import Sealed
 from garage_batches.core.unknown import KNOWN
 from garage_batches.datasets.dataset import Dataset
+from garage_batches.datasets.destination import begin
 from garage_batches.files.paths import PathLike
 from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.frames import parts_as_stored
@@ -59,7 +61,8 @@ def save(
             folder holds or is named like data of another kind, or the system refused a write.
     """
     if isinstance(batch, Dataset):
-        return _save_dataset(batch, path, compression, metadata)
+        metadata = {**batch.metadata, **check_metadata(metadata)}
+        return save_table(batch._open_source, path, compression, metadata)
     cls = next((cls for cls in TYPES.values() if isinstance(batch, cls)), None)
     if cls is None:
         raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.")
@@ -67,24 +70,24 @@ def save(
     codecs, metadata = codecs_for(compression, batch.env_spec), check_metadata(metadata)
     part = Part.of(on_host(batch))._replace(codecs=codecs)
     limit = SHARD_BYTES if isinstance(batch, RunBatch) else math.inf
-    with contextlib.closing(Transaction(path, batch.env_spec, overwrite=True)) as transaction:
+    with contextlib.closing(begin(path, batch.env_spec, overwrite=True)) as transaction:
         unknown = batch.unknown if isinstance(batch, TimeStepBatch) else KNOWN
         draft = transaction.start._replace(cls=cls, unknown=unknown).describe(metadata)
         transaction.commit(draft.add(_write(draft.folder, [part], limit)))
 
 
-def _save_dataset(
-    dataset: Dataset[Any, Any], path: PathLike, compression: Compression, metadata: Metadata | None
+def save_table(
+    source: OpenTable, path: PathLike, compression: Compression, metadata: Metadata
 ) -> None:
-    metadata = {**dataset.metadata, **check_metadata(metadata)}
-    if not len(dataset):  # a writer would not learn its type and its infos
-        return save(dataset[:], path, compression=compression, metadata=metadata)
+    """`save`, for runs that are streamed."""
+    if not source.rows["run"]:  # a writer would not learn its type and its infos
+        return save(source.read(slice(0, 0)), path, compression=compression, metadata=metadata)
     with DatasetWriter(
-        path, dataset.env_spec, compression=compression, metadata=metadata, overwrite=True
+        path, source.env_spec, compression=compression, metadata=metadata, overwrite=True
     ) as writer:
         start = 0
-        for batch in dataset.iter_shards():
-            table = dataset._table.select(slice(start, start + len(batch)))
+        for batch in source.batches():
+            table = source.table().select(slice(start, start + len(batch)))
             for part in parts_as_stored(batch, table, compression):
                 writer._accept(type(batch), part)
             start += len(batch)
@@ -155,7 +158,7 @@ class DatasetWriter(Sealed):
         self._overwrite, self._fill_missing = overwrite, fill_missing
         self._shard_bytes = shard_bytes
         self._codecs, metadata = codecs_for(compression, env_spec), check_metadata(metadata)
-        self._transaction = Transaction(path, env_spec, overwrite=overwrite)
+        self._transaction = begin(path, env_spec, overwrite=overwrite)
         start = self._transaction.start
         runs, steps = (sum(s.rows[axis] for s in start.shards) for axis in ("run", "step"))
         self._accepted = _Accepted(start, runs, steps, [])

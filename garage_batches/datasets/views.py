@@ -4,8 +4,7 @@ Each is a new table over the old columns, so making one reads nothing.
 """
 
 import copy
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -13,41 +12,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.edits import lists_as_arrays
+from garage_batches.batches.open_table import OpenTable
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
-from garage_batches.core.arrays import Array, Rows, is_tensor, take, to_host
+from garage_batches.core.arrays import Rows, is_tensor, take, to_host
 from garage_batches.core.casts import copy_to_numpy
-from garage_batches.core.columns import (
-    Column,
-)
 from garage_batches.core.conventions import conventions_in
-from garage_batches.core.equality import spec_difference
-from garage_batches.core.errors import BatchError
-from garage_batches.core.layout import RowType, filled
-from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
-from garage_batches.core.nodes import Concat, Fill, Ranges, Take
+from garage_batches.core.nest import FrozenDict, Nest, map_leaves
 from garage_batches.core.ownership import own
-from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
+from garage_batches.core.run_index import MISSING_FINAL, Ending
 from garage_batches.core.schema import schema
-from garage_batches.core.table import IN_INDEX, Table, missing_finals
+from garage_batches.core.table import Table, missing_finals
 from garage_batches.core.unknown import Flag
 from garage_batches.core.validate import Entry, check_arrays, find_arrays
-from garage_batches.datasets.backend import Backend
-from garage_batches.store.files import union_of
 from garage_batches.store.metadata import (
     Metadata,
     check_metadata,
     metadata_of_runs,
     shared_metadata,
 )
+from garage_batches.tables.joining import joined
 
 _FIELDS = {field.name: field for field in schema(TrajectoryBatch)}
 
 
-class View(Backend):
-    """The table that `make(*arguments, *tables)` gives for its parents'. It pickles so too."""
+class View(OpenTable):
+    """The table that `make(*arguments, *tables)` gives for its parents'. It pickles so too.
+
+    Unless it is `selected`, `make` keeps its parents' runs in their order.
+    """
 
     def __init__(
-        self, make: Callable[..., Table], arguments: tuple[Any, ...], *parents: Backend
+        self, make: Callable[..., Table], arguments: tuple[Any, ...], *parents: OpenTable
     ) -> None:
         self._make, self._arguments, self.parents = make, arguments, parents
         table = make(*arguments, *(parent.table() for parent in parents))
@@ -58,6 +53,9 @@ class View(Backend):
         self.path = first.path if all(x.path == first.path for x in others) else None
         episodes = all(parent.batch_type is EpisodeBatch for parent in parents)
         self.batch_type = EpisodeBatch if episodes and table.index.ended.all() else TrajectoryBatch
+        dtypes = {parent.lengths_dtype for parent in parents}
+        self.lengths_dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.int64)
+        self.roots = tuple(dict.fromkeys(root for x in parents for root in x.roots or [x]))
         self._describe()
 
     def _describe(self) -> None:
@@ -77,12 +75,6 @@ class View(Backend):
                     stated.pop(("features", feature, "names"), None)
         self.conventions = stated
 
-    @property
-    def lengths_dtype(self) -> np.dtype[Any]:
-        """As its parents', if they agree."""
-        first, *others = {parent.lengths_dtype for parent in self.parents}
-        return np.dtype(np.int64) if others else first
-
     def table(self) -> Table:
         """The runs."""
         assert self._table, "a Dataset reads from no closed view"
@@ -93,7 +85,65 @@ class View(Backend):
         self._table = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return View, (self._make, self._arguments, *self.parents)
+        """A flat list of steps, so that depth costs no recursion. It has only what is needed."""
+        order = _ancestry(self)
+        needed = {x: np.zeros(x.rows["run"], bool) for x in order}
+        needed[self][:], shows_rewards = True, {self}
+        for view in (x for x in reversed(order) if isinstance(x, View)):
+            for parent, runs in zip(view.parents, view._runs_under(needed[view]), strict=True):
+                needed[parent][runs] = True
+            if view in shows_rewards and not view._replaces_rewards:
+                shows_rewards.update(view.parents)
+        steps, numbers = list[Any](), dict[OpenTable, int]()
+        for x in order:
+            numbers[x] = len(steps)
+            if not isinstance(x, View):
+                steps.append(x.pickled_for(needed[x]))
+            elif x._replaces_rewards and x not in shows_rewards:
+                numbers[x] = numbers[x.parents[0]]
+            else:
+                steps.append((x._make, x._arguments, [numbers[parent] for parent in x.parents]))
+        return _replay, (steps,)
+
+    @property
+    def _replaces_rewards(self) -> bool:
+        return self._make is with_values and self._arguments[0] == "rewards"
+
+    def _runs_under(self, runs: NDArray[np.bool_]) -> list[NDArray[Any]]:
+        """The runs of each parent that these of its own are made of."""
+        counts = [parent.rows["run"] for parent in self.parents]
+        if self._make is selected:
+            return [np.arange(counts[0])[self._arguments[0]][runs]]
+        return np.split(runs, np.cumsum(counts)[:-1])
+
+
+def _ancestry(view: View) -> list[OpenTable]:
+    """A view and all that it is made of, each after its parents."""
+    order: dict[OpenTable, None] = {}
+    waiting: list[OpenTable] = [view]
+    while waiting:
+        parents = waiting[-1].parents if isinstance(waiting[-1], View) else ()
+        if new := [parent for parent in parents if parent not in order]:
+            waiting += new
+        else:
+            order[waiting.pop()] = None
+    return list(order)
+
+
+def _replay(steps: list[Any]) -> OpenTable:
+    """A pickled view. Each step is an open table, or makes a view of earlier steps."""
+    made: list[OpenTable] = []
+    last_uses = {n: i for i, x in enumerate(steps) if type(x) is tuple for n in x[2]}
+    for i, step in enumerate(steps):
+        if type(step) is not tuple:
+            made.append(step)
+            continue
+        make, arguments, parents = step
+        made.append(View(make, arguments, *(made[n] for n in parents)))
+        for n in parents:
+            if last_uses[n] == i and isinstance(made[n], View):
+                made[n].close()
+    return made[-1]
 
 
 def selected(runs: slice | Rows, table: Table) -> Table:
@@ -129,15 +179,15 @@ def with_observation_keys(keys: list[Any], table: Table) -> Table:
     )
 
 
-def checked_values(name: str, values: Any, backend: Backend) -> Nest:
+def checked_values(name: str, values: Any, source: OpenTable) -> Nest:
     """New values for a field, checked and taken over as a batch would. Tensors are copied."""
     field, entries = _FIELDS[name], list[Entry]()
     if field.axis != "step":
         values = lists_as_arrays(values, field.argument)
     elif field.holds != "infos" and not isinstance(values, np.ndarray):
         values = copy_to_numpy(field.holds, values, name)
-    find_arrays(field, field.specs(backend.env_spec), values, entries, tensors=True)
-    check_arrays(entries, {field.axis: (backend.rows[field.axis],)}, None)
+    find_arrays(field, field.specs(source.env_spec), values, entries, tensors=True)
+    check_arrays(entries, {field.axis: (source.rows[field.axis],)}, None)
     return map_leaves(lambda x: own(to_host(x).copy() if is_tensor(x) else x), values)
 
 
@@ -171,63 +221,3 @@ def with_endings(endings: Ending | NDArray[np.int8], table: Table) -> Table:
     changed = index.lasts[index.endings != table.index.endings]
     step_types[changed] = index.step_types()[changed]
     return Table(table.env_spec, index, {**table.steps, "step_types": own(step_types)}, table.runs)
-
-
-def joined(fill_missing: bool, *tables: Table) -> Table:
-    """The runs of the tables in a row, with a row in the columns for each step and no other."""
-    env_spec = tables[0].env_spec
-    for number, table in enumerate(tables):
-        if table.env_spec is not env_spec and (found := spec_difference(env_spec, table.env_spec)):
-            raise BatchError(f"Data sets 0 and {number} have different specs: {found}.", "env_spec")
-    # An empty one has no step that lacks an info or needs a wider dtype.
-    tables = tuple(table for table in tables if len(table.index)) or tables[:1]
-    if len(tables) == 1 and _fills_its_columns(tables[0]):
-        return tables[0]
-    parts = [{**x.steps, **x.runs, **dict.fromkeys(IN_INDEX)} for x in tables]
-    layout = union_of(parts, env_spec, fill_missing=fill_missing)
-
-    def columns(axis: str, names: Mapping[str, Any]) -> dict[str, Nest]:
-        rows = [
-            Ranges(x.firsts, x.lengths) if axis == "step" else Ranges.of(x.run_rows)
-            for x in (table.index for table in tables)
-        ]
-        return {
-            name: map_leaves(
-                functools.partial(_concatenated, rows),
-                layout[name],
-                *(filled(part[name], layout[name]) for part in parts),
-            )
-            if layout[name] is not None
-            else None
-            for name in names
-        }
-
-    per_run: Any = (
-        (x.lengths, x.endings, x.from_reset, x.missing_finals, x.all_flags())
-        for x in (table.index for table in tables)
-    )
-    index = RunIndex.end_to_end(*map(np.concatenate, zip(*per_run, strict=True)))
-    return Table(env_spec, index, columns("step", tables[0].steps), columns("run", tables[0].runs))
-
-
-def _fills_its_columns(table: Table) -> bool:
-    index = table.index
-    run_counts = {x.shape[0] for _, x in leaves(dict(table.runs)) if x is not None}
-    return (
-        table.steps["rewards"].shape[0] == index.num_steps
-        and run_counts <= {len(index)}
-        and np.array_equal(index.firsts, index.offsets[:-1])
-        and np.array_equal(index.run_rows, np.arange(len(index)))
-    )
-
-
-def _concatenated(rows: Sequence[Ranges], row_type: RowType, *sources: Array) -> Column:
-    """These rows of each source, which is a column or else the value that fills its rows."""
-    columns = [
-        Take(x, chosen)
-        if hasattr(x, "take")
-        else Fill((chosen.offsets.item(-1), *row_type.shape), row_type.dtype, x)
-        for x, chosen in zip(sources, rows, strict=True)
-    ]
-    is_ready = len(columns) == 1 and RowType.of(columns[0]) == row_type
-    return columns[0] if is_ready else Concat(columns, row_type)

@@ -1,33 +1,25 @@
-"""Writing any format, from one batch or from a stream, so that it appears whole or not at all."""
+"""Writing any format, from a table, so that it appears whole or not at all."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
 from garage_batches.batches.constructor import on_host
-from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch, split_runs
+from garage_batches.batches.open_table import OpenTable
+from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arguments import choose, type_of
-from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import KeyPath, StorageError, place
-from garage_batches.core.layout import RowType, conform, union
-from garage_batches.core.nest import Nest, map_leaves, map_with_paths
-from garage_batches.core.schema import Field, contents, schema, trusted
-from garage_batches.core.unknown import KNOWN, NAMES, Unknown, require_known
+from garage_batches.core.table import Table
+from garage_batches.core.unknown import NAMES, require_known
 from garage_batches.datasets.dataset import Dataset
+from garage_batches.datasets.saving import save_table
 from garage_batches.files.paths import PathLike, resolve
 from garage_batches.files.staging import staging
 from garage_batches.formats import dataset
 from garage_batches.formats.registry import FORMATS, writable
 from garage_batches.store.metadata import Metadata, check_metadata
-from garage_batches.tables.errors import check_interrupt, interruptible
-from garage_batches.tables.source import CHUNK_BYTES, Export, Format
-
-_Batches = Iterable[TrajectoryBatch[Any, Any]]
+from garage_batches.tables.errors import interruptible
+from garage_batches.tables.export import Export
+from garage_batches.tables.source import Format
 
 
 def write(
@@ -58,70 +50,37 @@ def write(
     """
     choose("format", format, *(name for name in writable() if name != dataset.FORMAT.name))
     metadata = check_metadata(metadata)
-    batches: Callable[[], _Batches]
     if isinstance(batch, Dataset):
-        metadata = {**batch.metadata, **metadata}
-        batches = functools.partial(_runs_of, batch)
+        source = batch._open_source
     elif isinstance(batch, TrajectoryBatch | EpisodeBatch | SegmentBatch):
-        runs = on_host(batch if isinstance(batch, TrajectoryBatch) else batch.to_trajectories())
-        batches = functools.partial(split_runs, runs, CHUNK_BYTES)
+        source = HeldRuns(
+            on_host(batch if isinstance(batch, TrajectoryBatch) else batch.to_trajectories())
+        )
     else:
         raise TypeError(
             f"write(batch, path) takes runs or a segment first, not a {type_of(batch)}. "
             "save() stores a batch of any type."
         )
-    options: Any = {"metadata": metadata, "compression": compression, "unknown": batch.unknown}
-    write_stream(batches, batch.env_spec, path, format, **options)
+    write_table(source, path, format, metadata, compression)
 
 
-def _runs_of(source: Dataset[Any, Any]) -> _Batches:
-    for shard in source.iter_shards() if len(source) else [source[:]]:
-        runs = shard.to_trajectories() if isinstance(shard, EpisodeBatch) else shard
-        yield from split_runs(runs, CHUNK_BYTES)
-
-
-def write_stream(
-    batches: Callable[[], _Batches],
-    env_spec: EnvSpec,
-    path: PathLike,
-    format: str,
-    *,
-    metadata: Metadata | Callable[[], Metadata] | None = None,
-    compression: Any = None,
-    unknown: Unknown = KNOWN,
+def write_table(
+    source: OpenTable, path: PathLike, format: str, added: Metadata, compression: Any = None
 ) -> None:
-    """Write the batches of one pass. It starts again if a later batch needs another column.
-
-    So it does if `metadata` is a function, and gives another result once the pass is over.
-    `unknown` is what is known beforehand to be unknown.
-    """
+    """Write runs in any format, with their own metadata and these entries."""
     chosen, destination = FORMATS[format], resolve(path)
-    assert chosen.write is not None
     check_compression(compression, chosen)
-    _require_writable(unknown, chosen)
-    describe: Callable[[], object] = metadata if callable(metadata) else lambda: metadata
-    layout: dict[str, Nest] = {}
-    met = set(unknown)
-    while True:
-        # An interrupt that is raised at the end of `interruptible` still discards what is staged.
-        with (
-            contextlib.suppress(_StartAgain),
-            staging(destination, folder=chosen.is_folder) as staged,
-            interruptible(),
-        ):
-            stream = _between_interrupts(batches())
-            stream = map(functools.partial(_admitted, chosen, met), stream)
-            if chosen.plain_dtypes:
-                stream = map(_plain, stream)
-            if chosen.one_layout:
-                stream = map(functools.partial(_conformed, layout), stream)
-            described, unknown = check_metadata(describe()), frozenset(met)
-            chosen.write(
-                Export(stream, env_spec, staged, destination, described, compression, unknown)
-            )
-            if check_metadata(describe()) != described:
-                raise _StartAgain
-            return
+    if chosen.write is not None:
+        stated = (name for name in NAMES if name not in chosen.holds_unknown)
+        purpose = f"Writing it as {format}, unlike save(),"
+        require_known(source.table().index.unknown, purpose, *stated)
+    metadata = check_metadata({**source.metadata, **added})
+    # An interrupt that is raised at the end of `interruptible` still discards what is staged.
+    with staging(destination, folder=chosen.is_folder) as staged, interruptible():
+        if chosen.write is None:
+            save_table(source, staged, compression, metadata)
+        else:
+            chosen.write(Export(source, staged, destination, metadata, compression))
 
 
 def check_compression(compression: Any, format: Format) -> None:
@@ -133,73 +92,16 @@ def check_compression(compression: Any, format: Format) -> None:
         choose("compression", compression, None, *format.compressions)
 
 
-def _require_writable(unknown: Unknown, format: Format) -> None:
-    stated = (name for name in NAMES if name not in format.holds_unknown)
-    require_known(unknown, f"Writing it as {format.name}, unlike save(),", *stated)
+class HeldRuns(OpenTable):
+    """Runs that are in memory, and checked already."""
 
+    def __init__(self, batch: TrajectoryBatch[Any, Any]) -> None:
+        self.path, self.env_spec, self.metadata, self._batch = None, batch.env_spec, {}, batch
 
-def _admitted(
-    format: Format, met: set[str], batch: TrajectoryBatch[Any, Any]
-) -> TrajectoryBatch[Any, Any]:
-    """A batch that the format can hold. `met` grows by what is unknown about it."""
-    _require_writable(batch.unknown, format)
-    if format.one_layout and not batch.unknown <= met:
-        met |= batch.unknown
-        raise _StartAgain
-    return batch
+    def table(self) -> Table:
+        """The runs."""
+        return self._batch._table
 
-
-def _between_interrupts(batches: _Batches) -> Iterator[TrajectoryBatch[Any, Any]]:
-    for batch in batches:
-        check_interrupt()
-        yield batch
-
-
-class _StartAgain(Exception):
-    """The rows already written lack an info or a dtype of a batch, or have other metadata."""
-
-
-def _conformed(
-    layout: dict[str, Nest], batch: TrajectoryBatch[Any, Any]
-) -> TrajectoryBatch[Any, Any]:
-    """A batch in the layout of the file so far, by field. That is widened in place if need be."""
-    fields, before = contents(batch), dict(layout)
-    for field in schema(TrajectoryBatch):
-        nest = fields[field.name]
-        if not (parts := [x for x in (before.get(field.name), nest) if x is not None]):
-            continue
-        if field.name == "last_observations":  # they share a column with the next observations
-            parts.append(batch.observations)
-        wider = union(parts, field.argument, field.specs(batch.env_spec))
-        layout[field.name] = map_leaves(_of_any_width, wider)
-        size = batch.num_steps if field.axis == "step" else len(batch)
-        fields[field.name] = conform(nest, layout[field.name], (size,))
-    if before and layout != before:
-        raise _StartAgain
-    return trusted(TrajectoryBatch, batch.env_spec, fields)
-
-
-def _of_any_width(row: RowType) -> RowType:
-    """Text in a file has no fixed width."""
-    return RowType(np.dtype(str), row.shape) if row.dtype.kind == "U" else row
-
-
-def _plain(batch: TrajectoryBatch[Any, Any]) -> TrajectoryBatch[Any, Any]:
-    """The batch in dtypes that every format has. Arrays with no such dtype are refused by name."""
-
-    def convert(field: Field, path: KeyPath, x: NDArray[Any]) -> NDArray[Any]:
-        where, kind = place(field.argument, path), x.dtype.kind
-        if kind in "UT" or (kind == "O" and field.holds != "infos"):
-            texts = x.ravel().tolist()
-            if all(isinstance(text, str) and "\0" not in text for text in texts):
-                return np.array(texts, str).reshape(x.shape)
-            raise StorageError(f"{where} has text that is missing or holds a NUL character.")
-        if kind not in "biuf" or x.itemsize > 8:
-            raise StorageError(f"{where} has dtype {x.dtype}. Only numbers and text are written.")
-        return x.astype(x.dtype.newbyteorder("="), copy=False)
-
-    fields = contents(batch)
-    for field in schema(TrajectoryBatch):
-        if (nest := fields[field.name]) is not None:
-            fields[field.name] = map_with_paths(functools.partial(convert, field), nest)
-    return trusted(TrajectoryBatch, batch.env_spec, fields)
+    def batches(self) -> Iterator[Any]:
+        """The one batch."""
+        yield self._batch

@@ -19,11 +19,12 @@ from garage_batches.formats.table import spelled_like
 from garage_batches.store.metadata import NO_METADATA
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 from garage_batches.tables.columns import flagged, is_numbers, pick, scalar
+from garage_batches.tables.export import Export
 from garage_batches.tables.flat import add_time_limits, count_rows, find_runs
 from garage_batches.tables.mapping import BOUNDARIES, names_in, replaced, required
 from garage_batches.tables.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
 from garage_batches.tables.parts import FLAGS, make_part
-from garage_batches.tables.source import Export, Format, Location, Options, Source
+from garage_batches.tables.source import Format, Location, Options, Source
 
 _KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
 
@@ -113,7 +114,7 @@ def _write(export: Export) -> None:
         file[f"{OWN}/env_spec"] = np.bytes_(json.dumps(spec_to_json(export.env_spec)))
         if export.metadata:
             file[f"{OWN}/metadata"] = np.bytes_(json.dumps(export.metadata))
-        for batch in export.batches:
+        for batch in export.batches():
             index = batch._table.index
             lacks_finals |= bool(index.missing_finals.any())
             for flat in flat_rows(batch):
@@ -143,5 +144,4 @@ FORMAT = Format(
     holds_unknown=(FINALS,),
     suffixes=(".hdf5", ".h5"),
     compares_images=True,
-    one_layout=True,
 )

@@ -1,5 +1,6 @@
-"""The package's own folders, as one more format to read and to convert to."""
+"""The package's own folders, as one more format to read. `save` writes them."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,20 +10,19 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.batches.runs import RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
-from garage_batches.core.columns import InMemory
 from garage_batches.core.errors import StorageError
+from garage_batches.core.nodes import Fill
 from garage_batches.core.run_index import RunIndex, endings_of
 from garage_batches.core.schema import contents, schema
 from garage_batches.core.step_type import FIRST
 from garage_batches.core.table import Table
-from garage_batches.core.unknown import BOUNDARIES, NAMES
-from garage_batches.datasets.dataset import Dataset, load
-from garage_batches.datasets.saving import DatasetWriter
+from garage_batches.core.unknown import BOUNDARIES
 from garage_batches.files.paths import is_folder
+from garage_batches.store.folder import StoredFolder, load
 from garage_batches.store.manifest import is_stored, read_manifest
 from garage_batches.tables.boundaries import settle_boundaries
 from garage_batches.tables.parts import Part
-from garage_batches.tables.source import Export, Format, Location, Options, Source
+from garage_batches.tables.source import Format, Location, Options, Source
 
 
 def _open(location: Location, options: Options) -> Source:
@@ -32,25 +32,27 @@ def _open(location: Location, options: Options) -> Source:
 
     def part_of(table: Table) -> Part:
         if options.zero_rewards:
-            zeros = InMemory(np.broadcast_to(np.float32(0), table.steps["rewards"].shape))
+            zeros = Fill(table.steps["rewards"].shape, np.float32)
             table = attrs.evolve(table, steps={**table.steps, "rewards": zeros})
         return Part.of(settle_boundaries(table, options.ends, options.max_episode_length))
 
     if issubclass(read_manifest(location.path).cls, RunBatch):
-        dataset = location.stack.enter_context(Dataset(location.path))
+        folder = location.stack.enter_context(contextlib.closing(StoredFolder(location.path)))
 
         def whole() -> Iterator[Part]:
-            yield part_of(dataset._table)
+            yield part_of(folder.table())
 
         def shards() -> Iterator[Part]:
-            return (part_of(shard._table) for shard in dataset.iter_shards())
+            return (part_of(shard._table) for shard in folder.batches())
 
+        # Runs may join across shards, and frames may be copied as they are stored.
+        needs_whole = BOUNDARIES in folder.table().index.unknown or folder.table().has_frames
         return Source(
-            whole if BOUNDARIES in dataset.unknown else shards,  # runs may join across shards
-            len(dataset),
-            dataset.env_spec,
-            metadata=dataset.metadata,
-            unread_parts=whole,
+            whole if needs_whole else shards,
+            folder.rows["run"],
+            folder.env_spec,
+            metadata=folder.metadata,
+            mapped_parts=whole,
         )
     batch = load(location.path)
     if isinstance(batch, SegmentBatch):
@@ -83,27 +85,11 @@ def _steps(batch: Any) -> Table:
     return Table(batch.env_spec, index, steps, runs)
 
 
-def _write(export: Export) -> None:
-    with DatasetWriter(
-        export.path,
-        export.env_spec,
-        overwrite=True,
-        fill_missing=True,
-        compression=export.compression,
-        metadata=export.metadata,
-    ) as writer:
-        for batch in export.batches:
-            writer.append(batch)
-
-
 FORMAT = Format(
     "dataset",
     lambda location: is_folder(location.path) and is_stored(location.path),
     _open,
-    _write,
     options=("ends", "columns"),
-    holds_unknown=NAMES,
     compressions=("zstd", "jpeg"),
     is_folder=True,
-    plain_dtypes=False,
 )

@@ -16,11 +16,12 @@ from garage_batches.files.file import File
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 from garage_batches.tables import nulls
 from garage_batches.tables.columns import is_numbers, pick
+from garage_batches.tables.export import Export
 from garage_batches.tables.flat import find_runs
 from garage_batches.tables.mapping import names_in, replaced, required
 from garage_batches.tables.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
 from garage_batches.tables.parts import FLAGS, make_part
-from garage_batches.tables.source import Export, Format, Location, Options, Source
+from garage_batches.tables.source import Format, Location, Options, Source
 
 # Parquet has checksums for its pages, but none for the footer, which has the spec and the columns'
 # names and types. Ours lies just before the footer, after this tag. Other readers pass over it,
@@ -85,7 +86,7 @@ def _write(export: Export) -> None:
     pa = require("pyarrow", "parquet")
     spec, writer, episodes = spec_to_json(export.env_spec), None, 0
     with contextlib.ExitStack() as stack:
-        for batch in export.batches:
+        for batch in export.batches():
             for rows in flat_rows(batch):
                 columns = nulls.with_nulls(rows, batch._table.index, export.unknown)
                 columns["episode"] += episodes
@@ -135,5 +136,4 @@ FORMAT = Format(
     holds_unknown=(ENDINGS, REWARDS, FINALS),
     suffixes=(".parquet",),
     compares_images=True,
-    one_layout=True,
 )

@@ -48,7 +48,7 @@ FORMATS = {format.name: format for format in _ALL}
 
 def writable() -> list[str]:
     """The names of the formats that can be written."""
-    return [name for name, format in FORMATS.items() if format.write]
+    return [name for name, format in FORMATS.items() if format.write or format is dataset.FORMAT]
 
 
 def by_suffix() -> dict[str, str]:

@@ -17,6 +17,7 @@ from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import choose, positive
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.types import Seed
+from garage_batches.datasets.destination import begin
 from garage_batches.files.paths import PathLike
 from garage_batches.ray.rows import join, to_batch, to_table
 from garage_batches.ray.stages import final_stage, map_stage, require_cluster
@@ -24,7 +25,6 @@ from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.parts import Part
 from garage_batches.store.shards import Shard, check_sizes, write_shard
-from garage_batches.store.transaction import Transaction
 
 
 @overload
@@ -90,7 +90,7 @@ def write_dataset(
     metadata = check_metadata(metadata)
     if env_spec:
         codecs_for(compression, env_spec)  # refuses it before any work is done
-    with contextlib.closing(Transaction(path, env_spec, overwrite=not append)) as transaction:
+    with contextlib.closing(begin(path, env_spec, overwrite=not append)) as transaction:
         folder, draft, shards = transaction.folder, transaction.start.describe(metadata), []
         write = functools.partial(_write, folder, compression)
         for cls, spec, shard in final_stage(ds, write, "write_dataset"):

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from garage_batches.audit.statistics import Statistics
 from garage_batches.batches.concatenate import join_all
 from garage_batches.batches.constructor import on_host
+from garage_batches.batches.open_table import checked
 from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.core.arrays import offsets_of
 from garage_batches.core.env_spec import EnvSpec
@@ -31,7 +32,7 @@ from garage_batches.store.codecs import TEXT
 from garage_batches.store.files import ArrayFile, FileSet, files_from_json, with_codecs
 from garage_batches.store.manifest import TYPES
 from garage_batches.store.parts import Part
-from garage_batches.store.shards import bytes_of, checked
+from garage_batches.store.shards import bytes_of
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 
 pa = require("pyarrow", "ray")

@@ -14,6 +14,7 @@ import numpy as np
 import ray.data
 from gymnasium.vector import VectorEnv
 
+from garage_batches.batches.open_table import BATCH_BYTES, spans_of
 from garage_batches.collect.collector import Collector
 from garage_batches.core.arguments import positive
 from garage_batches.core.columns import is_encoded
@@ -21,7 +22,6 @@ from garage_batches.core.layout import RowType
 from garage_batches.core.nest import leaves
 from garage_batches.core.table import Table
 from garage_batches.datasets import reading as reader
-from garage_batches.datasets.backend import BATCH_BYTES, spans_of
 from garage_batches.datasets.dataset import Dataset
 from garage_batches.files.paths import PathLike
 from garage_batches.ray.stages import require_cluster, source_stage
@@ -48,7 +48,7 @@ def read_dataset(path: PathLike, **options: object) -> ray.data.Dataset:
     require_cluster()
     of_read = {name: options.pop(name) for name in _READ_OPTIONS if name in options}
     dataset: Dataset = Dataset(path, **of_read)
-    if not isinstance(folder := dataset._backend, StoredFolder):
+    if not isinstance(folder := dataset._source, StoredFolder):
         read_spans = functools.partial(_read_spans, pickle.dumps(dataset))
         return source_stage("Runs", read_spans, _tasks(dataset._table), options, keep=dataset)
     read = functools.partial(

@@ -19,6 +19,7 @@ from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.schema import trusted
 from garage_batches.core.step_type import MID
 from garage_batches.core.transfer import resolve_device
+from garage_batches.datasets.destination import begin
 from garage_batches.files.paths import PathLike, resolve
 from garage_batches.replay import version_1
 from garage_batches.replay.state import VERSION, arguments_of, restore, settings_of, tables_of
@@ -27,7 +28,6 @@ from garage_batches.store.manifest import BUFFER, read_any_manifest
 from garage_batches.store.parts import Part
 from garage_batches.store.shards import read_shards, write_shard
 from garage_batches.store.spec_json import MALFORMED, expect
-from garage_batches.store.transaction import Transaction
 
 _NO_SPACES = EnvSpec(spaces.Dict({}), spaces.Dict({}))
 
@@ -35,7 +35,7 @@ _NO_SPACES = EnvSpec(spaces.Dict({}), spaces.Dict({}))
 def save_buffer(buffer: Any, path: PathLike) -> None:
     """Write a buffer that is settled and locked."""
     settings = settings_of(buffer)
-    with contextlib.closing(Transaction(path, _NO_SPACES, overwrite=True)) as transaction:
+    with contextlib.closing(begin(path, _NO_SPACES, overwrite=True)) as transaction:
         draft = transaction.start._replace(cls=TrajectoryBatch).describe({BUFFER: settings})
         for name, table in tables_of(buffer):
             draft = draft.add([write_shard(draft.folder, [Part.of(_as_run(name, table))])])

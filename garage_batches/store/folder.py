@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches.runs import TrajectoryBatch
+from garage_batches.batches.open_table import OpenTable
+from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
+from garage_batches.batches.segments import SegmentBatch
+from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
@@ -20,7 +23,6 @@ from garage_batches.core.schema import Field, schema
 from garage_batches.core.step_type import FIRST, TIMEOUT
 from garage_batches.core.table import Table, missing_finals
 from garage_batches.core.unknown import FLAGS_FIELD
-from garage_batches.datasets.backend import Backend
 from garage_batches.files import locks
 from garage_batches.files.errors import failing_as
 from garage_batches.files.paths import PathLike, exists, resolve
@@ -55,7 +57,7 @@ def pin_stored(folder: Path) -> locks.Pin:
         return locks.Pin(folder)
 
 
-class StoredFolder(Backend):
+class StoredFolder(OpenTable):
     """The runs that a folder's manifest lists now, or those in its first `count` shards.
 
     Only the manifest and the sizes of the files are read at first. The shards stay on disk until
@@ -191,3 +193,21 @@ def reopen(path: str, batch_type: type, count: int, identity: int) -> StoredFold
         folder.close()
         raise StorageError(f"{path} was replaced after this Dataset was opened. Open it again.")
     return folder
+
+
+def load(path: PathLike) -> EpisodeBatch | TrajectoryBatch | TimeStepBatch | SegmentBatch:
+    """Read a stored folder into memory, as a numpy batch of the type that was saved.
+
+    Every checksum and every value is checked. Spaces come back as gymnasium's.
+
+    Raises:
+        StorageError: A file is missing or damaged, or a later release wrote the folder.
+    """
+    folder = resolve(path)
+    pin = pin_stored(folder)
+    try:
+        cls, env_spec, shards, _, unknown = read_manifest(folder)
+        batch: Any = read_shards(folder, cls, env_spec, shards, warn=True, unknown=unknown)
+        return batch  # type: ignore[no-any-return]
+    finally:
+        pin.release()

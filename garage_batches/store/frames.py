@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, offsets_of
-from garage_batches.core.columns import stored_forms
+from garage_batches.core.columns import is_encoded, stored_forms
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.nest import Nest, leaves, member, with_leaves
 from garage_batches.core.schema import stored
@@ -42,7 +42,12 @@ def parts_as_stored(batch: Any, table: Table, compression: Compression) -> Itera
     jpegs: dict[KeyPath, NDArray[np.object_]] = {}
     for path, leaf in leaves(specs):
         codec = member(asked, path)
-        if codec is ZSTD or _is_uncompressed(compression, path):
+        columns = member(table.steps[_FIELDS[0]], path), member(table.runs[_FIELDS[1]], path)
+        if (
+            codec is ZSTD
+            or not any(map(is_encoded, columns))
+            or _is_uncompressed(compression, path)
+        ):
             by_leaf.append([codec] * len(batch))
             continue
         forms = _forms(batch, leaf, path, _FIELDS[0], table.steps, rows)

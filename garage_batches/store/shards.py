@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.concatenate import join_all
-from garage_batches.batches.constructor import adopt, check_arguments, report_out_of_bounds
+from garage_batches.batches.constructor import report_out_of_bounds
+from garage_batches.batches.open_table import checked
 from garage_batches.core.columns import RangeColumn
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
@@ -285,19 +286,3 @@ def read_widened(
             if (nest := values[field.name]) is not None:
                 values[field.name] = conform(nest, layout[field.name], (rows[field.axis],))
         yield trusted(cls, env_spec, values, runs.unknown)
-
-
-def checked(
-    where: Path | str, cls: Any, env_spec: EnvSpec, fields: Fields, out_of_bounds: list[BatchError]
-) -> Any:
-    """Make a batch of stored arrays. Values outside a float Box are added to `out_of_bounds`."""
-    arguments = {field.argument: fields.get(field.name) for field in schema(cls)}
-    try:
-        arguments |= {"env_spec": env_spec, "unknown": fields.get("unknown") or None}
-        fields, found = check_arguments(cls, arguments)
-    except BatchError as error:
-        raise StorageError(f"{where} is damaged: {error}") from error
-    out_of_bounds += found
-    batch = object.__new__(cls)
-    adopt(batch, env_spec, fields)
-    return batch

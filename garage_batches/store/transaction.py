@@ -21,7 +21,6 @@ from garage_batches.files import locks, writing
 from garage_batches.files.errors import failing_as
 from garage_batches.files.file import open_file
 from garage_batches.files.paths import PathLike, exists, names_in, resolve
-from garage_batches.store.destination import require_own_kind
 from garage_batches.store.exactness import doubtful, exact_dtype, leaves_at
 from garage_batches.store.files import Fields, FileSet, union_of
 from garage_batches.store.manifest import (
@@ -163,7 +162,6 @@ class Transaction:
         if env_spec:
             spec_to_json(env_spec)  # refuses a spec before anything is touched
         with failing_as("write", self.folder):
-            require_own_kind(self.folder)
             writing.make_folder(self.folder, parents=True)
             self._lock = _lock(self.folder)
             try:

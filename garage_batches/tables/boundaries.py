@@ -13,8 +13,8 @@ from garage_batches.core.nodes import Take, where
 from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import Flag, Flags
-from garage_batches.datasets.views import joined
 from garage_batches.tables.columns import merged
+from garage_batches.tables.joining import joined
 from garage_batches.tables.source import Ends
 
 # The multiples of Flag.NUMBER: one if more than a flag shows the run's end, and two for each run

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from garage_batches.core.arrays import Rows
-from garage_batches.core.columns import NO_ROWS, Column, blocks
+from garage_batches.core.arrays import Rows, take
+from garage_batches.core.columns import NO_ROWS, Column, block_rows, blocks
+from garage_batches.core.equality import equal_values
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import Nest
+from garage_batches.core.images import is_image
+from garage_batches.core.nest import Nest, leaves
 from garage_batches.tables.errors import refusal, wrong_size
 
 
@@ -75,3 +78,30 @@ def scalar(keys: Mapping[str, Nest], name: str) -> Any:
     if getattr(column, "shape", None) not in ((), (1,)) or column.dtype.kind not in "biufSU":
         raise StorageError(f"{name} must be one value.")
     return column.read(0, 1).item()
+
+
+def changes(before: Nest, after: Nest, rows: NDArray[np.bool_], images: NDArray[np.bool_]) -> Rows:
+    """Those `rows` at which `before` is not what `after` is in the next row.
+
+    Images are compared only at the rows `images`.
+    """
+    changed = np.zeros(len(rows), bool)
+    for (_, x), (_, y) in zip(leaves(before), leaves(after), strict=True):
+        wanted = images if is_image(x) else rows
+        for start in range(0, len(rows) - 1, size := block_rows(x)):
+            if wanted[start : (stop := min(start + size, len(rows) - 1))].any():
+                a, b = take(x, slice(start, stop)), take(y, slice(start + 1, stop + 1))
+                changed[start:stop] |= _differ(a, b) & wanted[start:stop]
+    return np.flatnonzero(changed)
+
+
+def _differ(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:
+    """Whether each row differs. A file may keep one value at two precisions."""
+    a, b = np.asarray(a), np.asarray(b)
+    if a.dtype.kind == b.dtype.kind == "f":
+        dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+        with np.errstate(over="ignore"):
+            a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+    if (same := equal_values(a, b)).all():
+        return np.zeros(len(a), bool)
+    return np.asarray(~same.reshape(len(a), -1).all(1))

@@ -18,9 +18,8 @@ from garage_batches.core.nodes import where
 from garage_batches.core.run_index import Ending, RunIndex
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.unknown import Flag, Flags
-from garage_batches.datasets.repair import changes
 from garage_batches.tables.boundaries import contradicted, settle
-from garage_batches.tables.columns import flagged, is_numbers, merged, size_of, without
+from garage_batches.tables.columns import changes, flagged, is_numbers, merged, size_of, without
 from garage_batches.tables.counters import Counters, read_counters
 from garage_batches.tables.own_fields import stale_step_types
 from garage_batches.tables.parts import split, warning_at

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -10,21 +10,17 @@ import attrs
 from gymnasium import Space
 
 from garage_batches.audit.findings import Finding, Remedy
-from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import EMPTY, Nest, nested
-from garage_batches.core.unknown import KNOWN, Unknown
 from garage_batches.files.containers import hdf5, memory, npz, parquet, zips
 from garage_batches.files.file import File
 from garage_batches.files.paths import is_file, is_folder
 from garage_batches.store.metadata import NO_METADATA, Metadata
 from garage_batches.tables import refusals
+from garage_batches.tables.export import Export
 from garage_batches.tables.mapping import Columns
 from garage_batches.tables.parts import Pairing, Part
-
-CHUNK_BYTES = 16 << 20
-"""Streaming reads about this much at a time, or one episode if that is larger."""
 
 Ends = Literal["terminals", "timeouts", "both"]
 MissingFinal = Literal["drop", "repeat"]
@@ -114,7 +110,7 @@ class Source(NamedTuple):
         remedies: By the kind of finding, an option that would mend it in this data set.
         metadata: Its provenance, as JSON. Under `SEEDS` is a seed or None for each stored episode.
         seeds: Reads those seeds, if that takes time and so is left until they are needed.
-        unread_parts: Stands in for `parts` in a pass that leaves the images unread, if that
+        mapped_parts: Stands in for `parts` where columns are to stay in their files, if that
             would read them.
     """
 
@@ -127,7 +123,7 @@ class Source(NamedTuple):
     remedies: Mapping[str, Remedy] = EMPTY
     metadata: Metadata = NO_METADATA
     seeds: Callable[[], list[int | None]] | None = None
-    unread_parts: Callable[[], Iterator[Part]] | None = None
+    mapped_parts: Callable[[], Iterator[Part]] | None = None
 
     @classmethod
     def of(cls, part: Part, env_spec: EnvSpec | None = None) -> "Source":
@@ -144,28 +140,6 @@ class Source(NamedTuple):
             limit = limit or spec.max_episode_length
         kept = {name: space for name, space in spaces.items() if name not in (columns or {})}
         return self._replace(env_spec=None, spaces=kept, max_episode_length=limit)
-
-
-class Export(NamedTuple):
-    """What is to be written.
-
-    Attributes:
-        batches: At least one batch of numpy arrays. They can be passed over once.
-        env_spec: Their spec.
-        path: Where to write. Nothing is there yet.
-        destination: Where the result will be moved.
-        metadata: What to keep with them. Under `SEEDS` may be a seed or None for the first runs.
-        compression: As for `save`, with names among the format's `compressions`.
-        unknown: What is unknown about any of the batches, for a format that has `one_layout`.
-    """
-
-    batches: Iterable[TrajectoryBatch[Any, Any]]
-    env_spec: EnvSpec
-    path: Path
-    destination: Path
-    metadata: Metadata = NO_METADATA
-    compression: Any = None
-    unknown: Unknown = KNOWN
 
 
 @attrs.frozen
@@ -185,8 +159,6 @@ class Format:
         compares_images: Whether a break between runs may show only in the next observations'
             images, which must then be read to open a file.
         is_folder: Whether `write` makes a folder, rather than a file.
-        plain_dtypes: Whether `write` must be given only numbers and text, in native byte order.
-        one_layout: Whether every batch for `write` must have the same keys and dtypes.
     """
 
     name: str
@@ -199,5 +171,3 @@ class Format:
     suffixes: tuple[str, ...] = ()
     compares_images: bool = False
     is_folder: bool = False
-    plain_dtypes: bool = True
-    one_layout: bool = False

@@ -172,7 +172,7 @@ def test_a_new_format_needs_only_its_record(run, tmp_path, monkeypatch):
         return Source.of(make_part(lengths, endings, columns, extra_rows={"observations": "last"}))
 
     def write_numbers(export):
-        np.savetxt(export.path, seen(next(iter(export.batches)))[0], header="numbers")
+        np.savetxt(export.path, seen(next(iter(export.batches())))[0], header="numbers")
 
     def detect(location):
         return location.start.startswith(b"# numbers")

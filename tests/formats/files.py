@@ -8,6 +8,12 @@ import pytest
 
 import garage_batches as gb
 from garage_batches.core.run_index import Ending
+from garage_batches.datasets import reading
+from garage_batches.datasets.streaming import Streamed
+from garage_batches.datasets.writing import write_table
+from garage_batches.formats.registry import FORMATS
+from garage_batches.tables.parts import Part
+from garage_batches.tables.source import Format, Source
 from tests.builders import MID
 
 SCALAR_BOX = {"type": "Box", "dtype": "float32", "shape": [], "low": -np.inf, "high": np.inf}
@@ -86,3 +92,17 @@ def endings(batch):
 def reported(source):
     """The name of each run's `Ending`, which may be an unknown one."""
     return [Ending(ending).name for ending in source._table.index.endings]
+
+
+def convert_parts(parts, path, format):
+    """Convert a data set that is read in these batches, a piece for each."""
+
+    def open_parts(location, options):
+        found = [Part.of(batch._table) for batch in parts]
+        return Source(found.__iter__, sum(map(len, parts)), parts[0].env_spec)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(FORMATS, "parts", Format("parts", lambda location: False, open_parts))
+        patch.setattr(reading, "CHUNK_BYTES", 1)
+        with reading.Reader(path.parent, "parts") as reader:
+            write_table(Streamed(reader, "raise"), path, format, {})

@@ -5,7 +5,9 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
+from garage_batches.datasets import reading
 from garage_batches.datasets.reading import Reader
+from garage_batches.datasets.streaming import Streamed
 from tests.builders import FIRST, MID, TERMINAL, TIMEOUT, assert_frozen
 from tests.formats.files import d4rl, endings, flags, read_warned, save_keys, seen
 
@@ -171,10 +173,11 @@ def test_small_chunks_give_the_same_runs_and_findings(file, following):
         terminals=rng.random(300) < 0.1,
         timeouts=rng.random(300) < 0.1,
     )
-    with Reader(path) as reader:
-        (whole,) = reader.batches("raise")
+    with Reader(path) as reader, pytest.MonkeyPatch.context() as patch:
+        (whole,) = Streamed(reader, "raise").batches()
         found = {f.message: f.as_dict() for f in reader.findings}
-        parts = list(reader.batches("raise", 500))
+        patch.setattr(reading, "CHUNK_BYTES", 500)
+        parts = list(Streamed(reader, "raise").batches())
         assert {f.message: f.as_dict() for f in reader.findings} == found
     assert len(parts) > 10
     assert gb.TrajectoryBatch.concatenate(*parts) == whole

@@ -224,7 +224,7 @@ def test_a_stored_folder_takes_options_too(tmp_path):
 def test_the_tables_of_one_episode_keep_their_places(file):
     path = d4rl(file, [0, 1, 2, np.nan, 4], terminals=[1, 3, 4])
     with reader.Reader(path) as opened:
-        ((table, origins),) = opened.tables(episode=1)
+        ((table, origins, _),) = opened.pieces(lambda column: False, episode=1)
     assert origins.tolist() == [[1, 2, 0]]
     assert np.array_equal(table.read()["observations"], [2, np.nan], equal_nan=True)
 

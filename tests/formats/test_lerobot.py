@@ -12,6 +12,7 @@ import pytest
 
 import garage_batches as gb
 from garage_batches.datasets.reading import Reader
+from garage_batches.datasets.streaming import Streamed
 from garage_batches.files.containers import video
 from garage_batches.files.pool import POOL
 from garage_batches.formats.lerobot import rows as lerobot_rows
@@ -57,7 +58,7 @@ def assert_rows(batch, numbers):
 
 def findings(path, **options):
     with Reader(path, **options) as reader:
-        list(reader.chunks())
+        list(reader.pieces(lambda column: False))
     return {finding.kind: finding for finding in reader.findings}
 
 
@@ -625,7 +626,7 @@ def test_opening_reads_only_the_videos_headers(tmp_path, monkeypatch, version):
 def test_real_sets(real_data, name, lengths, actions, rewards, warnings):
     path = real_data / "lerobot" / name
     with Reader(path) as reader:
-        batch = next(reader.batches("skip", 1))
+        batch = Streamed(reader, "skip").read(slice(0, 1))
     assert {f.kind for f in reader.findings if f.severity != "note"} == warnings
     assert reader.metadata["fps"] == json.loads((path / "meta/info.json").read_text())["fps"]
     for file in sorted(path.rglob("*.mp4"))[:1]:

@@ -10,10 +10,10 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
-from garage_batches.datasets import writing as writer
 from garage_batches.datasets.reading import Reader
 from garage_batches.formats.lerobot import series
 from garage_batches.formats.lerobot import statistics as lerobot_statistics
+from garage_batches.tables import export
 from tests.builders import MID, TERMINAL, TIMEOUT, runs, two_episodes
 from tests.formats.lerobot_files import (
     EPISODES,
@@ -39,7 +39,7 @@ def meta(folder, name):
 
 @pytest.fixture
 def in_small_files(monkeypatch):
-    monkeypatch.setattr(writer, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(export, "CHUNK_BYTES", 1)
     monkeypatch.setattr(series, "DATA_MB", 1e-6)
     monkeypatch.setattr(series, "_VIDEO_SECONDS", 0.8)
     monkeypatch.setattr(series, "FILES_IN_CHUNK", 2)

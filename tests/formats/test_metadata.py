@@ -9,7 +9,8 @@ import pytest
 
 import garage_batches as gb
 from garage_batches.datasets.reading import Reader
-from garage_batches.datasets.writing import write_stream
+from garage_batches.datasets.streaming import Streamed
+from garage_batches.datasets.writing import write_table
 from tests.builders import two_episodes
 from tests.formats.files import d4rl, minari_set
 
@@ -69,8 +70,7 @@ def test_seeds_follow_the_episodes_that_are_kept(tmp_path, h5py):
     with pytest.warns(gb.DataWarning, match="skipped"):
         assert gb.Dataset(path, on_invalid="skip").metadata["episode_seeds"] == [10, 12]
     with Reader(path) as reader:
-        arguments = lambda: reader.batches("skip"), reader.env_spec, tmp_path / "out", "parquet"
-        write_stream(*arguments, metadata=lambda: reader.metadata)
+        write_table(Streamed(reader, "skip"), tmp_path / "out", "parquet", {})
     assert gb.Dataset(tmp_path / "out").metadata["episode_seeds"] == [10, 12]
 
 

@@ -5,9 +5,8 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
-from garage_batches.datasets.writing import write_stream
 from garage_batches.testing import assert_batches_equal
-from tests.formats.files import flags, reported, seen
+from tests.formats.files import convert_parts, flags, reported, seen
 
 h5py = pytest.importorskip("h5py")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -97,14 +96,14 @@ def test_a_parquet_copy_is_settled_as_its_source_is(tmp_path, options):
 
 def test_a_stream_may_come_to_an_unknown_late(tmp_path):
     batch = mixed()
-    write_stream(batch.split, batch.env_spec, tmp_path / "a", "parquet")
+    convert_parts(batch.split(), tmp_path / "a", "parquet")
     assert_batches_equal(gb.read(tmp_path / "a"), batch)
 
 
 @pytest.mark.parametrize(("runs", "is_stated"), [([0], True), ([0, 2], False), ([2, 0], False)])
 def test_d4rl_has_next_observations_only_if_all_are_real(tmp_path, runs, is_stated):
     batch = mixed()[runs]
-    write_stream(batch.split, batch.env_spec, tmp_path / "a", "d4rl")
+    convert_parts(batch.split(), tmp_path / "a", "d4rl")
     with h5py.File(tmp_path / "a") as file:
         assert ("next_observations" in file) == is_stated
     assert_batches_equal(gb.read(tmp_path / "a"), batch)

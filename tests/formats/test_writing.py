@@ -10,11 +10,11 @@ from garage_batches import strategies as gbst
 from garage_batches.core import columns
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import contents
-from garage_batches.datasets.writing import write_stream
+from garage_batches.datasets.writing import HeldRuns, write_table
 from garage_batches.tables import own_fields
 from garage_batches.testing import assert_batches_equal
 from tests.builders import MID, SCALAR_SPEC, TERMINAL, TIMEOUT, runs, two_episodes
-from tests.formats.files import read_warned, seen
+from tests.formats.files import convert_parts, read_warned, seen
 
 pytest.importorskip("h5py")
 pytest.importorskip("pyarrow")
@@ -124,7 +124,7 @@ def test_a_stream_may_gain_and_lose_infos_and_widen_dtypes(tmp_path, format):
         runs([[4, 5]], [TIMEOUT], np.int8([2])),
         runs([[6, 7]], [TIMEOUT], [0.5], env_infos={"x": ["long"]}),
     ]
-    write_stream(lambda: parts, SCALAR_SPEC, tmp_path / "out", format)
+    convert_parts(parts, tmp_path / "out", format)
     back = gb.read(tmp_path / "out")
     assert back.rewards.tolist() == [1, 0.5, 2, 0.5]
     assert back.env_infos["x"].tolist() == ["", "a", "", "long"]
@@ -143,13 +143,14 @@ def test_what_cannot_be_written_is_named_and_leaves_nothing(tmp_path, format, x)
 def test_a_file_is_replaced_only_by_a_whole_one(tmp_path, format):
     batch, path = two_episodes().to_trajectories(), tmp_path / "out"
 
-    def failing():
-        yield batch
-        raise OSError(28, "No space left on device")
+    class Failing(HeldRuns):
+        def batches(self):
+            yield batch
+            raise OSError(28, "No space left on device")
 
     gb.write(batch[0], path, format=format)
     with pytest.raises(gb.StorageError, match="No space left"):
-        write_stream(failing, SCALAR_SPEC, path, format)
+        write_table(Failing(batch), path, format, {})
     assert gb.read(path) == batch[0]
     gb.write(batch, path, format=format)
     assert (gb.read(path), list(tmp_path.iterdir())) == (batch, [path])
@@ -201,7 +202,7 @@ def test_final_observations_of_a_wider_dtype_stay_exact(tmp_path, format):
 def test_a_stream_whose_values_fit_no_one_dtype_is_refused(tmp_path, format, order):
     parts = [runs([[0, 1]], [TIMEOUT], env_infos={"x": [x]}) for x in (2**62 + 1, 0.5)][::order]
     with pytest.raises(gb.BatchError, match=r"env_infos\['x'\]"):
-        write_stream(lambda: parts, SCALAR_SPEC, tmp_path / "out", format)
+        convert_parts(parts, tmp_path / "out", format)
 
 
 @formats

@@ -10,8 +10,8 @@ from gymnasium import spaces
 import garage_batches as gb
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import contents
-from garage_batches.datasets import writing as writer
 from garage_batches.formats.lerobot import series
+from garage_batches.tables import export
 from tests.formats.lerobot_files import filmed_runs, noisy_runs, numbers_in, rich_runs, row_numbers
 from tests.formats.test_lerobot_copies import REAL_SETS, copy_of_real_set
 from tests.lerobot import reference
@@ -54,7 +54,7 @@ def test_lerobot_loads_compressed_cameras(tmp_path, decoder, compression):
 def test_lerobot_finds_the_right_frame_at_every_row_that_we_write(
     tmp_path, monkeypatch, fps, compression, decoder
 ):
-    monkeypatch.setattr(writer, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(export, "CHUNK_BYTES", 1)
     monkeypatch.setattr(series, "DATA_MB", 1e-6)
     monkeypatch.setattr(series, "_VIDEO_SECONDS", 8 / fps)
     monkeypatch.setattr(series, "FILES_IN_CHUNK", 2)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import garage_batches as gb
 from garage_batches import strategies as gbst
-from garage_batches.datasets import backend
+from garage_batches.batches import open_table
 from tests.builders import MID, TERMINAL, assert_frozen, runs, two_episodes
 from tests.store.crashes import EPISODES
 from tests.store.samples import assert_identical, pictures, shard_names, write_shards
@@ -178,7 +178,7 @@ def test_tensors_are_copied(dataset, torch):
 
 
 def test_a_pass_is_bounded_by_the_decoded_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(backend, "BATCH_BYTES", 6500)  # the episodes take 2.5, 3.4 and 4.2 kB
+    monkeypatch.setattr(open_table, "BATCH_BYTES", 6500)  # the episodes take 2.5, 3.4 and 4.2 kB
     view = saved(PICTURES, tmp_path).select([0, 1, 2, 0, 0])
     assert [batch.lengths.tolist() for batch in view.iter_shards()] == [[2, 3], [4], [2, 2]]
 

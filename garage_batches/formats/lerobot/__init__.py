@@ -24,7 +24,6 @@ FORMAT = Format(
     write_lerobot,
     options=("columns",),
     is_folder=True,
-    one_layout=True,
     holds_unknown=frozenset({ENDINGS, REWARDS, FINALS}),
     compressions=("jpeg", "h264", "av1"),
 )

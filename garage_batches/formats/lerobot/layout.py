@@ -24,8 +24,8 @@ from garage_batches.formats.lerobot.folder import COUNTERS, REWARD, TASK
 from garage_batches.formats.lerobot.tasks import ANNOTATION, TEXT
 from garage_batches.formats.lerobot.texts import LANGUAGE
 from garage_batches.tables.columns import is_numbers
+from garage_batches.tables.export import Export
 from garage_batches.tables.own_fields import numbered
-from garage_batches.tables.source import Export
 
 _MIN_SIDE = 16
 # The channels and dtypes that an image file holds exactly.

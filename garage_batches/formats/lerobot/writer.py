@@ -38,7 +38,7 @@ from garage_batches.formats.lerobot.tasks import TEXT, TaskTable
 from garage_batches.formats.lerobot.texts import LANGUAGE, language_column
 from garage_batches.store.spec_json import spec_to_json
 from garage_batches.tables.errors import check_interrupt
-from garage_batches.tables.source import Export
+from garage_batches.tables.export import Export
 
 _MIN_FPS, _MAX_FPS = 0.01, 1000
 _CODECS = {"h264": H264, "av1": AV1}
@@ -57,7 +57,7 @@ def write_lerobot(export: Export) -> None:
         )
     writer = None
     with contextlib.ExitStack() as stack:
-        for batch in filter(len, export.batches):
+        for batch in filter(len, export.batches()):
             writer = writer or _Writer(export, Layout(batch, export), stack)
             writer.add(batch)
     if writer is None:

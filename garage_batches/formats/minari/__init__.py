@@ -38,6 +38,7 @@ from garage_batches.store.spec_json import expect
 from garage_batches.tables.columns import flagged, pick, size_of
 from garage_batches.tables.episodes import absent, early_flags, ending_of, left_out
 from garage_batches.tables.errors import check_interrupt, wrong_size
+from garage_batches.tables.export import Export
 from garage_batches.tables.mapping import Columns, replaced
 from garage_batches.tables.own_fields import (
     OWN,
@@ -49,7 +50,7 @@ from garage_batches.tables.own_fields import (
     unescaped,
 )
 from garage_batches.tables.parts import Part, make_part
-from garage_batches.tables.source import Export, Format, Location, Options, Source
+from garage_batches.tables.source import Format, Location, Options, Source
 from garage_batches.tables.spaces import match_groups
 
 METADATA, _MAIN_FILE = "metadata.json", "main_data.hdf5"
@@ -330,7 +331,7 @@ def _write(export: Export) -> None:
     episodes = steps = 0
     with contextlib.ExitStack() as stack:
         file, own_file = stack.enter_context(hdf5.create(folder / _MAIN_FILE)), None
-        for run in itertools.chain.from_iterable(export.batches):
+        for run in itertools.chain.from_iterable(export.batches()):
             check_interrupt()
             own, own_name, rows = _own_fields(run), f"{export_id}-{episodes}", run.num_steps + 1
             group = file.create_group(f"episode_{episodes}", track_order=True)

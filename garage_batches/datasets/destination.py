@@ -3,9 +3,12 @@
 import re
 from pathlib import Path
 
+from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
-from garage_batches.files.paths import names_in
+from garage_batches.files.errors import failing_as
+from garage_batches.files.paths import PathLike, names_in, resolve
 from garage_batches.store.manifest import is_stored
+from garage_batches.store.transaction import Transaction
 
 _FILE_SUFFIX = re.compile(
     r"\.(arrow|bag|csv|feather|h5|hdf5|jsonl?|lance|mcap|mp4|np[yz]|parquet|pickle|pkl|pth?"
@@ -13,7 +16,14 @@ _FILE_SUFFIX = re.compile(
 )
 
 
-def require_own_kind(folder: Path) -> None:
+def begin(path: PathLike, env_spec: EnvSpec | None, *, overwrite: bool) -> Transaction:
+    """Start to change a folder that is ours, or may become so."""
+    with failing_as("write", folder := resolve(path)):
+        _require_own_kind(folder)
+    return Transaction(folder, env_spec, overwrite=overwrite)
+
+
+def _require_own_kind(folder: Path) -> None:
     """Refuse a folder that is in another format, or is named like a file of one. Ours passes."""
     if is_stored(folder):
         return
@@ -25,7 +35,7 @@ def require_own_kind(folder: Path) -> None:
         )
     if all(name.startswith(".") for name in names_in(folder)):
         return
-    from garage_batches.datasets.occupant import format_of  # which imports this package
+    from garage_batches.datasets.occupant import format_of  # which loads every format
 
     if name := format_of(folder):
         raise StorageError(

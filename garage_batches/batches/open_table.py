@@ -1,68 +1,64 @@
-"""What a `Dataset` reads from: a stored folder, a file in another format, or a view of others."""
+"""A table with what holds it open: a stored folder, a file in another format, or a view."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from garage_batches.batches.constructor import adopt, check_arguments
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import Rows, take_fields
 from garage_batches.core.columns import verify_rows
 from garage_batches.core.conventions import Conventions, conventions_in
 from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import RunIndex
+from garage_batches.core.schema import schema
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import FLAGS_FIELD
-from garage_batches.store.metadata import NO_METADATA, Metadata
-from garage_batches.store.shards import checked
 
 BATCH_BYTES = 1 << 26
 """The decoded size of the batches that a pass gives, unless a single run is larger."""
 
 
-class Backend:
-    """Open data, as a table. A subclass sets `path` and `env_spec`, and writes three methods.
+class OpenTable:
+    """What a `Dataset` reads from, and what every writer takes.
 
-    - `table()` gives the runs. It is called often, so it keeps the table that it made.
-    - `close()` releases files and decoders. It is called once no `Dataset` needs them, perhaps by
-      the garbage collector or in a forked process.
-    - `__reduce__` pickles the path, the options and something small that identifies the data, such
-      as the sizes and times of its files, and never the data. Unpickling opens it again, without
-      repeating warnings, and raises a StorageError if it is no longer the same.
+    A subclass sets the attributes and writes `table`. That has every field of `TrajectoryBatch`
+    but those `IN_INDEX`, and its index may skip rows. Samplers trust its values.
 
-    The table has every field of `TrajectoryBatch` but those `IN_INDEX`. The index may skip rows.
-    The columns are numpy arrays or `Column`s, which raise a StorageError for damage, and work in
-    threads and after a fork. Samplers trust their values. A column whose files have checksums has
-    a method `verify(rows, done)` too: see `verify_rows`. One that may hold JPEGs has
-    `stored_forms(rows)`, so that they can be copied.
+    One that a `Dataset` can hold pickles as its path, its options and something small that
+    identifies the data. Unpickling opens it again, without repeating warnings, and raises a
+    StorageError if it is no longer the same.
 
     Attributes:
         path: Where the data is, or None if it has no one place.
         env_spec: The spec that every run fits, which is the table's.
         metadata: As `check_metadata` gives it.
         batch_type: `TrajectoryBatch`, or `EpisodeBatch` if the data was stored as one.
-        parents: The backends that must stay open while this one is.
+        roots: Those that must stay open while this one is.
     """
 
     path: Path | None
     env_spec: EnvSpec
-    metadata: Metadata = NO_METADATA
+    metadata: Mapping[str, Any]
     batch_type: Any = TrajectoryBatch
-    parents: tuple["Backend", ...] = ()
+    roots: tuple["OpenTable", ...] = ()
 
     def table(self) -> Table:
-        """The runs."""
+        """The runs. It is called often, so it keeps the table that it made."""
         raise NotImplementedError
 
     def close(self) -> None:
-        """Release what is open."""
-        raise NotImplementedError
+        """Release files and decoders. The garbage collector or a forked process may call it."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise NotImplementedError
+    def pickled_for(self, runs: NDArray[np.bool_]) -> object:
+        """What unpickles as this one, for a view that reads only these runs."""
+        return self
 
     @functools.cached_property
     def rows(self) -> dict[str, int]:
@@ -75,12 +71,12 @@ class Backend:
         """What its numbers mean, as far as that is stated for any of its runs."""
         return conventions_in(self.metadata)
 
-    @property
+    @functools.cached_property
     def lengths_dtype(self) -> np.dtype[Any]:
         """The dtype of `lengths` in its batches."""
         return np.dtype(np.int64)
 
-    @property
+    @functools.cached_property
     def lengths(self) -> Rows:
         """The number of steps in each run."""
         return self.table().index.lengths
@@ -95,10 +91,14 @@ class Backend:
         fields["lengths"] = fields["lengths"].astype(self.lengths_dtype)
         return checked(self.path or "The data set", self.batch_type, self.env_spec, fields, [])
 
+    def spans(self) -> Iterator[slice]:
+        """The runs of each of `batches`."""
+        return spans_of(self.table(), BATCH_BYTES)
+
     def batches(self) -> Iterator[Any]:
-        """All the runs in order, fully checked, in batches of a bounded decoded size."""
+        """All the runs in order, fully checked, in batches of a bounded size and of one layout."""
         table, done = self.table(), set[object]()
-        for runs in spans_of(table, BATCH_BYTES):
+        for runs in self.spans():
             index = table.index.select(runs)
             verify_rows(dict(table.steps), index.rows(), done)
             verify_rows(dict(table.runs), index.run_rows, done)
@@ -132,3 +132,23 @@ def spans_of(table: Table, limit: int) -> Iterator[slice]:
     )
     sizes = table.index.lengths * step + run
     return RunIndex.end_to_end(sizes, table.index.endings).spans(limit)
+
+
+def checked(
+    where: Path | str,
+    cls: Any,
+    env_spec: EnvSpec,
+    fields: Mapping[str, Nest],
+    out_of_bounds: list[BatchError],
+) -> Any:
+    """Make a batch of stored arrays. Values outside a float Box are added to `out_of_bounds`."""
+    arguments = {field.argument: fields.get(field.name) for field in schema(cls)}
+    try:
+        arguments |= {"env_spec": env_spec, "unknown": fields.get("unknown") or None}
+        fields, found = check_arguments(cls, arguments)
+    except BatchError as error:
+        raise StorageError(f"{where} is damaged: {error}") from error
+    out_of_bounds += found
+    batch = object.__new__(cls)
+    adopt(batch, env_spec, fields)
+    return batch

@@ -1,0 +1,101 @@
+"""A table over a data set that may be larger than memory, for a writer's one pass."""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.batches.open_table import OpenTable, spans_of
+from garage_batches.core.arrays import Rows, take
+from garage_batches.core.columns import Column, is_encoded, stored_forms, verify_rows
+from garage_batches.core.errors import KeyPath
+from garage_batches.core.nest import map_with_paths, member
+from garage_batches.core.table import Table
+from garage_batches.datasets import reading
+from garage_batches.datasets.loading import Piece, valid_images
+from garage_batches.datasets.reading import OnInvalid, Reader
+from garage_batches.tables.errors import check_interrupt
+
+
+class Streamed(OpenTable):
+    """The runs of a reader that its owner will close. Only one piece of them is held at a time.
+
+    A first pass checks them, and keeps their index and their layout. It leaves unread the images
+    that cannot be invalid. The columns then read on through a second pass, in a single thread.
+    """
+
+    path: Path
+
+    def __init__(self, reader: Reader, on_invalid: OnInvalid) -> None:
+        self._reader, is_valid = reader, valid_images(reader.env_spec)
+        # Skipping must also find the nulls of images, which only those that are not encoded have.
+        self._unread = lambda x: is_valid(x) and (on_invalid == "raise" or is_encoded(x))
+        self._pieces: list[tuple[Table, Rows]] = []
+        for piece in reader.checked(on_invalid, self._unread):
+            self._pieces.append((self._reread(piece), piece.origins[:, 0].copy()))
+            del piece  # before the next is read
+        self._pass: Iterator[Piece] = iter(())
+        self._held: dict[int, Piece] = {}
+        self._table = reader.join([table for table, _ in self._pieces])
+        self.path, self.env_spec, self.metadata = reader.path, reader.env_spec, reader.metadata
+
+    def table(self) -> Table:
+        """The runs."""
+        return self._table
+
+    def spans(self) -> Iterator[slice]:
+        """None reaches into two pieces."""
+        start = 0
+        for table, episodes in self._pieces:
+            for span in spans_of(table, reading.CHUNK_BYTES) if len(episodes) else ():
+                check_interrupt()
+                yield slice(start + span.start, start + span.stop)
+                self._reader.on_progress(episodes.item(span.stop - 1) + 1)
+            start += len(episodes)
+
+    def _reread(self, piece: Piece) -> Table:
+        """The next piece's table, with columns that hold nothing."""
+        find = functools.partial(self._piece, len(self._pieces))
+        column = functools.partial(_Reread, find)
+        table = piece.unloaded()
+        steps, runs = (map_with_paths(column, dict(x)) for x in (table.steps, table.runs))
+        return attrs.evolve(table, steps=steps, runs=runs)
+
+    def _piece(self, number: int) -> Piece:
+        """The piece with this number. Going back starts the pass again."""
+        current = next(iter(self._held), number + 1)
+        if current > number:
+            current, self._pass = -1, self._reader.pieces_again(self._unread)
+        for following in range(current + 1, number + 1):
+            self._held.clear()
+            self._held[following] = next(self._pass)
+        return self._held[number]
+
+
+class _Reread(Column):
+    """The column at `path`, which is like `model`, of the piece that `find` gives."""
+
+    any_order = True
+
+    def __init__(self, find: Callable[[], Piece], path: KeyPath, model: Any) -> None:
+        self.shape, self.dtype, self.encoded = model.shape, model.dtype, is_encoded(model)
+        self._find, self._path = find, path
+
+    def gather(self, rows: Rows) -> NDArray[Any]:
+        return take(self._column(), rows)  # type: ignore[no-any-return]
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return take(self._column(), slice(start, stop))  # type: ignore[no-any-return]
+
+    def verify(self, rows: slice | Rows, done: set[object]) -> None:
+        verify_rows(self._column(), rows, done)
+
+    def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
+        return stored_forms(self._find().in_file.get(self._path, self._column()), rows)
+
+    def _column(self) -> Any:
+        return member(self._find().columns, self._path)
