@@ -15,7 +15,7 @@ from garage_batches.core.nodes import is_in_memory
 from garage_batches.core.table import Table
 from garage_batches.datasets.reading import OnInvalid, Reader
 from garage_batches.files.errors import as_storage_error
-from garage_batches.files.paths import exists, is_path, resolve, versions_in
+from garage_batches.files.paths import UNREADABLE, exists, is_path, resolve, versions_in
 from garage_batches.tables.errors import interruptible
 
 
@@ -86,7 +86,7 @@ def _absolute(path: Any) -> Any:
 def _files(path: Path | None) -> list[tuple[str, int, int]]:
     """The name, size and time of change of a file, or of each in a folder."""
     found = versions_in(path) if path else {}
-    return sorted((name, *version) for name, version in found.items())
+    return sorted((name, *version) for name, version in found.items() if version != UNREADABLE)
 
 
 def _held(table: Table) -> Table:

@@ -22,6 +22,8 @@ _POINTERS = {
     b"/annex/objects/": _ANNEX,
 }
 _MAX_POINTER_BYTES = 1024
+_MAX_READ_BYTES = 1 << 30  # systems read at most 2 GiB in one call
+_NONBLOCK = getattr(os, "O_NONBLOCK", 0)  # which Windows lacks
 
 T = TypeVar("T")
 
@@ -72,8 +74,7 @@ class File:
     def read_ranges(self, ranges: Iterable[Iterable[int]]) -> list[bytes]:
         """`read`, for each start and stop."""
         with self._open() as file, failing_as("read", self.path):
-            descriptor, size = file.fileno(), self.size
-            return [_read(descriptor, start, min(stop, size)) for start, stop in ranges]
+            return [_read(file, start, min(stop, self.size)) for start, stop in ranges]
 
     def stream(self) -> BufferedReader:
         """An open file for one pass, which the caller closes."""
@@ -134,7 +135,8 @@ class File:
         try:
             self._require(Version.of(os.fstat(file.fileno())))
             if self.size < _MAX_POINTER_BYTES:
-                self._refuse_pointer(os.pread(file.fileno(), 64, 0))
+                self._refuse_pointer(file.read(64))
+                file.seek(0)
         except BaseException:
             file.close()
             raise
@@ -155,16 +157,17 @@ class File:
         return StorageError(f"{self.path} is a link to {target}, which is missing.")
 
 
-def _read(descriptor: int, start: int, stop: int) -> bytes:
-    data = os.pread(descriptor, max(stop - start, 0), start)
-    if data and len(data) < stop - start:  # one call gives at most 2 GiB
-        return data + _read(descriptor, start + len(data), stop)
-    return data
+def _read(file: FileIO, start: int, stop: int) -> bytes:
+    if stop <= start:
+        return b""
+    file.seek(start)
+    data = file.read(min(stop - start, _MAX_READ_BYTES))
+    return data and data + _read(file, start + len(data), stop)
 
 
 def open_file(path: Path | str) -> FileIO:
     """Open a file for reading, with no checks. A pipe in its place does not block."""
-    return FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+    return FileIO(path, opener=lambda name, flags: os.open(name, flags | _NONBLOCK))
 
 
 def read_json(path: Path, *, finite: bool = False) -> dict[str, Any]:

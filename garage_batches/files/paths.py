@@ -109,7 +109,8 @@ class Version(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns)
 
 
-BROKEN_LINK = Version(0, -1)
+UNREADABLE = Version(0, -1)
+"""Stands for a broken link, or a folder that may not be listed."""
 
 
 def versions_in(path: Path) -> dict[str, Version]:
@@ -120,19 +121,21 @@ def versions_in(path: Path) -> dict[str, Version]:
     if is_file(path):
         return {".": Version.of(path.stat())}
     found: dict[str, Version] = {}
-    pending = [("", (resolve(path),))] if is_folder(path) else []
+    pending = [("", [resolve(path)])] if is_folder(path) else []
     while pending:
         prefix, route = pending.pop()
-        for name in names_in(route[-1]) if os.access(route[-1], os.R_OK | os.X_OK) else ():
+        for name in names_in(route[-1]):
             try:
                 status = os.stat(f"{route[-1]}/{name}")
             except OSError:
-                found[prefix + name] = BROKEN_LINK
+                found[prefix + name] = UNREADABLE
                 continue
             if stat.S_ISREG(status.st_mode) and not is_clutter(name):
                 found[prefix + name] = Version.of(status)
             elif stat.S_ISDIR(status.st_mode) and name[0] != ".":
                 folder = resolve(route[-1] / name)
-                if not any(above.is_relative_to(folder) for above in route):  # a link in a circle
-                    pending.append((f"{prefix}{name}/", (*route, folder)))
+                if not os.access(folder, os.R_OK):
+                    found[prefix + name] = UNREADABLE
+                elif not any(above.is_relative_to(folder) for above in route):  # or it is a circle
+                    pending.append((f"{prefix}{name}/", [*route, folder]))
     return found

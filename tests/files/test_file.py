@@ -46,8 +46,7 @@ def test_ranges_are_clipped_to_the_file(file):
 
 
 def test_a_short_read_is_continued(file, monkeypatch):
-    pread = os.pread
-    monkeypatch.setattr(os, "pread", lambda at, size, start: pread(at, min(size, 7), start))
+    monkeypatch.setattr(file_module, "_MAX_READ_BYTES", 7)
     assert file.read(5, 50) == DATA[5:50]
 
 

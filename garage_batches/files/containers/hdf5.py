@@ -187,7 +187,7 @@ class _Attributes(Mapping[str, Any]):
 
 def _vlen(dtype: np.dtype[Any]) -> object:
     """The type of the items, if their length varies."""
-    return (dtype.metadata or {}).get("vlen")
+    return dtype.metadata.get("vlen") if dtype.metadata else None
 
 
 class _Column(RangeColumn):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.columns import RangeColumn, block_rows
+from garage_batches.core.columns import RangeColumn, block_rows, join_rows
 from garage_batches.core.errors import KeyPath, StorageError, require
 from garage_batches.core.nest import Nest, map_with_paths, member
 from garage_batches.files.containers.arrow import from_arrow
@@ -145,9 +145,7 @@ class _Column(RangeColumn):
         with self._file.opened(_Handle) as handle:
             pieces = self._pieces(handle, start, stop)
             if self.dtype.kind in "UO":  # the widest text is not known beforehand
-                parts = [x[:0], *(piece for _, piece in pieces)]
-                masked = any(map(np.ma.isMaskedArray, parts))
-                return np.ma.concatenate(parts) if masked else np.concatenate(parts)
+                return join_rows([x[:0], *(piece for _, piece in pieces)])
             for rows, piece in pieces:
                 if np.ma.isMaskedArray(piece):
                     x = np.ma.asarray(x)

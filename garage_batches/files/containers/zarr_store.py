@@ -22,7 +22,7 @@ from garage_batches.core.errors import StorageError, require
 from garage_batches.files.containers.zips import Archive, sizes_in
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.file import MAX_JSON_BYTES, File, parse_json
-from garage_batches.files.paths import BROKEN_LINK, Version, is_folder, versions_in
+from garage_batches.files.paths import UNREADABLE, Version, is_folder, versions_in
 
 # These only ever turn bytes into numbers.
 _CODECS = {
@@ -44,7 +44,7 @@ class Store:
 
     Attributes:
         descriptions: The JSON of each array, by its path in the store.
-        undescribed: The paths of the arrays that have lost theirs, or are broken links.
+        undescribed: The paths of the arrays that have lost theirs, or cannot be listed.
         attributes: Those of the root group.
     """
 
@@ -74,7 +74,7 @@ class Store:
         for name in (name for name in self._sizes if not name.startswith(arrays)):
             if chunk := _CHUNK_PATH.fullmatch(name):
                 yield chunk[1]
-            elif self._versions.get(name) == BROKEN_LINK:
+            elif self._versions.get(name) == UNREADABLE:
                 yield name
 
     def _read(self, name: str, start: int, stop: int) -> bytes:
@@ -96,7 +96,7 @@ class Store:
         """
         if name not in self.descriptions:
             if name in self._sizes:
-                self._read(name, 0, 0)  # which says where the link leads
+                self._read(name, 0, 0)  # which says why
             raise StorageError(
                 f"{name} has chunks, but no .zarray or zarr.json. If it is a copy, copy the hidden "
                 "files too."
