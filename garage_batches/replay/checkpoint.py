@@ -27,14 +27,14 @@ from garage_batches.store.folder import pin_stored
 from garage_batches.store.manifest import BUFFER, read_any_manifest
 from garage_batches.store.parts import Part
 from garage_batches.store.shards import read_shards, write_shard
-from garage_batches.store.spec_json import MALFORMED, expect
+from garage_batches.store.spec_json import MALFORMED, expect, spec_from_json, spec_to_json
 
 _NO_SPACES = EnvSpec(spaces.Dict({}), spaces.Dict({}))
 
 
 def save_buffer(buffer: Any, path: PathLike) -> None:
     """Write a buffer that is settled and locked."""
-    settings = settings_of(buffer)
+    settings = settings_of(buffer) | {"env_spec": spec_to_json(buffer.env_spec)}
     with contextlib.closing(begin(path, _NO_SPACES, overwrite=True)) as transaction:
         draft = transaction.start._replace(cls=TrajectoryBatch).describe({BUFFER: settings})
         for name, table in tables_of(buffer):
@@ -78,6 +78,7 @@ def load_buffer(cls: Any, path: PathLike, device: Any) -> Any:
             saved_on = settings["device"]
         device = _present(saved_on, folder) if device is None else resolve_device(device)
         with _as_damage(folder):
+            settings["env_spec"] = spec_from_json(settings["env_spec"])
             buffer = cls(**arguments_of(settings), device=device)
             if settings["version"] == 1:
                 settings = version_1.upgraded_settings(settings)

@@ -32,7 +32,15 @@ from garage_batches.core.step_type import MID
 from garage_batches.core.table import Table
 from garage_batches.replay.columns import FrameColumn, RingColumn
 from garage_batches.replay.info_ring import InfoRing, without_missing_finals
-from garage_batches.replay.ring_index import FINAL, MISSING, OPEN, Calls, RingIndex, Writes
+from garage_batches.replay.ring_index import (
+    FINAL,
+    MISSING,
+    OPEN,
+    Calls,
+    Placement,
+    RingIndex,
+    Writes,
+)
 from garage_batches.store.codecs import Codec
 
 STEP_FIELDS = [field for field in schema(TrajectoryBatch) if field.axis == "step"]
@@ -64,6 +72,8 @@ class Ring:
         by_slot: The step fields as nests of `arrays` and infos, if all are plain numpy arrays.
     """
 
+    by_slot: dict[str, Nest] | None
+
     def __init__(
         self, layout: StepLayout, capacity: int, num_lanes: int, codecs: dict[KeyPath, Codec]
     ) -> None:
@@ -72,7 +82,9 @@ class Ring:
         self.specs = {field.name: field.specs(layout.env_spec) for field in fields}
         self.specs["rewards"] = layout.rewards.specs  # whose dtype is the one to start with
         self.arrays = {key: self._allocate(key, leaf) for key, leaf in leaves(self.specs)}
-        self.defaults = {(x.name,): x.default for x in fields if x.default is not REQUIRED}
+        self.defaults: dict[KeyPath, Any] = {
+            (x.name,): x.default for x in fields if x.default is not REQUIRED
+        }
         self._mid_episode = self.defaults | {STEP_TYPES: int(MID)}
         self.infos = {
             name: InfoRing(capacity if name in STEP_INFOS else 0, keys, layout.device)
@@ -118,38 +130,28 @@ class Ring:
 
         `infos` are staged ones, or a batch's. A batch's episode infos have a row for each run.
         """
-        index, is_first = self.index, not self.index.total
-        sources, beginnings, ends, firsts, records, spans, writes = index.place(calls)
-        steps = steps | {STEP_TYPES: calls.step_types.ravel()}
+        placement, steps = self.index.place(calls), steps | {STEP_TYPES: calls.step_types.ravel()}
+        writes = placement.writes
         for key in self.arrays:
-            if key not in steps:
-                writes += (
-                    partial(setitem, self.arrays[key], x, self.defaults[key]) for x, _ in spans
-                )
-                continue
-            if key[0] == "observations":
-                block = take(steps["next_observations", *key[1:]], sources)
-                if (
-                    len(ends)
-                    and (finals := steps.get(("final_observations", *key[1:]))) is not None
-                ):
-                    put(block, ends, finals[len(finals) - len(ends) :])
-                if len(beginnings):
-                    put(block, beginnings, take(steps[key], sources.take(beginnings)))
-            else:
-                block = take(steps[key], sources)
-            block = self.fitted(key, self._encoded(key, block))
-            writes += (partial(setitem, self.arrays[key], x, block[part]) for x, part in spans)
+            if key in steps:
+                block = self.fitted(key, self._encoded(key, _in_slot_order(steps, key, placement)))
+            for slots, part in placement.spans:
+                values = block[part] if key in steps else self.defaults[key]
+                writes.append(partial(setitem, self.arrays[key], slots, values))
+        return writes + self._plan_infos(calls, placement, infos)
 
-        marks_finals = calls.missing is not None
+    def _plan_infos(self, calls: Calls, placement: Placement, infos: dict[str, Any]) -> Writes:
+        writes: Writes = []
+        is_first, marks_finals = not self.index.total, calls.missing is not None
         for name, ring in self.infos.items():
             given = infos.get(name, EMPTY)
             if not (ring or given):
                 continue
             if name in STEP_INFOS:
-                rows, targets = sources, np.concatenate([as_indices(x) for x, _ in spans])
+                rows = placement.sources
+                targets = np.concatenate([as_indices(slots) for slots, _ in placement.spans])
             else:
-                rows, targets = firsts, records
+                rows, targets = placement.firsts, placement.records
             if isinstance(given, InfoBuffer):
                 writes.append(partial(ring.copy, targets, given, rows, is_first))
             elif name in STEP_INFOS:
@@ -158,7 +160,7 @@ class Ring:
                 given, has_marks = without_missing_finals(given)
                 writes.append(partial(ring.replace, targets, given, is_first))
                 marks_finals |= has_marks
-        self.infos["episode_infos"].reserve(len(index.records))
+        self.infos["episode_infos"].reserve(len(self.index.records))
         if marks_finals and not self.marks_finals:
             writes.append(partial(vars(self).update, marks_finals=True, _is_stale=True))
         return writes
@@ -194,7 +196,9 @@ class Ring:
         if not same_leaves(arrays, self._in_table):
             step_infos = {name: infos[name] or EMPTY for name in STEP_INFOS}
             absent = {x.name: None for x in STEP_FIELDS if x.name not in self.specs}
-            by_slot = absent | self._nested(lambda key, _: self.arrays[key]) | step_infos
+            by_slot: dict[str, Nest] = (
+                absent | self._nested(lambda key, _: self.arrays[key]) | step_infos
+            )
             self.by_slot = None if self.codecs or self._layout.device else by_slot
             self.table = self._table(step_infos, infos["episode_infos"])
             self._in_table = arrays
@@ -242,3 +246,16 @@ class Ring:
             equal = to_host(given) == to_host(held)
             ends_with[lanes] &= equal.all(tuple(range(1, equal.ndim)))
         return ends_with
+
+
+def _in_slot_order(steps: Steps, key: KeyPath, placement: Placement) -> Array:
+    """A copy of one leaf, with a row for each slot to fill."""
+    (name, *path), (sources, beginnings, ends) = key, placement[:3]
+    if name != "observations":
+        return take(steps[key], sources)
+    block = take(steps["next_observations", *path], sources)
+    if len(ends) and (finals := steps.get(("final_observations", *path))) is not None:
+        put(block, ends, finals[len(finals) - len(ends) :])
+    if len(beginnings):
+        put(block, beginnings, take(steps[key], sources.take(beginnings)))
+    return block

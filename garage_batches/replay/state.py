@@ -1,4 +1,4 @@
-"""All of a `TrajectoryBuffer`'s state, as settings in JSON and tables of arrays on the host.
+"""All of a `TrajectoryBuffer`'s state, as settings and tables of arrays on the host.
 
 A checkpoint and a pickle both hold just that. Fields go by their names in the schema, and a
 field's leaves by their positions. The tables are:
@@ -25,7 +25,7 @@ from garage_batches.core.values import check_leaf
 from garage_batches.replay.info_ring import without_missing_finals
 from garage_batches.replay.ring import STEP_INFOS, STEP_TYPES, Ring
 from garage_batches.replay.ring_index import COLUMNS, LATEST, MISSING, OPEN, RECORD
-from garage_batches.store.spec_json import expect, spec_from_json, spec_to_json
+from garage_batches.store.spec_json import expect
 
 VERSION = 2
 
@@ -33,12 +33,12 @@ _PART_BYTES = 1 << 26
 
 
 def settings_of(buffer: Any) -> dict[str, Any]:
-    """What a settled buffer has besides its arrays."""
+    """What a settled buffer has besides its arrays. All but the spec can be JSON."""
     steps, ring = buffer._steps, buffer._ring
     codecs = map(ring.codecs.get, steps.observations.keys)
     return {
         "version": VERSION,
-        "env_spec": spec_to_json(buffer.env_spec),
+        "env_spec": buffer.env_spec,
         "capacity": buffer.capacity,
         "num_envs": None if steps.autoreset.single else steps.autoreset.num_envs,
         "device": buffer._device and str(buffer._device),
@@ -95,7 +95,7 @@ def _by_position(arrays: Iterable[Array]) -> dict[str, Array]:
 
 def arguments_of(settings: dict[str, Any]) -> dict[str, Any]:
     """Those that make an empty buffer with these settings, but for the device."""
-    env_spec = spec_from_json(settings["env_spec"])
+    env_spec = settings["env_spec"]
     names = iter(settings["codecs"])
 
     def by_key(specs: Nest) -> Any:

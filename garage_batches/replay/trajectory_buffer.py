@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, overload
+from typing import Any, Self, cast, overload
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -334,7 +334,7 @@ class TrajectoryBuffer(Sealed, LiveSource[ObsT, ActT, ArrayT]):
         dtype = np.dtype(widest_float(self._device) if wide else np.float32)
         if not holds(dtype, rewards):
             warn(f"rewards has values that {dtype} cannot hold, so they are rounded.", DataWarning)
-        stored = {("rewards",): to_device(astype(rewards, dtype), self._device)}
+        stored: Steps = {("rewards",): to_device(astype(rewards, dtype), self._device)}
         for name in ("observations", "next_observations"):
             keys = [(name, *key[1:]) for key in steps.observations.keys]
             stored.update(zip(keys, steps.observations.cast(fields[name]), strict=True))
@@ -409,6 +409,6 @@ class TrajectoryBuffer(Sealed, LiveSource[ObsT, ActT, ArrayT]):
             return {"settings": settings_of(self), "tables": list(tables_of(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        settings = state["settings"]
-        TrajectoryBuffer.__init__(self, **arguments_of(settings), device=settings["device"])
+        settings, buffer = state["settings"], cast(Any, self)
+        TrajectoryBuffer.__init__(buffer, **arguments_of(settings), device=settings["device"])
         restore(self, settings, state["tables"])

@@ -7,7 +7,7 @@ import pytest
 
 import garage_batches as gb
 from tests.builders import SCALAR_SPEC, two_episodes
-from tests.collect.envs import DISABLED, MODES, NESTED, counters, lists, seen
+from tests.collect.envs import DISABLED, MODES, NESTED, NEXT, counters, lists, seen
 from tests.interrupts import at_every_line
 from tests.replay.test_trajectory_buffer import counting, played
 
@@ -54,6 +54,18 @@ def test_a_later_start_replaces_the_infos_of_a_run_with_no_step():
         buffer.add(0, 0.0, 0.0, False, False)
     infos = lists(buffer.to_trajectories().episode_infos_by_episode)
     assert infos == {"mask": [[1, 0], [0, 0], [0, 1]], "_mask": [True, False, True]}
+
+
+def test_reset_infos_and_copies_stay_on_the_device(torch, device):
+    buffer = gb.TrajectoryBuffer(SCALAR_SPEC, 9, num_envs=1, autoreset_mode=NEXT, device=device)
+    buffer.start([1], {"mask": torch.tensor([7], device=device)})
+    buffer = copy.deepcopy(buffer)
+    buffer.add([0], [2], [0], [True], [False])
+    buffer.add([0], [3], [0], [False], [False], {"mask": torch.tensor([8], device=device)})
+    assert len(buffer) == 1
+    buffer.add([0], [4], [0], [False], [False])
+    masks = copy.deepcopy(buffer).to_trajectories().episode_infos_by_episode["mask"]
+    assert (masks.tolist(), masks.device) == ([7, 8], device)
 
 
 def recurrent(steps=5, device=None):

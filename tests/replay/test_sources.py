@@ -10,7 +10,7 @@ import garage_batches as gb
 from garage_batches.sampling.sources import Anchors
 from tests.builders import SCALAR_SPEC, two_episodes
 from tests.collect.envs import NESTED
-from tests.replay.test_trajectory_buffer import counting, played
+from tests.replay.test_trajectory_buffer import PICTURES, counting, played
 from tests.sampling.plain import numbered
 
 COPIES = [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
@@ -105,3 +105,9 @@ def test_a_copy_has_every_field(duplicate):
     assert duplicate(buffer).to_trajectories() == buffer.to_trajectories()
     sampler = gb.TransitionSampler(wrapped_replay_buffer(), seed=0)
     assert duplicate(sampler).draw(9).ids.tolist() == sampler.draw(9).ids.tolist()
+
+
+def test_a_copy_keeps_its_frames_compressed():
+    pytest.importorskip("simplejpeg")
+    buffer = played(PICTURES, compression="jpeg")[0]
+    assert copy.deepcopy(buffer).to_trajectories() == buffer.to_trajectories()
