@@ -1,6 +1,6 @@
 """What is odd about a data set, and where."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from garage_batches.core.errors import KeyPath, place
+from garage_batches.core.messages import Message, Option, sentences
 
 MAX_PLACES = 10_000
 """A finding counts all its places, but lists at most this many."""
@@ -29,7 +30,8 @@ class Remedy(NamedTuple):
 
     def as_argument(self) -> str:
         """The advice for a caller of `read`."""
-        return self.text.format(f"{self.option}={self.value!r}" if self.value else self.option)
+        before, _, after = self.text.partition("{}")
+        return Message(before, Option(self.option, self.value), after)
 
 
 @attrs.frozen(eq=False)
@@ -66,14 +68,14 @@ class Finding:
     def __str__(self) -> str:
         return self.describe(5)
 
-    def describe(self, most: int, spell: Callable[[Remedy], str] = Remedy.as_argument) -> str:
+    def describe(self, most: int) -> str:
         """The message, at most so many of the places, and the remedy."""
         text = self.message
         if shown := [f"episode {e} step {s} (row {r})" for e, r, s in self.places[:most].tolist()]:
             more = " and others" * (self.count > len(shown))
             total = f": {self.count:,} in all" * (self.count > 1)
-            text += f" At {', '.join(shown)}{more}{total}."
-        return f"{text} {spell(self.remedy)}" if self.remedy else text
+            text = sentences(text, f"At {', '.join(shown)}{more}{total}.")
+        return sentences(text, self.remedy.as_argument()) if self.remedy else text
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""

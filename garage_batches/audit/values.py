@@ -14,6 +14,7 @@ from garage_batches.audit.findings import Finding, Places, later, locate
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import take
 from garage_batches.core.errors import BatchError, KeyPath, place
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import in_order_of, leaves
 from garage_batches.core.run_index import MISSING_FINAL, Ending
 from garage_batches.core.schema import Field, schema
@@ -103,7 +104,7 @@ def unknowns(table: Table, origins: Places) -> Iterator[Finding]:
     index = table.index
     for bit, (name, kind) in enumerate(zip(NAMES, _KINDS, strict=True)):
         if (runs := index.unknown_bits >> bit & 1 != 0).any():
-            message = f"Unknown: {FAULTS[name]}. {ADVICE[name]}"
+            message = Message(f"Unknown: {FAULTS[name]}. ", ADVICE[name])
             yield Finding("note", kind, message, _at_ends(table, origins, runs), case=name)
     if (runs := index.missing_finals & (index.endings == Ending.TERMINATED)).any():
         message = (

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from garage_batches.cli.arguments import parser
-from garage_batches.cli.terminal import WrongCall, complain, with_flags
+from garage_batches.cli.terminal import WrongCall, complain
 from garage_batches.core.errors import BatchError, BoundsWarning, DataWarning, StorageError
 from garage_batches.tables.errors import interruptible
 
@@ -34,6 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             complain("error", "Interrupted.")
             return 130
         except (WrongCall, StorageError, BatchError, ImportError, OSError, MemoryError) as error:
-            complain("error", with_flags(str(error)) or type(error).__name__)
+            complain("error", str(error) or type(error).__name__)
             return 2 if isinstance(error, WrongCall) else 1
     return status

@@ -11,11 +11,10 @@ from typing import Any
 
 import gymnasium
 
-from garage_batches.cli.terminal import WrongCall, as_wrong_call, describe, progress
+from garage_batches.cli.terminal import WrongCall, as_wrong_call, progress
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.datasets.reading import Reader
 from garage_batches.files.paths import versions_in
-from garage_batches.tables.errors import InvalidData
 
 # The arguments of `read` that are options of the same name.
 _OPTIONS = (
@@ -42,12 +41,7 @@ def open_reader(arguments: Namespace) -> Iterator[Reader]:
     with as_wrong_call():
         reader = Reader(arguments.path, env_spec=env_spec, **options)
     with reader, progress(reader.episodes) as reader.on_progress:
-        try:
-            yield reader
-        except InvalidData as error:
-            if error.finding.remedy:
-                error.args = (f"{reader.path}: {describe(error.finding)}",)
-            raise
+        yield reader
 
 
 def size_on_disk(path: Path) -> int:

@@ -23,6 +23,7 @@ from garage_batches.collect.collector import Collector
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, DataWarning, StorageError
 from garage_batches.core.images import is_image_like
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import leaves, member
 from garage_batches.datasets.reading import Reader
 from garage_batches.datasets.saving import DatasetWriter
@@ -104,7 +105,9 @@ def _recording(out: Path, format: str, compression: Any) -> Iterator[Path]:
             with Reader(folder) as reader:
                 write_table(Streamed(reader, "raise"), out, format, {}, compression)
         except (StorageError, ImportError) as error:
-            raise StorageError(f"{error} The episodes are kept in {folder}.") from error
+            raise StorageError(
+                Message(str(error), f" The episodes are kept in {folder}.")
+            ) from error
         writing.remove_tree(folder)
 
 

@@ -23,6 +23,7 @@ from garage_batches.cli.terminal import (
 )
 from garage_batches.core.errors import StorageError, place
 from garage_batches.core.images import is_image
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import schema, trusted
 from garage_batches.core.unknown import ADVICE, FAULTS
@@ -84,7 +85,7 @@ def _table(facts: dict[str, Any]) -> str:
     entries = itertools.islice(metadata.items(), _MOST_ENTRIES)
     lines = {name.replace("_", " "): [show(value)] for name, value in facts.items()}
     lines["unknown"] = [
-        with_flags(f"{name}: {FAULTS[name]}. {ADVICE[name]}") for name in facts["unknown"]
+        with_flags(Message(f"{name}: {FAULTS[name]}. ", ADVICE[name])) for name in facts["unknown"]
     ] or ["nothing"]
     lines["size on disk"] = [
         in_bytes(total),

@@ -1,24 +1,14 @@
 """What the command shows: lines that are safe to print, and progress."""
 
-import ast
 import contextlib
 import importlib.util
-import json
-import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
 
-from garage_batches.audit.findings import Finding, Remedy
+from garage_batches.audit.findings import Finding
 from garage_batches.core.errors import require
-
-_NAMED = (
-    "format|ends|on_invalid|missing_final|unknown_ending|split|columns|compression|pairing"
-    "|missing_chunks"
-)
-_STRING, _DICT = "'[^']*'|\"[^\"]*\"", r"\{(?:[^{}]|\{[^{}]*\})*\}"
-# An argument of `read` and its value, as a word of a sentence, and not as part of a file's name.
-_ARGUMENT = re.compile(rf"(?<![^ (])({_NAMED})=({_STRING}|{_DICT})(?![^ ,.;:)]|\.\w)")
+from garage_batches.core.messages import Option, literal, spell
 
 
 class WrongCall(Exception):
@@ -27,33 +17,25 @@ class WrongCall(Exception):
 
 @contextlib.contextmanager
 def as_wrong_call() -> Iterator[None]:
-    """For a call that checks its arguments. Its messages begin with the one at fault."""
+    """For a call that checks its arguments."""
     try:
         yield
     except (ValueError, TypeError) as error:
         if type(error) not in (ValueError, TypeError):
             raise
-        raise WrongCall(re.sub(rf"^({_NAMED})\b", lambda m: _flag(m[1]), str(error))) from error
+        raise WrongCall(str(error)) from error
 
 
-def with_flags(message: str) -> str:
-    """A message for callers of `read`, with the options of the command for its arguments."""
-
-    def respell(match: re.Match[str]) -> str:
-        try:
-            value = ast.literal_eval(match[2])
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        except (ValueError, SyntaxError, TypeError):  # it has gaps to fill in
-            text = match[2].replace("'", '"').replace(": None", ": null")
-        return f"{_flag(match[1])} {shlex.quote(text)}"
-
-    message = message.replace("max_episode_length=N", "--max-episode-length N")
-    message = re.sub(r"(Pass|an) env_spec\b", r"\1 --env", _ARGUMENT.sub(respell, message))
-    return re.sub(r"(?<= )split(?= (also )?takes )|(?<= as )split(?=\.)", "--split", message)
+def with_flags(message: object) -> str:
+    """A text, an error or a warning, with the command's flags for the options that it names."""
+    return spell(str(message), _as_flag)
 
 
-def _flag(argument: str) -> str:
-    return "--" + argument.replace("_", "-")
+def _as_flag(option: Option) -> str:
+    flag = "--env" if option.name == "env_spec" else "--" + option.name.replace("_", "-")
+    if (value := option.value) is None:
+        return flag
+    return f"{flag} {shlex.quote(value if isinstance(value, str) else literal(value, 'null'))}"
 
 
 def in_bytes(size: float) -> str:
@@ -79,17 +61,12 @@ def shortened(text: object, most: int) -> str:
 
 def describe(finding: Finding, most: int = 5) -> str:
     """A finding, whose remedy names an option of the command."""
-    return with_flags(finding.describe(most, _as_option))
-
-
-def _as_option(remedy: Remedy) -> str:
-    flag = _flag(remedy.option)
-    return remedy.text.format(f"{flag} {remedy.value}" if remedy.value else flag)
+    return with_flags(finding.describe(most))
 
 
 def complain(rank: str, message: object) -> None:
-    """Print one line to standard error."""
-    print(f"garage-batches: {rank}: {one_line(message)}", file=sys.stderr)
+    """Print one line to standard error, with flags for options."""
+    print(f"garage-batches: {rank}: {one_line(with_flags(message))}", file=sys.stderr)
 
 
 @contextlib.contextmanager

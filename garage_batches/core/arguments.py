@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from garage_batches.core.messages import Message, Option
+
 _REMEDIES = {
     "Dataset": "dataset[:] reads it into a batch",
     "TrajectoryBuffer": "its to_trajectories() gives a batch",
@@ -38,7 +40,11 @@ def fraction(name: str, value: Any, most: float = 1.0) -> float:
 def choose(name: str, value: object, *allowed: object) -> None:
     """Refuse an argument that is none of the allowed values."""
     if value not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+        raise ValueError(
+            Message(
+                Option(name), f" must be one of {', '.join(map(repr, allowed))}, not {value!r}."
+            )
+        )
 
 
 def type_of(value: object) -> str:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, offsets_of, ranges
 from garage_batches.core.errors import BatchError
+from garage_batches.core.messages import Message
 from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
 from garage_batches.core.unknown import Flag, Flags, Unknown, names_in
 
@@ -185,9 +186,12 @@ class RunIndex:
         """The same runs with these endings, of which the unknown ones stay so."""
         if (lost := self.has(Flag.DROPPED) & (endings == Ending.TERMINATED)).any():
             raise BatchError(
-                f"Run {lost.argmax()} cannot be said to terminate, since missing_final='drop' has "
-                "removed its last step. Open its source again, with unknown_ending= or "
-                "max_episode_length= beside missing_final=, which then keeps a terminal step.",
+                Message(
+                    f"Run {lost.argmax()} cannot be said to terminate, since $missing_final has "
+                    "removed its last step. Open its source again, with unknown_ending= or "
+                    "max_episode_length= beside missing_final=, which then keeps a terminal step.",
+                    missing_final="drop",
+                ),
                 "endings",
                 row=int(lost.argmax()),
             )

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.errors import UnknownError
+from garage_batches.core.messages import Blank, Message, Option, sentences
 
 Unknown: TypeAlias = frozenset[str]
 Flags: TypeAlias = NDArray[np.int32]
@@ -56,24 +57,32 @@ FAULTS = {
     BOUNDARIES: "the source's flags do not show where its episodes end",
 }
 ADVICE = {
-    ENDINGS: (
-        "Open it with unknown_ending='terminated', 'timeout' or 'cut', or with "
-        "max_episode_length=N if the episodes that reach N steps timed out and the others "
-        "terminated. A Dataset also has with_endings(), and a batch evolve(step_types=...)."
+    ENDINGS: Message(
+        "Open it with $unknown_ending, 'timeout' or 'cut', or with $max_episode_length if "
+        "the episodes that reach N steps timed out and the others terminated. A Dataset "
+        "also has with_endings(), and a batch evolve(step_types=...).",
+        unknown_ending="terminated",
+        max_episode_length=Blank.NUMBER,
     ),
-    REWARDS: (
-        "Give them with a Dataset's with_rewards() or a batch's evolve(rewards=...), or open it "
-        "with columns={'rewards': None} to make every reward 0, even in episodes that have some."
+    REWARDS: Message(
+        "Give them with a Dataset's with_rewards() or a batch's evolve(rewards=...), or "
+        "open it with $columns to make every reward 0, even in episodes that have some.",
+        columns={"rewards": None},
     ),
-    FINALS: (
-        "Open it with missing_final='drop', which ends each such run one step earlier, at its "
-        "last real observation. A batch also has evolve(last_observations=...), for the real ones."
+    FINALS: Message(
+        "Open it with $missing_final, which ends each such run one step earlier, at its "
+        "last real observation. A batch also has evolve(last_observations=...), for the "
+        "real ones.",
+        missing_final="drop",
     ),
-    BOUNDARIES: (
-        "If no flag is set at all, open it with max_episode_length=N to split it every N steps. "
-        "Otherwise open it with ends='timeouts' if the terminal flag marks success and not an end "
-        "(and with max_episode_length=N too, if time limits are not flagged), or with ends='both' "
-        "if the flags mark every end and no more."
+    BOUNDARIES: Message(
+        "If no flag is set at all, open it with $max_episode_length to split it every N "
+        "steps. Otherwise open it with $ends if the terminal flag marks success and not an "
+        "end (and with $max_episode_length too, if time limits are not flagged), or with ",
+        Option("ends", "both"),
+        " if the flags mark every end and no more.",
+        max_episode_length=Blank.NUMBER,
+        ends="timeouts",
     ),
 }
 
@@ -91,11 +100,10 @@ def require_known(unknown: Unknown, purpose: str, *names: str) -> None:
     if BOUNDARIES in unknown and not unknown.isdisjoint({ENDINGS, FINALS} & set(names)):
         needed = [BOUNDARIES]  # which must be settled first, and may settle the others
     first, *others = needed
-    raise UnknownError(
-        f"{purpose} would be a guess: {FAULTS[first]}. {ADVICE[first]}"
-        + "".join(f" Also, {FAULTS[name]}. {ADVICE[name]}" for name in others),
-        first,
-    )
+    said = [f"{purpose} would be a guess: {FAULTS[first]}.", ADVICE[first]]
+    for name in others:
+        said += [f"Also, {FAULTS[name]}.", ADVICE[name]]
+    raise UnknownError(sentences(*said), first)
 
 
 def of_transitions(unknown: Unknown) -> Unknown:

@@ -23,6 +23,7 @@ from garage_batches.core.errors import (
     warn,
 )
 from garage_batches.core.images import is_image
+from garage_batches.core.messages import Message, Option
 from garage_batches.core.nest import leaves
 from garage_batches.core.schema import trusted
 from garage_batches.core.table import Table
@@ -183,7 +184,9 @@ class Reader:
         choose("unknown_ending", unknown_ending, None, "cut", "terminated", "timeout")
         check_columns(columns)
         if not isinstance(split, str | None):
-            raise TypeError(f"split must be a name, such as 'train', not {split!r:.60}.")
+            raise TypeError(
+                Message(f"$split must be a name, such as 'train', not {split!r:.60}.", split=None)
+            )
         if env_spec is not None:
             require_spec(env_spec)
         limit = episode_limit(max_episode_length) or getattr(env_spec, "max_episode_length", None)
@@ -298,10 +301,10 @@ class Reader:
     def warn(self, describe: Callable[[Finding], str] = str) -> None:
         """Warn of what the last pass dropped, reinterpreted or found out of bounds."""
         for finding in self.findings:
-            message = f"{self.path}: {describe(finding)}"
+            message = Message(f"{self.path}: ", describe(finding))
             if finding.severity == "error":
                 outcome = "Each such episode is skipped." if finding.count else "The rest is read."
-                warn(f"{message} {outcome}", DataWarning)
+                warn(Message(message, f" {outcome}"), DataWarning)
             elif finding.severity == "warning":
                 warn(message, BoundsWarning if finding.kind == OUT_OF_BOUNDS else DataWarning)
 
@@ -424,7 +427,9 @@ def _check_options(options: Options, format: Format) -> None:
         if getattr(options, option) is not None and option not in format.options:
             *others, last = [name for name, f in FORMATS.items() if option in f.options] or ["no"]
             names = "flat " * (option == "ends") + f"{', '.join(others)} and " * bool(others) + last
-            raise ValueError(f"{option} is for {names} files, not for {format.name}.")
+            raise ValueError(
+                Message(Option(option), f" is for {names} files, not for {format.name}.")
+            )
 
 
 def _find(path: PathLike) -> Path:

@@ -18,6 +18,7 @@ from garage_batches.core.arrays import Rows, take
 from garage_batches.core.columns import NO_ROWS, Column
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.images import is_image
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves
 from garage_batches.core.nodes import Take, where
 from garage_batches.core.run_index import ENDING_OF_NAME, MISSING_FINAL, Ending, RunIndex
@@ -42,10 +43,11 @@ class Report(Findings):
     def add_dropped(self, lost_reward: float, places: Places) -> None:
         """Record the last rows of runs that have no final observation."""
         self._lost_reward += lost_reward
-        message = (
-            "The final observation of a run that did not terminate was not recorded. Its last row "
-            "is dropped, and that row's observation becomes the final one. The reward lost is "
-            f"{self._lost_reward:,.10g} in all, which the default, missing_final='repeat', keeps."
+        message = Message(
+            "The final observation of a run that did not terminate was not recorded. Its last "
+            "row is dropped, and that row's observation becomes the final one. The reward lost "
+            f"is {self._lost_reward:,.10g} in all, which the default, $missing_final, keeps.",
+            missing_final="repeat",
         )
         found = Finding("warning", "missing-final-observation", message, places, case="drop")
         self.add(found)
@@ -284,8 +286,11 @@ class _Runs:
         """Each row's observation followed its action, so it goes with the next row's."""
         if "last_observations" in self.runs:
             raise StorageError(
-                "It has the observation before each action and the one after, so pairing='after' "
-                "cannot be right."
+                Message(
+                    "It has the observation before each action and the one after, so $pairing "
+                    "cannot be right.",
+                    pairing="after",
+                )
             )
         seen = self.steps["observations"]
         self._add("last_observations", _selected(seen, self.index.lasts))

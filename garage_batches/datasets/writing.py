@@ -8,6 +8,7 @@ from garage_batches.batches.open_table import OpenTable
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arguments import choose, type_of
+from garage_batches.core.messages import Message
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import NAMES, require_known
 from garage_batches.datasets.dataset import Dataset
@@ -87,7 +88,11 @@ def check_compression(compression: Any, format: Format) -> None:
     """Refuse a codec that the format lacks. Our own folders also take a dict, which they check."""
     if compression is not None and not format.compressions:
         names = " and ".join(name for name, x in FORMATS.items() if x.compressions)
-        raise ValueError(f"compression is for the formats {names}, not for {format.name}.")
+        raise ValueError(
+            Message(
+                f"$compression is for the formats {names}, not for {format.name}.", compression=None
+            )
+        )
     if format is not dataset.FORMAT:
         choose("compression", compression, None, *format.compressions)
 

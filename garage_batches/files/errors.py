@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from garage_batches.core.errors import StorageError
+from garage_batches.core.messages import Message
 
 
 @contextlib.contextmanager
@@ -25,7 +26,7 @@ def as_storage_error(path: Path) -> Iterator[None]:
         raise
     except StorageError as error:
         if not str(error).startswith((str(path), str(path.absolute()))):
-            error.args = (f"{path}: {error}",)
+            error.args = (Message(f"{path}: ", str(error)),)
         raise
     except Exception as error:
         reason = f"{error} is missing" if type(error) is KeyError else str(error)

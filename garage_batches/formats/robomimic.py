@@ -9,6 +9,7 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import Nest, leaves, nested
 from garage_batches.core.run_index import Ending
 from garage_batches.files.containers.hdf5 import Hdf5
@@ -116,7 +117,9 @@ def _masked(file: Hdf5, names: list[str], split: str | None) -> tuple[list[str],
     """The demos that a mask lists, or all of them."""
     masks: Any = file.group("mask") if "mask" in file else {}
     if split is None:
-        message = f"All demos are read. split takes any of the masks {list(masks)!s:.200}."
+        message = Message(
+            f"All demos are read. $split takes any of the masks {list(masks)!s:.200}.", split=None
+        )
         return names, [Finding("note", "splits", message)] if masks else []
     if split not in masks:
         raise StorageError(f"It has no mask {split!r:.60}. Its masks are {list(masks)!s:.500}.")
@@ -179,8 +182,11 @@ def _are_late(seen: list[str], named: dict[str, Nest], is_libero: bool, is_isaac
     late = [name for name in seen if includes(groups, name)]
     if late and len(late) < len(seen):
         raise StorageError(
-            f"Of the observations, only {late!s:.200} were recorded after their row's action. "
-            "Choose columns of one kind, or pass pairing='before' to keep the rows as stored."
+            Message(
+                f"Of the observations, only {late!s:.200} were recorded after their row's action. "
+                "Choose columns of one kind, or pass $pairing to keep the rows as stored.",
+                pairing="before",
+            )
         )
     return bool(late)
 

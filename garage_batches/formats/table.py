@@ -1,12 +1,12 @@
 """Any table with a row for each step: HDF5, `.npz`, Parquet, a dict of arrays or a DataFrame."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.layout import layout_of
+from garage_batches.core.messages import Message, sentences
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.files.containers import zips
 from garage_batches.tables import refusals
@@ -150,22 +150,23 @@ def _advice(
         said.insert(0, f"It lacks {', '.join(absent)}, under any of the usual names.")
     for field, names in unsure.items():
         said += [f"Any of {names} may hold the {field}."] * bool(names)
-    said.append(
-        f"Say which hold what, as in columns={json.dumps(example).replace('null', 'None')}."
-    )
+    said.append(Message("Say which hold what, as in $columns.", columns=example))
     if unsure.get("observations") == [] or unsure.get("actions") == []:
         said.append("A list of names is stacked into one vector.")
     if unsure.get("rewards") == []:
-        said.append(
-            "If it is from OGBench, pass format='ogbench' instead. If it is in D4RL's layout and "
-            "has no rewards, pass format='d4rl'."
-        )
+        said += [
+            Message("If it is from OGBench, pass $format instead.", format="ogbench"),
+            Message("If it is in D4RL's layout and has no rewards, pass $format.", format="d4rl"),
+        ]
     if unsure.get("episode") == []:
         said.append(
-            "Episodes come from terminals and timeouts, dones, episode (an id), step (a counter) "
-            'or next_observations. If all the rows are one, pass columns={"episode": None}.'
+            Message(
+                "Episodes come from terminals and timeouts, dones, episode (an id), step (a "
+                "counter) or next_observations. If all the rows are one, pass $columns.",
+                columns={"episode": None},
+            )
         )
-    return " ".join(said)
+    return sentences(*said)
 
 
 FORMAT = Format(

@@ -17,6 +17,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, place, require
 from garage_batches.core.images import is_image_like
 from garage_batches.core.layout import RowType
+from garage_batches.core.messages import Message, Option
 from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
 from garage_batches.core.spaces import Leaf
 
@@ -282,7 +283,7 @@ def codecs_for(compression: Compression, env_spec: EnvSpec) -> Nest:
 
 
 def _resolve(given: object, specs: Nest, path: KeyPath) -> Nest:
-    where, target = place("compression", path), place("observations", path)
+    where, target = Message(Option("compression"), place("", path)), place("observations", path)
     if given is None or (isinstance(given, str) and given == "none"):
         return map_leaves(lambda _: None, specs)
     if isinstance(given, Mapping):
@@ -290,15 +291,18 @@ def _resolve(given: object, specs: Nest, path: KeyPath) -> Nest:
         for key in given:
             if key not in keys:
                 has = f"the keys {keys}" if keys else "no keys"
-                raise ValueError(f"{where} names {key!r}, but {target} has {has}.")
+                raise ValueError(Message(where, f" names {key!r}, but {target} has {has}."))
         if isinstance(specs, Leaf):
             return None
         members = {key: _resolve(given.get(key), specs[key], (*path, key)) for key in keys}
         return FrozenDict(members) if isinstance(specs, dict) else tuple(members.values())
     if not isinstance(given, str) or given not in ("zstd", "jpeg"):
         raise ValueError(
-            f"{where} must be 'zstd', 'jpeg', 'none', None, or a dict from observation keys to "
-            f"those, but is {given!r:.60}."
+            Message(
+                where,
+                " must be 'zstd', 'jpeg', 'none', None, or a dict from observation keys to those, "
+                f"but is {given!r:.60}.",
+            )
         )
     if path and isinstance(specs, Leaf):
         codecs = _for_named_leaf(given, specs)
@@ -306,11 +310,16 @@ def _resolve(given: object, specs: Nest, path: KeyPath) -> Nest:
         codecs = map_leaves(lambda leaf: _for_any_leaf(given, leaf), specs)
     if given == "jpeg" and not any(codec is JPEG for _, codec in leaves(codecs)):
         raise ValueError(
-            f"{where} is 'jpeg', but {target} has no 8-bit image: a uint8 Box from 0 to 255, of "
-            "shape (height, width), or with 1 or 3 channels. 'zstd' takes any numbers."
+            Message(
+                where,
+                f" is 'jpeg', but {target} has no 8-bit image: a uint8 Box from 0 to 255, of shape "
+                "(height, width), or with 1 or 3 channels. 'zstd' takes any numbers.",
+            )
         )
     if path and codecs is None:
-        raise ValueError(f"{where} is {given!r}, but {target} is text, which is not compressed.")
+        raise ValueError(
+            Message(where, f" is {given!r}, but {target} is text, which is not compressed.")
+        )
     return codecs
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows, offsets_of, ranges, take
 from garage_batches.core.columns import NO_ROWS, InMemory
 from garage_batches.core.errors import StorageError
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import map_leaves
 from garage_batches.core.nodes import Take, where
 from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
@@ -98,8 +99,11 @@ def _following(
     is_whole = is_next & np.roll(index.from_reset, -1) & ~index.has(Flag.DROPPED)
     if (parted := goes_on & ~is_whole).any():
         raise StorageError(
-            f"With ends={ends!r}, run {parted.argmax()} goes on past its flag, but the rows that "
-            f"followed were left out of this copy, or moved. {_ORIGINAL}"
+            Message(
+                f"With $ends, run {parted.argmax()} goes on past its flag, but the rows that "
+                f"followed were left out of this copy, or moved. {_ORIGINAL}",
+                ends=ends,
+            )
         )
     # Without the end of the run before it, nothing says that a run begins an episode.
     after_end = np.roll(is_next & (is_end | (index.endings != Ending.CUT)), 1)
@@ -155,6 +159,9 @@ def _refuse_to_join(index: RunIndex, ends: Ends | None) -> None:
     other = {"timeouts": _TERMINAL, "terminals": (Ending.TIMED_OUT,)}.get(ends or "", ())
     if np.isin(index.endings, other).any():
         raise StorageError(
-            f"Its runs were stored with known boundaries, so ends={ends!r} cannot join them. "
-            f"{_ORIGINAL}"
+            Message(
+                f"Its runs were stored with known boundaries, so $ends cannot join them. "
+                f"{_ORIGINAL}",
+                ends=ends,
+            )
         )

@@ -15,6 +15,7 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows, take
 from garage_batches.core.columns import NO_ROWS
 from garage_batches.core.errors import StorageError
+from garage_batches.core.messages import Blank, Message
 from garage_batches.core.nest import Nest, leaves, map_with_paths
 from garage_batches.core.nodes import Take
 from garage_batches.core.run_index import Ending
@@ -60,8 +61,11 @@ def usual_names(
             found[field] = present[0]
         elif field in ("observations", "actions") and field not in (columns or {}):
             raise StorageError(
-                f"It has no {' or '.join(names)}. {listing(named)} Name the {field} with "
-                f'columns={{"{field}": ...}}, as one of those, a list or a dict of them.'
+                Message(
+                    f"It has no {' or '.join(names)}. {listing(named)} Name the {field} with "
+                    "$columns, as one of those, a list or a dict of them.",
+                    columns={field: Blank.NAMES},
+                )
             )
     return found
 

@@ -13,6 +13,7 @@ from garage_batches.core.arrays import Rows, take
 from garage_batches.core.columns import NO_ROWS, InMemory
 from garage_batches.core.errors import StorageError
 from garage_batches.core.images import is_image
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import Nest, in_order_of, leaves, map_leaves
 from garage_batches.core.nodes import where
 from garage_batches.core.run_index import Ending, RunIndex
@@ -261,15 +262,17 @@ def _note(kind: str, message: str, index: RunIndex, rows: Rows) -> list[Finding]
 
 
 def _order_findings(index: RunIndex, mixed: Rows, is_shuffled: bool) -> list[Finding]:
-    message = (
+    message = Message(
         "An episode's id comes back after other rows, and no step numbers say whether it goes on, "
-        "so the boundaries are unknown. If it does, sort the rows. If not, pass ends='both'."
+        "so the boundaries are unknown. If it does, sort the rows. If not, pass $ends.",
+        ends="both",
     )
     findings = warning_at("unordered", message, index.lengths, mixed)
     if is_shuffled:
-        message = (
-            "Most rows do not lead to the next, so they may have been shuffled, and the boundaries "
-            "are unknown. If the episodes are that short, pass ends='both'."
+        message = Message(
+            "Most rows do not lead to the next, so they may have been shuffled, and the "
+            "boundaries are unknown. If the episodes are that short, pass $ends.",
+            ends="both",
         )
         findings.append(Finding("warning", "unordered", message, case="breaks"))
     return findings

@@ -11,6 +11,7 @@ from garage_batches.core.columns import Column, join_rows
 from garage_batches.core.errors import StorageError
 from garage_batches.core.images import is_image
 from garage_batches.core.layout import RowType
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import MAX_DEPTH, Nest, leaves
 from garage_batches.core.nodes import Map
 from garage_batches.tables.columns import pick
@@ -35,17 +36,31 @@ def check_columns(columns: object) -> None:
         return all(isinstance(name, str) for name in several)
 
     if not isinstance(columns, Mapping | None):
-        raise TypeError(f'columns must be a dict, such as {{"actions": "a"}}, not {columns!r:.60}.')
+        raise TypeError(
+            Message(
+                f'$columns must be a dict, such as {{"actions": "a"}}, not {columns!r:.60}.',
+                columns=None,
+            )
+        )
     for field, names in (columns or {}).items():
         if field not in VALUES + BOUNDARIES:
             known = ", ".join(VALUES + BOUNDARIES)
-            raise ValueError(f"columns has the key {field!r:.60}, but its keys are of {known}.")
+            raise ValueError(
+                Message(
+                    f"$columns has the key {field!r:.60}, but its keys are of {known}.",
+                    columns=None,
+                )
+            )
         if names is None and field not in ("observations", "actions"):
             continue
         is_single = field in (*BOUNDARIES, "rewards")
         if not (isinstance(names, str) if is_single else is_names(names, 0)):
             more = "" if is_single else ", a list of names or a dict of those"
-            raise TypeError(f"columns[{field!r}] must be a name{more}, not {names!r:.60}.")
+            raise TypeError(
+                Message(
+                    f"$columns[{field!r}] must be a name{more}, not {names!r:.60}.", columns=None
+                )
+            )
 
 
 def map_columns(

@@ -12,6 +12,7 @@ from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.columns import NO_ROWS
 from garage_batches.core.errors import KeyPath, StorageError, place
+from garage_batches.core.messages import Blank, Message
 from garage_batches.core.nest import EMPTY, Nest, map_leaves
 from garage_batches.core.nodes import Fill, Ranges, Take
 from garage_batches.core.run_index import Ending, RunIndex
@@ -138,7 +139,10 @@ def _readable(
         if not is_info:
             other = "observations" if name == "last_observations" else name
             raise StorageError(
-                f'{message} columns={{"{other}": ...}} can name others in its place.'
+                Message(
+                    f"{message} $columns can name others in its place.",
+                    columns={other: Blank.NAMES},
+                )
             )
         message += " It is left out."
         found.append(Finding("warning", "skipped", message, field=name, case=where))
@@ -157,7 +161,9 @@ def _readable(
 def pop_flags(columns: dict[str, Nest]) -> tuple[int, Rows, Rows]:
     """The number of rows in a flat file, and those at which each of `FLAGS` is set."""
     if (name := next((name for name in ("rewards", *FLAGS) if name in columns), None)) is None:
-        raise StorageError("It has neither rewards nor end flags. Read it with format='table'.")
+        raise StorageError(
+            Message("It has neither rewards nor end flags. Read it with $format.", format="table")
+        )
     rows = size_of(columns[name], name)
     terminals, timeouts = (
         flagged(columns.pop(name), name, rows) if name in columns else NO_ROWS for name in FLAGS

@@ -13,6 +13,7 @@ from garage_batches.core.casts import holds
 from garage_batches.core.columns import Column, blocks
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import Nest, leaves, match
 from garage_batches.core.spaces import MAX_ENTRIES, Leaf
 from garage_batches.core.values import check_leaf
@@ -31,7 +32,9 @@ def infer_spec(source: Source) -> EnvSpec:
     else:
         if errors:
             raise refusal(errors[0])
-        raise StorageError("It has neither episodes nor spaces. Pass env_spec.")
+        raise StorageError(
+            Message("It has neither episodes nor spaces. Pass $env_spec.", env_spec=None)
+        )
 
     def values(name: str, path: KeyPath) -> Iterator[NDArray[Any]]:
         names = [name, f"next_{name}", f"last_{name}"]
@@ -64,8 +67,11 @@ def _widest_box(column: Column, where: str) -> Any:
     dtype, shape = column.dtype.newbyteorder("="), column.shape[1:]
     if dtype.kind not in "biuf":
         raise StorageError(
-            f"{where} holds {dtype}, not numbers. Objects are never unpickled, file names are "
-            "never followed, and text needs an env_spec."
+            Message(
+                f"{where} holds {dtype}, not numbers. Objects are never unpickled, file names are "
+                "never followed, and text needs an $env_spec.",
+                env_spec=None,
+            )
         )
     check_row_size(shape, where)
     if dtype.kind in "iu":

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from garage_batches.audit.findings import Finding
 from garage_batches.core.errors import StorageError
+from garage_batches.core.messages import Blank, Message, sentences
 from garage_batches.tables.mapping import Columns, names_in
 
 _ESSENTIAL = ("observations", "next_observations", "actions", "rewards")
@@ -27,9 +28,11 @@ def undecoded(reason: str, name: str, default: str | None, columns: Columns | No
     chosen = columns or {}
     for field in _ESSENTIAL:
         if includes(chosen[field], name) if field in chosen else field == default:
-            message = f'{reason} columns={{"{field}": ...}} can name others in its place.'
+            message = Message(
+                reason, " $columns can name others in its place.", columns={field: Blank.NAMES}
+            )
             return Finding("error", "undecodable", message, field=name)
-    message = f"{reason} It is left out."
+    message = Message(reason, " It is left out.")
     return Finding("note" if default else "warning", "skipped", message, field=name)
 
 
@@ -39,4 +42,4 @@ def with_reasons(findings: Sequence[Finding]) -> Iterator[None]:
     try:
         yield
     except StorageError as error:
-        raise StorageError(" ".join(map(str, [error, *findings[:5]]))) from None
+        raise StorageError(sentences(error, *findings[:5])) from None

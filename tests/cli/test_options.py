@@ -1,7 +1,11 @@
 """The options of `read`, compression, and what is recorded about a data set's origin."""
 
+import ast
 import json
+import pickle
+import re
 import shlex
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -9,7 +13,9 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
+from garage_batches.cli.inputs import _OPTIONS
 from garage_batches.cli.terminal import with_flags
+from garage_batches.core.messages import Message, Option
 from tests.builders import two_episodes
 from tests.formats.files import d4rl, seen
 
@@ -78,12 +84,26 @@ def test_a_dropped_row_names_the_flag_that_keeps_it(run, tmp_path):
     assert seen(gb.load("out")) == [[0, 1, 1], [10, 11, 11]]
 
 
-def test_arguments_in_messages_become_flags_that_a_shell_takes():
-    message = with_flags("""Pass columns={'actions': "it's", 'rewards': None} or split='a b'.""")
+def test_options_in_messages_become_flags_that_a_shell_takes():
+    columns = Option("columns", {"actions": "it's", "rewards": None})
+    error = gb.StorageError(Message("Pass ", columns, " or ", Option("split", "a b"), "."))
+    assert str(error) == """Pass columns={"actions": "it's", "rewards": None} or split='a b'."""
+    message = with_flags(pickle.loads(pickle.dumps(error)))
     _, flag, columns, *rest = shlex.split(message[:-1])
     assert (flag, json.loads(columns)) == ("--columns", {"actions": "it's", "rewards": None})
     assert rest == ["or", "--split", "a b"]
-    assert with_flags("a split='x'.npz is missing") == "a split='x'.npz is missing"
+    assert with_flags("a split='x' is missing") == "a split='x' is missing"
+
+
+def test_no_message_spells_an_option_by_itself():
+    names = "|".join([*_OPTIONS, "on_invalid", "compression"])
+    spelled, found = re.compile(rf"(^|[ (])({names})=(['\"{{]|N\b)"), []
+    for path in Path(gb.__file__).parent.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        texts = (x.value for x in nodes if isinstance(x, ast.Constant) and x not in docstrings)
+        found += [(path.name, x) for x in texts if isinstance(x, str) and spelled.search(x)]
+    assert found == []
 
 
 @pytest.mark.parametrize(

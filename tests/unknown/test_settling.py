@@ -33,7 +33,7 @@ def discounts(source):
     ("name", "use", "advice"),
     [
         ("dones", discounts, "unknown_ending=.*max_episode_length=.*with_endings"),
-        ("no rewards", lambda x: x.total_rewards, "with_rewards.*columns={'rewards': None}"),
+        ("no rewards", lambda x: x.total_rewards, 'with_rewards.*columns={"rewards": None}'),
         ("no finals", lambda x: x.next_observations, "missing_final='drop'"),
         ("ant maze", lambda x: gb.WindowSampler(x, 2), "ends='timeouts'.*ends='both'"),
     ],

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError, require
+from garage_batches.core.messages import Message
 from garage_batches.files.containers.zips import Archive, sizes_in
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.file import MAX_JSON_BYTES, File, parse_json
@@ -196,10 +197,13 @@ class Array(Column):
     def _refuse_absent(self, rows: Rows) -> None:
         if len(lacking := rows[~np.isin(rows // self._chunk_rows, self._whole)]):
             raise StorageError(
-                f"{self._name} has no file for the chunk of row {lacking[0]:,}, and lacks "
-                f"{self.absent:,} of its {self.chunks:,} chunks. Either the copy is unfinished, or "
-                "zarr left them out as they hold only the fill value. If so, pass "
-                "missing_chunks='fill'."
+                Message(
+                    f"{self._name} has no file for the chunk of row {lacking[0]:,}, and lacks "
+                    f"{self.absent:,} of its {self.chunks:,} chunks. Either the copy is "
+                    "unfinished, or zarr left them out as they hold only the fill value. If so, "
+                    "pass $missing_chunks.",
+                    missing_chunks="fill",
+                )
             )
 
     def _select(self, rows: Any) -> NDArray[Any]:

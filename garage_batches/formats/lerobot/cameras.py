@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from garage_batches.audit.findings import Finding, Severity
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
+from garage_batches.core.messages import Blank, Message
 from garage_batches.files.containers.images import Images, open_image
 from garage_batches.formats.lerobot.checks import listed
 from garage_batches.formats.lerobot.clips import Clips
@@ -61,7 +62,7 @@ class Cameras:
                 message = f"The camera {name} has no files or embedded images, and is left out."
                 findings.append(Finding("warning", "missing-files", message, field=name))
             if fault:
-                message = f"The camera {name} cannot be decoded. {fault}"
+                message = Message(f"The camera {name} cannot be decoded. ", fault)
                 findings.append(Finding("error", "undecodable", message, field=name))
 
     def _add_images(self, name: str, first: bytes) -> str | None:
@@ -77,9 +78,10 @@ class Cameras:
         """Returns why the camera cannot be added, if so."""
         levels = depth_levels(name, feature) if is_depth(feature) else None
         if is_depth(feature) and levels is None and not is_named:
-            return (
+            return Message(
                 "It is a depth map, but has neither 12-bit codes nor their scale. Name it in "
-                "columns= to read the video's colours."
+                "$columns to read the video's colours.",
+                columns=None,
             )
         self.sizes[name], self.filmed_by[name], self._levels[name] = clips.size, clips, levels
         return None
@@ -97,8 +99,11 @@ class Cameras:
                 findings.append(Finding("error", "incomplete", message, field=name))
         if not kept.any():
             raise StorageError(
-                f"No episode has a video from each of {list(self.filmed_by)}. Fetch the others, "
-                'or choose cameras with columns={"observations": ...}.'
+                Message(
+                    f"No episode has a video from each of {list(self.filmed_by)}. Fetch the "
+                    "others, or choose cameras with $columns.",
+                    columns={"observations": Blank.NAMES},
+                )
             )
         return stored if kept.all() else stored.select(kept)
 

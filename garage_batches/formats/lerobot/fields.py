@@ -9,6 +9,7 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.core.columns import is_encoded
 from garage_batches.core.errors import StorageError, place
+from garage_batches.core.messages import Blank, Message
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.formats.lerobot.endings import FLAGS
 from garage_batches.formats.lerobot.folder import REWARD, Folder
@@ -86,14 +87,19 @@ def mapped(
             columns[field] = map_leaves(_read_if_text, columns[field])
         elif field not in given:
             raise StorageError(
-                f'It has no {field} under the usual names. Pass columns={{"{field}": ...}}. '
-                + listing(named)
+                Message(
+                    f"It has no {field} under the usual names. Pass $columns. {listing(named)}",
+                    columns={field: Blank.NAMES},
+                )
             )
         for path, x in leaves(columns.get(field, {})):
             if x.dtype.kind == "O":
                 raise StorageError(
-                    f"{place(field, path)} has rows that are null, or differ in size. "
-                    f'columns={{"{field}": ...}} could leave it out. {listing(named)}'
+                    Message(
+                        f"{place(field, path)} has rows that are null, or differ in size. $columns "
+                        f"could leave it out. {listing(named)}",
+                        columns={field: Blank.NAMES},
+                    )
                 )
     for field in ("rewards", "env_infos"):
         if field in columns:

@@ -10,6 +10,7 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import Nest, leaves, nested
 from garage_batches.core.run_index import Ending
 from garage_batches.files.containers import tfrecord
@@ -86,10 +87,16 @@ def _open(location: Location, options: Options) -> Source:
     splits = {split["name"]: split for split in info.pop("splits", ())}
     name = options.split or ("train" if len(splits) != 1 else next(iter(splits)))
     if name not in splits:
-        raise StorageError(f"It has no split {name!r:.60}. Pass one of {list(splits)} as split.")
+        raise StorageError(
+            Message(
+                f"It has no split {name!r:.60}. Pass one of {list(splits)} as $split.", split=None
+            )
+        )
     if options.split is None and len(splits) > 1:
         others = [other for other in splits if other != name]
-        message = f"The split {name!r} is read. split also takes {others!s:.200}."
+        message = Message(
+            f"The split {name!r} is read. $split also takes {others!s:.200}.", split=None
+        )
         findings.append(Finding("note", "splits", message))
     records = _records(folder, info, splits[name], findings)
     texts = [feature.key for feature in features if feature.encoding == "text"]
