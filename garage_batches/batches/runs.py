@@ -393,6 +393,14 @@ class EpisodeBatch(RunBatch[ObsT, ActT, ArrayT]):
 
         return trusted(TrajectoryBatch, self.env_spec, contents(self), self._unknown)
 
+    def __eq__(self, other: object) -> bool:
+        """Episodes also equal the `TrajectoryBatch` of the same runs, which `read` gives."""
+        if type(other) is TrajectoryBatch:
+            return self.to_trajectories() == other
+        return super().__eq__(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
 
 def whole_episodes(runs: "TrajectoryBatch[ObsT, ActT, ArrayT]") -> EpisodeBatch[ObsT, ActT, ArrayT]:
     """The runs that both begin at a reset and end, however few they are."""

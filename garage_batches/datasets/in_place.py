@@ -6,13 +6,16 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from garage_batches.batches.open_table import OpenTable
-from garage_batches.core.arguments import choose
 from garage_batches.core.arrays import take
-from garage_batches.core.errors import StorageError
+from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.nest import map_leaves
 from garage_batches.core.nodes import is_in_memory
 from garage_batches.core.table import Table
+from garage_batches.datasets.outline import Outline
 from garage_batches.datasets.reading import OnInvalid, Reader
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.paths import UNREADABLE, exists, is_path, resolve, versions_in
@@ -21,28 +24,46 @@ from garage_batches.tables.errors import interruptible
 
 def open_in_place(path: Any, **options: Any) -> OpenTable:
     """Open what `read` takes, with its options and its warnings."""
-    backend = _OpenFiles(path, **options)
+    opened = _InPlace(path, None, **options)
     try:
-        backend.reader.warn()
+        opened.reader.warn()
     except BaseException:  # such as a warning that is an error
-        backend.close()
+        opened.close()
         raise
-    return backend
+    return opened
 
 
-class _OpenFiles(OpenTable):
-    def __init__(self, path: Any, *, on_invalid: OnInvalid = "raise", **options: Any) -> None:
-        choose("on_invalid", on_invalid, "raise", "skip")
+class _InPlace(OpenTable):
+    """A reader's table. With an `outline`, only the episodes that it names are read."""
+
+    def __init__(
+        self,
+        path: Any,
+        outline: Outline | None,
+        /,
+        *,
+        on_invalid: OnInvalid = "raise",
+        **options: Any,
+    ) -> None:
+        only, inferred = (outline.ids(), outline.inferred_spec()) if outline else (None, None)
         with contextlib.ExitStack() as stack, interruptible():
-            self.reader = reader = stack.enter_context(
-                Reader(_absolute(path), **options, seeds=True)
+            reader = Reader(
+                _absolute(path), **options, seeds=not outline, only=only, inferred=inferred
             )
+            self.reader = stack.enter_context(reader)
             self.path = None if reader.in_memory else resolve(reader.path)
             with as_storage_error(reader.path):
                 self._files = _files(self.path)
-                self._kept = [_held(reader.table(on_invalid, in_place=True))]
-            self.env_spec, self.metadata, self.rows = reader.env_spec, reader.metadata, self.rows
-            self._runs = zlib.crc32(self.table().index.lengths.tobytes())
+            table = reader.table(on_invalid, in_place=True)
+            self._ids = None if reader.ids is None else reader.ids[reader.origins[:, 0]]
+            self.env_spec, self.metadata = reader.env_spec, reader.metadata
+            if outline:
+                table, self._ids, self.metadata = outline.around(table)
+            self._kept = [_held(table)]
+            if outline:
+                outline.check(self.table())
+            self.rows = self.rows  # which are known after it is closed
+            self._runs = zlib.crc32(table.index.lengths.tobytes())
             self._arguments = (
                 path if reader.in_memory else str(reader.path.absolute()),
                 options
@@ -57,6 +78,16 @@ class _OpenFiles(OpenTable):
         self._kept.clear()
         self._stack.close()
 
+    def pickled_for(self, runs: NDArray[np.bool_]) -> object:
+        if self._ids is None or not self._kept or not runs.any():
+            return self
+        if (needed := np.isin(self._ids, self._ids[runs])).all():
+            return self
+        outline = Outline.of(
+            self.table(), self._ids, needed, self.metadata, self.reader.is_inferred
+        )
+        return _Call(_reopen, (*self.__reduce__()[1], outline))
+
     def __reduce__(self) -> tuple[Any, ...]:
         newest = max((changed for _, _, changed in self._files), default=0)
         return _reopen, (*self._arguments, newest, self._identity(newest))
@@ -67,14 +98,37 @@ class _OpenFiles(OpenTable):
         return self._runs, zlib.crc32(ascii(older).encode())
 
 
+class _Call:
+    """What unpickles as the result of a call."""
+
+    def __init__(self, function: Any, arguments: tuple[Any, ...]) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
 def _reopen(
-    path: Any, options: dict[str, Any], newest: int, identity: tuple[int, int]
+    path: Any,
+    options: dict[str, Any],
+    newest: int,
+    identity: tuple[int, int],
+    outline: Outline | None = None,
 ) -> OpenTable:
-    backend = _OpenFiles(path, **options)
-    if backend._identity(newest) != identity:
-        backend.close()
-        raise StorageError(f"{path} has changed since this Dataset was opened. Open it again.")
-    return backend
+    try:
+        opened = _InPlace(path, outline, **options)
+    except (StorageError, BatchError):
+        if outline is None:
+            raise
+        # How some episodes are read may depend on the others.
+        return _reopen(path, options, newest, identity)
+    runs, files = opened._identity(newest)
+    if (runs, files) == identity:
+        return opened
+    opened.close()
+    if files == identity[1] and not options.get("missing_final"):  # 0.2.0's default for flat files
+        return _reopen(path, options | {"missing_final": "drop"}, newest, identity)
+    raise StorageError(f"{path} has changed since this Dataset was opened. Open it again.")
 
 
 def _absolute(path: Any) -> Any:

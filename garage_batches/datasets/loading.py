@@ -20,7 +20,7 @@ from garage_batches.core.run_index import RunIndex
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Table
 from garage_batches.files.errors import as_storage_error
-from garage_batches.tables.parts import FIELDS
+from garage_batches.tables.raw import FIELDS
 from garage_batches.tables.spaces import fit, match_groups
 
 _BY_NAME = {field.name: field for field in FIELDS}

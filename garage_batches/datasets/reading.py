@@ -49,7 +49,7 @@ from garage_batches.tables.errors import check_interrupt, interruptible, refusal
 from garage_batches.tables.export import CHUNK_BYTES
 from garage_batches.tables.joining import joined
 from garage_batches.tables.mapping import Columns, check_columns
-from garage_batches.tables.parts import Pairing, Part
+from garage_batches.tables.raw import Pairing, RawTable
 from garage_batches.tables.source import (
     Ends,
     Format,
@@ -61,6 +61,7 @@ from garage_batches.tables.source import (
 from garage_batches.tables.spaces import infer_spec
 
 OnInvalid = Literal["raise", "skip"]
+Keeps = Literal["all", "small", "none"]
 
 HELD_BYTES = 1 << 28
 """A `Dataset` holds a column in memory unless it is larger than this, or is of images."""
@@ -147,12 +148,15 @@ def read(
 class Reader:
     """An open data set, with the arguments of `read`. It can be passed over any number of times.
 
-    Without `seeds`, the metadata lacks them where they take time to read.
+    Without `seeds`, the metadata lacks them where they take time to read. `only` has some `ids`,
+    if no other episodes are to be read, and `inferred` is then the spec that was inferred from all.
 
     Attributes:
         in_memory: Whether it is a dict or a DataFrame. Then `path` is only a name for errors.
         format: The name of its format.
         episodes: The number of stored episodes.
+        ids: A number for each, if the format can read only some.
+        is_inferred: Whether the spec was inferred from the arrays.
         metadata: Its provenance. The seeds are those of the stored episodes, until a pass of
             `checked` is over, and then those of the runs that it gave.
         origins: Where each run of the last pass of `checked` begins.
@@ -175,6 +179,8 @@ class Reader:
         pairing: Pairing | None = None,
         missing_chunks: Literal["fill"] | None = None,
         seeds: bool = True,
+        only: frozenset[int] | None = None,
+        inferred: EnvSpec | None = None,
     ) -> None:
         choose("format", format, None, *FORMATS)
         choose("ends", ends, None, "terminals", "timeouts", "both")
@@ -193,7 +199,15 @@ class Reader:
         if episode_limit(max_episode_length):  # a spec's limit says nothing of the other runs
             unknown_ending = unknown_ending or "terminated"
         options = Options(
-            ends, limit, columns, missing_final, unknown_ending, split, pairing, missing_chunks
+            ends,
+            limit,
+            columns,
+            missing_final,
+            unknown_ending,
+            split,
+            pairing,
+            missing_chunks,
+            only=only,
         )
         self.in_memory = is_data(path)
         given: Any = path
@@ -205,7 +219,10 @@ class Reader:
             _check_options(options, found)
             with as_storage_error(self.path):
                 source = found.open(location, options)
-                env_spec = env_spec or source.env_spec or infer_spec(source)
+                if only is not None:  # it would be found to lack the others
+                    source = source._replace(findings=())
+                self.is_inferred = not (env_spec or source.env_spec)
+                env_spec = env_spec or source.env_spec or inferred or infer_spec(source)
                 if limit := limit or source.max_episode_length:
                     env_spec = attrs.evolve(env_spec, max_episode_length=limit)
                 found_seeds = source.seeds() if seeds and source.seeds else []
@@ -215,6 +232,7 @@ class Reader:
         self.format, self.env_spec, self.episodes = found.name, env_spec, source.episodes
         self._source, self._format = source, found
         self._options = options._replace(stated_limit=env_spec.max_episode_length)
+        self.ids = None if source.ids is None else np.array(source.ids, np.int64)
         self._stored_metadata = self.metadata
         self.findings, self.origins = Report(), NOWHERE
         self.on_progress: Callable[[int], object] = lambda episodes: None
@@ -228,11 +246,11 @@ class Reader:
     def table(self, on_invalid: OnInvalid, *, in_place: bool = False) -> Table:
         """All the runs, checked. `in_place` leaves the images and large columns in their files."""
         if not in_place:
-            pieces = self.checked(on_invalid, never, whole=True)
+            pieces = self.checked(on_invalid, never, keeps="all")
         else:  # images must be read if their values decide which episodes there are
             unread = is_image if on_invalid == "raise" else valid_images(self.env_spec)
-            pieces = self.checked(on_invalid, unread, mapped=True)
-        return self.join([piece.unloaded() if in_place else piece.table for piece in pieces])
+            pieces = self.checked(on_invalid, unread, keeps="small", mapped=True)
+        return self.join(list(map(Piece.unloaded, pieces)))
 
     def join(self, tables: list[Table]) -> Table:
         """The tables of a pass as one."""
@@ -272,7 +290,7 @@ class Reader:
         self,
         unread: ColumnTest,
         *,
-        whole: bool = False,
+        keeps: Keeps = "none",
         mapped: bool = False,
         episode: int | None = None,
     ) -> Iterator[Piece]:
@@ -280,18 +298,19 @@ class Reader:
 
         Args:
             unread: Which columns to leave in their files.
-            whole: Whether the caller will keep all that is read, so that pieces may be any size.
-            mapped: Whether to go by the format's `mapped_parts`.
+            keeps: What the caller will hold of what is read: "all", the columns that are not
+                large ("small"), or "none". A table of which all is kept is read in one piece.
+            mapped: Whether to go by the format's `RawData.mapped_tables`.
             episode: Read only this stored episode.
         """
         self.findings = Report(self._source.findings)
-        parts = (mapped and self._source.mapped_parts) or self._source.parts
-        loaded = self._loaded(parts(), self.findings, unread, whole, episode)
+        parts = (mapped and self._source.mapped_tables) or self._source.tables
+        loaded = self._loaded(parts(), self.findings, unread, keeps, episode)
         return self._repaired(loaded, self.findings, self.on_progress)
 
     def pieces_again(self, unread: ColumnTest) -> Iterator[Piece]:
         """The same `pieces` once more, with nothing reported."""
-        loaded = self._loaded(self._source.parts(), Report(), unread, False, None)
+        loaded = self._loaded(self._source.tables(), Report(), unread, "none", None)
         return self._repaired(loaded, Report(), lambda episodes: None)
 
     def with_remedy(self, finding: Finding) -> Finding:
@@ -310,20 +329,21 @@ class Reader:
 
     def _loaded(
         self,
-        parts: Iterator[Part],
+        parts: Iterator[RawTable],
         report: Report,
         unread: ColumnTest,
-        whole: bool,
+        keeps: Keeps,
         episode: int | None,
     ) -> Iterator[tuple[Piece, Pairing]]:
-        """Each part, in pieces of about `CHUNK_BYTES` unless they are read `whole`."""
+        """Each part, in pieces of about `CHUNK_BYTES` unless all of it is kept."""
         start, verified, rows_at_a_guess = np.zeros(3, np.int64), set[object](), 0
 
         def is_large(column: Column) -> bool:
-            return not whole and (
+            return keeps != "all" and (
                 is_image(column) or row_bytes(column) * rows_at_a_guess > HELD_BYTES
             )
 
+        is_dropped = is_large if keeps != "none" else lambda column: True
         for part in parts:
             table, origins = part.table, part.origins + start
             rows_at_a_guess = part.rows * self.episodes // max(len(origins), 1)
@@ -336,7 +356,7 @@ class Reader:
                 chosen = origins[:, 0] == episode
                 table, origins = table.select(chosen), origins[chosen]
             is_readable = all(finding.severity != "error" for finding in part.findings)
-            for runs, at in _split(table, origins, unread, whole) if is_readable else ():
+            for runs, at in _split(table, origins, unread, is_dropped) if is_readable else ():
                 check_interrupt()
                 with _reporting_shapes(report, at):
                     yield (
@@ -365,12 +385,12 @@ class Reader:
 
 
 def _split(
-    table: Table, origins: Places, unread: ColumnTest, whole: bool
+    table: Table, origins: Places, unread: ColumnTest, is_dropped: ColumnTest
 ) -> Iterator[tuple[Table, Places]]:
-    if whole or len(origins) == 1:
+    columns = [x for _, x in leaves(dict(table.steps)) if x is not None and not unread(x)]
+    if len(origins) == 1 or not any(map(is_dropped, columns)):
         yield table, origins
         return
-    columns = (x for _, x in leaves(dict(table.steps)) if x is not None and not unread(x))
     for span in table.index.spans(CHUNK_BYTES // max(sum(map(row_bytes, columns)), 32)):
         yield table.select(span), origins[span]
 

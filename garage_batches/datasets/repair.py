@@ -27,8 +27,8 @@ from garage_batches.core.step_type import FIRST, MID, TERMINAL
 from garage_batches.core.table import Table, missing_finals
 from garage_batches.core.unknown import FLAGS_FIELD, Flag
 from garage_batches.datasets.loading import Piece
-from garage_batches.tables.columns import changes, merged, without
-from garage_batches.tables.parts import FIELDS, Pairing
+from garage_batches.tables.columns import among, changes, merged, without
+from garage_batches.tables.raw import FIELDS, Pairing
 from garage_batches.tables.source import Format, Options
 
 _INFOS = "episode_infos_by_episode"
@@ -169,7 +169,7 @@ class _Runs:
                 # Integers may join up by chance across a break, even as they move.
                 floats = tuple(x for _, x in leaves(observations) if x.dtype.kind == "f")
                 moves = self._changes(floats, floats, doubtful)
-                doubtful = ~np.isin(np.arange(self.rows), moves)
+                doubtful = ~among(np.arange(self.rows), moves)
         return doubtful
 
     def _skips(self) -> Rows:
@@ -184,7 +184,7 @@ class _Runs:
         if len(gaps) and has_following:
             # An observation that never changes would join up whatever is missing.
             moves = self._changes(self.steps["observations"], self.steps["observations"])
-            joined = np.isin(self._run_at(gaps), self._run_at(moves))
+            joined = among(self._run_at(gaps), self._run_at(moves))
             message = "The step numbers skip, but the observations join up, so the run stays whole."
             self._report("step-gap", message, self._at(gaps[joined]), "note")
             gaps = gaps[~joined]
@@ -236,7 +236,7 @@ class _Runs:
         """The mark of a missing final observation is about an episode's end, and not a cut."""
         infos = self.runs.get(_INFOS, {})
         if (marks := missing_finals(infos)) is not None:
-            marks = marks[self.index.run_rows] & ~np.isin(self.index.lasts, cuts)
+            marks = marks[self.index.run_rows] & ~among(self.index.lasts, cuts)
             self._edit(missing_finals=np.ma.filled(marks, False))
             if len(cuts):
                 self._mark_finals()

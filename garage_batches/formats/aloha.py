@@ -16,8 +16,8 @@ from garage_batches.files.errors import as_storage_error
 from garage_batches.files.paths import files_in, is_folder
 from garage_batches.tables.episodes import HDF5_SUFFIXES, as_metadata, episode, usual_names
 from garage_batches.tables.mapping import map_columns
-from garage_batches.tables.parts import Part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import RawTable
+from garage_batches.tables.source import Format, Location, Options, RawData
 
 
 def _is_episode(path: Path) -> bool:
@@ -34,7 +34,7 @@ def _detect(location: Location) -> bool:
     return isinstance(seen, dict) and ("qpos" in seen or "images" in seen)
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     found = files_in(location.path, *HDF5_SUFFIXES)
     paths = list(filter(_is_episode, found)) or found or [location.path.absolute()]
     if is_folder(paths[0]):
@@ -43,11 +43,11 @@ def _open(location: Location, options: Options) -> Source:
     if others := [path.name for path in found if _is_episode(paths[0]) and not _is_episode(path)]:
         message = f"Only episode_N.hdf5 is read, so {others!s:.200} are left out."
         findings.append(Finding("warning", "skipped", message))
-    with as_storage_error(paths[0]):
-        metadata = as_metadata(getattr(Location(paths[0], location.stack).keys, "attributes", {}))
-    return Source(
-        lambda: (_episode(path, location, options) for path in paths),
-        len(paths),
+    with as_storage_error(first := paths[min(options.only or [0])]):
+        metadata = as_metadata(getattr(Location(first, location.stack).keys, "attributes", {}))
+    return RawData.by_episode(
+        lambda path: _episode(path, location, options), paths, options
+    )._replace(
         findings=findings,
         metadata=metadata,
     )
@@ -60,7 +60,7 @@ def _holds_bytes(column: Column) -> bool:
     return len(column.shape) == 2 and column.dtype == np.uint8 and column.shape[1] >= 64
 
 
-def _episode(path: Path, location: Location, options: Options) -> Part:
+def _episode(path: Path, location: Location, options: Options) -> RawTable:
     def decoded(at: KeyPath, x: Nest) -> Nest:
         name = "/".join(map(str, at))
         if "image" not in name or not _holds_bytes(x):

@@ -14,8 +14,8 @@ from garage_batches.tables.episodes import absent
 from garage_batches.tables.flat import Runs, find_runs
 from garage_batches.tables.mapping import replaced, required
 from garage_batches.tables.own_fields import member_name
-from garage_batches.tables.parts import Part, make_part, odd_flags, pop_flags, split, warning_at
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import RawTable, odd_flags, pop_flags, raw_table, split, warning_at
+from garage_batches.tables.source import Format, Location, Options, RawData
 
 
 def _detect(location: Location) -> bool:
@@ -25,10 +25,10 @@ def _detect(location: Location) -> bool:
     return location.has("num_episodes", "episode_terminals", "discrete_action")
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     keys = location.keys
     if "num_episodes" not in keys:
-        return Source.of(_flat(keys, options))
+        return RawData.of(_flat(keys, options))
     claimed = int(scalar(keys, "num_episodes"))
     ids = sorted(int(m[1]) for key in keys if (m := re.fullmatch("rewards_([0-9]+)", key)))
     message = f"num_episodes is {claimed:,}, but there are {len(ids):,}."
@@ -38,10 +38,10 @@ def _open(location: Location, options: Options) -> Source:
     elif len(ids) > claimed:
         message += " All of them are read."
         findings.append(Finding("warning", "conflict", message, field="num_episodes"))
-    return Source(lambda: _episodes(keys, ids, options), len(ids), findings=findings)
+    return RawData(lambda: _episodes(keys, ids, options), len(ids), findings=findings)
 
 
-def _flat(keys: Mapping[str, Nest], options: Options) -> Part:
+def _flat(keys: Mapping[str, Nest], options: Options) -> RawTable:
     columns = required(keys, options.columns, "observations", "actions", "rewards", "terminals")
     columns = replaced(columns, keys, options.columns, "terminals")
     if "episode_terminals" in keys:
@@ -52,13 +52,13 @@ def _flat(keys: Mapping[str, Nest], options: Options) -> Part:
         runs = find_runs(columns, options._replace(max_episode_length=rows))
     lengths, endings, flags, findings = runs
     if "version" in keys:
-        return make_part(lengths, endings, columns, findings, flags=flags)
+        return raw_table(lengths, endings, columns, findings, flags=flags)
     message = (
         "This dump has no version, so each reward is stored one row late and is moved back. An "
         "episode's last row gives its final observation, and is not a step."
     )
     findings += warning_at("late-rewards", message, lengths, np.cumsum(lengths) - 1)
-    return make_part(
+    return raw_table(
         lengths - 1,
         endings,
         columns,
@@ -79,7 +79,7 @@ def _marked_runs(columns: dict[str, Nest], marks: Nest, options: Options) -> Run
     return Runs(lengths, endings, None, odd_flags(lengths, terminals, timeouts))
 
 
-def _episodes(keys: Mapping[str, Nest], ids: list[int], options: Options) -> Iterator[Part]:
+def _episodes(keys: Mapping[str, Nest], ids: list[int], options: Options) -> Iterator[RawTable]:
     """An end that is no termination is what d3rlpy calls a time-out."""
 
     def entry(name: str) -> Nest:
@@ -92,7 +92,7 @@ def _episodes(keys: Mapping[str, Nest], ids: list[int], options: Options) -> Ite
         length = size_of(columns["rewards"], f"rewards_{episode}")
         ending = Ending.TERMINATED if scalar(keys, f"terminated_{episode}") else Ending.TIMED_OUT
         columns = replaced(columns, columns, options.columns)
-        yield make_part(np.array([length]), np.array([ending]), columns)
+        yield raw_table(np.array([length]), np.array([ending]), columns)
 
 
 FORMAT = Format("d3rlpy", _detect, _open, options=("ends", "columns"))

@@ -23,13 +23,13 @@ from garage_batches.tables.export import Export
 from garage_batches.tables.flat import add_time_limits, count_rows, find_runs
 from garage_batches.tables.mapping import BOUNDARIES, names_in, replaced, required
 from garage_batches.tables.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
-from garage_batches.tables.parts import FLAGS, make_part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import FLAGS, raw_table
+from garage_batches.tables.source import Format, Location, Options, RawData
 
 _KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     """Episodes end at either flag. With no `timeouts` they also end at the limit, as in D4RL."""
     keys = location.keys
     columns = required(keys, options.columns, "observations", "actions", "terminals")
@@ -52,12 +52,12 @@ def _open(location: Location, options: Options) -> Source:
         others = {key: x for key, x in infos.items() if key not in taken}
         _add_other_marks(columns, others, "timeouts" in {*columns, *(options.columns or {})})
     lengths, endings, flags, found = find_runs(columns, options, own=own is not None, cuts=cuts)
-    part = make_part(lengths, endings, columns, findings + found, repeated=True, flags=flags)
+    part = raw_table(lengths, endings, columns, findings + found, repeated=True, flags=flags)
     remedies = {}
     if not options.ends and (endings == Ending.TERMINATED).any():
         text = "If the time-outs are wrong, read the file with {}."
         remedies["timeout-carries-on"] = Remedy(text, "ends", "terminals")
-    source = Source.of(part, env_spec)._replace(remedies=remedies, metadata=metadata)
+    source = RawData.of(part, env_spec)._replace(remedies=remedies, metadata=metadata)
     return source.less_spaces(options.columns)
 
 

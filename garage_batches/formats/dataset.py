@@ -21,38 +21,38 @@ from garage_batches.files.paths import is_folder
 from garage_batches.store.folder import StoredFolder, load
 from garage_batches.store.manifest import is_stored, read_manifest
 from garage_batches.tables.boundaries import settle_boundaries
-from garage_batches.tables.parts import Part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import RawTable
+from garage_batches.tables.source import Format, Location, Options, RawData
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     """Runs are read shard by shard. A segment or a batch of transitions is loaded whole."""
     if options.columns and options.columns != {"rewards": None}:
         raise StorageError("Its fields are fixed, so columns can only be {'rewards': None}.")
 
-    def part_of(table: Table) -> Part:
+    def part_of(table: Table) -> RawTable:
         if options.zero_rewards:
             zeros = Fill(table.steps["rewards"].shape, np.float32)
             table = attrs.evolve(table, steps={**table.steps, "rewards": zeros})
-        return Part.of(settle_boundaries(table, options.ends, options.max_episode_length))
+        return RawTable.of(settle_boundaries(table, options.ends, options.max_episode_length))
 
     if issubclass(read_manifest(location.path).cls, RunBatch):
         folder = location.stack.enter_context(contextlib.closing(StoredFolder(location.path)))
 
-        def whole() -> Iterator[Part]:
+        def whole() -> Iterator[RawTable]:
             yield part_of(folder.table())
 
-        def shards() -> Iterator[Part]:
+        def shards() -> Iterator[RawTable]:
             return (part_of(shard._table) for shard in folder.batches())
 
         # Runs may join across shards, and frames may be copied as they are stored.
         needs_whole = BOUNDARIES in folder.table().index.unknown or folder.table().has_frames
-        return Source(
+        return RawData(
             whole if needs_whole else shards,
             folder.rows["run"],
             folder.env_spec,
             metadata=folder.metadata,
-            mapped_parts=whole,
+            mapped_tables=whole,
         )
     batch = load(location.path)
     if isinstance(batch, SegmentBatch):
@@ -62,7 +62,7 @@ def _open(location: Location, options: Options) -> Source:
         part = part_of(_steps(batch))._replace(
             findings=[Finding("warning", "transitions", message)]
         )
-    return Source.of(part, batch.env_spec)._replace(metadata=read_manifest(location.path).metadata)
+    return RawData.of(part, batch.env_spec)._replace(metadata=read_manifest(location.path).metadata)
 
 
 def _steps(batch: Any) -> Table:

@@ -26,8 +26,8 @@ from garage_batches.tables.episodes import (
     usual_names,
 )
 from garage_batches.tables.mapping import map_columns
-from garage_batches.tables.parts import Part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import RawTable
+from garage_batches.tables.source import Format, Location, Options, RawData
 
 # Time, id, the next chunk's id and length. DreamerV2's names have one id.
 _CHUNK_NAME = re.compile(r"\d{8}T\d{6}(F\d+)?-\w+-\w+-\d+\.npz", re.IGNORECASE)
@@ -45,13 +45,13 @@ def _detect(location: Location) -> bool:
     return is_episode and not location.has(*_OF_TABLES)
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     paths = files_in(location.path, ".npz") or [location.path.absolute()]
     if is_folder(paths[0]):
         raise StorageError("The folder has no .npz files.")
     if chunk := next((path for path in paths if _CHUNK_NAME.fullmatch(path.name)), None):
         raise _chunks(f"{chunk.name} is named like")
-    return Source(lambda: (_episode(path, location, options) for path in paths), len(paths))
+    return RawData.by_episode(lambda path: _episode(path, location, options), paths, options)
 
 
 def _chunks(evidence: str) -> StorageError:
@@ -62,7 +62,7 @@ def _chunks(evidence: str) -> StorageError:
     )
 
 
-def _episode(path: Path, location: Location, options: Options) -> Part:
+def _episode(path: Path, location: Location, options: Options) -> RawTable:
     """Row 0 is the reset. Each later row has the action that led to it, and that step's reward."""
     with as_storage_error(path):
         named = dict(Location(path, location.stack).keys)

@@ -25,8 +25,8 @@ from garage_batches.tables.episodes import (
     usual_names,
 )
 from garage_batches.tables.mapping import map_columns
-from garage_batches.tables.parts import Part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import RawTable
+from garage_batches.tables.source import Format, Location, Options, RawData
 
 _NAME = re.compile("traj_[0-9]+")
 _FLAGS = ("terminated", "truncated")
@@ -37,7 +37,7 @@ def _detect(location: Location) -> bool:
     return found is not None and any(map(_NAME.fullmatch, found.keys))
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     path, file = require_hdf5(location)
     names = in_order(filter(_NAME.fullmatch, file))
     if not names:
@@ -46,9 +46,9 @@ def _open(location: Location, options: Options) -> Source:
     if isinstance(env_id := stated(metadata, "env_info", "env_id"), str):
         metadata["env_id"] = env_id
     limit = stated(metadata, "env_info", "max_episode_steps")
-    return Source(
-        lambda: (_trajectory(file.group(name), options) for name in names),
-        len(names),
+    return RawData.by_episode(
+        lambda name: _trajectory(file.group(name), options), names, options
+    )._replace(
         max_episode_length=limit if type(limit) is int and limit > 0 else None,
         findings=findings,
         metadata=metadata,
@@ -82,7 +82,7 @@ def _metadata(path: Path, names: list[str]) -> tuple[dict[str, Any], list[Findin
     return metadata, stale if len(listed) < len(names) else []
 
 
-def _trajectory(group: Mapping[str, Nest], options: Options) -> Part:
+def _trajectory(group: Mapping[str, Nest], options: Options) -> RawTable:
     """The published demonstrations have no `obs`. Version 2 has no end flags.
 
     A recording may go on after either flag, so they are infos too.

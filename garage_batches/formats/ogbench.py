@@ -9,11 +9,11 @@ from garage_batches.core.run_index import Ending
 from garage_batches.tables.columns import flagged, pick, size_of
 from garage_batches.tables.episodes import usual_names
 from garage_batches.tables.mapping import map_columns
-from garage_batches.tables.parts import make_part, split
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import raw_table, split
+from garage_batches.tables.source import Format, Location, Options, RawData
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     """`terminals` marks an end of any kind, on a row that only gives the final observation."""
     (flags,) = pick(location.keys, "terminals").values()
     named = {name: x for name, x in location.keys.items() if name != "terminals"}
@@ -33,7 +33,7 @@ def _open(location: Location, options: Options) -> Source:
     )
     fields = map_columns(named, defaults, options.columns)
     extra_rows: Any = dict.fromkeys([*fields, "rewards"], "last")
-    return Source.of(make_part(lengths - 1, endings, fields, extra_rows=extra_rows))
+    return RawData.of(raw_table(lengths - 1, endings, fields, extra_rows=extra_rows))
 
 
 FORMAT = Format("ogbench", lambda _: False, _open, options=("columns",))

@@ -20,8 +20,8 @@ from garage_batches.tables.export import Export
 from garage_batches.tables.flat import find_runs
 from garage_batches.tables.mapping import names_in, replaced, required
 from garage_batches.tables.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
-from garage_batches.tables.parts import FLAGS, make_part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import FLAGS, raw_table
+from garage_batches.tables.source import Format, Location, Options, RawData
 
 # Parquet has checksums for its pages, but none for the footer, which has the spec and the columns'
 # names and types. Ours lies just before the footer, after this tag. Other readers pass over it,
@@ -44,7 +44,7 @@ def _detect(location: Location) -> bool:
     return OWN.encode() in (schema.metadata or {}) or groups >= {"episode", *_REQUIRED}
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     """A file that we wrote, or that another program has filtered and saved again."""
     own, keys = _contents(location) if location.data is None else ({}, location.keys)
     keys = unescaped(keys)
@@ -63,8 +63,8 @@ def _open(location: Location, options: Options) -> Source:
         if name not in known:
             message = f"The column {name} is not read. As env_infos/{name} it would be."
             findings.append(Finding("note", "skipped", message, field=name))
-    part = make_part(runs.lengths, endings, columns, findings, repeated=True, flags=runs.flags)
-    source = Source.of(part, spec_from_json(own["env_spec"]) if own else None)
+    part = raw_table(runs.lengths, endings, columns, findings, repeated=True, flags=runs.flags)
+    source = RawData.of(part, spec_from_json(own["env_spec"]) if own else None)
     return source._replace(metadata=own.get("metadata", {})).less_spaces(options.columns)
 
 

@@ -26,8 +26,8 @@ from garage_batches.tables.episodes import (
     usual_names,
 )
 from garage_batches.tables.mapping import map_columns, names_in
-from garage_batches.tables.parts import Part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import RawTable
+from garage_batches.tables.source import Format, Location, Options, RawData
 from garage_batches.tables.undecoded import includes
 
 
@@ -41,7 +41,7 @@ def _detect(location: Location) -> bool:
     return "env_args" in data.attributes or any(re.fullmatch("demo_[0-9]+", name) for name in data)
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     _, file = require_hdf5(location)
     if "data" not in file:
         raise StorageError(f"It lacks the group data. Its keys are {list(file)!s:.200}.")
@@ -60,9 +60,11 @@ def _open(location: Location, options: Options) -> Source:
         message = "The frames are upside down, as macros_image_convention is 'opengl'."
         findings.append(Finding("note", "upside-down", message, field="observations"))
 
-    def parts() -> Iterator[Part]:
+    ids = list(filter(options.wants, range(len(names))))
+
+    def parts() -> Iterator[RawTable]:
         total, rows = metadata.get("total"), 0
-        for name in names:
+        for name in map(names.__getitem__, ids):
             part = _demo(data, name, metadata.get("problem_info"), options)
             rows += part.rows
             if name == names[-1] and options.split is None and total not in (None, rows):
@@ -71,7 +73,7 @@ def _open(location: Location, options: Options) -> Source:
                 part = part._replace(findings=[*part.findings, stale])
             yield part
 
-    return Source(parts, len(names), findings=findings, metadata=metadata)
+    return RawData(parts, len(ids), findings=findings, metadata=metadata, ids=ids)
 
 
 def _empty(data: Hdf5, names: list[str]) -> list[str]:
@@ -133,7 +135,7 @@ def _masked(file: Hdf5, names: list[str], split: str | None) -> tuple[list[str],
     return [name for name in names if name in listed], findings
 
 
-def _demo(data: Hdf5, name: str, problem: Any, options: Options) -> Part:
+def _demo(data: Hdf5, name: str, problem: Any, options: Options) -> RawTable:
     """`dones` may mean success, the last step or either, so it is only an info."""
     demo = data.group(name)
     named = dict(demo)

@@ -8,13 +8,13 @@ from garage_batches.core.run_index import Ending
 from garage_batches.tables.columns import flagged, is_numbers, pick, size_of
 from garage_batches.tables.episodes import absent
 from garage_batches.tables.mapping import replaced
-from garage_batches.tables.parts import make_part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import raw_table
+from garage_batches.tables.source import Format, Location, Options, RawData
 
 _NAMES = {"observations": "obs", "actions": "actions", "rewards": "rewards"}
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     """The file marks where episodes start, and not why they ended. Each that did has a return."""
     keys, chosen = location.keys, options.columns or {}
     names = {field: name for field, name in _NAMES.items() if field not in chosen}
@@ -31,7 +31,7 @@ def _open(location: Location, options: Options) -> Source:
         endings[-1] = Ending.UNKNOWN
     message = f"episode_returns has {ended:,} episodes, but there are {len(endings):,}."
     findings = [absent(message, "episode_returns")] if ended > len(endings) else []
-    return Source.of(make_part(np.diff(bounds), endings, columns))._replace(findings=findings)
+    return RawData.of(raw_table(np.diff(bounds), endings, columns))._replace(findings=findings)
 
 
 FORMAT = Format(

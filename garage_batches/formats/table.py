@@ -12,8 +12,8 @@ from garage_batches.files.containers import zips
 from garage_batches.tables import refusals
 from garage_batches.tables.flat import add_time_limits, find_runs
 from garage_batches.tables.mapping import BOUNDARIES, Columns, listing, map_columns, names_in
-from garage_batches.tables.parts import make_part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import raw_table
+from garage_batches.tables.source import Format, Location, Options, RawData
 
 _SEEN = "observations observation obs states state"
 _SPELLINGS = {
@@ -30,7 +30,7 @@ _SPELLINGS = {
 _OUTCOMES = ("rewards", "terminals", "timeouts", "dones")
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     named = {name: x for name, x in location.keys.items() if name != "__index_level_0__"}
     if not named and location.start.startswith(zips.SIGNATURE):
         raise refusals.unknown_zip(list(zips.sizes_in(location.file)))
@@ -43,7 +43,7 @@ def _open(location: Location, options: Options) -> Source:
     if "timeouts" not in names:
         add_time_limits(fields, named)
     lengths, endings, flags, findings = find_runs(fields, options)
-    return Source.of(make_part(lengths, endings, fields, findings, flags=flags))
+    return RawData.of(raw_table(lengths, endings, fields, findings, flags=flags))
 
 
 def spelled_like(field: str, named: Mapping[str, Nest]) -> list[str]:

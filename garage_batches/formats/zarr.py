@@ -16,8 +16,8 @@ from garage_batches.files.paths import exists, is_folder
 from garage_batches.tables.columns import size_of
 from garage_batches.tables.episodes import as_metadata, unclaimed, usual_names
 from garage_batches.tables.mapping import map_columns
-from garage_batches.tables.parts import make_part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import raw_table
+from garage_batches.tables.source import Format, Location, Options, RawData
 from garage_batches.tables.undecoded import includes, undecoded, with_reasons
 
 _ENDS = "meta/episode_ends"
@@ -35,7 +35,7 @@ def _root(location: Location) -> str | None:
     return min((top[1] for top in tops if top), key=len, default=None)
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     if (root := _root(location)) is None:
         raise StorageError("It is not a zarr store, in a folder or a zip file.")
     store = Store(location.path.absolute(), root, location.stack)
@@ -47,7 +47,7 @@ def _open(location: Location, options: Options) -> Source:
         fields = _fields(named, options)
     metadata = as_metadata(store.attributes)
     endings = np.full(len(lengths), Ending.UNKNOWN)
-    source = Source.of(make_part(lengths, endings, fields | {"episode_infos": nested(infos)}))
+    source = RawData.of(raw_table(lengths, endings, fields | {"episode_infos": nested(infos)}))
     return source._replace(findings=findings, metadata=metadata)
 
 

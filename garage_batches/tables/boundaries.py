@@ -14,7 +14,7 @@ from garage_batches.core.nodes import Take, where
 from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import Flag, Flags
-from garage_batches.tables.columns import merged
+from garage_batches.tables.columns import among, merged
 from garage_batches.tables.joining import joined
 from garage_batches.tables.source import Ends
 
@@ -38,7 +38,7 @@ def contradicted(lengths: Rows, both: Rows, shown: Rows) -> Flags:
     lasts = np.cumsum(lengths) - 1
     numbers = (np.arange(len(lengths)) - 1) % _LAST_NUMBER + 1
     numbers[:1] = 0
-    ends = Flag.BOTH_FLAGS * np.isin(lasts, both) + _SHOWN * np.isin(lasts, shown)
+    ends = Flag.BOTH_FLAGS * among(lasts, both) + _SHOWN * among(lasts, shown)
     return (Flag.BOUNDARY + ends + _COUNT * numbers).astype(np.int32)
 
 
@@ -69,11 +69,11 @@ def settle(
     lengths = np.diff(lasts, prepend=-1)
     firsts = lasts + 1 - lengths
     heads, tails = _run_at(index, firsts), _run_at(index, lasts)
-    endings = np.where(np.isin(lasts, timed_out), Ending.TIMED_OUT, endings[tails])
+    endings = np.where(among(lasts, timed_out), Ending.TIMED_OUT, endings[tails])
     settled = bool(ends) | (unflagged[tails] & bool(limit))
     spent = Flag.DROPPED * ((lasts != index.lasts[tails]) | settled & (endings < Ending.COMPLETE))
     flags = index.select(tails).without(_DOUBTS * settled | spent).flags
-    from_reset = from_reset[heads] | np.isin(firsts - 1, timed_out)
+    from_reset = from_reset[heads] | among(firsts - 1, timed_out)
     return RunIndex.end_to_end(lengths, endings, from_reset, index.missing_finals[tails], flags)
 
 

@@ -47,9 +47,14 @@ def merged(*rows: Rows) -> Rows:
     return both[np.diff(both, prepend=-1) != 0]
 
 
+def among(rows: Rows, others: Rows) -> NDArray[np.bool_]:
+    """Whether each row is one of the others. `np.isin` would often hash them too."""
+    return np.isin(rows, others, kind="table" if len(others) > 16 else None)
+
+
 def without(rows: Rows, others: Rows) -> Rows:
     """The difference of two sets of rows, likewise."""
-    return rows[~np.isin(rows, others)]
+    return rows[~among(rows, others)]
 
 
 def id_changes(episodes: Column) -> Rows:
@@ -89,9 +94,12 @@ def changes(before: Nest, after: Nest, rows: NDArray[np.bool_], images: NDArray[
     for (_, x), (_, y) in zip(leaves(before), leaves(after), strict=True):
         wanted = images if is_image(x) else rows
         for start in range(0, len(rows) - 1, size := block_rows(x)):
-            if wanted[start : (stop := min(start + size, len(rows) - 1))].any():
+            stop = min(start + size, len(rows) - 1)
+            if len(at := np.flatnonzero(wanted[start:stop])):
                 a, b = take(x, slice(start, stop)), take(y, slice(start + 1, stop + 1))
-                changed[start:stop] |= _differ(a, b) & wanted[start:stop]
+                if len(at) < len(a):
+                    a, b = take(a, at), take(b, at)
+                changed[start + at[_differ(a, b)]] = True
     return np.flatnonzero(changed)
 
 

@@ -23,7 +23,7 @@ from garage_batches.files.containers import hdf5
 from garage_batches.files.paths import files_in
 from garage_batches.tables.columns import flagged
 from garage_batches.tables.mapping import Columns, listing, map_columns
-from garage_batches.tables.parts import Part, make_part, warning_at
+from garage_batches.tables.raw import RawTable, raw_table, warning_at
 from garage_batches.tables.source import Location
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
@@ -82,11 +82,13 @@ def unclaimed(named: Mapping[str, Nest], defaults: Columns, columns: Columns | N
 
 
 def rows_of(nest: Nest) -> int:
-    """The number of rows of a nest's first column. `make_part` holds the others to it."""
+    """The number of rows of a nest's first column. `raw_table` holds the others to it."""
     return next((x.shape[0] for _, x in leaves(nest) if x.shape), 0)
 
 
-def episode(fields: Mapping[str, Nest], ending: Ending, findings: Sequence[Finding] = ()) -> Part:
+def episode(
+    fields: Mapping[str, Nest], ending: Ending, findings: Sequence[Finding] = ()
+) -> RawTable:
     """One episode, with a step for each action.
 
     Observations with one row more end in the final one. Of infos with one row more, the first is
@@ -101,7 +103,7 @@ def episode(fields: Mapping[str, Nest], ending: Ending, findings: Sequence[Findi
     }
     has_final = rows_of(fields["observations"]) == steps + 1 and "next_observations" not in fields
     extra_rows: Any = {"observations": "last"} if has_final else {}
-    return make_part(np.array([steps]), np.array([ending]), fields, findings, extra_rows=extra_rows)
+    return raw_table(np.array([steps]), np.array([ending]), fields, findings, extra_rows=extra_rows)
 
 
 def _split_resets(infos: Mapping[str, Nest], steps: int) -> tuple[dict[str, Nest], dict[str, Nest]]:
@@ -144,10 +146,10 @@ def absent(message: str, field: str) -> Finding:
     return Finding("error", "incomplete", message, field=field)
 
 
-def left_out(finding: Finding) -> Part:
+def left_out(finding: Finding) -> RawTable:
     """One stored episode of which nothing can be read, for the reason that an error gives."""
     finding = attrs.evolve(finding, places=np.zeros((1, 3), np.int64), count=1)
-    return make_part(np.zeros(1, np.int64), np.array([Ending.UNKNOWN]), {}, [finding])
+    return raw_table(np.zeros(1, np.int64), np.array([Ending.UNKNOWN]), {}, [finding])
 
 
 def one_row(value: object) -> NDArray[Any]:

@@ -20,10 +20,18 @@ from garage_batches.core.run_index import Ending, RunIndex
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.unknown import Flag, Flags
 from garage_batches.tables.boundaries import contradicted, settle
-from garage_batches.tables.columns import changes, flagged, is_numbers, merged, size_of, without
+from garage_batches.tables.columns import (
+    among,
+    changes,
+    flagged,
+    is_numbers,
+    merged,
+    size_of,
+    without,
+)
 from garage_batches.tables.counters import Counters, read_counters
 from garage_batches.tables.own_fields import stale_step_types
-from garage_batches.tables.parts import split, warning_at
+from garage_batches.tables.raw import split, warning_at
 from garage_batches.tables.source import Options
 
 _FLAGS = ("terminals", "timeouts", "dones")
@@ -31,7 +39,7 @@ _FINALS = ("terminal_observation", "final_observation", "final_obs")
 
 
 class Runs(NamedTuple):
-    """A flat file's runs, as `make_part` takes them."""
+    """A flat file's runs, as `raw_table` takes them."""
 
     lengths: Rows
     endings: NDArray[Any]
@@ -68,7 +76,7 @@ def find_runs(
     """Split a file at its marks, which are used up. Its other columns may be put in order.
 
     Args:
-        columns: As for `make_part`, and any of `mapping.BOUNDARIES`.
+        columns: As for `raw_table`, and any of `mapping.BOUNDARIES`.
         options: `ends` and `max_episode_length` settle what the marks leave in doubt.
         own: Whether the layout is ours, whose step numbers count from 0 in every run.
         cuts: The rows at which a time-out flag stands for a cut.
@@ -109,7 +117,7 @@ def find_runs(
         index = settle(index, options.ends, options.max_episode_length)
     elif is_doubtful or options.ends or may_split:
         shown = merged(shown, _breaks_at(columns, rows, without(flags.any, shown), True))
-        both = flags.terminals[np.isin(flags.terminals, flags.timeouts)]
+        both = flags.terminals[among(flags.terminals, flags.timeouts)]
         index = index.with_flags(contradicted(lengths, both, shown))
         limit = options.max_episode_length if is_doubtful or may_split else None
         breaks = _breaks_at(columns, rows, np.arange(rows), False) if limit else NO_ROWS
@@ -170,7 +178,7 @@ class _Flags(NamedTuple):
     def split(self, rows: int, bare: Rows) -> tuple[Rows, NDArray[Any]]:
         """The lengths and endings of the runs that end at any flag, or at the rows `bare`."""
         lengths, endings = split(rows, np.append(bare, self.any), self.terminals, self.timeouts)
-        endings[np.isin(np.cumsum(lengths) - 1, self.reasonless)] = Ending.COMPLETE
+        endings[among(np.cumsum(lengths) - 1, self.reasonless)] = Ending.COMPLETE
         # The absence of a flag shows a cut only if every end of an episode would have one.
         flag_every_end = "dones" in self.present or len(self.present) > 1
         if not flag_every_end and (len(bare) or not self.present):
@@ -210,7 +218,7 @@ def _gone_on_from(
     breaks = _breaks_at(columns, rows, flags.any, False)
     count, suspects = len(suspects), without(suspects, breaks)
     # Where nearly every terminal row breaks, as in Blackjack, the others join up by chance.
-    repeated = np.isin(suspects + 1, flags.terminals) & (10 * len(suspects) >= count)
+    repeated = among(suspects + 1, flags.terminals) & (10 * len(suspects) >= count)
     passed = suspects if is_counted else suspects[repeated]
     if len(breaks) and len(suspects) > len(passed):
         # Integers, or floats that stand still, may join up by chance across a reset.

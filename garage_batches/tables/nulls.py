@@ -21,7 +21,7 @@ from garage_batches.core.step_type import MID, TERMINAL, TIMEOUT
 from garage_batches.core.unknown import ENDINGS, REWARDS, Flag, Unknown
 from garage_batches.tables.columns import flagged, size_of, without
 from garage_batches.tables.flat import Runs
-from garage_batches.tables.parts import FLAGS
+from garage_batches.tables.raw import FLAGS
 
 NO_NEXT = "next_observation_missing"
 """The column that is true where `next_observations` is null, which spares reading images."""

@@ -17,7 +17,7 @@ from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import contents, schema
 from garage_batches.core.step_type import TERMINAL, TIMEOUT
 from garage_batches.tables.columns import flagged, merged, without
-from garage_batches.tables.parts import odd_flags, warning_at
+from garage_batches.tables.raw import odd_flags, warning_at
 
 OWN = "garage_batches"
 """The key under which a file keeps what its format has no place for."""

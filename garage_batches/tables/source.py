@@ -1,10 +1,10 @@
-"""What a format is: a record whose `open` turns a location into a source of tables."""
+"""What a format is: a record whose `open` turns a location into unread tables."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import attrs
 from gymnasium import Space
@@ -20,7 +20,9 @@ from garage_batches.store.metadata import NO_METADATA, Metadata
 from garage_batches.tables import refusals
 from garage_batches.tables.export import Export
 from garage_batches.tables.mapping import Columns
-from garage_batches.tables.parts import Pairing, Part
+from garage_batches.tables.raw import Pairing, RawTable
+
+T = TypeVar("T")
 
 Ends = Literal["terminals", "timeouts", "both"]
 MissingFinal = Literal["drop", "repeat"]
@@ -31,7 +33,7 @@ class Options(NamedTuple):
     """The arguments of `read` that tell a reader what the file does not.
 
     `max_episode_length` is the caller's, or that of the caller's spec. Once the file is open,
-    `stated_limit` is its own.
+    `stated_limit` is its own. `only` has some of its `RawData.ids`, if no others are to be read.
     """
 
     ends: Ends | None = None
@@ -43,6 +45,11 @@ class Options(NamedTuple):
     pairing: Pairing | None = None
     missing_chunks: Literal["fill"] | None = None
     stated_limit: int | None = None
+    only: frozenset[int] | None = None
+
+    def wants(self, episode_id: int) -> bool:
+        """Whether this episode is to be read."""
+        return self.only is None or episode_id in self.only
 
     @property
     def zero_rewards(self) -> bool:
@@ -97,11 +104,11 @@ class Location:
         raise refusals.unknown_file(self.path, self.start)
 
 
-class Source(NamedTuple):
-    """An open data set.
+class RawData(NamedTuple):
+    """An open data set as its format stores it, before any repair.
 
     Attributes:
-        parts: Starts a pass over its episodes.
+        tables: Starts a pass over its episodes. Each table has one or more of them.
         episodes: How many it stores.
         env_spec: Its spec, if it has a whole one.
         max_episode_length: Its time limit, if it states one apart from a spec.
@@ -110,11 +117,12 @@ class Source(NamedTuple):
         remedies: By the kind of finding, an option that would mend it in this data set.
         metadata: Its provenance, as JSON. Under `SEEDS` is a seed or None for each stored episode.
         seeds: Reads those seeds, if that takes time and so is left until they are needed.
-        mapped_parts: Stands in for `parts` where columns are to stay in their files, if that
+        mapped_tables: Stands in for `tables` where columns are to stay in their files, if that
             would read them.
+        ids: A number for each episode, if the format obeys `Options.only`.
     """
 
-    parts: Callable[[], Iterator[Part]]
+    tables: Callable[[], Iterator[RawTable]]
     episodes: int
     env_spec: EnvSpec | None = None
     max_episode_length: int | None = None
@@ -123,14 +131,23 @@ class Source(NamedTuple):
     remedies: Mapping[str, Remedy] = EMPTY
     metadata: Metadata = NO_METADATA
     seeds: Callable[[], list[int | None]] | None = None
-    mapped_parts: Callable[[], Iterator[Part]] | None = None
+    mapped_tables: Callable[[], Iterator[RawTable]] | None = None
+    ids: Sequence[int] | None = None
 
     @classmethod
-    def of(cls, part: Part, env_spec: EnvSpec | None = None) -> "Source":
-        """A data set that is one table."""
-        return cls(lambda: iter([part]), len(part.origins), env_spec)
+    def by_episode(
+        cls, read: Callable[[T], RawTable], episodes: Sequence[T], options: Options
+    ) -> "RawData":
+        """A data set with a file, a group or a record for each episode, which `read` opens."""
+        ids = list(filter(options.wants, range(len(episodes))))
+        return cls(lambda: (read(episodes[i]) for i in ids), len(ids), ids=ids)
 
-    def less_spaces(self, columns: Columns | None) -> "Source":
+    @classmethod
+    def of(cls, table: RawTable, env_spec: EnvSpec | None = None) -> "RawData":
+        """A data set that is one table."""
+        return cls(lambda: iter([table]), len(table.origins), env_spec)
+
+    def less_spaces(self, columns: Columns | None) -> "RawData":
         """The source without the spaces of the fields for which the caller has chosen columns."""
         if not (columns or {}).keys() & {"observations", "actions"}:
             return self
@@ -163,7 +180,7 @@ class Format:
 
     name: str
     detect: Callable[[Location], bool]
-    open: Callable[[Location, Options], Source]
+    open: Callable[[Location, Options], RawData]
     write: Callable[[Export], None] | None = None
     options: tuple[str, ...] = ()
     holds_unknown: Collection[str] = ()

@@ -19,13 +19,13 @@ from garage_batches.core.spaces import MAX_ENTRIES, Leaf
 from garage_batches.core.values import check_leaf
 from garage_batches.tables.errors import refusal
 from garage_batches.tables.own_fields import member_name
-from garage_batches.tables.source import Source
+from garage_batches.tables.source import RawData
 
 
-def infer_spec(source: Source) -> EnvSpec:
+def infer_spec(source: RawData) -> EnvSpec:
     """The widest Box for each array, or a Discrete that spans its values if they are integers."""
     errors = [finding for finding in source.findings if finding.severity == "error"]
-    for first in source.parts():
+    for first in source.tables():
         if "observations" in first.stored:
             break
         errors += first.findings
@@ -38,7 +38,7 @@ def infer_spec(source: Source) -> EnvSpec:
 
     def values(name: str, path: KeyPath) -> Iterator[NDArray[Any]]:
         names = [name, f"next_{name}", f"last_{name}"]
-        for part in source.parts():
+        for part in source.tables():
             for column in (dict(leaves(part.stored.get(n))).get(path) for n in names):
                 if column is not None and column.shape and column.dtype.kind in "iu":
                     yield from (np.ma.filled(x, 0) for _, x in blocks(column))

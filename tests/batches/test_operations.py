@@ -231,7 +231,9 @@ def test_equality_ignores_dtype_and_key_order_and_takes_nan_as_equal():
     infos = {"a": np.full(7, np.nan), "b": np.arange(7), "c": boxed}
     batch = two_episodes(env_infos=infos)
     assert batch == two_episodes(env_infos=dict(reversed(infos.items())), rewards=np.ones(7, int))
-    assert batch != batch.to_trajectories()
+    assert batch == batch.to_trajectories() == batch
+    assert batch != batch.to_trajectories()[::-1]
+    assert batch != batch.to_time_steps()
     assert batch != "batch"
     assert batch != batch[:1]
     for changes in (

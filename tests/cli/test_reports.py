@@ -8,8 +8,8 @@ import pytest
 import garage_batches as gb
 from garage_batches.core.run_index import Ending
 from garage_batches.formats.registry import FORMATS
-from garage_batches.tables.parts import make_part
-from garage_batches.tables.source import Format, Source
+from garage_batches.tables.raw import raw_table
+from garage_batches.tables.source import Format, RawData
 from tests.builders import two_episodes
 from tests.formats.files import d4rl, minari_set, seen
 
@@ -169,7 +169,7 @@ def test_a_new_format_needs_only_its_record(run, tmp_path, monkeypatch):
         x = np.loadtxt(location.path)
         columns = {"observations": x, "actions": x[1:], "rewards": x[1:]}
         lengths, endings = np.array([len(x) - 1]), np.array([Ending.TIMED_OUT])
-        return Source.of(make_part(lengths, endings, columns, extra_rows={"observations": "last"}))
+        return RawData.of(raw_table(lengths, endings, columns, extra_rows={"observations": "last"}))
 
     def write_numbers(export):
         np.savetxt(export.path, seen(next(iter(export.batches())))[0], header="numbers")

@@ -12,8 +12,8 @@ from garage_batches.datasets import reading
 from garage_batches.datasets.streaming import Streamed
 from garage_batches.datasets.writing import write_table
 from garage_batches.formats.registry import FORMATS
-from garage_batches.tables.parts import Part
-from garage_batches.tables.source import Format, Source
+from garage_batches.tables.raw import RawTable
+from garage_batches.tables.source import Format, RawData
 from tests.builders import MID
 
 SCALAR_BOX = {"type": "Box", "dtype": "float32", "shape": [], "low": -np.inf, "high": np.inf}
@@ -98,8 +98,8 @@ def convert_parts(parts, path, format):
     """Convert a data set that is read in these batches, a piece for each."""
 
     def open_parts(location, options):
-        found = [Part.of(batch._table) for batch in parts]
-        return Source(found.__iter__, sum(map(len, parts)), parts[0].env_spec)
+        found = [RawTable.of(batch._table) for batch in parts]
+        return RawData(found.__iter__, sum(map(len, parts)), parts[0].env_spec)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(FORMATS, "parts", Format("parts", lambda location: False, open_parts))

@@ -17,8 +17,8 @@ from garage_batches.files.paths import is_file, is_folder, names_in
 from garage_batches.formats.imitation.infos import Kinds, as_columns, parse
 from garage_batches.tables.columns import flagged, pick, size_of
 from garage_batches.tables.episodes import absent, rows_of
-from garage_batches.tables.parts import Part, make_part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import RawTable, raw_table
+from garage_batches.tables.source import Format, Location, Options, RawData
 
 _STATE = "state.json"
 
@@ -28,11 +28,11 @@ def _detect(location: Location) -> bool:
     return is_npz or is_file(location.path / _STATE)
 
 
-def _open(location: Location, _: Options) -> Source:
+def _open(location: Location, _: Options) -> RawData:
     return _open_folder(location.path) if is_folder(location.path) else _open_npz(location)
 
 
-def _open_npz(location: Location) -> Source:
+def _open_npz(location: Location) -> RawData:
     """`indices` divides `acts` into episodes, and `terminal` says only that one is complete."""
     keys = location.keys
     obs, acts, indices, terminal = pick(keys, "obs", "acts", "indices", "terminal").values()
@@ -53,10 +53,10 @@ def _open_npz(location: Location) -> Source:
     }
     if "rews" in keys:
         columns["rewards"] = keys["rews"]
-    return Source.of(make_part(lengths, endings, columns, extra_rows={"observations": "last"}))
+    return RawData.of(raw_table(lengths, endings, columns, extra_rows={"observations": "last"}))
 
 
-def _open_folder(folder: Path) -> Source:
+def _open_folder(folder: Path) -> RawData:
     """Arrow streams with a row for each episode. They are mapped, and not read."""
     batches, findings = [], []
     for entry in read_json(folder / _STATE)["_data_files"]:
@@ -75,17 +75,17 @@ def _open_folder(folder: Path) -> Source:
                 batch.validate(full=True)
                 batches.append((file, batch))
 
-    def parts() -> Iterator[Part]:
+    def parts() -> Iterator[RawTable]:
         kinds: Kinds = {}
         for file, batch in batches:
             file.check()
             for row in range(len(batch)):
                 yield _episode(file, batch.slice(row, 1), kinds)
 
-    return Source(parts, sum(len(batch) for _, batch in batches), findings=findings)
+    return RawData(parts, sum(len(batch) for _, batch in batches), findings=findings)
 
 
-def _episode(file: File, row: Any, kinds: Kinds) -> Part:
+def _episode(file: File, row: Any, kinds: Kinds) -> RawTable:
     fields = {
         field: _numbers(file, from_arrow(row[name].flatten(), row.schema.field(name)), name)
         for field, name in (("observations", "obs"), ("actions", "acts"), ("rewards", "rews"))
@@ -101,7 +101,7 @@ def _episode(file: File, row: Any, kinds: Kinds) -> Part:
     if ending == Ending.COMPLETE and isinstance(truncated, int):
         ending = Ending.TIMED_OUT if truncated else Ending.TERMINATED
     lengths, columns = np.array([rows_of(fields["actions"])]), fields | {"env_infos": infos}
-    return make_part(
+    return raw_table(
         lengths, np.array([ending]), columns, findings, extra_rows={"observations": "last"}
     )
 

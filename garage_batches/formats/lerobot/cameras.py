@@ -17,7 +17,7 @@ from garage_batches.formats.lerobot.depth import depth_levels, is_depth
 from garage_batches.formats.lerobot.folder import Folder
 from garage_batches.formats.lerobot.rows import Episodes, ImageBytes
 from garage_batches.tables.mapping import Columns, names_in
-from garage_batches.tables.parts import warning_at
+from garage_batches.tables.raw import warning_at
 
 _FORMATS = ("PNG", "JPEG", "TIFF")
 # The channels and the dtype for each of Pillow's modes that does not become RGB.

@@ -11,7 +11,7 @@ from garage_batches.audit.findings import Finding
 from garage_batches.formats.lerobot.folder import Folder
 from garage_batches.formats.lerobot.rows import Episodes
 from garage_batches.formats.lerobot.tasks import TEXT
-from garage_batches.tables.parts import warning_at
+from garage_batches.tables.raw import warning_at
 
 _LONGEST_STEP = 1.5
 """How many times the usual step between two timestamps makes a gap."""

@@ -12,7 +12,7 @@ from garage_batches.core.columns import NO_ROWS
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.tables.columns import flagged
-from garage_batches.tables.parts import odd_flags
+from garage_batches.tables.raw import odd_flags
 
 DONE, TERMINATED, TRUNCATED = "next.done", "next.terminated", "next.truncated"
 

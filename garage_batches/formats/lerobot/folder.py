@@ -5,6 +5,7 @@ import json
 import math
 import re
 import string
+from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -107,10 +108,10 @@ class Folder:
         """One of its files, which is closed with the data set."""
         return File(self.path / name, self._stack)
 
-    def data_keys(self) -> set[FileKey]:
-        """The data files in which the metadata places its episodes."""
-        keys: set[FileKey] = {(episode,) for episode in self.episodes}
-        places: Any = self.episodes.values()
+    def data_keys(self, episodes: Collection[int]) -> set[FileKey]:
+        """The data files in which the metadata places these episodes."""
+        keys: set[FileKey] = {(episode,) for episode in episodes}
+        places: Any = (self.episodes.get(episode, {}) for episode in episodes)
         return keys | {(x.get("data/chunk_index"), x.get("data/file_index")) for x in places}
 
     def files(self, template_name: str, camera: str = "") -> dict[FileKey, Path]:

@@ -35,7 +35,7 @@ from garage_batches.formats.lerobot.texts import Texts
 from garage_batches.store.metadata import SEEDS
 from garage_batches.store.spec_json import expect, spec_from_json
 from garage_batches.tables.own_fields import OWN
-from garage_batches.tables.parts import FIELDS, warning_at
+from garage_batches.tables.raw import FIELDS, warning_at
 
 OWN_LAYOUT, OWN_RUNS, OWN_STEPS = (
     f"{OWN_FOLDER}/{name}" for name in ("layout.json", "runs.parquet", "steps.parquet")

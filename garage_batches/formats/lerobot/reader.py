@@ -24,17 +24,17 @@ from garage_batches.formats.lerobot.own import UNRECOGNISED, Own, open_own
 from garage_batches.formats.lerobot.rows import Episodes, read_episodes
 from garage_batches.formats.lerobot.tasks import TEXT
 from garage_batches.tables.mapping import Columns, names_in
-from garage_batches.tables.parts import Part, make_part
-from garage_batches.tables.source import Location, Options, Source
+from garage_batches.tables.raw import RawTable, raw_table
+from garage_batches.tables.source import Location, Options, RawData
 
 _BITS = "unknown_flags"
 
 
-def open_lerobot(location: Location, options: Options) -> Source:
+def open_lerobot(location: Location, options: Options) -> RawData:
     """No frame is decoded."""
     folder = Folder(location.path, location.stack)
     findings: list[Finding] = []
-    stored = read_episodes(folder, findings)
+    stored = read_episodes(folder, options.only, findings)
     cameras = Cameras(folder, stored, options.columns, findings)
     findings += [*absent_episodes(folder, stored), *stale_metadata(folder, stored, cameras.sizes)]
     episodes = cameras.filmed(stored, findings)
@@ -52,7 +52,11 @@ def open_lerobot(location: Location, options: Options) -> Source:
         else maker.theirs(episodes.select(runs))
         for runs in itertools.starmap(slice, itertools.pairwise(bounds))
     ]
-    source = Source(parts.__iter__, bounds[-1], findings=findings, metadata=folder.metadata())
+    source = RawData(parts.__iter__, bounds[-1], findings=findings, metadata=folder.metadata())
+    # Without an episode's rows, only the metadata says how many frames of a video it takes.
+    stated = [folder.episodes.get(episode, {}).get("length") for episode in stored.ids.tolist()]
+    if options.only or stated == stored.lengths.tolist():
+        source = source._replace(ids=episodes.ids.tolist())
     if own is None:
         return source
     spaces = own.spaces(maker.own_fields)
@@ -88,7 +92,7 @@ class _Parts:
         self._task_changes = episodes.task_changes()
         self.own_fields: set[str] = set()
 
-    def theirs(self, episodes: Episodes) -> Part:
+    def theirs(self, episodes: Episodes) -> RawTable:
         """Episodes that another program wrote."""
         named, found = self._named(episodes), self._cameras.faults(episodes)
         columns = mapped(self._folder, named, self._defaults, self._given)
@@ -102,9 +106,9 @@ class _Parts:
                     columns["env_infos"] = {**columns["env_infos"], name: x}
         self._add_task(episodes, columns)
         self._add_counter(episodes, columns)
-        return make_part(episodes.lengths, endings, columns, found)
+        return raw_table(episodes.lengths, endings, columns, found)
 
-    def ours(self, episodes: Episodes, own: Own, numbers: Rows) -> Part:
+    def ours(self, episodes: Episodes, own: Own, numbers: Rows) -> RawTable:
         """Episodes of a folder that we wrote, which are all recognised or all not."""
         columns, found = self._own_columns(episodes, own, numbers), self._cameras.faults(episodes)
         flags = {field: columns.pop(field) for field in FLAGS if field in columns}
@@ -127,7 +131,7 @@ class _Parts:
             self._add_task(episodes, columns)
         if numbers[0] == UNRECOGNISED:
             self._add_counter(episodes, columns)
-        return make_part(episodes.lengths, endings, columns, found)
+        return raw_table(episodes.lengths, endings, columns, found)
 
     def _own_columns(self, episodes: Episodes, own: Own, numbers: Rows) -> dict[str, Nest]:
         """A field that the caller has chosen, or whose columns changed, is read as from any set."""

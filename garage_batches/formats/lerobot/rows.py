@@ -1,7 +1,7 @@
 """The rows of a LeRobot folder's Parquet files: arrays in memory, and images that stay there."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -119,10 +119,13 @@ class _DataFile(NamedTuple):
     groups: list[RowGroup]
 
 
-def read_episodes(folder: Folder, findings: list[Finding]) -> Episodes:
-    """The episodes that the data files hold, whatever the metadata lists."""
+def read_episodes(
+    folder: Folder, only: Collection[int] | None, findings: list[Finding]
+) -> Episodes:
+    """The episodes that the data files hold, whatever the metadata lists, or `only` some."""
     pa = require("pyarrow", "lerobot")
-    files, shared = _data_files(folder, findings), pa.schema([])
+    files = _data_files(folder, findings) if only is None else _files_with(folder, only)
+    shared = pa.schema([])
     if not files:
         raise StorageError("It has no data files with rows in them, where data_path says they are.")
     for file in files:
@@ -138,12 +141,21 @@ def read_episodes(folder: Folder, findings: list[Finding]) -> Episodes:
     arrays |= annotation_texts(folder, arrays)
     images = list(dict.fromkeys(name for file in files for name in file.images))
     groups = [group for file in files for group in file.groups]
-    return Episodes(*np.unique(episodes, return_counts=True), arrays, places, tasks, images, groups)
+    found = Episodes(
+        *np.unique(episodes, return_counts=True), arrays, places, tasks, images, groups
+    )
+    return found if only is None else found.select(np.isin(found.ids, list(only)))
+
+
+def _files_with(folder: Folder, episodes: Collection[int]) -> list[_DataFile]:
+    """The files in which the metadata places these episodes."""
+    keys, paths = folder.data_keys(episodes), folder.files("data_path")
+    return [_data_file(folder, key, path) for key, path in paths.items() if key in keys]
 
 
 def _data_files(folder: Folder, findings: list[Finding]) -> list[_DataFile]:
     """The files that have rows, less those of another schema that the metadata does not count."""
-    paths, counted = folder.files("data_path"), folder.data_keys()
+    paths, counted = folder.files("data_path"), folder.data_keys(folder.episodes)
     if counted.isdisjoint(paths):
         counted = set(paths)
     files = {key: _data_file(folder, key, path) for key, path in paths.items() if key in counted}

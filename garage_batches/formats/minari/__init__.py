@@ -49,8 +49,8 @@ from garage_batches.tables.own_fields import (
     own_columns,
     unescaped,
 )
-from garage_batches.tables.parts import Part, make_part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import RawTable, raw_table
+from garage_batches.tables.source import Format, Location, Options, RawData
 from garage_batches.tables.spaces import match_groups
 
 METADATA, _MAIN_FILE = "metadata.json", "main_data.hdf5"
@@ -86,7 +86,7 @@ def _detect(location: Location) -> bool:
 # Reading
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     """A set's folder, its data folder, or a file in that. No environment is ever built."""
     path = location.path
     folder = _data_folder(path) or (path if is_folder(path) else path.parent)
@@ -111,8 +111,9 @@ def _open(location: Location, options: Options) -> Source:
         findings.append(absent(message, "total_episodes"))
     else:
         findings += _stale_total(metadata, "total_episodes", len(ids))
+    ids = list(filter(options.wants, ids))
 
-    def parts() -> Iterator[Part]:
+    def parts() -> Iterator[RawTable]:
         kinds: dict[KeyPath, Any] = {}
         steps = 0
         for i in ids:
@@ -145,7 +146,7 @@ def _open(location: Location, options: Options) -> Source:
             return None
         return int(value) if isinstance(value, int | np.integer) else None
 
-    source = Source(parts, len(ids), env_spec, limit, spaces, findings)
+    source = RawData(parts, len(ids), env_spec, limit, spaces, findings, ids=ids)
     source = source._replace(metadata=from_minari(metadata), seeds=lambda: list(map(seed, ids)))
     return source.less_spaces(options.columns)
 
@@ -197,7 +198,7 @@ def _part(
     chosen: Columns | None,
     kinds: dict[KeyPath, Any],
     found: list[Finding],
-) -> Part:
+) -> RawTable:
     columns = pick(keys, "observations", "actions", "rewards", *_FLAGS)
     steps = size_of(columns["rewards"], "rewards")
     lengths, own = np.array([steps]), unescaped(own_columns(keys.get(OWN, {})))
@@ -231,7 +232,7 @@ def _part(
         for field, names in chosen.items():
             rows = infos if field == "observations" else columns["env_infos"]
             columns = replaced(columns, named | {"infos": rows}, {field: names})
-    return make_part(
+    return raw_table(
         lengths, np.array([ending]), columns, found, extra_rows={"observations": "last"}
     )
 

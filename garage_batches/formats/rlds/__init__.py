@@ -29,8 +29,8 @@ from garage_batches.tables.episodes import (
     usual_names,
 )
 from garage_batches.tables.mapping import Columns, map_columns
-from garage_batches.tables.parts import Part, make_part
-from garage_batches.tables.source import Format, Location, Options, Source
+from garage_batches.tables.raw import RawTable, raw_table
+from garage_batches.tables.source import Format, Location, Options, RawData
 from garage_batches.tables.undecoded import includes, undecoded, with_reasons
 
 _INFO, _FEATURES = "dataset_info.json", "features.json"
@@ -78,7 +78,7 @@ def _detect(location: Location) -> bool:
     return is_shard or _folder(location) is not None
 
 
-def _open(location: Location, options: Options) -> Source:
+def _open(location: Location, options: Options) -> RawData:
     if (folder := _folder(location)) is None:
         raise StorageError(f"RLDS is read from the folder that has {_FEATURES} and {_INFO}.")
     info = read_json(folder / _INFO)
@@ -98,17 +98,19 @@ def _open(location: Location, options: Options) -> Source:
             f"The split {name!r} is read. $split also takes {others!s:.200}.", split=None
         )
         findings.append(Finding("note", "splits", message))
-    records = _records(folder, info, splits[name], findings)
+    by_id = _records(folder, info, splits[name], options, findings)
+    records = list(by_id.values())
     texts = [feature.key for feature in features if feature.encoding == "text"]
     task = next((key for key in _INSTRUCTIONS if key in texts), "")
     varies = bool(task) and any(len(set(x.strings(task))) > 1 for x in tfrecord.peek(records))
     last_is_step = any(_acts_on_last_row(records, features, options.columns))
     layout = _Layout(features, skipped, task, varies, last_is_step)
-    return Source(
+    return RawData(
         lambda: (_episode(record, layout, options) for record in records),
         len(records),
         findings=findings,
         metadata=as_metadata(info) | {"split": name},
+        ids=list(by_id),
     )
 
 
@@ -131,8 +133,12 @@ def _features(
 
 
 def _records(
-    folder: Path, info: dict[str, Any], split: dict[str, Any], findings: list[Finding]
-) -> list[tfrecord.Record]:
+    folder: Path,
+    info: dict[str, Any],
+    split: dict[str, Any],
+    options: Options,
+    findings: list[Finding],
+) -> dict[int, tfrecord.Record]:
     """Those of the folder's own files that fit the split's template, so it leads nowhere else."""
     if (kind := info.get("fileFormat", "tfrecord")) != "tfrecord":
         raise StorageError(f"Its files are {kind!s:.60}, but only tfrecord files are read.")
@@ -146,7 +152,14 @@ def _records(
     names = in_order(name for name in names_in(folder) if re.fullmatch(pattern, name))
     if not names:
         raise StorageError(f"The folder has no file of {split['name']!r} like {template!r:.200}.")
-    records = [record for name in names for record in tfrecord.records(File(folder / name))]
+    # An id tells the file, and the record's number in it.
+    count = len(names)
+    records = {
+        number * count + shard: record
+        for shard in sorted({i % count for i in options.only or range(count)})
+        for number, record in enumerate(tfrecord.records(File(folder / names[shard])))
+        if options.wants(number * count + shard)
+    }
     findings += _against_counts(split, names, len(records))
     return records
 
@@ -194,7 +207,7 @@ def _last_row_is_set(column: Nest) -> bool:
     return bool(np.nan_to_num(take(column, slice(max(rows - 1, 0), rows))).any())
 
 
-def _episode(record: tfrecord.Record, layout: _Layout, options: Options) -> Part:
+def _episode(record: tfrecord.Record, layout: _Layout, options: Options) -> RawTable:
     example = record.read()
     columns = {feature.key: feature.column(example) for feature in layout.features}
     instructions = columns.pop(layout.task, None)
@@ -223,7 +236,7 @@ def _defaults(named: dict[str, Nest], columns: Columns | None) -> dict[str, Any]
 
 def _steps(
     fields: dict[str, Nest], infos: dict[str, Nest], flags: dict[str, Nest], last_is_step: bool
-) -> Part:
+) -> RawTable:
     """`is_last` without `is_terminal` is a time-out, if the set has that flag at all."""
     rows, has_starts = rows_of(fields["actions"]), "is_first" in flags
     has_reasons = "is_terminal" in flags
@@ -238,7 +251,7 @@ def _steps(
         return episode(fields | runs, ending, findings)
     extra_rows: Any = dict.fromkeys([*fields, "rewards"], "last")
     steps = np.array([rows - 1])
-    return make_part(steps, np.array([ending]), fields | runs, findings, extra_rows=extra_rows)
+    return raw_table(steps, np.array([ending]), fields | runs, findings, extra_rows=extra_rows)
 
 
 FORMAT = Format("rlds", _detect, _open, options=("columns", "split"))

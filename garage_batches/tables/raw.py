@@ -20,7 +20,7 @@ from garage_batches.core.schema import Field, schema
 from garage_batches.core.spaces import make_leaf
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import Flag, Flags
-from garage_batches.tables.columns import flagged, merged, size_of, without
+from garage_batches.tables.columns import among, flagged, merged, size_of, without
 from garage_batches.tables.errors import refusal, wrong_size
 
 FIELDS = (
@@ -38,12 +38,12 @@ _BY_ARGUMENT = {field.argument: field for field in FIELDS}
 _NO_SPEC: Any = None
 
 
-class Part(NamedTuple):
+class RawTable(NamedTuple):
     """Consecutive episodes of a data set as it stores them, before any repair.
 
     Attributes:
         table: The episodes, unread. A run field among its `steps` is repeated for each step.
-        origins: Where each episode begins. Like all places here, counted from the part's start.
+        origins: Where each episode begins. Like all places here, counted from this table's start.
         rows: The number of rows in the file, going by the rewards.
         stored: The columns with all their rows, from which spaces are inferred.
         findings: What was noticed. If any is an error, the table cannot be read.
@@ -58,12 +58,12 @@ class Part(NamedTuple):
     pairing: Pairing = "before"
 
     @classmethod
-    def of(cls, table: Table, findings: Sequence[Finding] = ()) -> "Part":
+    def of(cls, table: Table, findings: Sequence[Finding] = ()) -> "RawTable":
         """A table that needs no checks, as that of a batch."""
         return cls(table, origins_of(table.index.offsets), table.index.num_steps, EMPTY, findings)
 
 
-def make_part(
+def raw_table(
     lengths: Rows,
     endings: NDArray[Any],
     columns: Mapping[str, Nest],
@@ -72,7 +72,7 @@ def make_part(
     extra_rows: Mapping[str, Literal["first", "last"]] = EMPTY,
     repeated: bool = False,
     flags: Flags | None = None,
-) -> Part:
+) -> RawTable:
     """R episodes that lie end to end. An info that cannot be read is left out, with a finding.
 
     Args:
@@ -111,7 +111,7 @@ def make_part(
             runs["last_observations"] = _taken(steps["observations"], Ranges.of(bounds[1:] - 1))
         for name, where in extra_rows.items():
             steps[name] = _taken(steps[name], Ranges(bounds[:-1] + (where == "first"), lengths))
-    return Part(Table(_NO_SPEC, index, steps, runs), origins, int(offsets[-1]), columns, found)
+    return RawTable(Table(_NO_SPEC, index, steps, runs), origins, int(offsets[-1]), columns, found)
 
 
 def _errors(findings: Sequence[Finding]) -> list[Finding]:
@@ -175,8 +175,8 @@ def split(rows: int, lasts: Rows, terminals: Rows, timeouts: Rows) -> tuple[Rows
     """The lengths and endings of the episodes that stop at the rows `lasts` and at the last row."""
     lasts = merged(lasts, np.arange(max(rows - 1, 0), rows))
     endings = np.full(len(lasts), Ending.CUT, np.int8)
-    endings[np.isin(lasts, timeouts)] = Ending.TIMED_OUT
-    endings[np.isin(lasts, terminals)] = Ending.TERMINATED
+    endings[among(lasts, timeouts)] = Ending.TIMED_OUT
+    endings[among(lasts, terminals)] = Ending.TERMINATED
     return np.diff(lasts, prepend=-1), endings
 
 
