@@ -119,7 +119,7 @@ def _masked(file: Hdf5, names: list[str], split: str | None) -> tuple[list[str],
     """The demos that a mask lists, or all of them."""
     masks: Any = file.group("mask") if "mask" in file else {}
     if split is None:
-        message = Message(
+        message: str = Message(
             f"All demos are read. $split takes any of the masks {list(masks)!s:.200}.", split=None
         )
         return names, [Finding("note", "splits", message)] if masks else []

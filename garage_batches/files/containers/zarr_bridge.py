@@ -13,7 +13,7 @@ class Bridge(Store):
     zarr's own stores take a file that has gone for a chunk that holds only the fill value.
     """
 
-    supports_writes = supports_deletes = supports_listing = False
+    supports_writes = supports_partial_writes = supports_deletes = supports_listing = False
 
     def __init__(self, sizes: Mapping[str, int], read: Callable[[str, int, int], bytes]) -> None:
         super().__init__(read_only=True)
