@@ -28,8 +28,8 @@ def narrow(path: KeyPath, x: Array, dtype: Any, remedy: str, *, may_vanish: bool
 
 
 def is_asserted(x: Array) -> bool:
-    """Whether `x` is on CUDA, which can check it by itself, so that the host need not wait."""
-    return bool(is_tensor(x) and x.is_cuda)
+    """Whether `x` is on CUDA, which can check it by itself, or has no values at all."""
+    return bool(is_tensor(x) and (x.is_cuda or x.is_meta))
 
 
 def check_narrowing(
