@@ -1,7 +1,6 @@
 """How reading and writing stop: at invalid contents, or at Ctrl-C."""
 
 import contextlib
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -37,37 +36,33 @@ _main_thread = threading.local()
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Remember a Ctrl-C, for `check_interrupt` or the block's end to raise if it was discarded.
+    """Remember a Ctrl-C that Python discards, for `check_interrupt` or the block's end to raise.
 
-    Python discards an exception in a weakref callback, and h5py runs one for every object that it
-    closes. Compiled code that calls back into Python may discard one too.
+    It discards an exception in a weakref callback, and h5py runs one for every object that it
+    closes. About one Ctrl-C in twenty would be lost while a Minari set is read.
     """
     if threading.current_thread() is not threading.main_thread():  # only that one gets signals
         yield
         return
-    handler, hook = signal.getsignal(signal.SIGINT), sys.unraisablehook
-
-    def on_signal(*_: object) -> None:
-        _main_thread.interrupted = True
-        raise KeyboardInterrupt
+    hook = sys.unraisablehook
 
     def on_discarded(discarded: "sys.UnraisableHookArgs") -> None:
         if issubclass(discarded.exc_type, KeyboardInterrupt):
-            _main_thread.interrupted = True
+            note_interrupt()
         else:
             hook(discarded)
 
-    is_default = handler is signal.default_int_handler  # a program's own handler stays
     try:
         sys.unraisablehook = on_discarded
-        if is_default:
-            signal.signal(signal.SIGINT, on_signal)
         yield
     finally:
         sys.unraisablehook = hook
-        if is_default:
-            signal.signal(signal.SIGINT, handler)
         check_interrupt()
+
+
+def note_interrupt() -> None:
+    """Have the next `check_interrupt` raise."""
+    _main_thread.interrupted = True
 
 
 def check_interrupt() -> None:

@@ -167,7 +167,7 @@ class Format:
         name: The value of `format` that selects it.
         detect: Whether a location is in this format.
         open: Reads what is needed to find the episodes, and leaves the rest in the columns.
-        write: None if the format is only read.
+        write: None if the format is only read, or is our own, which `save` writes.
         options: The options of `read` that only some formats take: ends, columns, split and
             missing_chunks.
         holds_unknown: What `write` can keep unknown, without stating it. The rest is refused.

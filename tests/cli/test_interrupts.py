@@ -61,9 +61,18 @@ def test_a_command_stops_at_once_and_leaves_nothing(run, interrupting, tmp_path,
     assert [path.name for path in tmp_path.iterdir()] == ["set"]
 
 
-def test_read_raises_it(interrupting, tmp_path):
+@pytest.mark.parametrize("interrupt", [in_a_finalizer])
+def test_read_raises_it_with_no_handler_of_its_own(interrupting, tmp_path, monkeypatch):
+    usual, handlers = hdf5.Hdf5.__getitem__, set()
+
+    def watched(file, name):
+        handlers.add(signal.getsignal(signal.SIGINT))
+        return usual(file, name)
+
+    monkeypatch.setattr(hdf5.Hdf5, "__getitem__", watched)
     with pytest.raises(KeyboardInterrupt):
         gb.read(tmp_path / "set")
+    assert handlers == {signal.default_int_handler}
 
 
 def test_collect_still_converts_the_finished_episodes(run, tmp_path):
