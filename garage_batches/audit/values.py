@@ -107,8 +107,8 @@ def unknowns(table: Table, origins: Places) -> Iterator[Finding]:
             message = Message(f"Unknown: {FAULTS[name]}. ", ADVICE[name])
             yield Finding("note", kind, message, _at_ends(table, origins, runs), case=name)
     if (runs := index.missing_finals & (index.endings == Ending.TERMINATED)).any():
-        message = (
+        text = (
             "The final observation of a terminated episode was not recorded. No target needs it. "
             f"The last one is repeated, and episode_infos[{MISSING_FINAL!r}] is set."
         )
-        yield Finding("note", "missing-final-observation", message, _at_ends(table, origins, runs))
+        yield Finding("note", "missing-final-observation", text, _at_ends(table, origins, runs))

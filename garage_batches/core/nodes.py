@@ -13,6 +13,8 @@ from numpy.typing import DTypeLike, NDArray
 from garage_batches.core.arrays import Array, Rows, offsets_of, ranges, take
 from garage_batches.core.columns import Column, is_encoded, positions, stored_forms, verify_rows
 from garage_batches.core.layout import RowType
+from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.run_index import owners
 
 _MOST_REMEMBERED = 1 << 16
 
@@ -36,6 +38,8 @@ class Ranges:
             lengths = np.add.reduceat(lengths, is_new.nonzero()[0])
             starts, sources = starts[is_new], sources[is_new]
         self.starts, self.sources, self.offsets = starts, sources, offsets_of(lengths)
+        self._shifts, self._searched = starts - self.offsets[:-1], 0
+        self._owners: NDArray[Any] | None = None
         self._last: tuple[object, Any] = (None, None)
 
     @classmethod
@@ -60,19 +64,26 @@ class Ranges:
         numbers, counts = ranges(firsts, lasts), lasts - firsts
         low = np.maximum(self.offsets[numbers], starts.repeat(counts))
         high = np.minimum(self.offsets[numbers + 1], stops.repeat(counts))
-        shifts = self.starts[numbers] - self.offsets[numbers]
-        return Ranges(low + shifts, high - low, self.sources[numbers])
+        return Ranges(low + self._shifts[numbers], high - low, self.sources[numbers])
 
     def locate(self, rows: Rows) -> tuple[Rows, Rows]:
         """The source of each row, and its row there. Samplers ask for one leaf after another."""
         key = (rows.dtype, rows.tobytes()) if len(rows) <= _MOST_REMEMBERED else None
         known, found = self._last
         if key is None or key != known:
-            numbers = self.offsets[1:].searchsorted(rows, "right")
-            within = rows + (self.starts.take(numbers) - self.offsets.take(numbers))
-            found = self.sources.take(numbers), within
+            numbers = self._numbers(rows)
+            found = self.sources.take(numbers), rows + self._shifts.take(numbers)
             self._last = key, key and found
         return found  # type: ignore[no-any-return]
+
+    def _numbers(self, rows: Rows) -> NDArray[Any]:
+        """The range of each row: by search, until a table of all rows would have cost less."""
+        if self._owners is None:
+            self._searched += len(rows)
+            if len(self.starts) < 16 or self._searched * 64 < self.offsets.item(-1):
+                return self.offsets[1:].searchsorted(rows, "right")
+            self._owners = owners(self.lengths)
+        return self._owners.take(rows).astype(np.intp)
 
 
 class _Rearranged(Column):
@@ -255,6 +266,17 @@ class Fill(Column):
         if self._value is not False:
             x[...] = self._value
         return x
+
+
+def share_ranges(columns: Nest) -> None:
+    """Give new columns that have equal `Ranges` the same ones, so that a row is found once."""
+    known: dict[tuple[bytes, ...], Ranges] = {}
+    for _, x in leaves(columns):
+        if isinstance(x, _Rearranged):
+            key = tuple(
+                a.tobytes() for a in (x._ranges.starts, x._ranges.offsets, x._ranges.sources)
+            )
+            x._ranges = known.setdefault(key, x._ranges)
 
 
 def is_in_memory(x: Column | Array) -> bool:

@@ -32,6 +32,7 @@ from garage_batches.files.paths import PathLike, is_path, resolve
 from garage_batches.store.folder import StoredFolder, reopen
 from garage_batches.store.manifest import is_stored
 from garage_batches.store.metadata import Metadata, check_metadata
+from garage_batches.tables.joining import joined
 
 if TYPE_CHECKING:
     from garage_batches.files.containers.memory import DataFrame
@@ -280,7 +281,7 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
                     f"argument {number} is of type {type(dataset).__name__}."
                 )
         sources = [dataset._open_source for dataset in datasets]
-        view = views.View(views.joined, (fill_missing,), *sources)
+        view = views.View(joined, (fill_missing,), *sources)
         require_agreement([x.conventions for x in sources], "data set")
         return Dataset._over(view)
 

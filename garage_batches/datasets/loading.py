@@ -132,7 +132,8 @@ def load(
 
 def _read_with_finals(table: Table, unread: ColumnTest) -> dict[tuple[str, int], Any]:
     """The observations that share a column with the final ones, since a stream cannot go back."""
-    finals, found = dict(leaves(table.runs.get("last_observations", {}))), {}
+    finals = dict(leaves(table.runs.get("last_observations", {})))
+    found: dict[tuple[str, int], Any] = {}
     for path, x in leaves(table.steps["observations"]):
         if isinstance(x, Take) and path in finals and not unread(x):
             pair = Take(x, table.index.rows()), Take(finals[path], table.index.run_rows)

@@ -67,7 +67,7 @@ class Outline(NamedTuple):
     def inferred_spec(self) -> EnvSpec | None:
         """The spec, if it took all the episodes to find it."""
         spec = json.loads(zlib.decompress(self.described))[1]
-        return spec and spec_from_json(spec)  # type: ignore[no-any-return]
+        return spec_from_json(spec) if spec else None
 
     def around(self, table: Table) -> tuple[Table, Rows, Metadata]:
         """The whole table around the needed runs, the id of each run, and the metadata."""
@@ -94,7 +94,7 @@ class Outline(NamedTuple):
 
         def fields(names: Any, rows: int) -> Any:
             def zeros(row: RowType | None) -> Fill | None:
-                return row and Fill((rows, *row.shape), row.dtype)
+                return None if row is None else Fill((rows, *row.shape), row.dtype)
 
             return {name: map_leaves(zeros, self.layout.get(name)) for name in names}
 

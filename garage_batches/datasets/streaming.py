@@ -15,10 +15,10 @@ from garage_batches.core.columns import Column, is_encoded, stored_forms, verify
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.nest import map_with_paths, member
 from garage_batches.core.table import Table
-from garage_batches.datasets import reading
 from garage_batches.datasets.loading import Piece, valid_images
 from garage_batches.datasets.reading import OnInvalid, Reader
 from garage_batches.tables.errors import check_interrupt
+from garage_batches.tables.export import CHUNK_BYTES
 
 
 class Streamed(OpenTable):
@@ -51,7 +51,7 @@ class Streamed(OpenTable):
         """None reaches into two pieces."""
         start = 0
         for table, episodes in self._pieces:
-            for span in spans_of(table, reading.CHUNK_BYTES) if len(episodes) else ():
+            for span in spans_of(table, CHUNK_BYTES) if len(episodes) else ():
                 check_interrupt()
                 yield slice(start + span.start, start + span.stop)
                 self._reader.on_progress(episodes.item(span.stop - 1) + 1)

@@ -88,7 +88,7 @@ class View(OpenTable):
         """A flat list of steps, so that depth costs no recursion. It has only what is needed."""
         order = _ancestry(self)
         needed = {x: np.zeros(x.rows["run"], bool) for x in order}
-        needed[self][:], shows_rewards = True, {self}
+        needed[self][:], shows_rewards = True, set[OpenTable]([self])
         for view in (x for x in reversed(order) if isinstance(x, View)):
             for parent, runs in zip(view.parents, view._runs_under(needed[view]), strict=True):
                 needed[parent][runs] = True

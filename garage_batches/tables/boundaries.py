@@ -39,7 +39,7 @@ def contradicted(lengths: Rows, both: Rows, shown: Rows) -> Flags:
     numbers = (np.arange(len(lengths)) - 1) % _LAST_NUMBER + 1
     numbers[:1] = 0
     ends = Flag.BOTH_FLAGS * among(lasts, both) + _SHOWN * among(lasts, shown)
-    return (Flag.BOUNDARY + ends + _COUNT * numbers).astype(np.int32)
+    return np.asarray(Flag.BOUNDARY + ends + _COUNT * numbers, np.int32)
 
 
 def settle(

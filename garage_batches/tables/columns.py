@@ -44,7 +44,8 @@ def flagged(column: Column, name: str, rows: int, value: int | None = None) -> R
 def merged(*rows: Rows) -> Rows:
     """The union of sets of rows, in order. `np.union1d` hashes them, which takes far longer."""
     both = np.sort(np.concatenate(rows), kind="stable")
-    return both[np.diff(both, prepend=-1) != 0]
+    distinct: Rows = both[np.diff(both, prepend=-1) != 0]
+    return distinct
 
 
 def among(rows: Rows, others: Rows) -> NDArray[np.bool_]:

@@ -14,7 +14,7 @@ from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError
 from garage_batches.core.layout import RowType, filled
 from garage_batches.core.nest import Nest, leaves, map_leaves
-from garage_batches.core.nodes import Concat, Fill, Ranges, Take
+from garage_batches.core.nodes import Concat, Fill, Ranges, Take, share_ranges
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.table import IN_INDEX, Table
 from garage_batches.store.files import union_of
@@ -50,7 +50,9 @@ def joined(fill_missing: bool, *tables: Table) -> Table:
         }
 
     index = RunIndex.join([table.index for table in tables])
-    return Table(env_spec, index, columns("step", tables[0].steps), columns("run", tables[0].runs))
+    steps, runs = columns("step", tables[0].steps), columns("run", tables[0].runs)
+    share_ranges((steps, runs))
+    return Table(env_spec, index, steps, runs)
 
 
 def _fills_its_columns(table: Table) -> bool:

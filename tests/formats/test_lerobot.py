@@ -329,7 +329,7 @@ def test_depths_in_a_video_are_in_the_sets_unit(tmp_path, unit, dtype, scale, us
 def test_a_video_that_only_shows_depths_is_refused_unless_it_is_named(tmp_path):
     stated = {"video.is_depth_map": True, "video.pix_fmt": "yuv420p"}
     edit_info(lerobot_set(tmp_path), lambda x: x["features"][CAMERA].update(video_info=stated))
-    with pytest.raises(gb.StorageError, match=r"depth map.*columns="):
+    with pytest.raises(gb.StorageError, match=r"depth map.*Name it in columns"):
         gb.read(tmp_path)
     assert numbers_in(gb.read(tmp_path, columns={"observations": CAMERA}).observations) == ROWS
 
