@@ -85,6 +85,7 @@ def write_long_episodes(path, steps):
         file["next_observations"] = seen[:, 1:].reshape(-1, 64, 64, 3)
         file["actions"] = file["rewards"] = np.zeros(3 * steps, np.float32)
         file["terminals"] = np.arange(3 * steps) % steps == steps - 1
+        file["timeouts"] = np.zeros(3 * steps, bool)
     return seen[0].nbytes
 
 

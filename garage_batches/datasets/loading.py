@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Places
 from garage_batches.core.arrays import Rows, take
-from garage_batches.core.columns import Column, join_rows, verify_rows
+from garage_batches.core.columns import Column, is_encoded, join_rows, row_bytes, verify_rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.images import is_image
@@ -45,6 +45,12 @@ class Piece(NamedTuple):
     def columns(self) -> dict[str, Nest]:
         """The columns of both axes."""
         return {**self.table.steps, **self.table.runs}
+
+    @property
+    def size(self) -> int:
+        """The most bytes that it holds, at a guess. An unread image may be held as it is stored."""
+        columns = (x for _, x in leaves(self.columns))
+        return sum(x.shape[0] * row_bytes(x) // (16 if is_encoded(x) else 1) for x in columns)
 
     def unloaded(self) -> Table:
         """The table, with the large arrays as columns of the file again."""

@@ -12,13 +12,12 @@ from garage_batches.audit.findings import NOWHERE, Finding, Places, Remedy
 from garage_batches.audit.values import OUT_OF_BOUNDS, invalid_values
 from garage_batches.batches.runs import TrajectoryBatch, no_episodes
 from garage_batches.core.arguments import choose
-from garage_batches.core.columns import Column, is_encoded, row_bytes
+from garage_batches.core.columns import Column, row_bytes
 from garage_batches.core.env_spec import EnvSpec, episode_limit, require_spec
 from garage_batches.core.errors import (
     BatchError,
     BoundsWarning,
     DataWarning,
-    KeyPath,
     StorageError,
     warn,
 )
@@ -407,7 +406,7 @@ def _gathered(loaded: Iterator[tuple[Piece, Pairing]]) -> Iterator[tuple[Piece, 
 
     for piece, pairing in loaded:
         key = pairing, layout_key(piece)
-        added = _PIECE_BYTES + sum(map(_held_bytes, leaves(piece.columns)))
+        added = _PIECE_BYTES + piece.size
         if waiting and (key != kind or size + added > CHUNK_BYTES):
             yield joined_piece()
         size, kind = size * bool(waiting) + added, key
@@ -417,11 +416,6 @@ def _gathered(loaded: Iterator[tuple[Piece, Pairing]]) -> Iterator[tuple[Piece, 
             yield joined_piece()
     if waiting:
         yield joined_piece()
-
-
-def _held_bytes(leaf: tuple[KeyPath, Any]) -> int:
-    """An image that is not decoded may be held as it is stored."""
-    return int(leaf[1].shape[0] * row_bytes(leaf[1]) // (16 if is_encoded(leaf[1]) else 1))
 
 
 @contextlib.contextmanager

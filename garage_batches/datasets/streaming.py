@@ -20,6 +20,9 @@ from garage_batches.datasets.reading import OnInvalid, Reader
 from garage_batches.tables.errors import check_interrupt
 from garage_batches.tables.export import CHUNK_BYTES
 
+WHOLE_BYTES = 1 << 25
+"""A data set whose pieces take no more than this is held whole, and so is read only once."""
+
 
 class Streamed(OpenTable):
     """The runs of a reader that its owner will close. Only one piece of them is held at a time.
@@ -35,11 +38,15 @@ class Streamed(OpenTable):
         # Skipping must also find the nulls of images, which only those that are not encoded have.
         self._unread = lambda x: is_valid(x) and (on_invalid == "raise" or is_encoded(x))
         self._pieces: list[tuple[Table, Rows]] = []
-        for piece in reader.checked(on_invalid, self._unread):
-            self._pieces.append((self._reread(piece), piece.origins[:, 0].copy()))
-            del piece  # before the next is read
-        self._pass: Iterator[Piece] = iter(())
         self._held: dict[int, Piece] = {}
+        self._pass: Iterator[Piece] = iter(())
+        size = 0
+        for piece in reader.checked(on_invalid, self._unread):
+            self._held[len(self._pieces)] = piece
+            self._pieces.append((self._reread(piece), piece.origins[:, 0].copy()))
+            if (size := size + piece.size) > WHOLE_BYTES:
+                self._held.clear()
+            del piece  # before the next is read
         self._table = reader.join([table for table, _ in self._pieces])
         self.path, self.env_spec, self.metadata = reader.path, reader.env_spec, reader.metadata
 
@@ -67,6 +74,8 @@ class Streamed(OpenTable):
 
     def _piece(self, number: int) -> Piece:
         """The piece with this number. Going back starts the pass again."""
+        if number in self._held:
+            return self._held[number]
         current = next(iter(self._held), number + 1)
         if current > number:
             current, self._pass = -1, self._reader.pieces_again(self._unread)

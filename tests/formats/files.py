@@ -8,7 +8,7 @@ import pytest
 
 import garage_batches as gb
 from garage_batches.core.run_index import Ending
-from garage_batches.datasets import reading
+from garage_batches.datasets import reading, streaming
 from garage_batches.datasets.streaming import Streamed
 from garage_batches.datasets.writing import write_table
 from garage_batches.formats.registry import FORMATS
@@ -104,5 +104,6 @@ def convert_parts(parts, path, format):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(FORMATS, "parts", Format("parts", lambda location: False, open_parts))
         patch.setattr(reading, "CHUNK_BYTES", 1)
+        patch.setattr(streaming, "WHOLE_BYTES", 0)
         with reading.Reader(path.parent, "parts") as reader:
             write_table(Streamed(reader, "raise"), path, format, {})

@@ -8,6 +8,7 @@ import pytest
 import garage_batches as gb
 from garage_batches.cli import main
 from garage_batches.core.columns import InMemory, stored_forms
+from garage_batches.datasets import streaming
 from garage_batches.files.containers.images import Images
 from tests.store.samples import codecs_of, noisy_pictures
 
@@ -16,7 +17,8 @@ pytest.importorskip("zstandard")
 
 
 @pytest.fixture
-def source(tmp_path):
+def source(tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "WHOLE_BYTES", 0)
     gb.save(noisy_pictures(), tmp_path / "a", compression="jpeg")
     return tmp_path / "a"
 

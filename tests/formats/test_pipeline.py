@@ -14,7 +14,7 @@ import garage_batches as gb
 from garage_batches.core.layout import RowType
 from garage_batches.core.nodes import Map
 from garage_batches.core.table import Table
-from garage_batches.datasets import reading
+from garage_batches.datasets import reading, streaming
 from garage_batches.datasets.streaming import Streamed
 from garage_batches.files import file as file_layer
 from garage_batches.testing import assert_batches_equal
@@ -179,6 +179,7 @@ def test_skipping_sees_images(tmp_path, dtype, odd):
 
 def test_converting_holds_one_piece_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "CHUNK_BYTES", 1 << 17)
+    monkeypatch.setattr(streaming, "WHOLE_BYTES", 1 << 18)
     episode = {"observations": np.zeros(4, np.float32), "infos/wide": np.ones((4, 8192))}
     with reading.Reader(minari_set(tmp_path, *[episode] * 40)) as reader:
         tracemalloc.start()
@@ -187,3 +188,15 @@ def test_converting_holds_one_piece_at_a_time(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert steps == 120
     assert peak < 3 << 20  # of 10 MB
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_second_pass_gives_what_read_does(tmp_path, monkeypatch, name):
+    path, format = BUILDERS[name](tmp_path), name.partition("-")[0]
+    wanted = gb.read(path, format=format, missing_final="drop")
+    monkeypatch.setattr(reading, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(streaming, "WHOLE_BYTES", 0)
+    with reading.Reader(path, format, missing_final="drop") as reader:
+        source = Streamed(reader, "raise")
+        assert_batches_equal(gb.TrajectoryBatch.concatenate(*source.batches()), wanted)
+        assert_batches_equal(source.read(slice(0, 1)), wanted[0])
