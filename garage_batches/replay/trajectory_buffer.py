@@ -250,14 +250,15 @@ class TrajectoryBuffer(Sealed, LiveSource[ObsT, ActT, ArrayT]):
 
         Args:
             ids: Those of a draw from this buffer, of any shape. A step that has since been
-                overwritten is ignored, as is a negative id. Of an id's values, the last stays.
+                overwritten is ignored, as are the ids of a `Mixture`'s other sources. Of an
+                id's values, the last stays.
             agent_infos: Keys that the buffer has, in arrays or tensors of `[*ids.shape, ...]`.
         """
         check_info(agent_infos)
         with self._lock, ordinary_tensors(self._device):
             ring = self._settled()
             try:
-                ring.unfinished = plan_update(ring, self._device, ids, agent_infos)
+                ring.unfinished = plan_update(ring, self._tag, self._device, ids, agent_infos)
             finally:
                 ring.finish()
 

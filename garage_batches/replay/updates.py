@@ -8,30 +8,34 @@ import numpy as np
 
 from garage_batches.collect.info_buffer import InfoBuffer
 from garage_batches.collect.info_keys import InfoKeys
-from garage_batches.core.arrays import Array, is_tensor, numpy_dtype, take_rows, to_host
+from garage_batches.core.arrays import Array, astype, is_tensor, numpy_dtype, take_rows, to_host
 from garage_batches.core.casts import real_array
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, leaves, map_with_paths
 from garage_batches.replay.ring import Ring
 from garage_batches.replay.ring_index import Writes
+from garage_batches.sampling.ids import own_ids
 
 _FIELD = "agent_infos"
 
 
-def plan_update(ring: Ring, device: Any, ids: Any, agent_infos: Mapping[str, object]) -> Writes:
+def plan_update(
+    ring: Ring, tag: int, device: Any, ids: Any, agent_infos: Mapping[str, object]
+) -> Writes:
     """The writes of these agent infos to the steps of `ids` that are still held."""
     ids, index, infos = to_host(real_array("ids", ids)), ring.index, ring.infos[_FIELD]
     if not ids.size:
         return []
     if ids.dtype.kind not in "iu":
         raise ValueError(f"ids must be a draw's ids, but has dtype {ids.dtype}.")
+    ids = own_ids(ids.astype(np.int64), tag)
     if ids.max() >= index.total:
         raise ValueError(f"ids has {ids.max()}, which no step of this buffer has had.")
     given = _as_stored(agent_infos, ids.shape, device)
-    _check_layout(given, infos.arrays())
+    given = _fitted(given, infos.arrays())
     # Backwards, because np.unique gives the first place of each.
-    ids, places = np.unique(ids.ravel()[::-1].astype(np.int64), return_index=True)
+    ids, places = np.unique(ids.ravel()[::-1], return_index=True)
     held = index.holds(ids)
     given = take_rows(given, -1 - places[held])
     return [partial(infos.update, ids[held] % index.capacity, given)]
@@ -53,19 +57,27 @@ def _as_stored(infos: Mapping[str, object], shape: tuple[int, ...], device: Any)
     return buffer.read(lambda x: x)
 
 
-def _check_layout(given: Nest, held: Nest) -> None:
+def _fitted(given: Nest, held: Nest) -> Nest:
+    """The infos, checked against those held. Stored floats keep their precision."""
     types = {path: _row_type(x) for path, x in leaves(held)}
-    for path, x in leaves(given):
+
+    def fitted(path: KeyPath, x: Array) -> Array:
+        def refusal(fault: str) -> BatchError:
+            return BatchError(f"{place(_FIELD, path)} {fault}", _FIELD, path)
+
         if path not in types:
-            raise BatchError(
-                f"{place(_FIELD, path)} is not in the buffer, which has {list(held)}. Give it to "
-                "add() first.",
-                _FIELD,
-                path,
-            )
-        if not types[path].joins(_row_type(x)):
-            message = f"has {_row_type(x)} for each step, but the buffer has {types[path]}."
-            raise BatchError(f"{place(_FIELD, path)} {message}", _FIELD, path)
+            raise refusal(f"is not in the buffer, which has {list(held)}. Give it to add() first.")
+        own, new = types[path], _row_type(x)
+        if not own.joins(new):
+            raise refusal(f"has {new} for each step, but the buffer has {own}.")
+        if own.dtype.kind != "f" or own.dtype == new.dtype or new.dtype.kind not in "iuf":
+            return x
+        sizes = np.abs(to_host(x).astype(np.float64))
+        if (sizes[np.isfinite(sizes)] > np.finfo(own.dtype).max).any():
+            raise refusal(f"has a value that is too large for the buffer's {own.dtype}.")
+        return astype(x, own.dtype)
+
+    return map_with_paths(fitted, given)
 
 
 def _row_type(x: Array) -> RowType:

@@ -20,8 +20,8 @@ from garage_batches.core.arrays import (
 )
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.nest import leaves, map_leaves, member
+from garage_batches.core.run_index import Ending
 from garage_batches.core.schema import REWARD
-from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.table import Table
 from garage_batches.core.values import check_leaf
 from garage_batches.sampling.sources import Fields, Source
@@ -73,17 +73,18 @@ class Relabeller:
         self._always_fits = specs[goals.achieved_key] == specs[goals.desired_key]
         # The nearest to its goal that a step has been seen to come, and go on.
         self._nearest = -np.inf if goals.terminated_fn else self._keys.refuse_ends_at_goals(table)
+        self._seen = 0  # a buffer's ids below this have been looked at
 
     def relabel(
         self, fields: Fields, source: Source, slots: Rows, rng: np.random.Generator
     ) -> Fields:
         """Give new goals to a share of these one-step transitions, whose arrays are new."""
         goals, (achieved_key, desired_key) = self._goals, self._keys
+        if source.is_live and goals.terminated_fn is None:
+            self._watch_ends(source)
         table, runs, rows = source.anchors(slots)
         index = table.index
         has_next = rows <= index.lasts.take(runs) - index.missing_finals.take(runs)
-        if source.is_live and goals.terminated_fn is None:
-            self._watch_ends(fields, has_next, source)
         chosen = np.flatnonzero((rng.random(len(rows)) < goals.share) & has_next)
         if not len(chosen):
             return fields
@@ -110,13 +111,20 @@ class Relabeller:
             fields[name] = fields[name] | {desired_key: replaced}
         return fields
 
-    def _watch_ends(self, fields: Fields, has_next: Array, source: Source) -> None:
-        """Go through a buffer again only when a step terminates nearer than any went on before."""
-        if not len(terminals := np.flatnonzero(to_host(fields["step_types"]) == TERMINAL)):
+    def _watch_ends(self, source: Source) -> None:
+        """Go through a buffer again only when a new step terminates nearer than any went on."""
+        total, capacity = source.total, source.capacity
+        if total == self._seen:
             return
-        distances = self._keys.distances(take_rows(fields["next_observations"], terminals))
-        if np.where(has_next[terminals], distances, -1).min() < self._nearest:
-            self._nearest = self._keys.refuse_ends_at_goals(source.all_runs())
+        slots = np.arange(max(self._seen, total - capacity), total) % capacity
+        table, runs, rows = source.anchors(slots[source.are_items(slots)])
+        index = table.index.select(runs)
+        if (ends := (index.endings == Ending.TERMINATED) & (rows == index.lasts)).any():
+            goals = {x: table.next_observations(runs[ends], rows[ends], (x,)) for x in self._keys}
+            distances = np.where(index.missing_finals[ends], -1, self._keys.distances(goals))
+            if distances.min() < self._nearest:
+                self._nearest = self._keys.refuse_ends_at_goals(source.all_runs())
+        self._seen = total
 
     def _check(self, desired: Array) -> None:
         """Hold goals to the space of the desired ones, which is not that of the achieved ones."""

@@ -1,8 +1,10 @@
 """What the samplers know of the buffers, which lie above them."""
 
+import functools
 from typing import Generic
 
 from garage_batches.core.types import ActT, ArrayT, ObsT, Parametrized
+from garage_batches.sampling.ids import new_tag
 from garage_batches.sampling.sources import Margins, Source
 
 
@@ -16,3 +18,8 @@ class Buffer(Parametrized, Generic[ObsT, ActT, ArrayT]):
 
 class LiveSource(Buffer[ObsT, ActT, ArrayT]):
     """What holds runs for the samplers, and changes under them: a `TrajectoryBuffer`."""
+
+    @functools.cached_property
+    def _tag(self) -> int:
+        """What marks its steps among a mixture's ids."""
+        return new_tag()

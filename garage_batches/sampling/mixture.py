@@ -22,8 +22,10 @@ from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import contents, trusted
 from garage_batches.core.types import ArrayLike, Seed
 from garage_batches.core.unknown import KNOWN
+from garage_batches.sampling.ids import NO_BUFFER, tagged
 from garage_batches.sampling.sampler import (
     BETA,
+    NOT_YET,
     B,
     Draw,
     Fields,
@@ -145,19 +147,14 @@ class Mixture(Sampler[B]):
         return self._joined(parts), self._joined_places(found) if places else None
 
     def _joined_places(self, parts: list[Any]) -> Places:
-        """Only a `Prioritized`'s items keep their ids, or else a buffer's if there is one.
-
-        The others' are made negative, which `update` ignores.
-        """
         runs, steps = (np.concatenate([x[i] for x in parts]) for i in (0, 1))
-        kept = [
-            x._num_prioritized if self._num_prioritized else x._is_live or not self._is_live
-            for _, x in self._drawn
-        ]
-        ids = [
-            x.ids if keep else np.minimum(x.ids, ~x.ids)
-            for x, keep in zip(parts, kept, strict=True)
-        ]
+        ids = []
+        for (_, sampler), part in zip(self._drawn, parts, strict=True):
+            own = part.ids
+            if not isinstance(sampler, Mixture):  # whose ids have their tags
+                own = tagged(own, getattr(_source_of(sampler), "_tag", NO_BUFFER))
+            is_inverted = sampler._num_prioritized < self._num_prioritized
+            ids.append(np.minimum(own, ~own) if is_inverted else own)
         if not self._num_prioritized:
             return Places(runs, steps, np.concatenate(ids))
         rarities = [np.ones(len(x.runs)) if x.rarities is None else x.rarities for x in parts]
@@ -197,7 +194,8 @@ def _checked(samplers: Any) -> list[Sampler[Any]]:
             raise ValueError(f"Sampler 0 gives a {kinds[0]}, but sampler {position} a {kinds[1]}.")
         first, other = samplers[0]._shapes(), sampler._shapes()
         for where in first | other:
-            if first.get(where) != other.get(where):
+            shapes = first.get(where), other.get(where)
+            if shapes[0] != shapes[1] and NOT_YET not in shapes:
                 a, b = (f"of shape {x[where]}" if where in x else "absent" for x in (first, other))
                 raise ValueError(
                     f"A mixture needs equal nests and shapes, but {where} is {a} in sampler 0 and "
@@ -211,8 +209,11 @@ def _conventions(sampler: Any) -> Conventions:
     """What its sources' metadata says that their numbers mean."""
     if isinstance(sampler, Mixture):
         return {path: x for member in sampler._samplers for path, x in _conventions(member).items()}
-    inner = sampler._sampler if sampler._num_prioritized else sampler
-    return getattr(inner._source, "_conventions", {})
+    return getattr(_source_of(sampler), "_conventions", {})
+
+
+def _source_of(sampler: Any) -> Any:
+    return (sampler._sampler if sampler._num_prioritized else sampler)._source
 
 
 def _hull(a: EnvSpec, b: EnvSpec) -> EnvSpec:

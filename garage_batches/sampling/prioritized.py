@@ -14,6 +14,7 @@ from garage_batches.core.arguments import fraction, positive
 from garage_batches.core.arrays import Rows, to_host
 from garage_batches.core.casts import real_array
 from garage_batches.core.types import ArrayLike, Index, Seed
+from garage_batches.sampling.ids import untagged
 from garage_batches.sampling.sampler import BETA, B, Draw, Fields, Places, Sampler, StepSampler
 from garage_batches.sampling.sources import Source
 from garage_batches.sampling.sum_tree import Floats, SumTree
@@ -104,7 +105,9 @@ class Prioritized(Sampler[B]):
         with self._lock:
             source = self._catch_up()
             if len(names) and names.item(names.argmax()) >= self._seen:
-                raise ValueError(f"ids has {names.max()}, which this sampler has never drawn.")
+                names = untagged(names)
+                if (newest := names.max()) >= self._seen:
+                    raise ValueError(f"ids has {newest}, which this sampler has never drawn.")
             held = source.holds(names)
             if np.count_nonzero(held) < len(held):
                 names, values = names[held], values[held]
@@ -210,7 +213,8 @@ class Prioritized(Sampler[B]):
         if "masses" not in state:
             raise ValueError("The state has no priorities, so it is not that of a Prioritized.")
         with self._lock:
-            if not self._catch_up().is_live and "checksum" not in state:
+            self._catch_up()
+            if "checksum" not in state and "probes" not in state:
                 state = self._with_final_windows(state)
             size, seen = len(self._tree.leaves), int(state["seen"])
             for name, own in (("alpha", self._alpha), ("size", size)):
@@ -240,12 +244,20 @@ class Prioritized(Sampler[B]):
         """A state from 0.2.0, whose windows never reached a final observation. Those are new."""
         if not isinstance(self._sampler, WindowSampler):
             return state
-        is_old, masses = ~self._sampler._hold_finals(), base64.b64decode(state["masses"])
-        if is_old.all() or not state["size"] == len(masses) / 8 == is_old.sum():
+        source, masses = (
+            self._sampler._items,
+            np.frombuffer(base64.b64decode(state["masses"]), "<f8"),
+        )
+        slots = np.arange(min(len(masses), source.total) if source.is_live else len(self))
+        is_new = source.are_items(slots)
+        is_new[is_new] = self._sampler._hold_finals(slots[is_new])
+        # A buffer had a slot for each of them, with no priority. A fixed source had none.
+        kept = masses[~is_new] if source.is_live and len(masses) == len(slots) else masses
+        if not is_new.any() or len(kept) != np.count_nonzero(~is_new):
             return state
-        every = np.full(len(is_old), state["greatest"] ** self._alpha, "<f8")
-        every[is_old] = np.frombuffer(masses, "<f8")
-        sizes = dict.fromkeys(("size", "seen"), len(every))
+        every = np.full(len(slots), state["greatest"] ** self._alpha, "<f8")
+        every[~is_new] = kept
+        sizes = {} if source.is_live else dict.fromkeys(("size", "seen"), len(every))
         return {**state, **sizes, "masses": base64.b64encode(every.data)}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -32,6 +32,9 @@ from garage_batches.sampling.sources import Places as Places
 BETA = 0.4
 """How far importance weights undo priorities, by default."""
 
+NOT_YET = (-1,)
+"""The shape of a field that an empty buffer may come to have. Each draw checks it."""
+
 B = TypeVar("B", covariant=True)
 
 

@@ -38,7 +38,7 @@ from garage_batches.core.unknown import (
 )
 from garage_batches.sampling.hindsight import Hindsight, Relabeller
 from garage_batches.sampling.live import Buffer, LiveSource
-from garage_batches.sampling.sampler import Fields, StepSampler, shapes_of
+from garage_batches.sampling.sampler import NOT_YET, Fields, StepSampler, shapes_of
 from garage_batches.sampling.sources import FixedRuns, Margins, Source
 from garage_batches.transforms.frame_stack import FrameStack, Stacks
 
@@ -226,7 +226,9 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         with (source := self._items).lock:
             source.refresh()
             given = source.table.steps.get("discounts") is not None
+            is_open = not isinstance(self._source, LiveSource) and not source.total
         return {
+            **({"discounts": NOT_YET} if is_open else {}),
             **shapes_of("observations", self._env_spec._observation_leaves),
             **shapes_of("actions", self._env_spec._action_leaves),
             **({"discounts": ()} if given or self._gamma is not None else {}),

@@ -140,9 +140,9 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     def _margins(self) -> Margins:
         return Margins(self._back, self._ahead, needs_final=self._reaches_final)
 
-    def _hold_finals(self) -> NDArray[np.bool_]:
-        """For each window of a fixed source, whether its `observations` reach a final one."""
-        table, runs, rows = self._items.anchors(np.arange(len(self)))
+    def _hold_finals(self, slots: Rows) -> NDArray[np.bool_]:
+        """Whether the `observations` of the window in each slot reach a final one."""
+        table, runs, rows = self._items.anchors(slots)
         at_end: NDArray[np.bool_] = rows + self._ahead == table.index.lasts.take(runs)
         return at_end & self._reaches_final
 

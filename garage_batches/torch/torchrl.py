@@ -161,6 +161,12 @@ def from_tensordict(
             f"The batch size is {list(tensordict.batch_size)}, but must end with an axis of steps."
         )
     root, length = _flat_entries(tensordict), tensordict.batch_size[-1]
+    if spans := root.keys() & {"discounts", "steps_to_next_obs"}:
+        raise BatchError(
+            f"{place('tensordict', (min(spans),))} says that a row may span several steps, but "
+            "runs have a row for each step. Convert the steps before their rewards are summed, or "
+            "exclude that entry if each row is one step."
+        )
     rows = np.arange(tensordict.numel()) // length
     is_segment = tensordict.batch_dims > 1
     if (mask := root.get("collector", {}).pop("mask", None)) is not None:

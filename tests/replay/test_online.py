@@ -171,3 +171,57 @@ def test_a_setting_that_would_do_nothing_is_refused():
     for target in (counting(), collector, gb.SegmentBuilder(SCALAR_SPEC, 1, 1)):
         with pytest.raises(AttributeError, match="would do nothing"):
             target.device = "cpu"
+
+
+def with_states(first, dtype=np.float32):
+    buffer = gb.TrajectoryBuffer(SCALAR_SPEC, 9)
+    buffer.start(first)
+    for t in range(3):
+        buffer.add(0, first + t + 1, 1.0, False, False, agent_infos={"state": dtype(-1)})
+    return buffer
+
+
+@pytest.mark.parametrize("prioritized", [None, 0, 1, 2])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_each_buffer_takes_only_its_own_of_a_mixtures_ids(prioritized, is_nested):
+    sources = [with_states(10.0), with_states(20.0), with_states(30.0).to_trajectories()]
+    members = [gb.TransitionSampler(x) for x in sources]
+    if prioritized is not None:
+        members[prioritized] = chosen = gb.Prioritized(members[prioritized], seed=0)
+    members = [gb.Mixture(members[:2], [1, 1]), members[2]] if is_nested else members
+    draw = gb.Mixture(members, [1] * len(members), seed=0).draw(200)
+    seen = draw.batch.observations
+    for first, buffer in zip((10, 20), sources, strict=False):
+        buffer.update(draw.ids, agent_infos={"state": seen})
+        assert (buffer.to_trajectories().agent_infos["state"] - first).tolist() == [0, 1, 2]
+    if prioritized is not None:
+        wanted = 10 * prioritized + 11
+        chosen.update(draw.ids, seen == wanted)
+        assert set(chosen.sample(50).observations.tolist()) == {wanted}
+
+
+@pytest.mark.parametrize("value", [np.float64(0.1), np.int64(3)])
+def test_an_update_keeps_the_dtype_of_stored_floats(value):
+    buffer = with_states(0.0)
+    ids = gb.TransitionSampler(buffer, seed=0).draw(50).ids
+    buffer.update(ids, agent_infos={"state": np.full(50, value)})
+    with pytest.raises(gb.BatchError, match="too large for the buffer's float32"):
+        buffer.update(ids, agent_infos={"state": np.full(50, 1e39)})
+    states = buffer.to_trajectories().agent_infos["state"]
+    assert (states.dtype, states.tolist()) == (np.float32, [np.float32(value)] * 3)
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_a_mixture_waits_to_see_whether_an_empty_ring_will_have_discounts(position):
+    def mixed(ring):
+        members = [gb.TransitionSampler(two_episodes(), n_steps=2, gamma=0.5)]
+        members.insert(position, gb.TransitionSampler(ring))
+        return gb.Mixture(members, [1, 1], seed=0)
+
+    summed, plain = gb.ReplayBuffer(SCALAR_SPEC, 9), gb.ReplayBuffer(SCALAR_SPEC, 9)
+    good, bad = mixed(summed), mixed(plain)
+    summed.add(gb.n_step(two_episodes(), 2, gamma=0.5))
+    plain.add(two_episodes())
+    assert set(good.sample(200).discounts.tolist()) == {0, 0.25, 0.5}
+    with pytest.raises(ValueError, match="discounts"):
+        bad.sample(2)

@@ -1,5 +1,7 @@
 """Unpadded windows whose observations reach one step further than the rest, as TD-MPC's do."""
 
+from base64 import b64encode
+
 import numpy as np
 import pytest
 
@@ -64,3 +66,13 @@ def test_other_fields_and_padding_stay_inside_the_run():
     assert padded[2].observations.tolist() == [[3, 4, 0]]
     with pytest.raises(ValueError, match="spans 5 steps, but the longest run has 4"):
         gb.WindowSampler(two_episodes(), offsets={"observations": [5]})
+
+
+def test_priorities_over_a_buffer_from_0_2_0_make_the_last_windows_new():
+    buffer = gb.TrajectoryBuffer(SCALAR_SPEC, 9)
+    buffer.extend(runs([[1, 2, 3, 4, 5]], [TERMINAL], np.ones(4)))
+    sampler = gb.Prioritized(gb.WindowSampler(buffer, offsets=OFFSETS), alpha=1, seed=0)
+    masses = np.array([0, 1, 2, 0, 0], "<f8")  # the first slot holds the reset
+    state = {"rng": sampler.state_dict()["rng"], "alpha": 1.0, "size": 9, "greatest": 4.0}
+    sampler.load_state_dict(state | {"seen": 5, "waiting": [], "masses": b64encode(masses.data)})
+    assert chi_square(sampler.sample(3000).observations[:, 0], {1: 1, 2: 2, 3: 4}) < 4

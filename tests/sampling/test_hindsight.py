@@ -164,3 +164,16 @@ def test_refusals():
     for reward_fn in (lambda *_: 0.0, lambda a, *_: a * np.nan):
         with pytest.raises(gb.BatchError, match="reward_fn"):
             gb.TransitionSampler(batch, goals=gb.Hindsight(reward_fn, 1)).sample(4)
+
+
+def test_a_buffer_refuses_every_draw_once_a_run_has_ended_at_its_goal():
+    buffer = gb.TrajectoryBuffer(SPEC, 999)
+    sampler = gb.TransitionSampler(buffer, goals=gb.Hindsight(gap), seed=0)
+    buffer.start(with_goal(0, 200))
+    for x in range(1, 200):
+        buffer.add(0, with_goal(x, 200), -1.0, False, False)
+    assert len(sampler.sample(1)) == 1
+    buffer.add(0, with_goal(200, 200), 0.0, True, False)
+    for _ in range(3):
+        with pytest.raises(gb.BatchError, match="Pass terminated_fn"):
+            sampler.sample(1)

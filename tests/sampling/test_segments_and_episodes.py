@@ -208,7 +208,8 @@ def test_mixtures(make, is_live):
     mixture = gb.Mixture(members, [3, 1], seed=0)
     draw = mixture.draw(8)
     assert [bool(x.rewards.max() > 100) for x in draw.batch.evolve()] == [False] * 6 + [True] * 2
-    assert np.array_equal(draw.ids >= 0, (draw.batch.rewards > 100) | (not is_live))
+    buffer.update(draw.ids, agent_infos={"x": to_host(draw.batch.rewards)})
+    assert buffer.to_trajectories().agent_infos["x"].tolist() == ([101, 102] if is_live else [1, 1])
     assert len(mixture.sample(1).evolve()) == 1
     wanted = type(draw.batch).concatenate(members[1][0], members[0][[2, 0]], fill_missing=True)
     assert mixture[[len(mixture) - 1, 2, 0]] == wanted

@@ -204,3 +204,13 @@ def test_refusals():
         from_tensordict({}, SCALAR_SPEC)
     with pytest.raises(TypeError, match="WindowBatch"):
         to_tensordict(gb.WindowSampler(segment(), 1)[:])
+
+
+def test_rows_that_span_several_steps_are_not_taken_for_single_steps():
+    from torchrl.data import MultiStep
+
+    ours = to_tensordict(gb.n_step(two_episodes(), 2, gamma=0.5))
+    theirs = MultiStep(gamma=0.5, n_steps=2)(to_tensordict(two_episodes()))
+    for summed in (ours, theirs):
+        with pytest.raises(gb.BatchError, match="may span several steps"):
+            from_tensordict(summed, SCALAR_SPEC)
