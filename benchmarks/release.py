@@ -5,13 +5,16 @@ turns, and the figure is the least CPU time per call over the rounds.
 """
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +23,13 @@ import garage_batches as gb
 from benchmarks.harness import Row, episode_arguments, report
 
 ROOT = Path(__file__).parent.parent
-ROUNDS, ROUND_SECONDS = 60, 0.01
+ROUNDS, ROUND_SECONDS = 30, 0.01
+FORMATS = {"dataset": "", "d4rl": ".hdf5", "parquet": ".parquet", "minari": "-v0"}
 
 
 def works(folder):
     episodes = gb.EpisodeBatch(**episode_arguments())
-    gb.save(episodes, folder)
+    gb.save(episodes, folder := Path(folder, "ours"))
     dataset, spec = gb.Dataset(folder), episodes.env_spec
     live, ring = gb.TrajectoryBuffer(spec, 1_100_000), gb.ReplayBuffer(spec, 1_000_000)
     live.extend(episodes)
@@ -57,12 +61,35 @@ def works(folder):
     }
 
 
+def file_works(folder):
+    """Writing, reading and opening each format, with 20 of the episodes."""
+    episodes, counter = gb.EpisodeBatch(**episode_arguments())[:20], itertools.count()
+
+    def write(name, suffix):
+        path = Path(folder, f"{name}-{next(counter)}{suffix}")
+        gb.save(episodes, path) if name == "dataset" else gb.write(episodes, path, format=name)
+        return path
+
+    def rewrite(name, suffix):
+        path = write(name, suffix)
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    found = {}
+    for name, suffix in FORMATS.items():
+        path = write(name, suffix)
+        found[f"writing {name}"] = functools.partial(rewrite, name, suffix)
+        found[f"reading {name}"] = functools.partial(gb.read, path)
+        found[f"opening {name}"] = functools.partial(gb.Dataset, path)
+    return found
+
+
 def serve():
     """Time one round of each work whose name arrives, after listing them all."""
     with tempfile.TemporaryDirectory() as folder:
-        found = works(folder)
+        found = works(folder) | file_works(folder)
         print(*found, sep="\t", flush=True)
         gc.disable()
+        warnings.simplefilter("ignore")
         for name in sys.stdin:
             work, calls = found[name.strip()], 0
             work()
