@@ -185,7 +185,10 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
             yield waiting.pop()  # and keep no reference to it while the next is read
 
     def verify(self) -> None:
-        """Check every checksum and every value, a batch at a time, or raise a StorageError."""
+        """Check every checksum and every value, a batch at a time, or raise a StorageError.
+
+        Of another library's files, only the images are read again. The rest is in memory.
+        """
         self._open_source.verify()
 
     @overload
@@ -289,7 +292,7 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
         concatenate = RefusesInstance(concatenate.__func__)
 
     def close(self) -> None:
-        """Release the files, once its views are closed or collected too. Batches stay valid."""
+        """Release the files, once its views and samplers are gone too. Batches stay valid."""
         self._user = None
         vars(self).pop("_table", None)
 

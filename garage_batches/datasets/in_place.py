@@ -17,6 +17,7 @@ from garage_batches.core.nodes import is_in_memory
 from garage_batches.core.table import Table
 from garage_batches.datasets.outline import Outline
 from garage_batches.datasets.reading import OnInvalid, Reader
+from garage_batches.files.containers.memory import copy_of, is_data
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.paths import UNREADABLE, exists, is_path, resolve, versions_in
 from garage_batches.tables.errors import interruptible
@@ -24,6 +25,9 @@ from garage_batches.tables.errors import interruptible
 
 def open_in_place(path: Any, **options: Any) -> OpenTable:
     """Open what `read` takes, with its options and its warnings."""
+    if is_data(path):  # which its owner could change under it, or before it is pickled
+        with as_storage_error(Path(f"<{type(path).__name__}>")):
+            path = copy_of(path)
     opened = _InPlace(path, None, **options)
     try:
         opened.reader.warn()

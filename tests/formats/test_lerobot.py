@@ -681,3 +681,20 @@ def test_loader_workers_read_the_right_frames(torch, tmp_path, start):
         for steps in itertools.islice(loader, 6):
             for batch in (to_numpy(steps), sampler.sample(8)):
                 assert shown(batch) == batch.actions[:, 0].tolist()
+
+
+@pytest.mark.skipif(not hasattr(av.stream.Stream, "index_entries"), reason="PyAV shows no index")
+def test_a_half_copied_video_is_refused_on_opening_and_can_be_skipped(tmp_path):
+    path = video_file(lerobot_set(tmp_path, V2), 0, V2)
+    save_video(path, row_numbers([5]), movflags="faststart")
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(gb.StorageError, match="is cut short"):
+        gb.Dataset(tmp_path)
+    batch, _ = read_warned(tmp_path, on_invalid="skip")
+    assert batch.lengths.tolist() == [3, 4]
+
+
+def test_videos_that_no_metadata_places_are_not_passed_over(tmp_path):
+    shutil.rmtree(lerobot_set(tmp_path) / "meta/episodes")
+    with pytest.raises(gb.StorageError, match="meta/episodes places no stored episode"):
+        gb.Dataset(tmp_path)

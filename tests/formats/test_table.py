@@ -252,3 +252,13 @@ def test_a_break_that_only_the_image_shows_is_cut_beside_a_moving_integer():
         assert gb.read(steps).lengths.tolist() == [2, 1]
     del steps["terminated"]
     assert gb.read(steps, unknown_ending="cut").lengths.tolist() == [2, 1]
+
+
+def test_a_dataset_of_a_dict_does_not_change_with_it():
+    data = {"observations": np.zeros((2, 32, 32, 3), np.uint8), "actions": np.zeros(2)}
+    dataset = gb.Dataset(data | {"rewards": (rewards := np.ones(2)), "terminals": [False, True]})
+    data["observations"] += 1
+    rewards += 1
+    for same in (dataset, pickle.loads(pickle.dumps(dataset))):
+        assert not same[0].observations.any()
+        assert same[0].rewards.tolist() == [1, 1]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import is_tensor, to_host
 from garage_batches.core.columns import InMemory
 from garage_batches.core.errors import StorageError
-from garage_batches.core.nest import MAX_DEPTH, Nest, nested
+from garage_batches.core.nest import MAX_DEPTH, Nest, map_leaves, nested
 
 
 class DataFrame(Protocol):
@@ -35,6 +35,11 @@ def columns_of(data: Any, depth: int = 0) -> dict[str, Nest]:
     if len(set(map(str, names))) < len(names):
         raise StorageError(f"Two of its columns have the same name: {names!s:.200}.")
     return nested({str(name): _nest(data[name], depth) for name in names})
+
+
+def copy_of(data: Any) -> dict[str, Nest]:
+    """The same columns, as a dict of new arrays."""
+    return dict(map_leaves(lambda x: x.read(0, x.shape[0] if x.shape else 0), columns_of(data)))
 
 
 def _nest(values: Any, depth: int) -> Nest:

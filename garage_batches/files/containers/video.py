@@ -55,6 +55,8 @@ class Video:
         size: The height and width of its frames.
         count: The number of frames that its header states, or 0.
         rate: The mean frames a second that its header states, or 0.
+        is_cut_short: Whether its index lists a frame past the file's end. Older versions of PyAV
+            do not show that.
     """
 
     def __init__(self, file: File) -> None:
@@ -66,6 +68,9 @@ class Video:
                     context = stream.codec_context
                     self.size: tuple[int, int] = context.height, context.width
                     self.count, self.rate = int(stream.frames), float(stream.average_rate or 0)
+                    index = getattr(stream, "index_entries", ())
+                    last = index[len(index) - 1] if len(index) else None
+                    self.is_cut_short = last is not None and last.pos + last.size > file.size
                 if all(self.size):
                     return
             raise StorageError("Its frames have no size.")

@@ -58,6 +58,8 @@ class Cameras:
                 fault = self._add_videos(name, clips, feature, name in chosen)
             elif clips.faults:
                 fault = next(iter(clips.faults.values()))[1]
+            elif folder.files("video_path", name):
+                fault = "It has videos, but meta/episodes places no stored episode in them."
             else:
                 message = f"The camera {name} has no files or embedded images, and is left out."
                 findings.append(Finding("warning", "missing-files", message, field=name))

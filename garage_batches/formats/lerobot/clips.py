@@ -68,7 +68,8 @@ class Clips:
                 file = folder.file(path)
                 file.read(0, 0)  # a pointer is refused, and is not a fault of its episodes
                 try:
-                    video = Video(file)
+                    if (video := Video(file)).is_cut_short:
+                        raise StorageError(f"{path} is cut short. Copy or fetch it again.")
                     self.clips |= self._clips(video, episodes)
                 except StorageError as error:
                     self.faults |= dict.fromkeys(stored, (0, f"{str(error).rstrip('.')}."))
