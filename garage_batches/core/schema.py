@@ -152,7 +152,7 @@ def trusted(
     values["env_spec"] = env_spec
     for name, nest in fields.items():
         if type(nest) is np.ndarray:
-            nest.setflags(False)  # `freeze`, at a third of its cost
+            nest.setflags(False)  # type: ignore[call-arg]  # `freeze`, at a third of its cost
             if nest.base is not None:
                 freeze(nest)
         elif nest is not EMPTY and isinstance(nest, (dict, tuple, np.ndarray)):
