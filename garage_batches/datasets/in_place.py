@@ -83,9 +83,11 @@ class _InPlace(OpenTable):
         self._stack.close()
 
     def pickled_for(self, runs: NDArray[np.bool_]) -> object:
-        if self._ids is None or not self._kept or not runs.any():
+        if self._ids is None or not self._kept:
             return self
-        if (needed := np.isin(self._ids, self._ids[runs])).all():
+        # A reader needs some episode, even for a view that has none of its runs.
+        ids = self._ids[runs] if runs.any() else self._ids[:1]
+        if (needed := np.isin(self._ids, ids)).all():
             return self
         outline = Outline.of(
             self.table(), self._ids, needed, self.metadata, self.reader.is_inferred

@@ -292,6 +292,7 @@ class Reader:
         keeps: Keeps = "none",
         mapped: bool = False,
         episode: int | None = None,
+        split_as: ColumnTest | None = None,
     ) -> Iterator[Piece]:
         """Start a pass over every run that has the right shapes, repaired, whatever its values.
 
@@ -301,15 +302,16 @@ class Reader:
                 large ("small"), or "none". A table of which all is kept is read in one piece.
             mapped: Whether to go by the format's `RawData.mapped_tables`.
             episode: Read only this stored episode.
+            split_as: Give the pieces of a pass that has this for `unread`.
         """
         self.findings = Report(self._source.findings)
         parts = (mapped and self._source.mapped_tables) or self._source.tables
-        loaded = self._loaded(parts(), self.findings, unread, keeps, episode)
+        loaded = self._loaded(parts(), self.findings, unread, split_as or unread, keeps, episode)
         return self._repaired(loaded, self.findings, self.on_progress)
 
     def pieces_again(self, unread: ColumnTest) -> Iterator[Piece]:
         """The same `pieces` once more, with nothing reported."""
-        loaded = self._loaded(self._source.tables(), Report(), unread, "none", None)
+        loaded = self._loaded(self._source.tables(), Report(), unread, unread, "none", None)
         return self._repaired(loaded, Report(), lambda episodes: None)
 
     def with_remedy(self, finding: Finding) -> Finding:
@@ -331,6 +333,7 @@ class Reader:
         parts: Iterator[RawTable],
         report: Report,
         unread: ColumnTest,
+        split_as: ColumnTest,
         keeps: Keeps,
         episode: int | None,
     ) -> Iterator[tuple[Piece, Pairing]]:
@@ -355,7 +358,7 @@ class Reader:
                 chosen = origins[:, 0] == episode
                 table, origins = table.select(chosen), origins[chosen]
             is_readable = all(finding.severity != "error" for finding in part.findings)
-            for runs, at in _split(table, origins, unread, is_dropped) if is_readable else ():
+            for runs, at in _split(table, origins, split_as, is_dropped) if is_readable else ():
                 check_interrupt()
                 with _reporting_shapes(report, at):
                     yield (

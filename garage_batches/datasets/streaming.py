@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from garage_batches.batches.open_table import OpenTable, spans_of
 from garage_batches.core.arrays import Rows, take
 from garage_batches.core.columns import Column, is_encoded, stored_forms, verify_rows
-from garage_batches.core.errors import KeyPath
-from garage_batches.core.nest import map_with_paths, member
+from garage_batches.core.errors import KeyPath, StorageError
+from garage_batches.core.nest import leaves, map_with_paths, member
 from garage_batches.core.table import Table
 from garage_batches.datasets.loading import Piece, valid_images
 from garage_batches.datasets.reading import OnInvalid, Reader
@@ -29,20 +29,24 @@ class Streamed(OpenTable):
 
     A first pass checks them, and keeps their index and their layout. It leaves unread the images
     that cannot be invalid. The columns then read on through a second pass, in a single thread.
+    That loads raw images with their piece, so that a compressed stream never has to go back.
     """
 
     path: Path
 
     def __init__(self, reader: Reader, on_invalid: OnInvalid) -> None:
         self._reader, is_valid = reader, valid_images(reader.env_spec)
+        self._unread = lambda x: is_valid(x) and is_encoded(x)
         # Skipping must also find the nulls of images, which only those that are not encoded have.
-        self._unread = lambda x: is_valid(x) and (on_invalid == "raise" or is_encoded(x))
+        unchecked = is_valid if on_invalid == "raise" else self._unread
+        self._sizes: list[tuple[int, int]] = []
         self._pieces: list[tuple[Table, Rows]] = []
         self._held: dict[int, Piece] = {}
         self._pass: Iterator[Piece] = iter(())
         size = 0
-        for piece in reader.checked(on_invalid, self._unread):
+        for piece in reader.checked(on_invalid, unchecked, split_as=self._unread):
             self._held[len(self._pieces)] = piece
+            self._sizes.append(_sizes(piece))
             self._pieces.append((self._reread(piece), piece.origins[:, 0].copy()))
             if (size := size + piece.size) > WHOLE_BYTES:
                 self._held.clear()
@@ -82,7 +86,16 @@ class Streamed(OpenTable):
         for following in range(current + 1, number + 1):
             self._held.clear()
             self._held[following] = next(self._pass)
+            if _sizes(self._held[following]) != self._sizes[following]:
+                raise StorageError(f"{self.path} has other episodes when it is read again.")
         return self._held[number]
+
+
+def _sizes(piece: Piece) -> tuple[int, int]:
+    """The rows of its step and run columns, which skipping leaves as they are."""
+    columns = piece.table.steps["rewards"], piece.table.runs["last_observations"]
+    steps, runs = (next(leaves(nest))[1].shape[0] for nest in columns)
+    return steps, runs
 
 
 class _Reread(Column):

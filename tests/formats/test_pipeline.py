@@ -111,6 +111,15 @@ def test_a_worker_leaves_the_other_episodes_files_alone(tmp_path, opened, name):
     assert (len(episodes), len(opened & episodes)) == (2, 1)
 
 
+def test_a_worker_opens_one_file_of_a_set_that_its_view_leaves_out(tmp_path, opened):
+    path = BUILDERS["episode_npz"](tmp_path)
+    view = gb.Dataset.concatenate(gb.Dataset(path), gb.Dataset(path)).select(0)
+    data, wanted = pickle.dumps(view), view[:]
+    opened.clear()
+    assert_batches_equal(pickle.loads(data)[:], wanted)
+    assert len(opened) == 1
+
+
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_view_of_any_format_unpickles_as_it_was(tmp_path, name):
     dataset = gb.Dataset(BUILDERS[name](tmp_path), format=name.partition("-")[0])
@@ -200,3 +209,23 @@ def test_a_second_pass_gives_what_read_does(tmp_path, monkeypatch, name):
         source = Streamed(reader, "raise")
         assert_batches_equal(gb.TrajectoryBatch.concatenate(*source.batches()), wanted)
         assert_batches_equal(source.read(slice(0, 1)), wanted[0])
+
+
+@pytest.mark.parametrize("missing_final", ["drop", "repeat"])
+def test_converting_inflates_compressed_images_once(tmp_path, monkeypatch, missing_final):
+    images = np.arange(200, dtype=np.uint8).repeat(32 * 32 * 3).reshape(200, 32, 32, 3)
+    flat = {"actions": np.zeros(200), "rewards": np.ones(200), "timeouts": np.arange(200) % 5 == 4}
+    np.savez_compressed(tmp_path / "a.npz", observations=images, terminals=[False] * 200, **flat)
+    wanted = gb.read(tmp_path / "a.npz", missing_final=missing_final)
+    for module in (reading, streaming):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr(streaming, "WHOLE_BYTES", 0)
+    sizes, read = [], zipfile.ZipExtFile.read
+    monkeypatch.setattr(
+        zipfile.ZipExtFile, "read", lambda *args: (x := read(*args), sizes.append(len(x)))[0]
+    )
+    with reading.Reader(tmp_path / "a.npz", missing_final=missing_final) as reader:
+        batches = list(Streamed(reader, "raise").batches())
+    assert len(batches) > 5
+    assert_batches_equal(gb.TrajectoryBatch.concatenate(*batches), wanted)
+    assert images.nbytes <= sum(sizes) < 1.2 * images.nbytes
