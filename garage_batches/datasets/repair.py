@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding, Findings, Places, Severity, later, locate
+from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import Rows, take
 from garage_batches.core.columns import NO_ROWS, Column
 from garage_batches.core.errors import KeyPath, StorageError, place
@@ -22,7 +23,7 @@ from garage_batches.core.messages import Message
 from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves
 from garage_batches.core.nodes import Take, where
 from garage_batches.core.run_index import ENDING_OF_NAME, MISSING_FINAL, Ending, RunIndex
-from garage_batches.core.schema import Field
+from garage_batches.core.schema import REQUIRED, Field, schema
 from garage_batches.core.step_type import FIRST, MID, TERMINAL
 from garage_batches.core.table import Table, missing_finals
 from garage_batches.core.unknown import FLAGS_FIELD, Flag
@@ -54,6 +55,11 @@ class Report(Findings):
         self.by_key[found.key] = attrs.evolve(self.by_key[found.key], message=message)
 
 
+_OPTIONAL_STEP_FIELDS = [
+    x for x in schema(TrajectoryBatch) if x.axis == "step" and x.default is not REQUIRED
+]
+
+
 def repair(
     piece: Piece, options: Options, format: Format, pairing: Pairing, report: Report
 ) -> Piece:
@@ -80,7 +86,8 @@ def repair(
     runs.add_step_types()
     before, after = dict(leaves(dict(table.steps))), dict(leaves(runs.steps))
     in_file = {path: x for path, x in piece.in_file.items() if after.get(path) is before[path]}
-    steps = {"env_infos": EMPTY, "agent_infos": EMPTY, **runs.steps}
+    absent = (field for field in _OPTIONAL_STEP_FIELDS if field.name not in runs.steps)
+    steps = {x.name: x.default_for(runs.steps["rewards"].shape) for x in absent} | runs.steps
     table = Table(table.env_spec, runs.index, steps, {_INFOS: EMPTY, **runs.runs})
     return Piece(table, runs.origins, in_file)
 
