@@ -1,7 +1,7 @@
 """This checkout against an earlier commit: `python -m benchmarks.release COMMIT`.
 
 Each runs in a process of its own, on the 1,000,000 steps of `benchmarks.sampling`. The two take
-turns, and the figure is the least CPU time per call over the rounds.
+turns, and the figures are the CPU times per call in the round whose ratio is the median.
 """
 
 import contextlib
@@ -118,7 +118,8 @@ def run(commit):
 
         names, _ = (server.stdout.readline().strip().split("\t") for server in servers)
         for name in names:
-            ours, theirs = np.min([[timed(x, name) for x in servers] for _ in range(ROUNDS)], 0)
+            rounds = [[timed(x, name) for x in servers] for _ in range(ROUNDS)]
+            ours, theirs = sorted(rounds, key=lambda times: times[0] / times[1])[ROUNDS // 2]
             yield Row(name, ours, commit, theirs, None)
 
 

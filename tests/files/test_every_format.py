@@ -166,6 +166,8 @@ def test_a_zarr_array_behind_a_broken_link_is_refused(tmp_path):
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_our_own_folder_gives_its_old_rows_or_an_error(tmp_path, compression):
+    if compression:
+        pytest.importorskip("zstandard")
     gb.save(RUNS, tmp_path / "a", compression=compression)
     with gb.Dataset(tmp_path / "a") as rewritten, gb.Dataset(tmp_path / "a") as renamed:
         gb.save(RUNS[1], tmp_path / "a")
