@@ -21,6 +21,7 @@ one, even from pageable memory, which is staged before the call returns.
 """
 
 import contextlib
+import gc
 import os
 import warnings
 from pathlib import Path
@@ -52,6 +53,10 @@ def pytest_collection_modifyitems(config, items):
     if STAND_IN:
         config.hook.pytest_deselected(items=[x for x in items if not _suits_stand_in(x)])
         items[:] = filter(_suits_stand_in, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection goes through all of torch and JAX
 
 
 def _suits_stand_in(item):
