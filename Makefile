@@ -13,7 +13,7 @@ demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
 
 test: $(BIN)/tox
-	$(BIN)/tox run
+	$(BIN)/tox run-parallel --parallel-no-spinner
 
 test-pythons: $(BIN)/tox
 	$(BIN)/tox run -e py311,py312,py313
