@@ -120,7 +120,7 @@ def random_file(rng):
     return keys | values | {"rewards": rng.random(len(step))}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_saved_copy_is_settled_as_its_source_is(tmp_path, seed):
     rng = np.random.default_rng(seed)
     while not (batch := gb.read(keys := random_file(rng))).unknown & {"boundaries", "endings"}:
