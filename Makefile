@@ -7,13 +7,16 @@ LEROBOT := $(CURDIR)/.venv-lerobot
 # torchcodec loads FFmpeg's shared libraries.
 WITH_LEROBOT := HF_HUB_OFFLINE=1 LD_LIBRARY_PATH="$(LEROBOT)/lib" "$(LEROBOT)/bin/python"
 
-.PHONY: demo test test-pythons test-gpu test-lerobot bench bench-lerobot
+.PHONY: demo test test-slow test-pythons test-gpu test-lerobot bench bench-lerobot
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
 
 test: $(BIN)/tox
 	$(BIN)/tox run-parallel --parallel-no-spinner
+
+test-slow: $(BIN)/tox
+	$(BIN)/tox run -e slow
 
 test-pythons: $(BIN)/tox
 	$(BIN)/tox run -e py311,py312,py313

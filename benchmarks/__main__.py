@@ -1,4 +1,4 @@
-"""Run benchmarks, each in a process of its own, and rewrite their rows in docs/benchmarks.md.
+"""Run benchmarks, each in its own process, and rewrite their rows in the manual.
 
 python -m benchmarks [NAME ...]
 
@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/benchmarks.md"
 TABLE = re.compile(r"^(\| Benchmark .*\n\|-.*\n)((?:\|.*\n)*)", re.MULTILINE)
 USUAL = ["batches", "targets", "collecting", "sampling", "feeding", "replay"]
 USUAL += ["sequences", "storage", "images", "converting", "opening", "ray_data"]

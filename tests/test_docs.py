@@ -12,12 +12,13 @@ ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 PAGES = [
     page
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))
     if "```python" in page.read_text(encoding="utf-8")
 ]
 OPTIONAL = {"akro", "h5py", "matplotlib", "minari", "numba", "pandas", "PIL", "pyarrow", "ray"}
 OPTIONAL |= {"av", "google_crc32c", "jax", "simplejpeg", "torch", "torchdata", "tqdm", "triton"}
 OPTIONAL |= {"stable_baselines3", "tensordict", "zarr", "zstandard"}
+OPTIONAL |= {"fsspec", "mo_gymnasium", "mpe2", "pettingzoo"}
 
 
 def run_page(page, namespace):
@@ -39,7 +40,7 @@ def absent_dependency(error):
     return name if name in OPTIONAL and not importlib.util.find_spec(name) else None
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("page")  # a real module, so that what a page defines can be pickled

@@ -1,4 +1,4 @@
-"""Write docs/api.md from the source. With --check, fail if it is out of date instead."""
+"""Write docs/reference/api.md from the source. With --check, fail if it is out of date instead."""
 
 import ast
 import functools
@@ -9,7 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs/api.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/api.md"
 MODULES = ["", ".functional", ".torch", ".jax", ".ray", ".sb3", ".strategies"]
 MODULES += [".testing", ".testing.reference", ".typing"]
 PROPERTIES = {"property", "derived", "functools.cached_property"}
@@ -182,4 +182,4 @@ if __name__ == "__main__":
     if "--check" not in sys.argv:
         PAGE.write_text(page(), encoding="utf-8")
     elif PAGE.read_text(encoding="utf-8") != page():
-        sys.exit("docs/api.md is out of date. Run python tools/api_reference.py.")
+        sys.exit("docs/reference/api.md is out of date. Run python tools/api_reference.py.")

@@ -1,4 +1,4 @@
-"""The `garage-batches` command. docs/command.md describes it."""
+"""The `garage-batches` command. docs/reference/command.md describes it."""
 
 import contextlib
 import os

@@ -1,1 +1,1 @@
-"""The file formats of other libraries. docs/formats.md describes them."""
+"""The file formats of other libraries. docs/reference/formats.md describes them."""

@@ -85,7 +85,7 @@ def _refuse_odd_cells(nest: Nest, name: str) -> None:
         if is_text and take(x, slice(0, 1))[0].startswith(("[", "array(", "tensor(")):
             raise StorageError(
                 f"The cells of {name} are arrays printed as text. Split them into numbers first: "
-                "see docs/formats.md."
+                "see docs/reference/formats.md."
             )
 
 

@@ -1,4 +1,4 @@
-"""The manifest: the one file that says what a folder holds. docs/format.md specifies it."""
+"""The manifest: the one file that says what a folder holds. See docs/reference/format.md."""
 
 import collections
 import contextlib

@@ -6,7 +6,8 @@ from garage_batches.core.errors import StorageError
 
 CSV_RECIPE = (
     "Load it with pandas and pass the table, as in read(pandas.read_csv(path)), or save that with "
-    "to_parquet(). Cells that hold printed arrays must be split first: see docs/formats.md."
+    "to_parquet(). Cells that hold printed arrays must be split first: see "
+    "docs/reference/formats.md."
 )
 RLLIB = (
     "It seems to be RLlib's output, whose observations are pickled, and pickles are never loaded. "

@@ -1,4 +1,4 @@
-"""What is unknown, as docs/format.md says that it is stored."""
+"""What is unknown, as docs/reference/format.md says that it is stored."""
 
 import numpy as np
 import pytest
