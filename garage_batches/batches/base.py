@@ -91,7 +91,7 @@ class BatchBase(StepFields[ObsT, ActT, ArrayT]):
     @property
     def num_steps(self) -> int:
         """The number of steps."""
-        return len(stored(self)["rewards"])
+        return len(stored(self)["step_types"])
 
     @derived
     def terminals(self) -> ArrayT:

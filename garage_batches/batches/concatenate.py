@@ -21,16 +21,16 @@ B = TypeVar("B")
 
 def concatenate(cls: type[B], batches: Sequence[Any], fill_missing: bool) -> B:
     """Join batches of the type `cls`, field by field."""
-    check_alike(cls, batches, lambda batch: batch.__dict__["rewards"])
+    check_alike(cls, batches, lambda batch: batch.__dict__["step_types"])
     first = batches[0]
-    for index, batch in enumerate(batches) if stored(first)["rewards"].ndim > 1 else ():
+    for index, batch in enumerate(batches) if stored(first)["step_types"].ndim > 1 else ():
         if batch.shape[1] != first.shape[1]:
             raise BatchError(
                 f"Segments are joined by environment, but batch 0 has {first.shape[1]} steps in "
                 f"each and batch {index} has {batch.shape[1]}."
             )
     # An empty batch has no step that lacks an info or needs a wider dtype.
-    parts = [part for part in map(stored, batches) if len(part["rewards"])] or [stored(first)]
+    parts = [part for part in map(stored, batches) if len(part["step_types"])] or [stored(first)]
     unknown = KNOWN.union(*[part["_unknown"] for part in parts if "_unknown" in part])
     fields = join_fields(cls, first.env_spec, parts, fill_missing)
     return trusted(cls, first.env_spec, fields, unknown)
@@ -47,7 +47,7 @@ def join_fields(
         if specs is None and not any(nests):
             fields[name] = EMPTY
         elif specs is None:
-            counted = [part["rewards" if field.axis == "step" else "lengths"] for part in parts]
+            counted = [part["step_types" if field.axis == "step" else "lengths"] for part in parts]
             sizes, device = [tuple(x.shape) for x in counted], device_of(counted[0])
             fields[name] = join(
                 nests, sizes, field.argument, fill_missing=fill_missing, device=device

@@ -152,13 +152,12 @@ def with_infos(batch: B, name: str, arrays: dict[str, Any]) -> B:
     """The batch with arrays added to the infos field `name`, or replacing entries and marks."""
     field = next(field for field in schema(type(batch)) if field.name == name)
     fields = contents(batch)
-    rewards = fields["rewards"]
-    device = device_of(rewards)
+    device = device_of(fields["step_types"])
     if field.axis != "step":
         arrays = lists_as_arrays(arrays, field.argument)
     entries: list[Entry] = []
     find_arrays(field, None, arrays, entries, tensors=True)
-    size = tuple((rewards if field.axis == "step" else fields["lengths"]).shape)
+    size = tuple(fields["step_types" if field.axis == "step" else "lengths"].shape)
     check_arrays(entries, {field.axis: size}, None)
 
     def attach(x: Array) -> Array:

@@ -15,7 +15,6 @@ from garage_batches.core.nest import map_leaves, same_leaves
 from garage_batches.core.ownership import freeze, own
 from garage_batches.core.schema import (
     REQUIRED,
-    REWARD,
     STEP_TYPE,
     add_defaults,
     contents,
@@ -118,7 +117,7 @@ class StepFields(Parametrized, Generic[ObsT, ActT, ArrayT]):
     env_spec: EnvSpec[ObsT, ActT]
     observations: ObsT = declare("step", "observation")
     actions: ActT = declare("step", "action")
-    rewards: ArrayT = declare("step", REWARD)
+    rewards: ArrayT = declare("step", "reward")
     step_types: ArrayT = declare("step", STEP_TYPE)
     env_infos: Infos = declare("step", "infos")
     agent_infos: Infos = declare("step", "infos")
@@ -149,7 +148,7 @@ class StepFields(Parametrized, Generic[ObsT, ActT, ArrayT]):
     @property
     def _device(self) -> Any:
         """The device of its tensors, or None."""
-        return device_of(self.__dict__["rewards"])
+        return device_of(self.__dict__["step_types"])
 
     def to(
         self, device: Device, *, dtype: FloatDtype = None, non_blocking: bool = False

@@ -91,7 +91,7 @@ def step_arguments(env_spec: EnvSpec, given: dict[str, Any]) -> dict[str, Any]:
     if ENDINGS in unknown:
         given["step_types"] = np.full(steps, StepType.MID, np.int8)
     if REWARDS in unknown:
-        given["rewards"] = np.zeros(steps, np.float32)
+        given["rewards"] = np.zeros((steps, *env_spec.reward_shape), np.float32)
     return given | {"unknown": frozenset(unknown)}
 
 
@@ -107,7 +107,8 @@ def path_arguments(env_spec: EnvSpec, path: dict[str, Any], *, whole: bool) -> d
         raise BatchError(message, "from_reset")
     flags = _read_ending(env_spec, path, steps, bool(np.all(from_reset)), whole)
     if path.get("rewards") is None:
-        path["rewards"], flags = np.zeros(steps, np.float32), flags | Flag.REWARDS
+        path["rewards"] = np.zeros((steps, *env_spec.reward_shape), np.float32)
+        flags |= Flag.REWARDS
     _split_observations(env_spec, path, steps)
     if flags:
         path[_FLAGS] = copy_to_numpy(None, path.get(_FLAGS, [0]), _FLAGS).astype(np.int32) | flags

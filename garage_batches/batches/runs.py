@@ -75,7 +75,7 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
         last_observations: [R, ...], each run's final observation. It is a placeholder where the
             episode info "last_observation_missing" is true.
         actions: [N, ...].
-        rewards: [N] real numbers.
+        rewards: [N, *reward_shape] real numbers.
         step_types: [N] `StepType` values. Bool `terminals=` may be given instead: true is
             TERMINAL, and a run whose last one is false is cut.
         lengths: [R] positive integers that sum to N.
@@ -202,13 +202,14 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
 
     @derived
     def total_rewards(self) -> ArrayT:
-        """[R], the undiscounted sum of each run's rewards, in float64 if the device has it."""
+        """[R, ...], the undiscounted sum of each run's rewards, in float64 if the device has it."""
         require_known(self._unknown, "total_rewards", REWARDS, BOUNDARIES)
         rewards: Array = self.rewards
         totals: Array
         if arrays.is_tensor(rewards):
             rewards = arrays.astype(rewards, arrays.widest_float(rewards.device))
-            totals = rewards.new_zeros(len(self)).index_add_(0, self._run_of_step(), rewards)
+            totals = rewards.new_zeros((len(self), *rewards.shape[1:]))
+            totals.index_add_(0, self._run_of_step(), rewards)
         else:
             totals = np.add.reduceat(rewards, self._offsets[:-1], dtype=np.float64)
         return totals  # type: ignore[no-any-return]
@@ -263,7 +264,7 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
 
     @property
     def padded_rewards(self) -> ArrayT:
-        """`rewards` as [R, T], zero where `valids` is false."""
+        """`rewards` as [R, T, ...], zero where `valids` is false."""
         return self._padded(self.rewards)
 
     @property

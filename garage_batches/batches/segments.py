@@ -70,7 +70,7 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
         observations: [N, T + 1, ...]. After an end comes the next episode's first observation,
             or, under next-step autoreset, the final one in an invalid slot.
         actions: [N, T, ...].
-        rewards: [N, T] real numbers.
+        rewards: [N, T, *reward_shape] real numbers.
         step_types: [N, T] `StepType` values.
         final_observations: [E, ...], the final observation of each ended step, in row-major order.
         valids: [N, T] bools, false where a call only reset the environment. Such a slot is MID,
@@ -167,8 +167,8 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
     @property
     def shape(self) -> tuple[int, int]:
         """(N, T)."""
-        rewards: Array = self.rewards
-        envs, steps = rewards.shape
+        step_types: Array = self.step_types
+        envs, steps = step_types.shape
         return envs, steps
 
     @property
@@ -206,7 +206,7 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
             fields[name] = take_rows(fields[name], ended)
         if start:
             starts = _starts(flags.valids, flags.dones, flags.from_reset)[:, start].copy()
-            fields["from_reset"] = arrays.to_device(starts, arrays.device_of(self.rewards))
+            fields["from_reset"] = arrays.to_device(starts, self._device)
         return trusted(type(self), self.env_spec, fields)
 
     @derived
@@ -290,7 +290,7 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
     def to_trajectories(self) -> TrajectoryBatch[ObsT, ActT, ArrayT]:
         """The valid steps as runs, in row-major order. A row's unfinished run is cut."""
         steps, fields = self._valid_steps()
-        flags, length, device = self._flags, self.shape[1], arrays.device_of(self.rewards)
+        flags, length, device = self._flags, self.shape[1], self._device
         dones = flags.dones
         lasts = nonzero(dones.take(steps) | (steps % length == length - 1))
         lengths = np.diff(lasts, prepend=-1)

@@ -1,5 +1,6 @@
 """A batch in words: shapes and counts, never contents."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from garage_batches.core.errors import place
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.schema import contents, stored
 from garage_batches.core.unknown import BOUNDARIES, ENDINGS, NAMES, REWARDS
+
+# A summary has a line for each component of the reward, up to so many.
+_MOST_COMPONENTS = 16
 
 
 def _array(x: Array) -> str:
@@ -60,13 +64,18 @@ def summarize(batch: Any) -> str:
     if REWARDS not in batch.unknown:
         rewards = to_host(batch.rewards)
         if not statistics:
-            statistics["reward"] = rewards[to_host(getattr(batch, "valids", True))].ravel()
+            statistics["reward"] = (
+                rewards[to_host(batch.valids)] if hasattr(batch, "valids") else rewards
+            )
         elif BOUNDARIES not in batch.unknown:
             totals = np.add.reduceat(rewards, batch._offsets[:-1], dtype=np.float64)
             statistics["total reward"] = totals
     for name, values in statistics.items() if batch.num_steps else ():
         x = to_host(values).astype(np.float64)
-        rows[name] = f"mean {x.mean():.6g}, min {x.min():.6g}, max {x.max():.6g}"
+        for entry in itertools.islice(np.ndindex(x.shape[1:]), _MOST_COMPONENTS):
+            one = x[:, *entry]
+            label = f"{name}{list(entry) or ''}"
+            rows[label] = f"mean {one.mean():.6g}, min {one.min():.6g}, max {one.max():.6g}"
     for (field, *path), x in leaves(contents(batch)):
         if x is not None and not str(field).startswith("_"):
             rows[place(str(field), tuple(path))] = _array(x)

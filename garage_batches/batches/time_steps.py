@@ -29,7 +29,7 @@ class TimeStepBatch(Batch[ObsT, ActT, ArrayT]):
         env_spec: The spaces that the data fits.
         observations: [N, ...], or a dict or tuple of such arrays, as the space says.
         actions: [N, ...], likewise.
-        rewards: [N] real numbers.
+        rewards: [N, *reward_shape] real numbers.
         next_observations: [N, ...], the observation after each action.
         step_types: [N] `StepType` values. Bool `terminals=` may be given instead: true is
             TERMINAL and false is MID.

@@ -32,7 +32,7 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
         env_spec: The source's spec. Zero padding may lie outside its spaces.
         observations: [B, K, ...] observations.
         actions: [B, K, ...] actions.
-        rewards: [B, K] rewards.
+        rewards: [B, K, *reward_shape] rewards.
         next_observations: [B, K, ...]. At a run's last step, its final observation.
         step_types: [B, K] `StepType` values.
         env_infos: A dict of [B, K, ...] arrays.
@@ -58,6 +58,10 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
     def _mask(self) -> Array:
         """An array that every window batch has, whichever fields were gathered."""
         return next(leaves(self.valids))[1]
+
+    @property
+    def _device(self) -> Any:
+        return device_of(self._mask)
 
     @classmethod
     def concatenate(cls, *batches: Self, fill_missing: bool = False) -> Self:

@@ -3,23 +3,26 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeAlias, TypeVar, overload
 
 import attrs
 import numpy as np
 from gymnasium import Env, Wrapper
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import VectorEnv, VectorWrapper
 from numpy.typing import NDArray
 
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest, leaves
-from garage_batches.core.spaces import leaf_specs, with_text_spaces
+from garage_batches.core.spaces import Leaf, leaf_specs, reward_leaf, space_kind, with_text_spaces
 from garage_batches.core.types import ActT, ObsT, Parametrized, Tensor
 
 _T = TypeVar("_T")
 SpecObsT = TypeVar("SpecObsT")
 SpecActT = TypeVar("SpecActT")
+
+MAX_REWARD_AXES, MAX_REWARDS = 8, 1 << 16
+"""The most axes and the most numbers in one step's reward."""
 
 Environment: TypeAlias = Env[ObsT, ActT] | VectorEnv[ObsT, ActT, Any]
 """A single or a vector environment, by the types of its observations and actions."""
@@ -44,6 +47,17 @@ def episode_limit(limit: float | None) -> int | None:
     return int(limit)
 
 
+def _reward_shape(shape: Iterable[int]) -> tuple[int, ...]:
+    sizes = tuple(shape) if isinstance(shape, Iterable) else (None,)
+    if not all(isinstance(n, numbers.Integral) and type(n) is not bool and n > 0 for n in sizes):
+        fault = "be a tuple of positive integers, such as (2,)"
+    elif len(sizes) > MAX_REWARD_AXES or math.prod(map(int, sizes)) > MAX_REWARDS:
+        fault = f"have at most {MAX_REWARD_AXES} axes and {MAX_REWARDS:,} entries"
+    else:
+        return tuple(map(int, sizes))  # type: ignore[arg-type]
+    raise BatchError(f"reward_shape must {fault}, but is {shape!r:.80}.", "reward_shape")
+
+
 @attrs.frozen(unsafe_hash=False)
 class EnvSpec(Parametrized, Generic[ObsT, ActT]):
     """The spaces that a batch must fit. Frozen, hashable, and compared by what it admits.
@@ -58,23 +72,38 @@ class EnvSpec(Parametrized, Generic[ObsT, ActT]):
         max_episode_length: The time limit, if there is one. It sets the width of padded arrays;
             longer episodes are accepted.
         strict_bounds: Refuse values outside a float Box, instead of warning about them.
+        reward_shape: The shape of one step's reward: `()` for a number, `(K,)` for K objectives,
+            costs or agents.
     """
 
     observation_space: Any = attrs.field(eq=False, converter=with_text_spaces)
     action_space: Any = attrs.field(eq=False, converter=with_text_spaces)
     max_episode_length: int | None = attrs.field(default=None, converter=episode_limit)
     strict_bounds: bool = attrs.field(default=False, kw_only=True, converter=bool)
+    reward_shape: tuple[int, ...] = attrs.field(default=(), kw_only=True, converter=_reward_shape)
     _observation_leaves: Nest = attrs.field(init=False, repr=False)
     _action_leaves: Nest = attrs.field(init=False, repr=False)
+    _reward_leaf: Leaf = attrs.field(init=False, repr=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
         for role in ("observation", "action"):
             specs = leaf_specs(getattr(self, f"{role}_space"), f"{role}_space")
             object.__setattr__(self, f"_{role}_leaves", specs)
+        object.__setattr__(self, "_reward_leaf", reward_leaf(self.reward_shape))
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = attrs.fields_dict(EnvSpec).keys() - {"_reward_leaf"}
+        return {name: getattr(self, name) for name in sorted(names)}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        shape = state.get("reward_shape", ())  # which releases before 0.3 do not store
+        values = {**state, "reward_shape": shape, "_reward_leaf": reward_leaf(shape)}
+        for name in attrs.fields_dict(EnvSpec):
+            object.__setattr__(self, name, values[name])
 
     def __hash__(self) -> int:
         specs = frozenset(leaves((self._observation_leaves, self._action_leaves)))
-        return hash((specs, self.max_episode_length))
+        return hash((specs, self.max_episode_length, self.reward_shape))
 
     @overload
     @classmethod
@@ -101,6 +130,8 @@ class EnvSpec(Parametrized, Generic[ObsT, ActT]):
         """Read the spec of a single environment, or of one member of a vector environment.
 
         It also takes garage's environments and specs. Of nested time limits, the least counts.
+        `reward_shape` is that of the outermost `single_reward_space` or `reward_space`, if that
+        is a Box, and `()` under MO-Gymnasium's `LinearReward`.
         """
         prefix = "single_" if hasattr(env, "single_observation_space") else ""
         if not hasattr(env, f"{prefix}observation_space"):
@@ -109,6 +140,7 @@ class EnvSpec(Parametrized, Generic[ObsT, ActT]):
             getattr(env, f"{prefix}observation_space"),
             getattr(env, f"{prefix}action_space"),
             _time_limit(env),
+            reward_shape=_shape_of_rewards(env),
         )
 
 
@@ -129,6 +161,17 @@ def require_spec(env_spec: object) -> None:
     """Refuse an argument that is not an `EnvSpec`."""
     if not isinstance(env_spec, EnvSpec):
         raise TypeError(not_a_spec(env_spec))
+
+
+def _shape_of_rewards(env: Any) -> tuple[int, ...]:
+    if "LinearReward" in (cls.__name__ for cls in type(env).__mro__):  # has no space of its own
+        return ()
+    for name in ("single_reward_space", "reward_space"):
+        if (space := getattr(env, name, None)) is not None:
+            return tuple(space.shape) if space_kind(space) == "Box" else ()
+    if isinstance(env, (Wrapper, VectorWrapper)):
+        return _shape_of_rewards(env.env)
+    return env.reward_shape if isinstance(env, EnvSpec) else ()
 
 
 def _time_limit(env: Any) -> Any:

@@ -24,14 +24,13 @@ Axis = Literal["step", "run", "slot", "end"]
 """One row per step or per run. A segment's "run" is an environment, and it has two more axes:
 "slot", the T + 1 observations of each environment, and "end", one row per ended step."""
 
-REWARD = make_leaf("reward", np.float64, -np.inf, np.inf, "fiub")
 DISCOUNT = make_leaf("discount", np.float64, 0, 1, "fiu")
 STEP_TYPE = make_leaf("StepType", np.int8, 0, 3, "iu")
 LENGTH = make_leaf("length", np.int64, 1, 2**40, "iu")
 BITS = make_leaf("bits", np.int32, 0, 2**31 - 1, "i")
 FLAG = make_leaf("flag", np.bool_, False, True, "b")
 
-Contents = Leaf | Literal["observation", "action", "infos"]
+Contents = Leaf | Literal["observation", "action", "reward", "infos"]
 
 REQUIRED: Any = ...
 """The default of a field that has none."""
@@ -44,7 +43,7 @@ class Field(NamedTuple):
         name: The attribute.
         argument: The constructor's name for it, which errors and files use.
         axis: What its rows count.
-        holds: Values of one of the spec's spaces, a dict of infos, or numbers that fit a leaf.
+        holds: Values of one of the spec's spaces, its rewards, infos, or numbers that fit a leaf.
         default: `REQUIRED`; None, if the field may be absent (absent infos are an empty dict); or
             the value that fills it.
     """
@@ -67,6 +66,8 @@ class Field(NamedTuple):
             return holds
         if holds == "observation":
             return env_spec._observation_leaves
+        if holds == "reward":
+            return env_spec._reward_leaf
         return env_spec._action_leaves if holds == "action" else None
 
     def default_for(self, size: tuple[int, ...], device: Any = None) -> Nest:
@@ -124,7 +125,7 @@ def assemble(
 
 def unchecked(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest], unknown: Unknown) -> B:
     """A batch of whatever a tree map made of one's leaves, which are neither checked nor frozen."""
-    if not is_tensor(fields["rewards"]):  # tensors are checked on their way out in any case
+    if not is_tensor(fields["step_types"]):  # tensors are checked on their way out in any case
         _UNCHECKED_TYPES.add(cls)
     return assemble(cls, env_spec, [*fields.items(), ("_unchecked", True)], unknown)
 
@@ -136,7 +137,8 @@ def any_unchecked() -> bool:
 
 def is_frozen(batch: Any) -> bool:
     """Whether nothing can change a batch's leaves, so that what is derived may be cached."""
-    return isinstance(batch.__dict__["rewards"], np.ndarray) and "_unchecked" not in batch.__dict__
+    values = batch.__dict__
+    return isinstance(values["step_types"], np.ndarray) and "_unchecked" not in values
 
 
 def trusted(
@@ -195,11 +197,11 @@ def add_defaults(batch: Any) -> None:
     for field in schema(cls):
         if field.name in values:
             continue
-        if (rewards := values["rewards"]) is None:  # windows of only some fields
+        if (steps := values["step_types"]) is None:  # windows of only some fields
             values[field.name] = None
             continue
-        size = tuple(rewards.shape) if field.axis == "step" else (len(batch),)
-        values[field.name] = freeze(field.default_for(size, device_of(rewards)))
+        size = tuple(steps.shape) if field.axis == "step" else (len(batch),)
+        values[field.name] = freeze(field.default_for(size, device_of(steps)))
 
 
 def rebuild(batch: B, fn: Callable[[Field, Array], Array]) -> B:

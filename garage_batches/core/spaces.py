@@ -1,6 +1,7 @@
 """Spaces from gymnasium, akro and old gym, reduced to nests of leaf specs."""
 
 import copy
+import functools
 import string
 from typing import Any
 
@@ -67,6 +68,12 @@ def make_leaf(
     low.flags.writeable = high.flags.writeable = False
     floor, ceiling = (low.max().item(), high.min().item()) if low.size else (-np.inf, np.inf)
     return Leaf(kind, low.shape, np.dtype(dtype), low, high, dtype_kinds, charset, floor, ceiling)
+
+
+@functools.lru_cache(64)
+def reward_leaf(shape: tuple[int, ...] = (), dtype: DTypeLike = np.float64) -> Leaf:
+    """The leaf of rewards of this shape: any real numbers but NaN."""
+    return make_leaf("reward", dtype, np.full(shape, -np.inf), np.full(shape, np.inf), "fiub")
 
 
 def space_kind(space: object) -> str | None:

@@ -101,7 +101,9 @@ def is_text(leaf: Leaf, text: object) -> bool:
 def _shape_fault(leaf: Leaf, x: NDArray[Any], field: str, path: KeyPath, leading: int) -> str:
     where = place(field, path)
     if not field.endswith(("observations", "actions")):
-        return f"{where} has shape {x.shape}, but must have shape {x.shape[:leading]}."
+        wanted = x.shape[:leading] + leaf.shape
+        why = f" The spec's reward_shape is {leaf.shape}." if leaf.kind == "reward" else ""
+        return f"{where} has shape {x.shape}, but must have shape {wanted}.{why}"
     rule = (
         "must have the same number of entries"
         if field == "last_observations"

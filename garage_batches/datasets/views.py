@@ -185,7 +185,7 @@ def checked_values(name: str, values: Any, source: OpenTable) -> Nest:
     if field.axis != "step":
         values = lists_as_arrays(values, field.argument)
     elif field.holds != "infos" and not isinstance(values, np.ndarray):
-        values = copy_to_numpy(field.holds, values, name)
+        values = copy_to_numpy(field.specs(source.env_spec), values, name)
     find_arrays(field, field.specs(source.env_spec), values, entries, tensors=True)
     check_arrays(entries, {field.axis: (source.rows[field.axis],)}, None)
     return map_leaves(lambda x: own(to_host(x).copy() if is_tensor(x) else x), values)

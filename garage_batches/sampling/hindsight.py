@@ -21,7 +21,6 @@ from garage_batches.core.arrays import (
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.nest import leaves, map_leaves, member
 from garage_batches.core.run_index import Ending
-from garage_batches.core.schema import REWARD
 from garage_batches.core.table import Table
 from garage_batches.core.values import check_leaf
 from garage_batches.sampling.sources import Fields, Source
@@ -99,7 +98,7 @@ class Relabeller:
             take_rows(fields["env_infos"], chosen),
             take(fields["step_types"], chosen),
         )
-        check_leaf(REWARD, changes["rewards"], "reward_fn's result")
+        check_leaf(self._spec._reward_leaf, changes["rewards"], "reward_fn's result")
         if numpy_dtype(fields["rewards"].dtype).kind != "f":
             fields["rewards"] = astype(fields["rewards"], np.float32)
         for name, x in changes.items():

@@ -226,6 +226,7 @@ def _hull(a: EnvSpec, b: EnvSpec) -> EnvSpec:
         _space_hull(a._action_leaves, b._action_leaves, ("actions",)),
         max(filter(None, limits)) if all(limits) else None,
         strict_bounds=a.strict_bounds and b.strict_bounds,
+        reward_shape=a.reward_shape,
     )
 
 

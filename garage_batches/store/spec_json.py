@@ -47,12 +47,14 @@ def pairs(nest: Any) -> list[tuple[Any, Any]]:
 def spec_to_json(env_spec: EnvSpec) -> dict[str, Any]:
     """The spec as strict JSON values. One that would not come back equal is refused."""
     try:
-        node = {
+        node: dict[str, Any] = {
             "observation_space": _space_to_json(env_spec.observation_space),
             "action_space": _space_to_json(env_spec.action_space),
             "max_episode_length": env_spec.max_episode_length,
             "strict_bounds": env_spec.strict_bounds,
         }
+        if env_spec.reward_shape:
+            node["reward_shape"] = list(env_spec.reward_shape)
         if difference := spec_difference(env_spec, spec_from_json(json.loads(json.dumps(node)))):
             raise ValueError(f"a space was changed after the spec was made: {difference}")
     except MALFORMED as error:
@@ -70,6 +72,7 @@ def spec_from_json(node: Any) -> EnvSpec:
         _space_from_json(node["action_space"], sizes, 0),
         expect(node["max_episode_length"], int, type(None)),
         strict_bounds=expect(node["strict_bounds"], bool),
+        reward_shape=expect(node.get("reward_shape", []), list),
     )
 
 

@@ -16,7 +16,7 @@ from garage_batches.strategies.batches import (  # noqa: E402
     window_batches,
 )
 from garage_batches.strategies.faults import Corruption, corruptions  # noqa: E402
-from garage_batches.strategies.specs import env_specs, spaces  # noqa: E402
+from garage_batches.strategies.specs import env_specs, reward_shapes, spaces  # noqa: E402
 
 __all__ = [
     "BatchOptions",
@@ -24,6 +24,7 @@ __all__ = [
     "corruptions",
     "env_specs",
     "episode_batches",
+    "reward_shapes",
     "segment_batches",
     "spaces",
     "time_step_batches",

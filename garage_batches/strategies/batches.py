@@ -28,7 +28,7 @@ from garage_batches.strategies.arrays import (
     draw_values,
     numbers,
 )
-from garage_batches.strategies.specs import env_specs
+from garage_batches.strategies.specs import SCALAR, Shapes, env_specs
 
 Order = tuple[dict[str, Any], dict[str, Shape]]
 """The arguments that say how the steps are ordered, and the leading shape on each axis."""
@@ -42,11 +42,14 @@ class BatchOptions(TypedDict, total=False):
         exact_dtypes: True gives observations and actions their space's dtype, and rewards float32.
             By default they come in any dtype that a batch accepts.
         max_reward: The greatest magnitude of a reward, by default 1000. It may be `math.inf`.
+        reward_shapes: A strategy for the `reward_shape` of drawn specs, such as `reward_shapes()`.
+            By default rewards are scalars. A given `env_spec` has its own.
     """
 
     infos: bool
     exact_dtypes: bool
     max_reward: float
+    reward_shapes: Shapes
 
 
 def time_step_batches(
@@ -196,12 +199,15 @@ def _batches(
     infos: bool = True,
     exact_dtypes: bool = False,
     max_reward: float = 1000,
+    reward_shapes: Shapes = SCALAR,
 ) -> st.SearchStrategy[Any]:
     if not isinstance(env_spec, EnvSpec | None):
         raise InvalidArgument(f"env_spec={env_spec!r} must be an EnvSpec or None.")
     if not max_reward >= 0:
         raise InvalidArgument(f"max_reward={max_reward!r} must be at least 0.")
-    specs = env_specs() if env_spec is None else st.just(env_spec)
+    if env_spec is not None and reward_shapes is not SCALAR:
+        raise InvalidArgument("reward_shapes is for drawn specs. Give env_spec a reward_shape.")
+    specs = env_specs(reward_shapes=reward_shapes) if env_spec is None else st.just(env_spec)
     reward_dtypes = st.sampled_from(
         ["float32"] if exact_dtypes else [*FLOATS * 4, *INTEGERS, "bool"]
     )
@@ -219,7 +225,9 @@ def _batches(
             elif name == "rewards":
                 dtype = np.dtype(draw(reward_dtypes))
                 elements = numbers(dtype, -max_reward, max_reward)
-                arguments[name] = draw_array(draw, dtype, sizes["step"], elements)
+                arguments[name] = draw_array(
+                    draw, dtype, sizes["step"] + spec.reward_shape, elements
+                )
             elif leaf_specs is None:
                 arguments[name] = draw_infos(draw, sizes[field.axis]) if infos else None
             else:

@@ -62,7 +62,7 @@ def corruptions(batch: BatchBase[Any, Any, Any]) -> st.SearchStrategy[Corruption
     if not isinstance(batch, BatchBase):
         raise InvalidArgument(f"corruptions() needs a batch, not a {type(batch).__name__}.")
     require_known(batch.unknown, "Corrupting a batch", *NAMES)
-    host = to_arrays(batch) if is_tensor(batch.rewards) else batch
+    host = to_arrays(batch) if is_tensor(batch.step_types) else batch
     edits = defaultdict(list)
     for edit in (*_field_edits(host), *_order_edits(host)):
         if edit.entries is None or edit.entries.any():
@@ -101,7 +101,7 @@ def _field_edits(batch: Any) -> Iterator[_Edit]:
     for field in fields:
         name, nest, specs = field.argument, arguments[field.argument], field.specs(batch.env_spec)
         if specs is None:
-            yield _Edit("info key that is not a string", name, (0,), batch.rewards)
+            yield _Edit("info key that is not a string", name, (0,), batch.step_types)
         yield from _nest_edits(name, specs, ())
         leaf_at = dict(leaves(specs))
         for path, x in leaves(nest):

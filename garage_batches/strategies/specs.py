@@ -97,22 +97,35 @@ def _texts(draw: st.DrawFn) -> gym.Text:
     return gym.Text(longest, min_length=shortest, charset=charset)
 
 
+def reward_shapes(*, max_dims: int = 2, max_side: int = 3) -> Shapes:
+    """Values of `reward_shape`, with up to `max_dims` axes. They shrink to `()`, a scalar."""
+    if max_dims < 0 or max_side < 1:
+        raise InvalidArgument("max_dims must be at least 0, and max_side at least 1.")
+    return st.lists(st.integers(1, max_side), max_size=max_dims).map(tuple)
+
+
 _ANY_SPACE = spaces()
+SCALAR: Shapes = st.just(())
 
 
 def env_specs(
     *,
     observation_spaces: st.SearchStrategy[Any] = _ANY_SPACE,
     action_spaces: st.SearchStrategy[Any] = _ANY_SPACE,
+    reward_shapes: Shapes = SCALAR,
 ) -> st.SearchStrategy[EnvSpec]:
-    """Specs with and without a time limit and strict bounds, over these strategies for spaces."""
+    """Specs with and without a time limit and strict bounds, over these strategies.
+
+    Rewards are scalars unless `reward_shapes` is given, since most code under test assumes so.
+    """
     limits = st.none() | st.integers(1, 10)
 
     # Not builds(), each of whose arguments Hypothesis would spend seconds explaining on a failure.
     @st.composite
     def specs(draw: st.DrawFn) -> EnvSpec:
         observations, actions = draw(observation_spaces), draw(action_spaces)
-        return EnvSpec(observations, actions, draw(limits), strict_bounds=draw(st.booleans()))
+        limit, strict, shape = draw(limits), draw(st.booleans()), draw(reward_shapes)
+        return EnvSpec(observations, actions, limit, strict_bounds=strict, reward_shape=shape)
 
     return specs()
 
