@@ -21,7 +21,7 @@ from garage_batches.core.types import (
 )
 from garage_batches.files.containers.memory import DataFrame
 from garage_batches.files.paths import PathLike
-from garage_batches.sampling.live import Buffer, LiveSource
+from garage_batches.sampling.live import Buffer, LiveSource, Runs, Steps
 from garage_batches.sampling.sampler import Draw, Sampler
 from garage_batches.sampling.windows import Offsets
 from garage_batches.store.codecs import Compression
@@ -63,12 +63,14 @@ __all__ = [
     "Policy",
     "Remedy",
     "RunSource",
+    "Runs",
     "Sampler",
     "Seed",
     "Seeds",
     "Severity",
     "Shaped",
     "StepFields",
+    "Steps",
     "Tensor",
     "VTrace",
 ]

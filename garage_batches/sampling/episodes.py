@@ -7,15 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.batches.runs import TrajectoryBatch
-from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arrays import Rows, ranges, take_rows, to_host
 from garage_batches.core.casts import real_array
 from garage_batches.core.run_index import Ending, RunIndex
-from garage_batches.core.table import RunSource, Table, index_fields
+from garage_batches.core.table import Table, index_fields
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
 from garage_batches.core.unknown import BOUNDARIES, ENDINGS, Unknown, require_known
-from garage_batches.sampling.live import LiveSource
-from garage_batches.sampling.sampler import StepSampler, check_weights, shapes_of
+from garage_batches.sampling.live import Runs
+from garage_batches.sampling.sampler import StepSampler, check_weights
 from garage_batches.sampling.sources import Anchors, Fields, Margins, Places, Source
 from garage_batches.sampling.subsets import Subset
 
@@ -40,9 +39,7 @@ class EpisodeSampler(StepSampler[TrajectoryBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self,
-        source: RunSource[ObsT, ActT, ArrayT]
-        | SegmentBatch[ObsT, ActT, ArrayT]
-        | LiveSource[ObsT, ActT, ArrayT],
+        source: Runs[ObsT, ActT, ArrayT],
         *,
         complete: bool = False,
         weights: ArrayLike | None = None,
@@ -52,7 +49,7 @@ class EpisodeSampler(StepSampler[TrajectoryBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self: "EpisodeSampler[Any, Any, Tensor]",
-        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any] | LiveSource[Any, Any, Any],
+        source: Runs[Any, Any, Any],
         *,
         complete: bool = False,
         weights: ArrayLike | None = None,
@@ -61,7 +58,7 @@ class EpisodeSampler(StepSampler[TrajectoryBatch[ObsT, ActT, ArrayT]]):
     ) -> None: ...
     def __init__(
         self,
-        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any] | LiveSource[Any, Any, Any],
+        source: Runs[Any, Any, Any],
         *,
         complete: bool = False,
         weights: ArrayLike | None = None,
@@ -88,12 +85,6 @@ class EpisodeSampler(StepSampler[TrajectoryBatch[ObsT, ActT, ArrayT]]):
             may_be_cut = (self._items.all_runs().index.endings == Ending.UNKNOWN).any()
             require_known(unknown, "complete=True", BOUNDARIES, *[ENDINGS] * bool(may_be_cut))
         return unknown
-
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {
-            **shapes_of("observations", self._env_spec._observation_leaves),
-            **shapes_of("actions", self._env_spec._action_leaves),
-        }
 
     def _at(self, table: Table, runs: NDArray[Any], rows: Rows) -> Fields:
         # Not `Table.read`, which gives views of runs that are next to one another.
@@ -129,7 +120,7 @@ class _Runs(Subset):
     def holds(self, ids: Rows) -> NDArray[np.bool_]:
         """Only a run's last step stands for it, so `Prioritized.update` passes over the others."""
         held = super().holds(ids)
-        held[held] = self.are_items(ids[held] % self.capacity)
+        held[held] = self.are_items(self.slots_of(ids[held]))
         return held
 
     def places(self, slots: Rows) -> Places:

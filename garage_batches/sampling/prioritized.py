@@ -111,7 +111,7 @@ class Prioritized(Sampler[B]):
             held = source.holds(names)
             if np.count_nonzero(held) < len(held):
                 names, values = names[held], values[held]
-            self._tree.set(names % len(self._tree.leaves), values**self._alpha)
+            self._tree.set(source.slots_of(names), values**self._alpha)
             if len(values) and (greatest := values.item(values.argmax())) > self._greatest:
                 self._greatest = greatest
 
@@ -120,12 +120,10 @@ class Prioritized(Sampler[B]):
         source = self._sampler._items
         source.refresh()
         if (total := source.total) > self._seen:
-            capacity, waiting = source.capacity, self._waiting
-            oldest = max(total - capacity, 0)
-            ids = np.arange(max(self._seen, oldest), total)
+            ids, waiting = source.ids_from(self._seen), self._waiting
             if len(waiting):
-                ids = np.concatenate((waiting[waiting >= oldest], ids))
-            slots = ids % capacity
+                ids = np.concatenate((waiting[waiting >= source.oldest], ids))
+            slots = source.slots_of(ids)
             fit = source.are_items(slots)
             self._tree.set(slots, fit * self._greatest**self._alpha)
             self._seen, self._waiting = total, ids[source.may_become_items(slots) > fit]
@@ -143,8 +141,7 @@ class Prioritized(Sampler[B]):
                 self._tree.set(lost, 0.0)
                 # A segment's row may be lost for a time, when another run comes to follow its own.
                 lost = lost[source.may_become_items(lost)]
-                ids = source.total - 1 - (source.total - 1 - lost) % source.capacity
-                self._waiting = np.union1d(self._waiting, ids)
+                self._waiting = np.union1d(self._waiting, source.ids_in(lost))
                 slots[~fit] = self._draw_slots(rng, count - int(fit.sum()))
             fields, self._unknown = self._sampler._fields_in(slots, rng), self._sampler._unknown
             if not places:
@@ -189,10 +186,10 @@ class Prioritized(Sampler[B]):
         """
         source = self._sampler._items
         if ids is None:
-            total, filled = source.total, min(source.total, source.capacity)
-            ids = np.linspace(total - filled, total - 1, min(filled, _PROBES)).astype(np.int64)
+            count = min(source.total - source.oldest, _PROBES)
+            ids = np.linspace(source.oldest, source.total - 1, count).astype(np.int64)
         ids = ids[source.holds(ids)]
-        hashes = source.hashes(ids % source.capacity)
+        hashes = source.hashes(source.slots_of(ids))
         probes: list[list[int]] = np.c_[ids, (hashes >> np.uint64(32)).astype(np.int64)].tolist()
         return probes
 

@@ -17,7 +17,7 @@ from garage_batches.core.arrays import Rows, device_of, ranges, to_device, to_ho
 from garage_batches.core.casts import real_array
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import place
-from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.nest import leaves
 from garage_batches.core.schema import contents, trusted
 from garage_batches.core.sealed import Sealed
 from garage_batches.core.table import Table, runs_of
@@ -34,6 +34,9 @@ BETA = 0.4
 
 NOT_YET = (-1,)
 """The shape of a field that an empty buffer may come to have. Each draw checks it."""
+
+Shapes = dict[str, tuple[int, ...]]
+"""The shape of one item's part of each array but the infos, by its place in a batch."""
 
 B = TypeVar("B", covariant=True)
 
@@ -105,9 +108,15 @@ class Sampler(Seeded, Generic[B]):
         """The fields of items drawn from `rng`, and if `places` is true, where they are."""
         raise NotImplementedError
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of one item's part of each array but the infos, by its place in a batch."""
-        raise NotImplementedError
+    def _shapes(self) -> Shapes:
+        """What a mixture's members must agree on."""
+        fields = self._fields(np.arange(0))
+        return {
+            place(name, path): tuple(x.shape[1:])
+            for name in ("rewards", "observations", "actions", "discounts")
+            for path, x in leaves(fields.get(name))
+            if x is not None
+        }
 
     def _batch(self, fields: Fields, device: Any = None) -> B:
         """New fields as a batch: on `device`, else on the sampler's, else where they are."""
@@ -162,7 +171,7 @@ def device_of_fields(fields: Fields) -> Any:
 class StepSampler(Sampler[B]):
     """A sampler with an item anchored at each step of its source, but for margins in each run.
 
-    A subclass calls `_open`, and gives `_margins`, `_admit`, `_at` and `_shapes`.
+    A subclass calls `_open`, and gives `_margins`, `_admit` and `_at`.
     """
 
     _source: Any
@@ -295,8 +304,3 @@ def check_weights(weights: NDArray[Any]) -> None:
         )
     if not weights.any():
         raise ValueError("weights are all zero, so nothing can be drawn.")
-
-
-def shapes_of(name: str, specs: Nest, leading: tuple[int, ...] = ()) -> dict[str, tuple[int, ...]]:
-    """The shape of each leaf of a field after `leading`, by its place. Infos have none."""
-    return {place(name, path): (*leading, *x.shape) for path, x in leaves(specs) if x is not None}

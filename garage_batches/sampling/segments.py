@@ -14,7 +14,7 @@ from garage_batches.core.arrays import Rows, part, ranges, to_device
 from garage_batches.core.errors import DataWarning, warn
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.run_index import RunIndex
-from garage_batches.core.table import RunSource, Table
+from garage_batches.core.table import Table
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
 from garage_batches.core.unknown import (
     BOUNDARIES,
@@ -25,8 +25,8 @@ from garage_batches.core.unknown import (
     Unknown,
     require_known,
 )
-from garage_batches.sampling.live import LiveSource
-from garage_batches.sampling.sampler import StepSampler, shapes_of
+from garage_batches.sampling.live import Runs
+from garage_batches.sampling.sampler import StepSampler
 from garage_batches.sampling.sources import Anchors, Fields, Margins, Places, Source
 from garage_batches.sampling.subsets import Subset
 from garage_batches.transforms.frame_stack import FrameStack, Stacks
@@ -57,9 +57,7 @@ class SegmentSampler(StepSampler[SegmentBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self,
-        source: RunSource[ObsT, ActT, ArrayT]
-        | SegmentBatch[ObsT, ActT, ArrayT]
-        | LiveSource[ObsT, ActT, ArrayT],
+        source: Runs[ObsT, ActT, ArrayT],
         length: int,
         *,
         frames: FrameStack | None = None,
@@ -70,7 +68,7 @@ class SegmentSampler(StepSampler[SegmentBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self: "SegmentSampler[Any, Any, Tensor]",
-        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any] | LiveSource[Any, Any, Any],
+        source: Runs[Any, Any, Any],
         length: int,
         *,
         frames: FrameStack | None = None,
@@ -80,7 +78,7 @@ class SegmentSampler(StepSampler[SegmentBatch[ObsT, ActT, ArrayT]]):
     ) -> None: ...
     def __init__(
         self,
-        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any] | LiveSource[Any, Any, Any],
+        source: Runs[Any, Any, Any],
         length: int,
         *,
         frames: FrameStack | None = None,
@@ -110,13 +108,6 @@ class SegmentSampler(StepSampler[SegmentBatch[ObsT, ActT, ArrayT]]):
             unknown, "A segment, with its rewards and ends,", BOUNDARIES, ENDINGS, REWARDS
         )
         return unknown
-
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {
-            "rewards": (self._length,),
-            **shapes_of("observations", self._env_spec._observation_leaves, (self._length + 1,)),
-            **shapes_of("actions", self._env_spec._action_leaves, (self._length,)),
-        }
 
     def _read(self, source: Source, slots: Rows, rng: np.random.Generator | None) -> Fields:
         (table, runs, rows), shape = self._items.steps_from(slots), (len(slots), self._length)

@@ -96,6 +96,11 @@ class Source:
         """The next id. The latest `capacity` ids are held."""
         return self.count()
 
+    @property
+    def oldest(self) -> int:
+        """The least id whose slot has not been used again."""
+        return max(self.total - self.capacity, 0)
+
     def refresh(self) -> None:
         """Take in what has been added since the last call."""
 
@@ -133,7 +138,19 @@ class Source:
 
     def holds(self, ids: Rows) -> NDArray[np.bool_]:
         """Whether each of these ids, which are below `total`, is still held."""
-        return ids >= max(self.total - self.capacity, 0)
+        return ids >= self.oldest
+
+    def ids_from(self, first: int) -> Rows:
+        """The ids from `first` on whose slots have not been used again."""
+        return np.arange(max(first, self.oldest), self.total)
+
+    def slots_of(self, ids: Rows) -> Rows:
+        """The slots of these ids."""
+        return ids % self.capacity
+
+    def ids_in(self, slots: Rows) -> Rows:
+        """The id that each of these filled slots has now."""
+        return self.total - 1 - (self.total - 1 - slots) % self.capacity
 
     def hashes(self, slots: Rows) -> Hashes:
         """A hash of the step in each of these slots."""

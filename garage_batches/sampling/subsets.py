@@ -61,15 +61,15 @@ class Subset(Source):
         return self._inner()[1].num_steps
 
     def locate(self, items: Rows) -> Rows:
-        return self._slots_of(*self._inner(), items)
+        return self._locate(*self._inner(), items)
 
-    def _slots_of(self, table: Table, inner: RunIndex, items: Rows) -> Rows:
+    def _locate(self, table: Table, inner: RunIndex, items: Rows) -> Rows:
         runs = inner.offsets[1:].searchsorted(items, "right")
         return self.slots_at(Anchors(table, runs, items + inner.firsts[runs] - inner.offsets[runs]))
 
     def slots_at(self, anchors: Anchors) -> Rows:
         """The slots of these steps."""
-        return self.step_ids(anchors) % self.capacity
+        return self.slots_of(self.step_ids(anchors))
 
     def draw(self, rng: np.random.Generator, count: int) -> Rows:
         found = np.arange(0)
@@ -81,7 +81,7 @@ class Subset(Source):
         table, inner = self._inner()
         if count and not inner.num_steps:
             raise self.nothing_to_draw()
-        return self._slots_of(table, inner, uniform(rng, inner.num_steps, count))
+        return self._locate(table, inner, uniform(rng, inner.num_steps, count))
 
     def nothing_to_draw(self) -> ValueError:
         """The error for a source that has no item."""

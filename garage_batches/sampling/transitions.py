@@ -37,8 +37,8 @@ from garage_batches.core.unknown import (
     require_known,
 )
 from garage_batches.sampling.hindsight import Hindsight, Relabeller
-from garage_batches.sampling.live import Buffer, LiveSource
-from garage_batches.sampling.sampler import NOT_YET, Fields, StepSampler, shapes_of
+from garage_batches.sampling.live import Buffer, LiveSource, Steps
+from garage_batches.sampling.sampler import NOT_YET, Fields, Shapes, StepSampler
 from garage_batches.sampling.sources import FixedRuns, Margins, Source
 from garage_batches.transforms.frame_stack import FrameStack, Stacks
 
@@ -101,9 +101,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self,
-        source: BatchBase[ObsT, ActT, ArrayT]
-        | RunSource[ObsT, ActT, ArrayT]
-        | Buffer[ObsT, ActT, ArrayT],
+        source: Steps[ObsT, ActT, ArrayT],
         *,
         seed: Seed = None,
         n_steps: int = 1,
@@ -116,7 +114,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self: "TransitionSampler[Any, Any, Tensor]",
-        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any] | Buffer[Any, Any, Any],
+        source: Steps[Any, Any, Any],
         *,
         seed: Seed = None,
         n_steps: int = 1,
@@ -128,7 +126,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
     ) -> None: ...
     def __init__(
         self,
-        source: BatchBase[Any, Any, Any] | RunSource[Any, Any, Any] | Buffer[Any, Any, Any],
+        source: Steps[Any, Any, Any],
         *,
         seed: Seed = None,
         n_steps: int = 1,
@@ -222,17 +220,11 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         fields["rewards"] = (fields["rewards"][:counted] * self._powers[:counted, None]).sum(0)
         return self._discounted(fields, spans)
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
+    def _shapes(self) -> Shapes:
         with (source := self._items).lock:
             source.refresh()
-            given = source.table.steps.get("discounts") is not None
             is_open = not isinstance(self._source, LiveSource) and not source.total
-        return {
-            **({"discounts": NOT_YET} if is_open else {}),
-            **shapes_of("observations", self._env_spec._observation_leaves),
-            **shapes_of("actions", self._env_spec._action_leaves),
-            **({"discounts": ()} if given or self._gamma is not None else {}),
-        }
+            return ({"discounts": NOT_YET} if is_open else {}) | super()._shapes()
 
     def _at(self, table: Table, runs: NDArray[Any], rows: Rows, sums: Array = None) -> Fields:
         """`sums` are the n-step rewards, if they are known."""

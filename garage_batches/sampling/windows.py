@@ -7,19 +7,19 @@ from typing import Any, Literal, TypeAlias, Union, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches.segments import SegmentBatch
 from garage_batches.batches.windows import PADDINGS, WindowBatch
 from garage_batches.core.arguments import choose, is_integer, positive
 from garage_batches.core.arrays import Array, Rows, is_tensor, take_fields, to_device, to_host
+from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import DataWarning, KeyPath, place, warn
-from garage_batches.core.nest import MAX_DEPTH, Nest, leaves, map_with_paths, member
+from garage_batches.core.nest import MAX_DEPTH, Nest, leaves, map_leaves, map_with_paths, member
 from garage_batches.core.run_index import Window
 from garage_batches.core.schema import schema
-from garage_batches.core.table import RunSource, Table, overwrite
+from garage_batches.core.table import Table, overwrite
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
 from garage_batches.core.unknown import BOUNDARIES, FINALS, Flag, Unknown, require_known
-from garage_batches.sampling.live import LiveSource
-from garage_batches.sampling.sampler import Fields, StepSampler, shapes_of
+from garage_batches.sampling.live import Runs
+from garage_batches.sampling.sampler import Fields, Shapes, StepSampler
 from garage_batches.sampling.sources import Margins
 
 MAX_OFFSET = 1_000_000
@@ -64,9 +64,7 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self,
-        source: RunSource[ObsT, ActT, ArrayT]
-        | SegmentBatch[ObsT, ActT, ArrayT]
-        | LiveSource[ObsT, ActT, ArrayT],
+        source: Runs[ObsT, ActT, ArrayT],
         length: int | None = None,
         *,
         offsets: Mapping[str, Offsets] | None = None,
@@ -79,7 +77,7 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     @overload
     def __init__(
         self: "WindowSampler[Any, Any, Tensor]",
-        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any] | LiveSource[Any, Any, Any],
+        source: Runs[Any, Any, Any],
         length: int | None = None,
         *,
         offsets: Mapping[str, Offsets] | None = None,
@@ -91,7 +89,7 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
     ) -> None: ...
     def __init__(
         self,
-        source: RunSource[Any, Any, Any] | SegmentBatch[Any, Any, Any] | LiveSource[Any, Any, Any],
+        source: Runs[Any, Any, Any],
         length: int | None = None,
         *,
         offsets: Mapping[str, Offsets] | None = None,
@@ -146,13 +144,9 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
         at_end: NDArray[np.bool_] = rows + self._ahead == table.index.lasts.take(runs)
         return at_end & self._reaches_final
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = {}
-        for (name, *keys), steps in leaves(self._offsets):
-            where, specs = place(str(name), tuple(keys)), _FIELDS[str(name)].specs(self._env_spec)
-            shapes[f"the window of {where}"] = steps.shape
-            shapes |= shapes_of(where, specs and member(specs, tuple(keys)), steps.shape)
-        return shapes
+    def _shapes(self) -> Shapes:
+        # Not from a gather, since a buffer may not have the infos yet.
+        return window_shapes(self._env_spec, map_leaves(len, self._offsets))
 
     def _at(self, table: Table, runs: NDArray[Any], rows: Rows) -> Fields:
         runs, anchors = runs[:, None], rows[:, None]
@@ -219,6 +213,17 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
         if self._padding == "zero":
             overwrite(gathered, window, np.flatnonzero(~valid))
         values |= gathered
+
+
+def window_shapes(env_spec: EnvSpec, widths: Nest) -> Shapes:
+    """Those of windows that have so many steps, by field and perhaps by key."""
+    shapes: Shapes = {}
+    for (name, *keys), width in leaves(widths):
+        where, specs = place(str(name), tuple(keys)), _FIELDS[str(name)].specs(env_spec)
+        shapes[f"the window of {where}"] = (width,)
+        for path, leaf in leaves(member(specs, tuple(keys))) if specs else ():
+            shapes[place(where, path)] = (width, *leaf.shape)
+    return shapes
 
 
 def _observation_reads(
