@@ -1,13 +1,19 @@
 # Each target does its own set-up, in .venv. It needs only Python 3.11 or later, but for
-# test-lerobot, which takes Python 3.12 and FFmpeg 7 from conda-forge.
+# test-lerobot, which takes Python 3.12 and FFmpeg 7 from conda-forge, and test-windows, which takes
+# Python for Windows from there and needs Wine.
 PYTHON ?= python3
 CONDA ?= $(or $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name)))),micromamba)
 BIN := .venv/bin
 LEROBOT := $(CURDIR)/.venv-lerobot
 # torchcodec loads FFmpeg's shared libraries.
 WITH_LEROBOT := HF_HUB_OFFLINE=1 LD_LIBRARY_PATH="$(LEROBOT)/lib" "$(LEROBOT)/bin/python"
+WINDOWS := $(CURDIR)/.venv-windows
+# Wine's own C runtime lacks functions that numpy 2 calls. Z: is Wine's drive for /.
+WINE := WINEPREFIX="$(WINDOWS)/wine" WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b" \
+	WINEPATH="Z:$(WINDOWS)/python/Library/bin" PYTHONPATH="Z:$(CURDIR)" OMP_NUM_THREADS=1 \
+	GARAGE_BATCHES_REAL_DATA="$(GARAGE_BATCHES_REAL_DATA:%=Z:%)" wine
 
-.PHONY: demo test test-slow test-pythons test-gpu test-lerobot bench bench-lerobot
+.PHONY: demo test test-slow test-pythons test-gpu test-lerobot test-windows bench bench-lerobot
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -27,6 +33,11 @@ test-gpu: $(BIN)/tox
 # lerobot pins PyAV 15, the oldest that we allow, so the tests of video run here too.
 test-lerobot: .venv-lerobot/ready
 	$(WITH_LEROBOT) -m pytest tests/lerobot tests/formats/test_video.py tests/formats/test_lerobot*.py
+
+# Python does not start under Wine if its output is a file, so it writes to a pipe.
+test-windows: SHELL := bash -o pipefail
+test-windows: .venv-windows/ready
+	$(WINE) "$(WINDOWS)/python/python.exe" -m pytest $(TESTS) </dev/null 2>&1 | cat
 
 bench-lerobot: .venv-lerobot/ready
 	$(WITH_LEROBOT) -m benchmarks lerobot
@@ -50,4 +61,17 @@ $(BIN)/tox: | $(BIN)/python
 		python=3.12 ffmpeg=7 pip
 	"$(LEROBOT)/bin/python" -m pip install --quiet "lerobot[dataset,training]==0.6.1" \
 		hypothesis pytest --editable ".[compression,lerobot,minari,rlds,zarr]"
+	touch $@
+
+# Python 3.12 and later make calls that Wine 8 lacks.
+.venv-windows/ready: setup.cfg | $(BIN)/python
+	command -v wine >/dev/null || (apt-get update && apt-get install --yes --no-install-recommends wine wine64)
+	rm -rf .venv-windows
+	CONDA_SUBDIR=win-64 $(CONDA) create --yes --quiet --prefix "$(WINDOWS)/python" \
+		--override-channels --channel conda-forge python=3.11
+	$(BIN)/python -m pip install --quiet --no-compile --target "$(WINDOWS)/python/Lib/site-packages" \
+		--platform win_amd64 --python-version 3.11 --only-binary :all: \
+		attrs av colorama fsspec google-crc32c gymnasium h5py hypothesis matplotlib numba numpy pandas \
+		pillow pyarrow pytest simplejpeg tqdm tzdata zarr zstandard
+	$(WINE) winecfg -v win10
 	touch $@

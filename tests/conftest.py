@@ -23,6 +23,7 @@ one, even from pageable memory, which is staged before the call returns.
 import contextlib
 import gc
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -43,6 +44,7 @@ hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_device: needs what the stand-in for CUDA lacks")
+    config.addinivalue_line("markers", "posix(what): needs something that Windows lacks")
     if STAND_IN:
         from tests import stand_in
 
@@ -53,6 +55,11 @@ def pytest_collection_modifyitems(config, items):
     if STAND_IN:
         config.hook.pytest_deselected(items=[x for x in items if not _suits_stand_in(x)])
         items[:] = filter(_suits_stand_in, items)
+
+
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and (marker := item.get_closest_marker("posix")):
+        pytest.skip(f"Windows has no {marker.args[0]}")
 
 
 def pytest_collection_finish():

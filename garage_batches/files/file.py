@@ -13,6 +13,7 @@ from garage_batches.core.errors import StorageError
 from garage_batches.files.errors import failing_as
 from garage_batches.files.paths import Version
 from garage_batches.files.pool import POOL, Handle
+from garage_batches.files.windows import patiently
 
 MAX_JSON_BYTES = 1 << 28
 
@@ -167,7 +168,9 @@ def _read(file: FileIO, start: int, stop: int) -> bytes:
 
 def open_file(path: Path | str) -> FileIO:
     """Open a file for reading, with no checks. A pipe in its place does not block."""
-    return FileIO(path, opener=lambda name, flags: os.open(name, flags | _NONBLOCK))
+    return FileIO(
+        path, opener=lambda name, flags: patiently(lambda: os.open(name, flags | _NONBLOCK))
+    )
 
 
 def read_json(path: Path, *, finite: bool = False) -> dict[str, Any]:

@@ -2,14 +2,46 @@
 
 import contextlib
 import os
+import sys
 import weakref
 from io import FileIO
 from pathlib import Path
 
 from garage_batches.files.writing import open_unlinked
 
-with contextlib.suppress(ImportError):  # Windows lacks it, and the package must still import there
+if sys.platform == "win32":
+    from garage_batches.files.windows import lock as _lock
+    from garage_batches.files.windows import pin as _pin
+    from garage_batches.files.windows import require_unpinned as _require_unpinned
+    from garage_batches.files.windows import unlock as _unlock
+else:
     import fcntl
+
+    def _lock(file: FileIO) -> None:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def _unlock(file: FileIO) -> None:
+        fcntl.flock(file, fcntl.LOCK_UN)
+
+    def _pin(folder: Path) -> int:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            # Where a folder cannot be locked it can still be read, since no writer then deletes.
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+            return descriptor
+        except BaseException:
+            os.close(descriptor)
+            raise
+
+    def _require_unpinned(folder: Path) -> None:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Readers would wait for ever if an interrupt or a fork kept the descriptor open.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        finally:
+            os.close(descriptor)
 
 
 def lock(path: Path) -> FileIO:
@@ -19,7 +51,7 @@ def lock(path: Path) -> FileIO:
     """
     file = FileIO(path, "a+", opener=open_unlinked)
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _lock(file)
     except BaseException:
         file.close()
         raise
@@ -30,26 +62,16 @@ def unlock(file: FileIO) -> None:
     """End a lock, if it has not ended. Only closing the file would leave it to forked children."""
     if not file.closed:
         with file:
-            fcntl.flock(file, fcntl.LOCK_UN)
+            _unlock(file)
 
 
 class Pin:
     """A reader's hold on a folder. No writer deletes shards until it is released or collected."""
 
     def __init__(self, folder: Path) -> None:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        self.release = weakref.finalize(self, os.close, descriptor)
-        # Where a folder cannot be locked it can still be read, since no writer then deletes.
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        self.release = weakref.finalize(self, os.close, _pin(folder))
 
 
 def require_unpinned(folder: Path) -> None:
     """Raise an OSError unless it is certain that no reader has a `Pin` on the folder."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # Readers would wait for ever if an interrupt or a fork kept the descriptor open.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-    finally:
-        os.close(descriptor)
+    _require_unpinned(folder)

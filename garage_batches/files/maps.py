@@ -4,6 +4,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 import weakref
 from io import FileIO
 
@@ -27,10 +28,12 @@ class AddressSpace:
     """A range of addresses, which `memory` views, to map files into side by side.
 
     Raises:
-        OSError: The system has no room for it.
+        OSError: The system has no room for it, or is Windows, where each file is mapped by itself.
     """
 
     def __init__(self, size: int) -> None:
+        if sys.platform == "win32":
+            raise OSError("Windows cannot map files side by side")
         space = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
         self.memory: NDArray[np.uint8] = np.frombuffer(space, np.uint8)
         self._addresses: list[int] = []
@@ -52,8 +55,11 @@ def can_map() -> bool:
 
 
 def map_file(file: FileIO) -> mmap.mmap:
-    """A read-only map of one file, wherever the system puts it."""
-    return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    """A read-only map of one file, wherever the system puts it. The file keeps its position."""
+    position = file.tell()
+    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    file.seek(position)  # Windows rewinds it
+    return mapped
 
 
 @functools.cache

@@ -12,8 +12,8 @@ from garage_batches.core.errors import StorageError
 
 PathLike = str | os.PathLike[str]
 
-# One slash is enough, since `Path` makes one of two.
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:-]+:/")
+# One slash is enough, since `Path` makes one of two, and on Windows a backslash of that.
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:-]+:[/\\]")
 
 
 def resolve(path: PathLike) -> Path:
@@ -80,7 +80,8 @@ def matching(folder: Path, pattern: str) -> list[str]:
     Its suffix fits in any letter case, and no wildcard fits a hidden name.
     """
     pattern = re.sub(r"\.\w+$", lambda suffix: re.sub(r"[a-zA-Z]", _any_case, suffix[0]), pattern)
-    return sorted(name for name in glob.glob(pattern, root_dir=folder) if is_file(folder / name))
+    names = (name.replace(os.sep, "/") for name in glob.glob(pattern, root_dir=folder))
+    return sorted(name for name in names if is_file(folder / name))
 
 
 def literal(text: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from garage_batches.core.errors import StorageError
 from garage_batches.files.errors import failing_as
-from garage_batches.files.locks import lock
+from garage_batches.files.locks import lock, unlock
 from garage_batches.files.writing import make_folder, replace, sync
 
 _STAGING = ".garage_batches-"
@@ -78,8 +78,8 @@ def _scratch_folder(parent: Path, destination: str) -> Iterator[Path]:
     for other in parent.glob(f"{_STAGING}*/lock"):
         with contextlib.suppress(OSError):
             if set(other.read_bytes().splitlines()) & set(owner):
-                with lock(other):
-                    shutil.rmtree(other.parent)
+                unlock(lock(other))  # so its owner is gone. Windows deletes no file that is open
+                shutil.rmtree(other.parent)
     with contextlib.ExitStack() as stack:
         made = tempfile.TemporaryDirectory(prefix=_STAGING, dir=parent, ignore_cleanup_errors=True)
         scratch = Path(stack.enter_context(made))

@@ -1,15 +1,18 @@
 """Creating, replacing and deleting files and folders, durably."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
+import sys
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from garage_batches.files.errors import failing_as
+from garage_batches.files.windows import patiently
 
 
 def random_name() -> str:
@@ -47,8 +50,10 @@ def temporary_folder() -> Iterator[Path]:
 
 
 def sync(path: Path) -> None:
-    """Make a file's contents, or the names in a folder, durable."""
-    descriptor = os.open(path, os.O_RDONLY)
+    """Make a file's contents, or the names in a folder, durable. Windows can only do the first."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -81,10 +86,14 @@ def overwrite(path: Path, start: int, data: bytes) -> None:
 
 def open_unlinked(path: str, flags: int) -> int:
     """An opener for `open` that follows no link, and does not block on a pipe."""
+    if sys.platform == "win32":
+        if os.path.islink(path):
+            raise OSError(errno.ELOOP, "It is a symbolic link")
+        return os.open(path, flags, 0o666)
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
 
 
 def replace(source: Path, target: Path) -> None:
     """Give `source` the name `target`, atomically and durably."""
-    os.replace(source, target)
+    patiently(lambda: os.replace(source, target))
     sync(target.parent)

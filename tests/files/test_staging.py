@@ -1,10 +1,11 @@
 """Paths, locks, and the staging through which `write` and `convert` put a result in place."""
 
 import errno
-import fcntl
 import os
 import signal
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,11 +17,19 @@ from tests.builders import SCALAR_SPEC
 from tests.interrupts import at_every_line
 from tests.store.crashes import EPISODES, finish
 
-forks = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+DIES_WHILE_STAGING = """
+import os, pathlib, sys
+from garage_batches.files.staging import staging
+with staging(pathlib.Path(sys.argv[1]), folder=True) as staged:
+    (staged / "data").mkdir(parents=True)
+    os._exit(9)
+"""
 
 
 @pytest.fixture
 def without_flock(monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+
     def refuse(*_):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
@@ -35,18 +44,6 @@ def stage_file(path, text):
 def stage_episodes(path):
     with staging(path, folder=True) as staged:
         gb.save(EPISODES, staged)
-
-
-def die_while_staging(path):
-    if pid := os.fork():
-        assert finish(pid) == -signal.SIGKILL
-        return
-    try:
-        with staging(path, folder=True) as staged:
-            gb.save(EPISODES[0], staged)
-            os.kill(os.getpid(), signal.SIGKILL)
-    finally:
-        os._exit(1)
 
 
 def hidden(folder):
@@ -71,6 +68,7 @@ def test_a_url_is_refused(call, url, tmp_path, monkeypatch):
     assert os.listdir() == []
 
 
+@pytest.mark.posix("colons in names")
 @pytest.mark.parametrize("name", ["12:30/run", "lr:0.1/run", "./s3:/run"])
 def test_a_local_name_may_have_a_colon(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -92,7 +90,8 @@ def test_a_file_is_staged_without_flock(tmp_path, without_flock):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["new"]
 
 
-@forks
+@pytest.mark.posix("fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_does_not_keep_a_closed_writers_lock(tmp_path):
     with gb.DatasetWriter(tmp_path, SCALAR_SPEC):
         if not (pid := os.fork()):
@@ -112,6 +111,7 @@ def test_an_interrupted_look_for_readers_does_not_lock_them_out(tmp_path):
         locks.require_unpinned(tmp_path)
 
 
+@pytest.mark.posix("modes")
 def test_a_replaced_file_keeps_its_mode(tmp_path):
     (file := tmp_path / "a").write_text("old")
     file.chmod(0o600)
@@ -158,10 +158,10 @@ def test_a_folder_that_someone_else_filled_meanwhile_is_left_alone(tmp_path):
     assert gb.load(tmp_path) == EPISODES[0]
 
 
-@forks
 @pytest.mark.parametrize(("first", "second"), [("a", "a"), ("a", "b"), ("", "")])
 def test_the_next_write_deletes_what_a_killed_one_left(tmp_path, first, second):
-    die_while_staging(tmp_path / first)
+    killed = subprocess.run([sys.executable, "-c", DIES_WHILE_STAGING, tmp_path / first])
+    assert killed.returncode == 9
     assert len(hidden(tmp_path)) == 1
     stage_episodes(tmp_path / second)
     assert (gb.load(tmp_path / second), hidden(tmp_path)) == (EPISODES, [])
