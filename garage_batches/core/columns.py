@@ -5,7 +5,7 @@ are made of others.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,12 +31,14 @@ class Column:
         dtype: That of its rows. Text whose width is not known beforehand has a width of 0.
         encoded: Whether its rows are frames that cost far more to read than to copy.
         any_order: Whether `gather` gains nothing from rows that are sorted and unique.
+        statistics: Gives those that its file states of the rows from a start to a stop, or None.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     encoded = False
     any_order = False
+    statistics: Callable[[int, int], Any] | None = None
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         """One row or more, in a new array. They are sorted and unique, unless `any_order`."""
@@ -69,6 +71,13 @@ class Column:
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         """How each of these rows is stored: a JPEG's bytes, True if otherwise encoded, or None."""
         return np.full(len(rows), self.encoded or None, object)
+
+    def origin(self, rows: Rows) -> tuple[Array, Rows]:
+        """The innermost column that has the values of all these rows, and their rows in it.
+
+        A writer copies frames from there as they are stored, if the dtype and the shape agree.
+        """
+        return self, rows
 
 
 class RangeColumn(Column):
@@ -128,6 +137,11 @@ def is_encoded(x: Column | Array) -> bool:
 def stored_forms(x: Column | Array, rows: Rows) -> NDArray[np.object_]:
     """`Column.stored_forms`, for a column or an array."""
     return x.stored_forms(rows) if isinstance(x, Column) else np.full(len(rows), None)
+
+
+def origin(x: Column | Array, rows: Rows) -> tuple[Array, Rows]:
+    """`Column.origin`, for a column or an array."""
+    return x.origin(rows) if isinstance(x, Column) else (x, rows)
 
 
 def verify_rows(columns: Nest, rows: slice | Rows, done: set[object]) -> None:

@@ -11,7 +11,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from garage_batches.core.arrays import Array, Rows, offsets_of, ranges, take
-from garage_batches.core.columns import Column, is_encoded, positions, stored_forms, verify_rows
+from garage_batches.core.columns import (
+    Column,
+    is_encoded,
+    origin,
+    positions,
+    stored_forms,
+    verify_rows,
+)
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import owners
@@ -111,6 +118,10 @@ class _Rearranged(Column):
         for source, at, within in self._locate(rows):
             forms[at] = stored_forms(source, within)
         return forms
+
+    def origin(self, rows: Rows) -> tuple[Array, Rows]:
+        found = self._locate(rows)
+        return origin(found[0][0], found[0][2]) if len(found) == 1 else (self, rows)
 
     def _locate(self, rows: slice | Rows) -> list[tuple[Array, Any, Any]]:
         """Each source that has some of these rows, their positions, and their rows in it."""
@@ -246,6 +257,14 @@ class Map(Column):
         for function in self._functions:
             arrays = [function(*arrays)]
         return arrays[0]  # type: ignore[no-any-return]
+
+
+class Recast(Map):
+    """A `Map` of one column that changes no value: only the dtype, or the order of the axes."""
+
+    def origin(self, rows: Rows) -> tuple[Array, Rows]:
+        """That of its column."""
+        return origin(self._columns[0], rows) if len(self._functions) == 1 else (self, rows)
 
 
 class Fill(Column):

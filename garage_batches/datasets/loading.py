@@ -15,7 +15,7 @@ from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.images import is_image
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths
-from garage_batches.core.nodes import Concat, Map, Take, take_together
+from garage_batches.core.nodes import Concat, Recast, Take, take_together
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Table
@@ -173,7 +173,7 @@ def join_pieces(pieces: Sequence[Piece]) -> Piece:
     return Piece(table, np.concatenate(origins), map_leaves(join, *in_file))
 
 
-class _InFile(Map):
+class _InFile(Recast):
     """Rows of a file's column, as they would be loaded. Whatever goes wrong is a StorageError."""
 
     def __init__(self, name: Path, column: Column, rows: slice | Rows, row_type: RowType) -> None:

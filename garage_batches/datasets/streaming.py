@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.open_table import OpenTable, spans_of
 from garage_batches.core.arrays import Rows, take
-from garage_batches.core.columns import Column, is_encoded, stored_forms, verify_rows
+from garage_batches.core.columns import Column, is_encoded, origin, stored_forms, verify_rows
 from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.nest import leaves, map_with_paths, member
 from garage_batches.core.table import Table
@@ -118,6 +118,9 @@ class _Reread(Column):
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         return stored_forms(self._find().in_file.get(self._path, self._column()), rows)
+
+    def origin(self, rows: Rows) -> tuple[Any, Rows]:
+        return origin(self._column(), rows)
 
     def _column(self) -> Any:
         return member(self._find().columns, self._path)

@@ -74,6 +74,22 @@ class Images(Column):
         files = (bytes(data) for data in self._column.take(rows))
         return np.array([x.rstrip(b"\0") if x[:2] == b"\xff\xd8" else True for x in files], object)
 
+    def files(self, rows: Rows, formats: tuple[str, ...]) -> list[bytes | None]:
+        """Each image as it is stored, if any program would take it for this row. None is decoded.
+
+        That needs one of these formats, the column's own mode and size, and no EXIF to turn it.
+        """
+        if self._reverse_channels:
+            return [None] * len(rows)
+        wanted = "F" if self.dtype.kind == "f" else self._mode, self.shape[2], self.shape[1]
+        found: list[bytes | None] = []
+        for row, data in zip(rows.tolist(), self._column.take(rows), strict=True):
+            with open_image(data, f"Row {row:,} of {self._name}", self._extra, self._formats) as x:
+                fits = x.format in formats and (x.mode, *x.size) == wanted and "exif" not in x.info
+                padding = b"" if x.format == "TIFF" else b"\0"
+            found.append(bytes(data).rstrip(padding) if fits else None)
+        return found
+
     def _decode_all(self, encoded: NDArray[Any], rows: Rows) -> NDArray[Any]:
         pixels = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for frame, data, row in zip(pixels, encoded, rows.tolist(), strict=True):

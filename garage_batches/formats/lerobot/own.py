@@ -18,7 +18,7 @@ from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, leaves, map_leaves
-from garage_batches.core.nodes import Map, Take, where
+from garage_batches.core.nodes import Recast, Take, where
 from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.files.containers.arrow import from_arrow
 from garage_batches.files.containers.parquet import open_parquet, read_table
@@ -259,4 +259,4 @@ def open_own(
 def _channels_first(frames: Column) -> Column:
     _, height, width, channels = frames.shape
     row_type = RowType(frames.dtype, (channels, height, width))
-    return Map(lambda x: np.ascontiguousarray(np.moveaxis(x, -1, 1)), row_type, frames)
+    return Recast(lambda x: np.ascontiguousarray(np.moveaxis(x, -1, 1)), row_type, frames)
