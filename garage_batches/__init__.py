@@ -49,7 +49,8 @@ from garage_batches.transforms.relabel import relabel_goals
 if TYPE_CHECKING:
     from garage_batches.datasets.dataset import Dataset
     from garage_batches.datasets.reading import read
-    from garage_batches.datasets.saving import DatasetWriter, save
+    from garage_batches.datasets.saving import save
+    from garage_batches.datasets.writer import DatasetWriter
     from garage_batches.datasets.writing import write
     from garage_batches.replay.trajectory_buffer import TrajectoryBuffer
     from garage_batches.sampling.prioritized import Prioritized
@@ -58,7 +59,7 @@ else:
     # Importing these with the rest would double the time that the package's own modules take.
     _ON_FIRST_USE = {
         "Dataset": "datasets.dataset",
-        "DatasetWriter": "datasets.saving",
+        "DatasetWriter": "datasets.writer",
         "Prioritized": "sampling.prioritized",
         "TrajectoryBuffer": "replay.trajectory_buffer",
         "load": "store.folder",

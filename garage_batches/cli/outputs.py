@@ -26,8 +26,8 @@ from garage_batches.core.images import is_image_like
 from garage_batches.core.messages import Message
 from garage_batches.core.nest import leaves, member
 from garage_batches.datasets.reading import Reader
-from garage_batches.datasets.saving import DatasetWriter
 from garage_batches.datasets.streaming import Streamed
+from garage_batches.datasets.writer import DatasetWriter
 from garage_batches.datasets.writing import HeldRuns, check_compression, write_table
 from garage_batches.files import writing
 from garage_batches.files.paths import resolve

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from garage_batches.datasets import saving as writer
+from garage_batches.datasets import writer
 from garage_batches.store.codecs import JPEG
 from tests.store.samples import assert_identical, codecs_of, noisy_pictures, write_shards
 
