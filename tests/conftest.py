@@ -30,6 +30,9 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from garage_batches.files.remote.services import Service
+from tests.remote.isolation import is_isolated
+
 DEVICE = os.environ.get("GARAGE_BATCHES_TEST_DEVICE", "cpu")
 STAND_IN = DEVICE == "stand-in"
 if DEVICE == "cpu" or STAND_IN:
@@ -71,6 +74,22 @@ def _suits_stand_in(item):
     backend = item.callspec.params.get("on_backend") if hasattr(item, "callspec") else None
     uses_device = "device" in item.fixturenames or backend in ("torch", "triton")
     return uses_device and not item.get_closest_marker("real_device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_network():
+    """A URL that needs a network fails its test, except in tests/remote/inside."""
+
+    def client(service):
+        if not service.url.startswith(("local://", "memory://", "zip://")):
+            pytest.fail(f"{service.url} would be contacted. Move this to tests/remote/inside.")
+        return connected.fget(service)
+
+    connected = Service.client
+    with pytest.MonkeyPatch.context() as patch:
+        if not is_isolated():
+            patch.setattr(Service, "client", property(client))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,8 @@ from garage_batches.datasets.outline import Outline
 from garage_batches.datasets.reading import OnInvalid, Reader
 from garage_batches.files.containers.memory import copy_of, is_data
 from garage_batches.files.errors import as_storage_error
-from garage_batches.files.paths import UNREADABLE, exists, is_path, resolve, versions_in
+from garage_batches.files.paths import exists, is_path, resolve, versions_in
+from garage_batches.files.version import UNREADABLE
 from garage_batches.tables.errors import interruptible
 
 
@@ -146,7 +147,7 @@ def _absolute(path: Any) -> Any:
 def _files(path: Path | None) -> list[tuple[str, int, int]]:
     """The name, size and time of change of a file, or of each in a folder."""
     found = versions_in(path) if path else {}
-    return sorted((name, *version) for name, version in found.items() if version != UNREADABLE)
+    return sorted((name, x.size, x.modified) for name, x in found.items() if x != UNREADABLE)
 
 
 def _held(table: Table) -> Table:

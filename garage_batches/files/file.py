@@ -4,15 +4,17 @@ import contextlib
 import json
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import Any, TypeVar
 
 from garage_batches.core.errors import StorageError
 from garage_batches.files.errors import failing_as
-from garage_batches.files.paths import Version
 from garage_batches.files.pool import POOL, Handle
+from garage_batches.files.remote.ranges import Contents, Stream
+from garage_batches.files.remote.urls import Url, look_up
+from garage_batches.files.version import Version
 from garage_batches.files.windows import patiently
 
 MAX_JSON_BYTES = 1 << 28
@@ -43,7 +45,14 @@ class File:
     Attributes:
         path: Where it is, whatever the working folder.
         version: What it must still be.
+        is_remote: Whether it is at a URL, and so gains by `prefetch`.
     """
+
+    is_remote = False
+
+    def __new__(cls, path: Path, *_: object, **__: object) -> "File":
+        """A `Url` gives a file of its own kind."""
+        return super().__new__(_RemoteFile if isinstance(path, Url) else cls)
 
     def __init__(
         self,
@@ -72,17 +81,27 @@ class File:
         """Its bytes from `start` to `stop`, or as many of them as it has."""
         return self.read_ranges([(start, self.size if stop is None else stop)])[0]
 
-    def read_ranges(self, ranges: Iterable[Iterable[int]]) -> list[bytes]:
-        """`read`, for each start and stop."""
+    def read_ranges(self, ranges: Iterable[Iterable[int]], *, keep: bool = True) -> list[bytes]:
+        """`read`, for each start and stop. What a remote file is not to `keep` is not cached."""
         with self._open() as file, failing_as("read", self.path):
             return [_read(file, start, min(stop, self.size)) for start, stop in ranges]
+
+    def prefetch(self, ranges: Iterable[Iterable[int]]) -> None:
+        """Start to fetch ranges that are about to be read, if it is remote. This does not wait."""
 
     def stream(self) -> BufferedReader:
         """An open file for one pass, which the caller closes."""
         return BufferedReader(self._open())
 
+    def source(self, *, short: bool = False) -> str | Stream:
+        """For a library that opens files by itself: its checked path, or a stream if it is remote.
+
+        `short` says that the library can do with fewer bytes than it asks for.
+        """
+        return self.local_path()
+
     def local_path(self) -> str:
-        """Its path, checked as for a read, for a library that opens the file by itself."""
+        """Its path, checked as for a read."""
         self._open().close()
         return str(self.path)
 
@@ -156,6 +175,51 @@ class File:
         if "/annex/objects/" in (target := os.readlink(self.path)):
             return StorageError(f"{self.path}: {_ANNEX}")
         return StorageError(f"{self.path} is a link to {target}, which is missing.")
+
+
+class _RemoteFile(File):
+    """A file at a URL. What is cached of its version can be read even once it has changed."""
+
+    is_remote = True
+    path: Url
+
+    def check(self) -> None:
+        self._require(self.version)
+
+    def read_ranges(self, ranges: Iterable[Iterable[int]], *, keep: bool = True) -> list[bytes]:
+        spans = [(0, 64)] * (self.size < _MAX_POINTER_BYTES)
+        data = self._contents.read([*spans, *((start, stop) for start, stop in ranges)], keep=keep)
+        if spans:
+            self._refuse_pointer(data.pop(0))
+        return data
+
+    def prefetch(self, ranges: Iterable[Iterable[int]]) -> None:
+        self._contents.prefetch((start, stop) for start, stop in ranges)
+
+    def stream(self) -> BufferedReader:
+        return BufferedReader(self.source(short=True))
+
+    def source(self, *, short: bool = False) -> Stream:
+        self.read_ranges([])  # which refuses a pointer
+        return Stream(self._contents, self.check, short=short)
+
+    @property
+    def _contents(self) -> Contents:
+        self.check()
+        if (contents := vars(self).get("_known")) is None:
+            contents = self._known = Contents(self.path, self.version)
+        return contents
+
+    def _present_version(self) -> Version:
+        if not isinstance(found := self.path.find(), Version):
+            raise StorageError(f"{self.path} is {'not a file' if found else 'missing'}.")
+        return found
+
+
+def files_at(paths: Sequence[Path], stack: contextlib.ExitStack | None = None) -> list[File]:
+    """The `File` at each path. Those of one remote place are looked up all at once."""
+    look_up(path for path in paths if isinstance(path, Url))
+    return [File(path, stack) for path in paths]
 
 
 def _read(file: FileIO, start: int, stop: int) -> bytes:

@@ -1,14 +1,18 @@
-"""Paths, and what a folder holds. Links are followed."""
+"""Paths, and what a folder holds. Links are followed, and a `Url` goes wherever a path does."""
 
+import errno
+import fnmatch
 import glob
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from garage_batches.core.errors import StorageError
+from garage_batches.files.remote.requests import without_secrets
+from garage_batches.files.remote.urls import CacheFolder, StorageOptions, Url
+from garage_batches.files.version import UNREADABLE, Version
 
 PathLike = str | os.PathLike[str]
 
@@ -16,38 +20,57 @@ PathLike = str | os.PathLike[str]
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:-]+:[/\\]")
 
 
+def is_url(path: object) -> bool:
+    """Whether a path is a `Url`, or would be taken for one."""
+    if isinstance(path, str | os.PathLike):
+        return bool(_URL.match(os.fspath(path)))
+    return isinstance(path, Url)
+
+
+def locate(
+    path: PathLike, storage_options: StorageOptions = None, cache: CacheFolder = None
+) -> Path:
+    """`resolve`, or a new opening of a URL. A local path needs neither of the options."""
+    if isinstance(path, Url):
+        return path
+    return Url.parse(os.fspath(path), storage_options, cache) if is_url(path) else resolve(path)
+
+
 def resolve(path: PathLike) -> Path:
-    """An absolute path, which a later change of directory or of a link does not move."""
-    if _URL.match(given := os.fspath(path)):
+    """An absolute, local path, which a later change of directory or of a link does not move."""
+    if is_url(path):
         raise StorageError(
-            f"{given} is a URL, but only local paths can be read and written. Use a local path, "
-            "and copy the data with the service's own tool."
+            f"{without_secrets(str(path))} is a URL, but only local paths work here."
         )
-    return Path(os.path.realpath(os.path.expanduser(given)))
+    return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def is_path(value: object) -> bool:
     """Whether a value is a `PathLike`."""
-    return isinstance(value, (str, os.PathLike))
+    return isinstance(value, (str, os.PathLike, Url))
 
 
 def exists(path: Path) -> bool:
     """Whether there is a file or a folder at `path`."""
-    return path.exists()
+    return path.find() is not None if isinstance(path, Url) else path.exists()
 
 
 def is_file(path: Path) -> bool:
     """Whether there is a regular file at `path`."""
-    return path.is_file()
+    return isinstance(path.find(), Version) if isinstance(path, Url) else path.is_file()
 
 
 def is_folder(path: Path) -> bool:
     """Whether there is a folder at `path`."""
-    return path.is_dir()
+    return path.find() == "folder" if isinstance(path, Url) else path.is_dir()
 
 
 def size_of(file: Path | str | int) -> int:
     """The size of a file, by path or descriptor. A folder or a pipe has size 0."""
+    if isinstance(file, Url):
+        if (version := file.find()) is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(file))
+        return version.size if isinstance(version, Version) else 0
     found = os.fstat(file) if isinstance(file, int) else os.stat(file)
     return found.st_size if stat.S_ISREG(found.st_mode) else 0
 
@@ -55,8 +78,15 @@ def size_of(file: Path | str | int) -> int:
 # Listing
 
 
+def can_list(folder: Path) -> bool:
+    """Whether `names_in` works there, as it does everywhere but on a web server."""
+    return not isinstance(folder, Url) or folder.can_list
+
+
 def names_in(folder: Path | str) -> list[str]:
     """The names in a folder. A path that is not a folder has none, but a failure is an error."""
+    if isinstance(folder, Url):
+        return folder.names()
     try:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -80,8 +110,18 @@ def matching(folder: Path, pattern: str) -> list[str]:
     Its suffix fits in any letter case, and no wildcard fits a hidden name.
     """
     pattern = re.sub(r"\.\w+$", lambda suffix: re.sub(r"[a-zA-Z]", _any_case, suffix[0]), pattern)
-    names = (name.replace(os.sep, "/") for name in glob.glob(pattern, root_dir=folder))
+    if isinstance(folder, Url):
+        names = _glob(folder, [part for part in pattern.split("/") if part not in ("", ".")])
+    else:
+        names = (name.replace(os.sep, "/") for name in glob.glob(pattern, root_dir=folder))
     return sorted(name for name in names if is_file(folder / name))
+
+
+def _glob(folder: Url, patterns: list[str]) -> Iterator[str]:
+    first, *rest = patterns
+    for name in folder.names():
+        if fnmatch.fnmatchcase(name, first) and (name[0] != "." or first[0] == "."):
+            yield from (f"{name}/{x}" for x in _glob(folder / name, rest)) if rest else [name]
 
 
 def literal(text: str) -> str:
@@ -98,27 +138,13 @@ def is_clutter(name: str) -> bool:
     return name.rpartition("/")[2].startswith(("._", ".DS_Store"))
 
 
-class Version(NamedTuple):
-    """What tells that a file has changed: its size, and when it was written, in nanoseconds."""
-
-    size: int
-    modified: int
-
-    @classmethod
-    def of(cls, status: os.stat_result) -> "Version":
-        """That of a file with this status."""
-        return cls(status.st_size, status.st_mtime_ns)
-
-
-UNREADABLE = Version(0, -1)
-"""Stands for a broken link, or a folder that may not be listed."""
-
-
 def versions_in(path: Path) -> dict[str, Version]:
     """Every file at any depth in a folder, by its relative path, or a file itself, as ".".
 
     Hidden folders, such as .git, and macOS's clutter are left out. Other hidden files are not.
     """
+    if isinstance(path, Url):
+        return dict(_remote_versions(path, "."))
     if is_file(path):
         return {".": Version.of(path.stat())}
     found: dict[str, Version] = {}
@@ -140,3 +166,11 @@ def versions_in(path: Path) -> dict[str, Version]:
                 elif not any(above.is_relative_to(folder) for above in route):  # or it is a circle
                     pending.append((f"{prefix}{name}/", [*route, folder]))
     return found
+
+
+def _remote_versions(url: Url, name: str) -> Iterator[tuple[str, Version]]:
+    if isinstance(found := url.find(), Version):
+        yield name, found
+    for inner in url.names():
+        if not is_clutter(inner) and (inner[0] != "." or is_file(url / inner)):
+            yield from _remote_versions(url / inner, f"{name}/{inner}".removeprefix("./"))

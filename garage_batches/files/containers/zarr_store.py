@@ -23,7 +23,8 @@ from garage_batches.core.messages import Message
 from garage_batches.files.containers.zips import Archive, sizes_in
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.file import MAX_JSON_BYTES, File, parse_json
-from garage_batches.files.paths import UNREADABLE, Version, is_folder, versions_in
+from garage_batches.files.paths import is_folder, versions_in
+from garage_batches.files.version import UNREADABLE, Version
 
 # These only ever turn bytes into numbers.
 _CODECS = {
