@@ -1,21 +1,25 @@
 """What a writer is given: a table, whose layout, unknowns and metadata are known beforehand."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches.open_table import OpenTable
+from garage_batches.batches.open_table import OpenTable, spans_of
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch, split_runs
+from garage_batches.core.arrays import take
+from garage_batches.core.columns import verify_rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, map_leaves, map_with_paths
+from garage_batches.core.nodes import Take
 from garage_batches.core.schema import Field, contents, schema, trusted
-from garage_batches.core.unknown import FLAGS_FIELD, Unknown
+from garage_batches.core.table import Table, index_fields
+from garage_batches.core.unknown import ENDINGS, FLAGS_FIELD, Unknown
 from garage_batches.store.metadata import Metadata
 from garage_batches.tables.errors import check_interrupt
 
@@ -53,30 +57,61 @@ class Export(NamedTuple):
     def batches(self) -> Iterator[TrajectoryBatch[Any, Any]]:
         """At least one batch. All have one layout, of numbers and text in native byte order."""
         source = self.source
-        has_flags = source.table().index.stored_flags() is not None
         for batch in source.batches() if source.rows["run"] else [source.read(slice(0, 0))]:
             batch = batch.to_trajectories() if isinstance(batch, EpisodeBatch) else batch
             for runs in split_runs(batch, CHUNK_BYTES):
                 check_interrupt()
-                yield self._conformed(runs, has_flags)
-            del batch, runs  # before the next is read
+                fields = self._conformed(contents(runs), runs._table)
+                yield trusted(TrajectoryBatch, self.env_spec, fields)
+            del batch, runs, fields  # before the next is read
 
-    def _conformed(self, batch: Any, has_flags: bool) -> TrajectoryBatch[Any, Any]:
-        fields = _plain(batch)
+    def tables(self) -> Iterator[Table]:
+        """The runs a few at a time, unread, with their files' checksums checked."""
+        done = set[object]()
+        for span in self.source.spans():
+            table = self.source.table().select(span)
+            verify_rows(dict(table.steps), table.index.rows(), done)
+            verify_rows(dict(table.runs), table.index.run_rows, done)
+            for runs in spans_of(table, CHUNK_BYTES) if len(table.index) > 1 else [slice(1)]:
+                check_interrupt()
+                yield table.select(runs)
+
+    def fields(self, table: Table, unread: Callable[[Any], bool]) -> dict[str, Nest]:
+        """Those of some runs, as in `batches`. Observations that pass a test stay columns."""
+        index, fields = table.index, index_fields(table.index)
+        for columns, rows in ((table.steps, index.rows()), (table.runs, index.run_rows)):
+            for name, nest in columns.items():
+                may_stay = name in ("observations", "last_observations")
+                read = functools.partial(_read, unread if may_stay else None, rows)
+                fields[name] = None if nest is None else map_leaves(read, nest)
+        fields["lengths"] = fields["lengths"].astype(self.source.lengths_dtype)
+        return self._conformed(fields, table)
+
+    def _conformed(self, fields: dict[str, Nest], table: Table) -> dict[str, Nest]:
+        fields = _plain(fields)
         # The final observations may share a column with the others.
         if (wide := self.source.table().widened) is not None:
             fields["last_observations"] = map_leaves(_widen, wide, fields["last_observations"])
-        if has_flags:
-            fields[FLAGS_FIELD] = batch._table.index.all_flags()
-        return trusted(TrajectoryBatch, self.env_spec, fields)
+        flags = self.source.table().index.flags
+        if ENDINGS in self.unknown or (flags is not None and flags.any()):
+            fields[FLAGS_FIELD] = table.index.all_flags()
+        return fields
+
+
+def _read(unread: Callable[[Any], bool] | None, rows: Any, x: Any) -> Any:
+    return Take(x, rows) if unread and unread(x) else take(x, rows)
+
+
+def _in_dtype(x: Any, dtype: np.dtype[Any]) -> Any:
+    return x if x.dtype == dtype else take(x, slice(None)).astype(dtype)
 
 
 def _widen(row_type: RowType, x: NDArray[Any]) -> NDArray[Any]:
-    return x if x.dtype.kind == "U" else x.astype(row_type.dtype.newbyteorder("="), copy=False)
+    return x if x.dtype.kind == "U" else _in_dtype(x, row_type.dtype.newbyteorder("="))
 
 
-def _plain(batch: TrajectoryBatch[Any, Any]) -> dict[str, Nest]:
-    """Its fields in dtypes that every format has. Arrays with no such dtype are refused by name."""
+def _plain(fields: dict[str, Nest]) -> dict[str, Nest]:
+    """Fields in dtypes that every format has. Arrays with no such dtype are refused by name."""
 
     def convert(field: Field, path: KeyPath, x: NDArray[Any]) -> NDArray[Any]:
         where, kind = place(field.argument, path), x.dtype.kind
@@ -85,11 +120,10 @@ def _plain(batch: TrajectoryBatch[Any, Any]) -> dict[str, Nest]:
             if all(isinstance(text, str) and "\0" not in text for text in texts):
                 return np.array(texts, str).reshape(x.shape)
             raise StorageError(f"{where} has text that is missing or holds a NUL character.")
-        if kind not in "biuf" or x.itemsize > 8:
+        if kind not in "biuf" or x.dtype.itemsize > 8:
             raise StorageError(f"{where} has dtype {x.dtype}. Only numbers and text are written.")
-        return x.astype(x.dtype.newbyteorder("="), copy=False)
+        return _in_dtype(x, x.dtype.newbyteorder("="))
 
-    fields = contents(batch)
     for field in schema(TrajectoryBatch):
         if (nest := fields[field.name]) is not None:
             fields[field.name] = map_with_paths(functools.partial(convert, field), nest)

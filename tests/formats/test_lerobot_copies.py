@@ -269,9 +269,10 @@ def test_tasks_by_step_joined_with_tasks_by_episode(tmp_path):
 
 @pytest.mark.parametrize("unit", ["mm", "m"])
 @pytest.mark.parametrize("compression", [None, "jpeg", "h264"])
-def test_depths_stay_exact_and_keep_their_unit(tmp_path, unit, compression):
+def test_decoded_depths_stay_exact_and_keep_their_unit(tmp_path, unit, compression):
     source = opened(depth_set(tmp_path / "a", [1000, 1050, 1100], unit))
-    gb.write(source, tmp_path / "b", format="lerobot", compression=compression)
+    options = {"metadata": source.metadata, "compression": compression}
+    gb.write(source[:], tmp_path / "b", format="lerobot", **options)
     assert gb.read(tmp_path / "b") == source[:]
     feature = meta(tmp_path / "b", "info")["features"][CAMERA]
     assert (feature["dtype"], feature["info"]) == (

@@ -132,7 +132,7 @@ def test_quantiles_of_many_rows_come_from_a_bounded_and_even_sample(monkeypatch)
     monkeypatch.setattr(lerobot_statistics, "_SAMPLE_VALUES", 2000)
     statistics = lerobot_statistics.Statistics()
     for rows in np.split(np.arange(50_000)[:, None], 25):
-        statistics.add(rows, is_camera=False)
+        statistics.add(rows)
     assert sum(map(len, statistics._sample)) <= 2000
     assert statistics.summary()["q50"] == pytest.approx([25_000], abs=2000)
 

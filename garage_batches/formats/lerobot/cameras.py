@@ -1,5 +1,6 @@
 """The cameras of a LeRobot folder, in videos or among the rows, and what is wrong with them."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,10 +17,11 @@ from garage_batches.formats.lerobot.clips import Clips
 from garage_batches.formats.lerobot.depth import depth_levels, is_depth
 from garage_batches.formats.lerobot.folder import Folder
 from garage_batches.formats.lerobot.rows import Episodes, ImageBytes
+from garage_batches.formats.lerobot.stated import StatedStatistics
 from garage_batches.tables.mapping import Columns, names_in
 from garage_batches.tables.raw import warning_at
 
-_FORMATS = ("PNG", "JPEG", "TIFF")
+IMAGE_FORMATS = ("PNG", "JPEG", "TIFF")
 # The channels and the dtype for each of Pillow's modes that does not become RGB.
 _MODES: dict[str, tuple[int, Any]] = {
     "L": (1, np.uint8),
@@ -50,6 +52,7 @@ class Cameras:
         names, chosen = list(dict.fromkeys(names + stored.images)), names_in(columns)
         if columns and "observations" in columns:
             names = [name for name in names if name in chosen]
+        self._stated = {name: StatedStatistics(folder, name) for name in names}
         for name in names:
             fault, feature = None, folder.features.get(name, {})
             if data := _first_image(name, stored):
@@ -70,7 +73,7 @@ class Cameras:
     def _add_images(self, name: str, first: bytes) -> str | None:
         """Returns why the camera cannot be added, if so."""
         try:
-            with open_image(first, "Its first image", "lerobot", _FORMATS) as image:
+            with open_image(first, "Its first image", "lerobot", IMAGE_FORMATS) as image:
                 self.sizes[name], self._modes[name] = (image.height, image.width), image.mode
         except StorageError as error:
             return str(error)
@@ -111,18 +114,24 @@ class Cameras:
 
     def columns(self, episodes: Episodes) -> dict[str, Column]:
         """Each camera's frames, unread."""
-        return {
+        columns = {
             name: self.filmed_by[name].column(episodes.ids, self._levels[name])
             if name in self.filmed_by
             else self.images(name, _bytes(name, episodes))
             for name in self.sizes
         }
+        for name, column in columns.items():
+            stated = self._stated[name].of_rows
+            column.statistics = functools.partial(stated, episodes.ids, episodes.lengths)
+        return columns
 
     def images(self, name: str, encoded: Column) -> Column:
         """Encoded images that are of the same size and kind as a camera's frames."""
         channels, dtype = _MODES.get(self._modes.get(name, "RGB"), (3, np.uint8))
+        if (levels := self._levels.get(name)) is not None:
+            channels, dtype = 1, levels.dtype
         shape = (*self.sizes[name], channels)
-        return Images(encoded, name, "lerobot", shape, dtype=dtype, formats=_FORMATS)
+        return Images(encoded, name, "lerobot", shape, dtype=dtype, formats=IMAGE_FORMATS)
 
     def faulty(self) -> list[int]:
         """The episodes in which a row has no frame."""

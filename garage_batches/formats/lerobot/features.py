@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from garage_batches.files.containers.video import LOSSLESS, Codec
+from garage_batches.files.containers.video_copy import Stored, coding_of
 from garage_batches.formats.lerobot.depth import camera_info, is_depth
 from garage_batches.formats.lerobot.texts import LANGUAGE
 
@@ -31,32 +32,46 @@ def array_feature(
 
 
 def camera_feature(
-    frames: NDArray[Any], stated: Mapping[str, Any], codec: Codec | None, fps: float
+    shape: tuple[int, ...], stated: Mapping[str, Any], encoding: Codec | Stored | None, fps: float
 ) -> dict[str, Any]:
-    """That of channel-last frames, in a video or, with no codec, as images."""
-    height, width, channels = shape = frames.shape[1:]
-    feature = {"dtype": "video" if codec else "image", "shape": [*shape], "names": _AXES}
-    names = stated.get("names")
-    if isinstance(names, list) and len(names) == 3:
-        is_last = names[2] in ("channel", "channels")  # which is how lerobot tells
-        if stated.get("shape") == ([*shape] if is_last else [channels, height, width]):
-            feature |= {"shape": stated["shape"], "names": names}
-    before = camera_info(stated)
-    info = {key: x for key, x in before.items() if not key.startswith(("video.", "audio."))}
-    depth_key = "video.is_depth_map" if "video.is_depth_map" in before else "is_depth_map"
-    if codec:
-        video = dict(zip(_AXES, shape, strict=True)) | _encoding(codec, shape) | {"fps": fps}
+    """That of channel-last frames: in a video that is encoded or copied, or else as images."""
+    height, width, channels = shape
+    feature = {"dtype": "video" if encoding else "image", "shape": [*shape], "names": _AXES}
+    names, info = stated.get("names"), camera_info(stated)
+    is_last = isinstance(names, list) and names[2:] in (["channel"], ["channels"])  # as in lerobot
+    if stated.get("shape") == ([*shape] if is_last or not names else [channels, height, width]):
+        feature = {**stated, "dtype": feature["dtype"]} | ({"fps": fps} if "fps" in stated else {})
+        feature.pop("video_info", None)
+    if not encoding:
+        info = _without_video(info)
+        if is_depth(stated) and channels == 1:
+            info["is_depth_map"] = True
+            if stated.get("dtype") == "video":  # whose depths are read in millimetres by default
+                info["depth_unit"] = info.get("depth_unit") or "mm"
+    elif isinstance(encoding, Stored) and "video.codec" in info:
+        # lerobot merges only sets that state the same, so nothing is added.
+        codec, _ = coding_of(encoding.video)
+        info |= {"video.codec": codec} | ({"video.fps": fps} if "video.fps" in info else {})
+    else:
+        depth_key = "video.is_depth_map" if "video.is_depth_map" in info else "is_depth_map"
+        video = dict(zip(_AXES, shape, strict=True)) | _encoding(encoding, shape) | {"fps": fps}
+        info = info if isinstance(encoding, Stored) else _without_video(info)
         info |= {f"video.{key}": x for key, x in video.items()}
-        info |= {"has_audio": False, depth_key: False}
-    elif is_depth(stated) and channels == 1:
-        info["is_depth_map"] = True
-        if stated.get("dtype") == "video":  # whose depths are read in millimetres by default
-            info["depth_unit"] = info.get("depth_unit") or "mm"
-    return feature | ({"info": info} if info else {})
+        info |= {"has_audio": False, depth_key: is_depth(stated)}
+    return feature | ({"info": info} if info or feature.get("info") else {})
 
 
-def _encoding(codec: Codec, shape: tuple[int, ...]) -> dict[str, Any]:
+def _without_video(info: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in info.items() if not key.startswith(("video.", "audio."))}
+
+
+def _encoding(encoding: Codec | Stored, shape: tuple[int, ...]) -> dict[str, Any]:
     """lerobot encodes with these when it cuts a video, and has no encoder for RGB."""
-    pixel_format = "yuv444p" if codec is LOSSLESS else codec.pixel_format(shape)
-    settings = {key: int(codec.options[key]) for key in ("g", "crf")}
-    return {"codec": codec.name, "pix_fmt": pixel_format, **settings}
+    if isinstance(encoding, Stored):
+        codec, pixel_format = coding_of(encoding.video)
+        if pixel_format != "gbrp":
+            return {"codec": codec, "pix_fmt": pixel_format}
+        encoding = LOSSLESS
+    pixel_format = "yuv444p" if encoding is LOSSLESS else encoding.pixel_format(shape)
+    settings = {key: int(encoding.options[key]) for key in ("g", "crf")}
+    return {"codec": encoding.name, "pix_fmt": pixel_format, **settings}

@@ -15,12 +15,15 @@ from numpy.typing import NDArray
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.nest import Nest, member
-from garage_batches.core.schema import Field, contents, schema
+from garage_batches.core.schema import Field, schema
 from garage_batches.core.spaces import Leaf
+from garage_batches.core.table import Table
 from garage_batches.core.unknown import ENDINGS, REWARDS
-from garage_batches.formats.lerobot.depth import is_depth
+from garage_batches.files.containers.video_copy import coding_of
+from garage_batches.formats.lerobot.depth import depth_levels, is_depth
 from garage_batches.formats.lerobot.endings import FLAGS, flags_to_write
 from garage_batches.formats.lerobot.folder import COUNTERS, REWARD, TASK
+from garage_batches.formats.lerobot.frames import Frames
 from garage_batches.formats.lerobot.tasks import ANNOTATION, TEXT
 from garage_batches.formats.lerobot.texts import LANGUAGE
 from garage_batches.tables.columns import is_numbers
@@ -37,7 +40,7 @@ Places = dict[str, tuple[str, KeyPath]]
 
 
 class Layout:
-    """The layout for batches that are like a given one.
+    """The layout for runs that are like those of a table.
 
     Attributes:
         stated: The features of the source, if that is a LeRobot data set.
@@ -52,7 +55,7 @@ class Layout:
         annotations: The infos that index the tasks. Their text is under the name with `TEXT`.
     """
 
-    def __init__(self, batch: TrajectoryBatch[Any, Any], export: Export) -> None:
+    def __init__(self, table: Table, export: Export) -> None:
         stated = export.metadata.get("features")
         pairs = stated.items() if isinstance(stated, dict) else ()
         self.stated: dict[str, Any] = {name: x for name, x in pairs if isinstance(x, dict)}
@@ -63,7 +66,7 @@ class Layout:
         self.channels_first: dict[str, bool] = {}
         self.colour: set[str] = set()
         self._camera_at: dict[KeyPath, str] = {}
-        arrays = contents(batch)
+        arrays = export.fields(table.select(slice(1)), may_be_camera)
         self._export, self._infos = export, arrays["env_infos"]
         # A column that is named like a flag, but has NaN or text, is no flag.
         flags = [name for name in self.stated if _is_flag(self._infos.get(name, np.zeros(0, bool)))]
@@ -145,23 +148,45 @@ class Layout:
         leaf: Leaf = member(field.specs(self._export.env_spec), path)
         return leaf
 
-    def _add_camera(self, field: Field, path: KeyPath, name: str, x: NDArray[Any]) -> None:
-        """Colour becomes video, unless the source has images. Depths stay exact only as images."""
+    def _add_camera(self, field: Field, path: KeyPath, name: str, x: Any) -> None:
+        """Frames keep their form. Raw colour becomes video, and depths stay exact as images."""
         if field.axis == "run":
             if camera := self._camera_at.get(path):
                 self.cameras[name], self.channels_first[name] = "image", self.channels_first[camera]
             return
         stated, compression = self.stated.get(name, {}), self._export.compression
         is_rgb = _is_rgb(self._leaf(field, path), x) and not is_depth(stated)
-        fits_an_image = x.ndim == 4 and (x.shape[3], x.dtype.name) in _IMAGE_TYPES
-        if is_rgb or (fits_an_image and stated.get("dtype") in ("video", "image")):
-            as_images = compression == "jpeg" or (
-                not compression and stated.get("dtype") == "image"
-            )
-            self.cameras[name] = "video" if is_rgb and not as_images else "image"
-            self.channels_first[name], self._camera_at[path] = is_rgb and x.shape[3] != 3, name
-            if is_rgb:
-                self.colour.add(name)
+        kind, is_first = stated.get("dtype"), is_rgb and x.shape[3] != 3
+        if not is_rgb:
+            is_stated = kind in ("video", "image") and len(x.shape) == 4
+            if not (is_stated and (x.shape[3], x.dtype.name) in _IMAGE_TYPES):
+                return
+            is_video = kind == "video" and self._can_be_copied(name, path)
+        elif compression or kind in ("video", "image"):
+            is_video = compression != "jpeg" if compression else kind == "video"
+        else:
+            is_video = not Frames(x, np.arange(1), is_first).files()[0]
+        self.cameras[name] = "video" if is_video else "image"
+        self.channels_first[name], self._camera_at[path] = is_first, name
+        if is_rgb:
+            self.colour.add(name)
+
+    def _can_be_copied(self, name: str, path: KeyPath) -> bool:
+        """Whether every run is in a video that can be cut exactly, on the stated scale if any."""
+        table, stated, videos = self._export.source.table(), self.stated[name], set()
+        column = member(table.steps["observations"], path)
+        levels: Any = depth_levels(name, stated) if is_depth(stated) else None
+        for first, last in zip(table.index.firsts, table.index.lasts, strict=True):
+            stored = Frames(column, np.arange(first, last + 1), False).stored
+            if not stored or not np.array_equal(stored.levels, levels):  # type: ignore[arg-type]
+                return False
+            videos.add(stored.video)
+        return levels is None or all(coding_of(video)[0] == "hevc" for video in videos)
+
+
+def may_be_camera(column: Any) -> bool:
+    """Whether a member of the observations has the axes and the dtype of one."""
+    return len(column.shape) == 4 and column.dtype in (np.uint8, np.uint16, np.float32)
 
 
 def _is_flag(x: Nest) -> bool:

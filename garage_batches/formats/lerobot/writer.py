@@ -3,28 +3,27 @@
 import contextlib
 import json
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.batches.runs import TrajectoryBatch
+from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError, require
-from garage_batches.core.nest import member
-from garage_batches.core.schema import contents
+from garage_batches.core.nest import EMPTY, Nest, member
+from garage_batches.core.run_index import RunIndex
+from garage_batches.core.table import Table, missing_finals
 from garage_batches.files import writing
 from garage_batches.files.containers import parquet
 from garage_batches.files.containers.arrow import to_arrow
-from garage_batches.files.containers.images import encode_image
-from garage_batches.files.containers.video import AV1, H264, LOSSLESS
 from garage_batches.formats.lerobot import series
 from garage_batches.formats.lerobot.endings import flag_column, restored
 from garage_batches.formats.lerobot.features import array_feature, camera_feature, stored_shape
 from garage_batches.formats.lerobot.folder import INFO, MODALITY, TASK, TASKS, TEMPLATES
-from garage_batches.formats.lerobot.layout import Layout, Places
+from garage_batches.formats.lerobot.frames import Camera, Frames, image_files
+from garage_batches.formats.lerobot.layout import Layout, Places, may_be_camera
 from garage_batches.formats.lerobot.own import (
     OWN_LAYOUT,
     OWN_RUNS,
@@ -41,110 +40,170 @@ from garage_batches.tables.errors import check_interrupt
 from garage_batches.tables.export import Export
 
 _MIN_FPS, _MAX_FPS = 0.01, 1000
-_CODECS = {"h264": H264, "av1": AV1}
+_EPISODES = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+_WAITING_EPISODES = 128
+_COUNTED = ("total_episodes", "total_frames", "total_tasks", "splits")
 
-_Batch = TrajectoryBatch[Any, Any]
 _Arrays = dict[str, NDArray[Any]]
+S = TypeVar("S", bound=series.Series)
 
 
 def write_lerobot(export: Export) -> None:
     """Every value is exact, unless `compression` asks for lossy cameras."""
-    fps = export.metadata.get("fps")
+    with contextlib.ExitStack() as stack:
+        writer = Writer(export, stack)
+        if not export.source.rows["run"]:
+            raise StorageError(
+                "There are no runs to write, and lerobot cannot load an empty data set."
+            )
+        for table in export.tables():
+            writer.add(table)
+        writer.finish()
+
+
+def rate_of(metadata: Mapping[str, Any]) -> Fraction:
+    """The steps a second."""
+    fps = metadata.get("fps")
     if isinstance(fps, bool) or not isinstance(fps, int | float) or not _MIN_FPS <= fps <= _MAX_FPS:
         raise ValueError(
             f"LeRobot needs the steps a second, from {_MIN_FPS} to {_MAX_FPS}, but fps is "
             f'{fps!r:.40}. Give them in the metadata, such as {{"fps": 30}}.'
         )
-    writer = None
-    with contextlib.ExitStack() as stack:
-        for batch in filter(len, export.batches()):
-            writer = writer or _Writer(export, Layout(batch, export), stack)
-            writer.add(batch)
-    if writer is None:
-        raise StorageError("There are no runs to write, and lerobot cannot load an empty data set.")
-    writer.write_metadata()
+    return Fraction(fps).limit_denominator(1001)
 
 
-class _Writer:
-    """The open files of a data set, and what its metadata will say."""
+class Start(NamedTuple):
+    """What a folder has already, which the new files follow on from.
 
-    def __init__(self, export: Export, layout: Layout, stack: contextlib.ExitStack) -> None:
-        self._pa, root = require("pyarrow", "lerobot"), export.path
-        self._export, self._layout = export, layout
-        self._rate = Fraction(export.metadata["fps"]).limit_denominator(1001)
-        self._codec = _CODECS.get(export.compression, LOSSLESS)
-        self._data = series.Tables(root, TEMPLATES["data_path"], stack)
-        self._episodes = series.Tables(root, "meta/episodes/chunk-000/file-000.parquet", stack)
-        self._runs, self._steps = (series.Tables(root, x, stack) for x in (OWN_RUNS, OWN_STEPS))
-        self._videos = defaultdict[str, series.Videos](
-            lambda: series.Videos(root, TEMPLATES["video_path"], stack)
-        )
-        self._statistics = defaultdict[str, Statistics](Statistics)
+    Attributes:
+        episodes: Their number.
+        rows: Likewise.
+        files: The number of the next file of "data", "episodes", "own" and each camera.
+        tasks: The table of tasks.
+        statistics: As in stats.json.
+        info: As in info.json. Its features, and what else is not a total, stay as they are.
+    """
+
+    episodes: int = 0
+    rows: int = 0
+    files: Mapping[str, int] = EMPTY
+    tasks: Sequence[str] = ()
+    statistics: Mapping[str, Any] = EMPTY
+    info: Mapping[str, Any] = EMPTY
+
+
+class Writer:
+    """The open files of a data set, and what its metadata will say. `stack` closes them."""
+
+    def __init__(
+        self, export: Export, stack: contextlib.ExitStack, start: Start | None = None
+    ) -> None:
+        self._rate, self._pa = rate_of(export.metadata), require("pyarrow", "lerobot")
+        self._export, self._start = export, (start := start or Start())
+        self._stack = stack.enter_context(contextlib.ExitStack())
+        self._data = self._series(series.Tables, TEMPLATES["data_path"], "data")
+        self._episodes = self._series(series.Tables, _EPISODES, "episodes")
+        self._runs = self._series(series.Tables, OWN_RUNS, "own")
+        self._steps = self._series(series.Tables, OWN_STEPS, "own")
+        self._cameras: dict[str, Camera] = {}
+        self._statistics: dict[str, Statistics] = {}
         self._features: dict[str, dict[str, Any]] = {}
+        self._waiting: list[dict[str, Any]] = []
         # Another format's metadata may have entries of the same names.
         self._source = export.metadata if "codebase_version" in export.metadata else {}
-        tasks: Any = self._source.get("tasks")
-        is_table = isinstance(tasks, list) and all(isinstance(text, str) for text in tasks)
+        tasks: Any = start.tasks or self._source.get("tasks")
+        is_table = isinstance(tasks, list | tuple) and all(isinstance(x, str) for x in tasks)
         self._tasks = TaskTable(tasks if is_table else [])
+        self._num_episodes, self._num_rows = start.episodes, start.rows
+        self._has_sources_episodes = True
+
+    def _series(self, kind: type[S], template: str, name: str) -> S:
+        return kind(self._export.path, template, self._start.files.get(name, 0), self._stack)
+
+    def _begin(self, table: Table) -> None:
+        self._layout = layout = Layout(table, self._export)
         self._fingerprinted = [
             name
             for name, (field, _) in layout.steps.items()
             if field in ("observations", "actions") and name not in layout.cameras
         ]
-        self._num_episodes = self._num_rows = 0
-        self._has_sources_episodes = True
+        for name in layout.cameras.keys() & layout.steps.keys():
+            template = TEMPLATES["video_path"].replace("{video_key}", name)
+            compression = self._export.compression if name in layout.colour else None
+            videos = self._series(series.Videos, template, name)
+            self._cameras[name] = Camera(videos, self._rate, compression)
 
-    def add(self, batch: _Batch) -> None:
-        """Append a batch's runs."""
-        layout, lengths, offsets = self._layout, batch.lengths, batch._table.index.offsets
-        steps, runs = self._arrays(batch, layout.steps), self._arrays(batch, layout.runs)
-        tasks = self._task_texts(batch, steps.pop(TASK, None), runs.pop(TASK, None))
+    def add(self, table: Table) -> None:
+        """Append one run or more. Frames are read a few at a time, or copied as they are stored."""
+        if not self._features:
+            self._begin(table)
+        layout, index = self._layout, table.index
+        fields = self._export.fields(table, may_be_camera)
+        steps, runs = self._arrays(fields, layout.steps), self._arrays(fields, layout.runs)
+        tasks = self._task_texts(fields, steps.pop(TASK, None), runs.pop(TASK, None))
         self._steps.write(self._table({n: steps.pop(n) for n in [*steps] if n in layout.private}))
-        steps |= self._flags(batch) | self._counters(batch, tasks)
+        steps |= self._flags(index, fields["env_infos"])
+        steps |= self._counters(index, fields["env_infos"], tasks)
         for name in layout.annotations:
             numbers = self._tasks.numbers(steps.pop(name + TEXT), steps[name])
             steps[name] = numbers.astype(np.result_type(steps[name], np.int32))
-        self._features = self._features or {n: self._feature(n, x) for n, x in steps.items()}
-        self._data.write(self._table(steps), series.DATA_MB)
-        digests = np.array(fingerprints(lengths, map(steps.get, self._fingerprinted)))
-        self._runs.write(self._table(runs | {"lengths": lengths, "fingerprint": digests}))
+        digests = np.array(fingerprints(index.lengths, map(steps.get, self._fingerprinted)))
+        missing = missing_finals(fields["episode_infos_by_episode"])
+        runs |= {n: self._finals(n, x, missing) for n, x in runs.items() if n in layout.cameras}
+        self._runs.write(self._table(runs | {"lengths": fields["lengths"], "fingerprint": digests}))
+        images: dict[str, list[bytes]] = {n: [] for n in steps if layout.cameras.get(n) == "image"}
         episodes = [
-            self._episode({name: x[rows] for name, x in steps.items()}, tasks[rows].tolist())
-            for rows in map(slice, offsets[:-1], offsets[1:])
+            self._episode(steps, rows, tasks[rows].tolist(), images)
+            for rows in map(slice, index.offsets[:-1].tolist(), index.offsets[1:].tolist())
         ]
-        self._episodes.write(self._pa.Table.from_pylist(episodes))
+        self._features = self._features or {n: self._feature(n, x) for n, x in steps.items()}
+        self._data.write(self._table(steps | images), series.DATA_MB)
+        place = {f"data/{key}": number for key, number in self._data.place.items()}
+        self._waiting += [row | place for row in episodes]
+        if len(self._waiting) >= _WAITING_EPISODES:
+            self._write_episodes()
 
-    def _arrays(self, batch: _Batch, places: Places) -> _Arrays:
-        """Arrays by name, with the cameras channel-last."""
-        fields = contents(batch)
-        arrays = {name: member(fields[field], path) for name, (field, path) in places.items()}
-        first = [name for name in arrays if self._layout.channels_first.get(name)]
-        return arrays | {name: arrays[name].transpose(0, 2, 3, 1) for name in first}
+    def _arrays(self, fields: Mapping[str, Nest], places: Places) -> dict[str, Any]:
+        """Arrays by name, and a column for each camera."""
+        found = {name: member(fields[field], path) for name, (field, path) in places.items()}
+        cameras = self._layout.cameras
+        return {n: x if n in cameras else take(x, slice(None)) for n, x in found.items()}
 
-    def _task_texts(self, batch: _Batch, of_steps: Any, of_runs: Any) -> NDArray[np.str_]:
+    def _finals(self, name: str, column: Any, missing: Any) -> list[bytes | None]:
+        """A camera's final frames. One that is missing reads as the last, and is not stored."""
+        files: list[bytes | None] = [None] * column.shape[0]
+        for run in range(len(files)) if missing is None else np.flatnonzero(~missing).tolist():
+            frames = Frames(column, np.array([run]), self._layout.channels_first[name])
+            (files[run],), _ = image_files(frames, Statistics(camera=True), jpeg=False)
+        return files
+
+    def _task_texts(
+        self, fields: Mapping[str, Nest], of_steps: Any, of_runs: Any
+    ) -> NDArray[np.str_]:
         """Each row's own task, or else its episode's, or else that of the metadata."""
         if of_runs is None:
-            of_runs = batch.episode_infos_by_episode.get(TASK)
+            of_runs = fields["episode_infos_by_episode"].get(TASK)
         if getattr(of_runs, "ndim", 0) != 1 or of_runs.dtype.kind != "U":
-            of_runs = np.full(len(batch), default_task(self._export.metadata))
-        texts: NDArray[np.str_] = of_runs.repeat(batch.lengths)
+            of_runs = np.full(len(fields["lengths"]), default_task(self._export.metadata))
+        texts: NDArray[np.str_] = of_runs.repeat(fields["lengths"].astype(np.int64))
         if of_steps is None:
             return texts
-        return np.where(np.ravel(batch.env_infos.get(f"_{TASK}", True)), of_steps, texts)
+        return np.where(np.ravel(fields["env_infos"].get(f"_{TASK}", True)), of_steps, texts)
 
-    def _flags(self, batch: _Batch) -> _Arrays:
-        lengths, endings = batch.lengths, batch._table.index.endings
+    def _flags(self, index: RunIndex, infos: Mapping[str, Nest]) -> _Arrays:
+        lengths, endings = index.lengths, index.endings
         flags = {name: flag_column(name, lengths, endings) for name in self._layout.flags}
         for name in flags.keys() & self._layout.stated:
-            source = batch.env_infos.get(name)
+            source = infos.get(name)
             if isinstance(source, np.ndarray) and source.dtype.kind == "b":
                 flags[name] = restored(name, np.ravel(source), lengths, endings)
         return flags
 
-    def _counters(self, batch: _Batch, tasks: NDArray[np.str_]) -> _Arrays:
-        offsets, infos = batch._table.index.offsets, batch.env_infos
-        steps = np.arange(batch.num_steps) - offsets[:-1].repeat(batch.lengths)
-        episodes = self._num_episodes + np.arange(len(batch)).repeat(batch.lengths)
+    def _counters(
+        self, index: RunIndex, infos: Mapping[str, Nest], tasks: NDArray[np.str_]
+    ) -> _Arrays:
+        steps = np.arange(index.num_steps) - index.offsets[:-1].repeat(index.lengths)
+        episodes = self._num_episodes + np.arange(len(index)).repeat(index.lengths)
         self._has_sources_episodes &= np.array_equal(infos.get("episode_index", ()), episodes)
         # Annotations that keep their numbers need the tasks to keep theirs.
         former = infos.get("task_index") if self._layout.annotations else None
@@ -152,20 +211,19 @@ class _Writer:
             "timestamp": (steps / float(self._rate)).astype(np.float32),
             "frame_index": steps,
             "episode_index": episodes,
-            "index": self._num_rows + np.arange(batch.num_steps),
+            "index": self._num_rows + np.arange(index.num_steps),
             "task_index": self._tasks.numbers(tasks, former),
         }
 
-    def _table(self, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    def _table(self, arrays: Mapping[str, Any]) -> Any:
         cameras = self._layout.cameras
         stored = {name: x for name, x in arrays.items() if cameras.get(name) != "video"}
         return self._pa.table({name: self._column(name, x) for name, x in stored.items()})
 
-    def _column(self, name: str, x: NDArray[Any]) -> Any:
+    def _column(self, name: str, x: Any) -> Any:
         pa = self._pa
         if name in self._layout.cameras:
-            jpeg = self._export.compression == "jpeg" and name in self._layout.colour
-            images = [{"bytes": encode_image(frame, "lerobot", jpeg=jpeg)} for frame in x]
+            images = [{"bytes": file} for file in x]
             return pa.array(images, pa.struct({"bytes": pa.binary(), "path": pa.string()}))
         if name in LANGUAGE:
             return language_column(name, x)
@@ -177,40 +235,70 @@ class _Writer:
             column = pa.FixedSizeListArray.from_arrays(column, size)
         return column
 
-    def _episode(self, steps: Mapping[str, NDArray[Any]], tasks: list[str]) -> dict[str, Any]:
-        """Write an episode's frames, and return its row of metadata."""
+    def _episode(
+        self,
+        steps: Mapping[str, Any],
+        rows: slice,
+        tasks: list[str],
+        images: dict[str, list[bytes]],
+    ) -> dict[str, Any]:
+        """Write an episode's videos, add to `images`, and return its row of metadata."""
         check_interrupt()
-        cameras = self._layout.cameras
         row: dict[str, Any] = {
             "episode_index": self._num_episodes,
             "tasks": list(dict.fromkeys(tasks)),
             "length": len(tasks),
-            **{f"data/{key}": number for key, number in self._data.place.items()},
             "dataset_from_index": self._num_rows,
             "dataset_to_index": self._num_rows + len(tasks),
         }
         for name, x in steps.items():
-            if cameras.get(name) == "video":
-                where = self._videos[name].write(name, x, self._rate, self._codec)
-                row |= {f"videos/{name}/{key}": value for key, value in where.items()}
-            if x.dtype.kind != "U":
-                rows = x.reshape(len(x), *stored_shape(x))
-                # lerobot refuses to merge other statistics than a camera's under such a name.
-                if is_pooled := "image" in name and name not in cameras and x.ndim > 2:
-                    rows = x.reshape(len(x), -1, 1, 1).astype(np.float32)
-                found = self._statistics[name].add(rows, is_camera=is_pooled or name in cameras)
-                row |= {f"stats/{name}/{key}": value for key, value in found.items()}
+            if x.dtype.kind == "U":
+                continue
+            statistics = self._statistics.get(name) or self._new_statistics(name)
+            if camera := self._cameras.get(name):
+                is_first = self._layout.channels_first[name]
+                frames = Frames(x, np.arange(rows.start, rows.stop), is_first)
+                if name in images:
+                    files, found = camera.images(frames)
+                    images[name] += files
+                else:
+                    where, found = camera.video(frames)
+                    row |= {f"videos/{name}/{key}": value for key, value in where.items()}
+                statistics.merge(found)
+            else:
+                found = statistics.add(x[rows].reshape(len(tasks), *stored_shape(x)))
+            row |= {f"stats/{name}/{key}": value for key, value in found.items()}
         self._num_episodes, self._num_rows = self._num_episodes + 1, self._num_rows + len(tasks)
-        return row | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
+        return row
 
-    def _feature(self, name: str, x: NDArray[Any]) -> dict[str, Any]:
+    def _new_statistics(self, name: str) -> Statistics:
+        statistics = self._statistics[name] = Statistics(name)
+        if before := self._start.statistics.get(name):
+            statistics.merge(before)
+        return statistics
+
+    def _write_episodes(self) -> None:
+        """Write the rows of metadata that wait, which all go in one file."""
+        rows, self._waiting = self._waiting, []
+        columns = {key: _nested_lists([row[key] for row in rows]) for key in rows[0]}
+        chunk, file = divmod(self._start.files.get("episodes", 0), series.FILES_IN_CHUNK)
+        place = {"meta/episodes/chunk_index": chunk, "meta/episodes/file_index": file}
+        self._episodes.write(
+            self._pa.table(columns | {k: [x] * len(rows) for k, x in place.items()})
+        )
+
+    def _feature(self, name: str, x: Any) -> dict[str, Any]:
         stated, fps = self._layout.stated.get(name, {}), self._export.metadata["fps"]
-        if kind := self._layout.cameras.get(name):
-            return camera_feature(x, stated, self._codec if kind == "video" else None, fps)
+        if camera := self._cameras.get(name):
+            shape = Frames(x, np.arange(1), self._layout.channels_first[name]).shape
+            return camera_feature(shape, stated, camera.encoding, fps)
         return array_feature(name, x, stated, fps)
 
-    def write_metadata(self) -> None:
-        """Write what is known only at the end."""
+    def finish(self) -> None:
+        """Close the files, and write what is known only at the end. The last is info.json."""
+        if self._waiting:
+            self._write_episodes()
+        self._stack.close()
         metadata, source, tasks = self._export.metadata, self._source, self._tasks.texts()
         self._write_tasks(tasks)
         info = {
@@ -225,13 +313,19 @@ class _Writer:
             "fps": metadata["fps"],
             "splits": self._splits(),
             "data_path": TEMPLATES["data_path"],
-            "video_path": TEMPLATES["video_path"] if self._videos else None,
+            "video_path": TEMPLATES["video_path"]
+            if "video" in self._layout.cameras.values()
+            else None,
             "features": self._features,
         }
         info |= {"tools": source["tools"]} if "tools" in source else {}
         replaced = (*info, "tasks", "modality") if source else ("fps", "robot_type")
-        statistics = {name: found.summary() for name, found in self._statistics.items()}
-        files = {"meta/stats.json": statistics, INFO: info}
+        info |= {key: x for key, x in self._start.info.items() if key not in _COUNTED}
+        statistics = {
+            name: {key: x.tolist() for key, x in found.summary().items()}
+            for name, found in self._statistics.items()
+        }
+        files: dict[str, Any] = {"meta/stats.json": statistics}
         if isinstance(source.get("modality"), dict) and self._keeps_shapes():
             files[MODALITY] = source["modality"]
         files[OWN_LAYOUT] = {
@@ -242,7 +336,7 @@ class _Writer:
             "fingerprinted": self._fingerprinted,
             "metadata": {key: value for key, value in metadata.items() if key not in replaced},
         }
-        for name, value in files.items():
+        for name, value in (files | {INFO: info}).items():
             writing.write_file(self._export.path / name, [json.dumps(value, indent=1).encode()])
 
     def _write_tasks(self, texts: list[str]) -> None:
@@ -268,3 +362,15 @@ class _Writer:
         return all(
             shapes.get(name) == self._features[name]["shape"] for name in self._fingerprinted
         )
+
+
+def _nested_lists(values: list[Any]) -> Any:
+    """An arrow array, in which an array of numbers is lists within lists."""
+    pa = require("pyarrow", "lerobot")
+    if not isinstance(values[0], np.ndarray):
+        return pa.array(values)
+    x = np.array(values)
+    column = pa.array(x.reshape(-1))
+    for size in reversed(x.shape[1:]):
+        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, size, np.int32), column)
+    return column
