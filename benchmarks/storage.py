@@ -7,6 +7,10 @@
 - open: `gb.Dataset` against `gb.load`.
 - sample: 256 transitions, or 256 windows of 16 steps, from a `Dataset` in the page cache against
   the same sampler on the batch in memory. The data is in 1 shard, and then in 1,000.
+- checked: the same transitions from a `Dataset` that has checked its blocks, against one whose
+  checks are taken out. It is a view of half of 400 shards, so that some files are never checked.
+- many shards: 256 transitions from 3,000,000 steps in 10,000 shards, against the same in 400.
+  Writing them takes most of this module's time. `python -m benchmarks.storage 2000` has fewer.
 - verify: `Dataset.verify` on 400 shards against 40, where a text info has another width in each.
   Linear cost gives a ratio of 10.
 - wide text: the writer's peak memory for 25 MB of episodes and then one info of 2,000 characters,
@@ -15,6 +19,7 @@
 
 import itertools
 import os
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -26,6 +31,8 @@ from minari.data_collector import EpisodeBuffer
 
 import garage_batches as gb
 from benchmarks.harness import Row, episode_arguments, peak_bytes, race, report
+from garage_batches.core.nest import leaves
+from garage_batches.store.parts import Part
 
 
 def minari_buffers(batch):
@@ -90,6 +97,36 @@ def against_memory(batch, folder):
                 )
 
 
+def in_shards(batch, folder, shards):
+    """A `Dataset` of equal shards. Syncing so many files would take minutes."""
+    options = {"shard_bytes": Part.of(batch[: len(batch) // shards]).size}
+    with mock.patch("os.fsync"), gb.DatasetWriter(folder, batch.env_spec, **options) as writer:
+        writer.append(batch)
+    dataset = gb.Dataset(folder)
+    assert repr(dataset).endswith(f"shards={shards})")
+    return dataset
+
+
+def draw_from(dataset):
+    sampler = gb.TransitionSampler(dataset, seed=0)
+    for _ in range(300):  # as in the first seconds of training, which touch every file
+        sampler.sample(4096)
+    return lambda: sampler.sample(256)
+
+
+def by_shards(folder, shards):
+    batch = gb.EpisodeBatch(**episode_arguments([300] * shards))
+    few, many = (in_shards(batch, folder / f"{n} shards", n) for n in (400, shards))
+    halves = [gb.Dataset(few.path).select(slice(shards // 2)) for _ in range(2)]
+    checked, unchecked = map(draw_from, halves)
+    for _, column in leaves({**halves[1]._table.steps, **halves[1]._table.runs}):
+        if column is not None:
+            column._access._all_whole = True
+    yield race("sample 256 transitions, every row checked", checked, "unchecked", unchecked, 1.1)
+    work = f"sample 256 transitions from {shards:,} shards"
+    yield race(work, draw_from(many), "400 shards", draw_from(few), 3)
+
+
 def with_text(batch, width):
     return batch.evolve(env_infos={"note": np.full(batch.num_steps, "x" * width)})
 
@@ -121,15 +158,16 @@ def wide_text_memory(folder):
     yield Row(work, peak_bytes(write), "shard_bytes", shard_bytes, 2, "B")
 
 
-def run():
+def run(shards=10_000):
     batch = gb.EpisodeBatch(**episode_arguments())
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, MINARI_DATASETS_PATH=folder):
             yield from against_minari(batch, Path(folder))
         yield from against_memory(batch, Path(folder))
+        yield from by_shards(Path(folder), shards)
         yield from verify_by_size(Path(folder))
         yield from wide_text_memory(Path(folder))
 
 
 if __name__ == "__main__":
-    report(run())
+    report(run(*map(int, sys.argv[1:])))

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from garage_batches.batches.constructor import adopt, check_arguments
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import Rows, take_fields
-from garage_batches.core.columns import verify_rows
 from garage_batches.core.conventions import Conventions, conventions_in
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, StorageError
@@ -97,17 +96,18 @@ class OpenTable:
 
     def batches(self) -> Iterator[Any]:
         """All the runs in order, fully checked, in batches of a bounded size and of one layout."""
-        table, done = self.table(), set[object]()
-        for runs in self.spans():
-            index = table.index.select(runs)
-            verify_rows(dict(table.steps), index.rows(), done)
-            verify_rows(dict(table.runs), index.run_rows, done)
-            yield self.read(runs)
+        return map(self.read, self.spans())
 
     def verify(self) -> None:
         """Check every checksum and every value, in bounded memory, or raise a StorageError."""
+        self.forget_checks()
         for batch in self.batches():
             del batch  # before the next is read
+
+    def forget_checks(self) -> None:
+        """Have the rows that were checked already checked again when they are next read."""
+        for root in self.roots:
+            root.forget_checks()
 
 
 def _read_run(table: Table, run: int) -> dict[str, Nest]:

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.arrays import Array, Rows, take, take_rows
-from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.arrays import Array, Rows, take
 
 NO_ROWS: Rows = np.zeros(0, np.int64)
 
@@ -64,9 +63,6 @@ class Column:
         distinct, inverse = np.unique(flat, return_inverse=True)
         x: NDArray[Any] = self.gather(distinct)[inverse.reshape(rows.shape)]
         return x
-
-    def verify(self, rows: slice | Rows, done: set[object]) -> None:
-        """Check the checksums, if any, of the files that hold these rows and are not in `done`."""
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         """How each of these rows is stored: a JPEG's bytes, True if otherwise encoded, or None."""
@@ -142,19 +138,6 @@ def stored_forms(x: Column | Array, rows: Rows) -> NDArray[np.object_]:
 def origin(x: Column | Array, rows: Rows) -> tuple[Array, Rows]:
     """`Column.origin`, for a column or an array."""
     return x.origin(rows) if isinstance(x, Column) else (x, rows)
-
-
-def verify_rows(columns: Nest, rows: slice | Rows, done: set[object]) -> None:
-    """`Column.verify`, for a nest of columns and arrays."""
-    for _, x in leaves(columns):
-        if isinstance(x, Column):
-            x.verify(rows, done)
-
-
-def read_verified(columns: Nest, rows: slice | Rows, done: set[object]) -> Nest:
-    """These rows of a nest of columns, with their checksums checked."""
-    verify_rows(columns, rows, done)
-    return take_rows(columns, rows)
 
 
 def row_bytes(column: Column) -> int:

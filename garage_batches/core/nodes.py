@@ -1,6 +1,6 @@
 """Columns that are made of other columns or of arrays. Making one reads nothing.
 
-Each forwards `encoded`, `verify` and `stored_forms`. `Take` and `Concat` refer to the columns under
+Each forwards `encoded` and `stored_forms`. `Take` and `Concat` refer to the columns under
 any others of their kind, so however many are nested, a row is found by one search.
 """
 
@@ -17,7 +17,6 @@ from garage_batches.core.columns import (
     origin,
     positions,
     stored_forms,
-    verify_rows,
 )
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, leaves
@@ -108,10 +107,6 @@ class _Rearranged(Column):
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         return self._assemble(stop - start, self._locate(slice(start, stop)))
-
-    def verify(self, rows: slice | Rows, done: set[object]) -> None:
-        for source, _, within in self._locate(rows):
-            verify_rows(source, within, done)
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         forms = np.full(len(rows), None)
@@ -241,10 +236,6 @@ class Map(Column):
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """These rows."""
         return self._apply(slice(start, stop)) if stop > start else super().read(start, stop)
-
-    def verify(self, rows: slice | Rows, done: set[object]) -> None:
-        """Check the checksums of these rows in each column."""
-        verify_rows(self._columns, rows, done)
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         """Those of its column, if it has only one. A writer checks a JPEG before it copies it."""

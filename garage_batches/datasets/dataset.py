@@ -15,8 +15,7 @@ from garage_batches.batches.concatenate import RefusesInstance
 from garage_batches.batches.open_table import OpenTable
 from garage_batches.batches.runs import RunBatch
 from garage_batches.core.arguments import choose
-from garage_batches.core.arrays import Rows, to_host
-from garage_batches.core.columns import read_verified
+from garage_batches.core.arrays import Rows, take_rows, to_host
 from garage_batches.core.conventions import Conventions, require_agreement
 from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
 from garage_batches.core.errors import BatchError, StorageError
@@ -57,9 +56,8 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
     pickles by path, and threads may share it.
 
     A stored folder shows the runs that were committed when it was opened, whatever writers do
-    later. Opening checks its manifest and the size of every file. Indexing also checks the values
-    that it reads. Iteration, `iter_shards()` and `verify()` check checksums too. Samplers check
-    neither, but a compressed frame is checked whenever it is decoded.
+    later. Opening checks its manifest and the size of every file, and no row is given out unless it
+    matches its checksum. Indexing, iteration and `verify()` also check the values against the spec.
 
     Args:
         path: A stored folder, or anything else that `read` takes.
@@ -144,17 +142,17 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
     def _read(self, name: str) -> Nest:
         table = self._table
         if name in table.steps:
-            return map_leaves(freeze, read_verified(table.steps[name], table.index.rows(), set()))
-        return map_leaves(freeze, read_verified(table.runs[name], table.index.run_rows, set()))
+            return map_leaves(freeze, take_rows(table.steps[name], table.index.rows()))
+        return map_leaves(freeze, take_rows(table.runs[name], table.index.run_rows))
 
     @functools.cached_property
     def total_rewards(self) -> NDArray[np.float64]:
         """The undiscounted sum of each run's rewards. Only those are read, a part at a time."""
         require_known(self.unknown, "total_rewards", REWARDS, BOUNDARIES)
-        table, totals, done = self._table, np.empty(len(self)), set[object]()
+        table, totals = self._table, np.empty(len(self))
         for runs in table.index.spans(_STEPS):
             index = table.index.select(runs)
-            rewards = read_verified(table.steps["rewards"], index.rows(), done)
+            rewards = take_rows(table.steps["rewards"], index.rows())
             totals[runs] = np.add.reduceat(rewards, index.offsets[:-1], dtype=np.float64)
         freeze(totals)
         return totals

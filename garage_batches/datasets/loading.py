@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Places
 from garage_batches.core.arrays import Rows, take
-from garage_batches.core.columns import Column, is_encoded, join_rows, row_bytes, verify_rows
+from garage_batches.core.columns import Column, is_encoded, join_rows, row_bytes
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.images import is_image
@@ -87,7 +87,6 @@ def load(
     env_spec: EnvSpec,
     unread: ColumnTest,
     is_large: ColumnTest,
-    verified: set[object],
 ) -> Piece:
     """Some runs of a file's table, end to end, with the nests and shapes of the spec.
 
@@ -98,7 +97,6 @@ def load(
         env_spec: The spec to fit them to.
         unread: Which columns of observations and step infos to leave in the file.
         is_large: Which of the step columns that are read go in `in_file`.
-        verified: As for `Column.verify`.
     """
     index, in_file = table.index, {}
     step_rows, ahead = index.rows(), _read_with_finals(table, unread)
@@ -113,7 +111,6 @@ def load(
             if stays := may_stay and has_dtype and unread(column):
                 x = np.empty((0, *column.shape[1:]), column.dtype)
             else:
-                verify_rows(column, rows, verified)
                 x = ahead.pop((key, id(column)), None)
                 x = take(column, rows) if x is None else x
             x = x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))

@@ -338,7 +338,7 @@ class Reader:
         episode: int | None,
     ) -> Iterator[tuple[Piece, Pairing]]:
         """Each part, in pieces of about `CHUNK_BYTES` unless all of it is kept."""
-        start, verified, rows_at_a_guess = np.zeros(3, np.int64), set[object](), 0
+        start, rows_at_a_guess = np.zeros(3, np.int64), 0
 
         def is_large(column: Column) -> bool:
             return keeps != "all" and (
@@ -361,10 +361,7 @@ class Reader:
             for runs, at in _split(table, origins, split_as, is_dropped) if is_readable else ():
                 check_interrupt()
                 with _reporting_shapes(report, at):
-                    yield (
-                        load(self.path, runs, at, self.env_spec, unread, is_large, verified),
-                        part.pairing,
-                    )
+                    yield load(self.path, runs, at, self.env_spec, unread, is_large), part.pairing
             if episode is not None:
                 return
 

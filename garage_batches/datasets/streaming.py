@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.open_table import OpenTable, spans_of
 from garage_batches.core.arrays import Rows, take
-from garage_batches.core.columns import Column, is_encoded, origin, stored_forms, verify_rows
+from garage_batches.core.columns import Column, is_encoded, origin, stored_forms
 from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.nest import leaves, map_with_paths, member
 from garage_batches.core.table import Table
@@ -112,9 +112,6 @@ class _Reread(Column):
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         return take(self._column(), slice(start, stop))  # type: ignore[no-any-return]
-
-    def verify(self, rows: slice | Rows, done: set[object]) -> None:
-        verify_rows(self._column(), rows, done)
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         return stored_forms(self._find().in_file.get(self._path, self._column()), rows)

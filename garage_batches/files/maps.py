@@ -6,29 +6,45 @@ import mmap
 import os
 import sys
 import weakref
-from io import FileIO
+from typing import IO, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.files.paths import size_of
-
 PAGE_BYTES = mmap.PAGESIZE
-
-MAX_MAPPED_FILES = 20_000
-"""For the whole process. Linux allows 65,530 maps, and a file takes two with the gap after it."""
 
 _MAP_FIXED = 0x10  # the same on Linux, macOS and the BSDs; the mmap module lacks it
 
-# The address of each mapped file. Threads share it, and change it only by single, atomic calls.
-_mapped: set[int] = set()
+T = TypeVar("T")
+
+
+class Allowance:
+    """Something of which the process may use only so much."""
+
+    def __init__(self, limit: int) -> None:
+        # Threads share this, and change it only by single, atomic calls.
+        self._limit, self._spent = limit, dict[int, int]()
+
+    def has(self, amount: int) -> bool:
+        """Whether so much is left."""
+        return sum([*self._spent.values()]) + amount <= self._limit
+
+    def spend(self, amount: int, owner: T) -> T:
+        """Count so much as used until `owner` is collected, and give that back."""
+        self._spent[id(owner)] = amount
+        weakref.finalize(owner, self._spent.pop, id(owner))
+        return owner
+
+
+FILES = Allowance(40_000)
+"""The files that may be mapped. Linux allows a process 65,530 maps."""
 
 
 class AddressSpace:
     """A range of addresses, which `memory` views, to map files into side by side.
 
     Raises:
-        OSError: The system has no room for it, or is Windows, where each file is mapped by itself.
+        OSError: The system has no room for it, or is Windows.
     """
 
     def __init__(self, size: int) -> None:
@@ -36,30 +52,16 @@ class AddressSpace:
             raise OSError("Windows cannot map files side by side")
         space = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
         self.memory: NDArray[np.uint8] = np.frombuffer(space, np.uint8)
-        self._addresses: list[int] = []
-        weakref.finalize(self, _mapped.difference_update, self._addresses)
 
-    def place(self, file: FileIO, offset: int) -> None:
-        """Map a whole file at `offset`, a multiple of `PAGE_BYTES`. It may be closed afterwards."""
-        address, size = self.memory.ctypes.data + offset, size_of(file.fileno())
-        self._addresses.append(address)
-        _mapped.add(address)
-        flags = mmap.MAP_SHARED | _MAP_FIXED
-        if _c_mmap()(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
+    def place(self, file: IO[bytes], start: int, stop: int) -> None:
+        """Map a file at `start`. It may be closed afterwards.
+
+        Both bounds are multiples of `PAGE_BYTES`. The map goes on past the file's end, to `stop`,
+        since a gap before the next file would count as another map.
+        """
+        address, flags = self.memory.ctypes.data + start, mmap.MAP_SHARED | _MAP_FIXED
+        if _c_mmap()(address, stop - start, mmap.PROT_READ, flags, file.fileno(), 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
-def can_map() -> bool:
-    """Whether the process may keep one more file mapped."""
-    return len(_mapped) < MAX_MAPPED_FILES
-
-
-def map_file(file: FileIO) -> mmap.mmap:
-    """A read-only map of one file, wherever the system puts it. The file keeps its position."""
-    position = file.tell()
-    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    file.seek(position)  # Windows rewinds it
-    return mapped
 
 
 @functools.cache

@@ -7,7 +7,6 @@ import re
 import shutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -65,16 +64,12 @@ def touch(path: Path) -> None:
     path.touch()
 
 
-def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> int:
-    """Write a file durably, never through a link, and return its checksum."""
-    crc32 = 0
+def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    """Write a file durably, never through a link."""
     with failing_as("write", path), open(path, "wb", opener=open_unlinked) as file:
-        for piece in pieces:
-            file.write(piece)
-            crc32 = zlib.crc32(piece, crc32)
+        file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
-    return crc32
 
 
 def overwrite(path: Path, start: int, data: bytes) -> None:

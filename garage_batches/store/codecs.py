@@ -49,6 +49,11 @@ class RecordError(ValueError):
         self.index = index
 
 
+def is_sound(record: bytes | memoryview, number: int) -> bool:
+    """Whether a record matches its checksum."""
+    return len(record) > 4 and zlib.crc32(record, number) == _SOUND
+
+
 class Codec:
     """Turns one value into a record, and back. It has no state, so threads may share and pickle it.
 

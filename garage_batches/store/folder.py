@@ -17,7 +17,7 @@ from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
 from garage_batches.core.layout import RowType, filled
-from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.run_index import RunIndex, endings_of
 from garage_batches.core.schema import Field, schema
 from garage_batches.core.step_type import FIRST, TIMEOUT
@@ -26,7 +26,8 @@ from garage_batches.core.unknown import FLAGS_FIELD
 from garage_batches.files import locks
 from garage_batches.files.errors import failing_as
 from garage_batches.files.paths import PathLike, exists, resolve
-from garage_batches.store.columns import MappedColumn, RecordColumn, ShardAxis, has_codec
+from garage_batches.store.access import ShardAxis
+from garage_batches.store.columns import RecordColumn, StoredColumn, has_codec
 from garage_batches.store.exactness import made_joinable
 from garage_batches.store.files import Fields, union_of
 from garage_batches.store.manifest import (
@@ -116,7 +117,7 @@ class StoredFolder(OpenTable):
         return self.layout["lengths"].dtype  # type: ignore[no-any-return]
 
     def table(self) -> Table:
-        """The runs, in mapped columns."""
+        """The runs, in columns that check what they read."""
         return self._table
 
     @functools.cached_property
@@ -153,6 +154,12 @@ class StoredFolder(OpenTable):
             self.check_open()
             read_shards(self.path, self.batch_type, self.env_spec, [shard])
 
+    def forget_checks(self) -> None:
+        """Have every block checked again when it is next read."""
+        for _, column in leaves({**self._table.steps, **self._table.runs}):
+            if column is not None:
+                column.forget_checks()
+
     def close(self) -> None:
         """Release the maps, and let writers delete replaced shards."""
         self._pin.release()
@@ -178,7 +185,7 @@ class StoredFolder(OpenTable):
         numbers = [number[shard.files] for shard in self.shards]
 
         def column(row_type: RowType, *sources: Any) -> Column:
-            kind = RecordColumn if any(map(has_codec, sources)) else MappedColumn
+            kind = RecordColumn if any(map(has_codec, sources)) else StoredColumn
             return kind(axis, row_type, [sources[number] for number in numbers])
 
         nests = [filled(files.nests.get(field.name, absent), layout) for files in sets]

@@ -49,11 +49,6 @@ class Manifest(NamedTuple):
     unknown: Unknown = KNOWN
 
     @property
-    def version(self) -> int:
-        """The version that it is written as, which is 1 unless its contents need more."""
-        return 3 if self.unknown else max(shard.version for shard in self.shards)
-
-    @property
     def is_buffer(self) -> bool:
         """Whether its shards are the tables of a saved `TrajectoryBuffer`, and not runs."""
         return BUFFER in self.metadata and not self.env_spec._observation_leaves
@@ -73,7 +68,7 @@ class Manifest(NamedTuple):
         layouts = {files: index for index, files in enumerate(file_sets(self.shards))}
         document = {
             "format": "garage_batches",
-            "version": self.version,
+            "version": VERSION,
             "type": self.cls.__name__,
             "env_spec": spec_to_json(self.env_spec),
             **({"metadata": self.metadata} if self.metadata else {}),
@@ -82,6 +77,7 @@ class Manifest(NamedTuple):
             "shards": [
                 {"name": s.name, "layout": layouts[s.files], "rows": s.rows, "crc32": s.crc32}
                 | ({"bytes": s.sizes} if s.sizes else {})
+                | ({"marked": True} if s.marked else {})
                 for s in self.shards
             ],
         }
@@ -186,7 +182,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
         if expect(node.get("bytes", {}), dict).keys() != encoded[index]:
             raise ValueError(f"the sizes of {name} are not those of its layout's record files")
         sizes = {file: expect(node["bytes"][file], int) for file in encoded[index]}
-        shards.append(Shard(name, layouts[index], rows, crc32, sizes, document["version"]))
+        marked = expect(node.get("marked", False), bool)
+        shards.append(Shard(name, layouts[index], rows, crc32, sizes, marked))
     if len({shard.name for shard in shards}) != len(shards) or not shards:
         raise ValueError("it lists a shard twice, or none")
     if len(shards) > 1 and not (issubclass(cls, RunBatch) and all(s.rows["run"] for s in shards)):

@@ -16,7 +16,7 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.layout import RowType
 from garage_batches.files import writing
 from garage_batches.files.file import File
-from garage_batches.store.codecs import JPEG, TEXT, RecordError
+from garage_batches.store.codecs import JPEG, TEXT, RecordError, is_sound
 from garage_batches.store.files import ArrayFile
 
 # Records of about this decoded size are read together, which is faster than reading each in turn.
@@ -61,9 +61,9 @@ class RecordFile:
     """A record file of `size` bytes, to decode rows from. `mapped` views it, if it is mapped."""
 
     def __init__(
-        self, folder: str, file: ArrayFile, size: int, mapped: memoryview | None = None
+        self, folder: Path, file: ArrayFile, size: int, mapped: memoryview | None = None
     ) -> None:
-        self._path, self._file, self._size = Path(folder, file.records_name), file, size
+        self._path, self._file, self._size = folder / file.records_name, file, size
         self._mapped, record_bytes = mapped, file.record_type.row_bytes
         self._per_row = math.prod(file.stored.shape[: file.outer_axes])
         self._per_read = _READ_BYTES // (record_bytes + 256) + 1
@@ -89,14 +89,19 @@ class RecordFile:
             try:
                 file.codec.decode_into(records, rows[at].tolist(), x, slots[at].tolist())
             except RecordError as error:
-                raise StorageError(
-                    f"{self._path} is damaged, or else its offsets in {file.name} are: row "
-                    f"{rows[first + error.index] // count} {error}."
-                ) from None
+                raise self._damaged(rows[first + error.index] // count, error) from None
 
-    def contents(self, spans: Rows) -> NDArray[np.object_]:
-        """The encoded bytes at these spans, without their checksums, which are not checked."""
-        return np.array([bytes(record[:-4]) for record in self._read(spans.tolist())], object)
+    def contents(self, rows: Rows, spans: Rows) -> NDArray[np.object_]:
+        """The encoded bytes of rows of one record each, which lie at these spans."""
+        records = self._read(spans.tolist())
+        for row, record in zip(rows.tolist(), records, strict=True):
+            if not is_sound(record, row):
+                raise self._damaged(row, "does not match its checksum")
+        return np.array([bytes(record[:-4]) for record in records], object)
+
+    def _damaged(self, row: int, reason: object) -> StorageError:
+        offsets = f"its offsets in {self._file.name}"
+        return StorageError(f"{self._path} is damaged, or else {offsets} are: row {row} {reason}.")
 
     def _read(self, spans: list[list[int]]) -> Sequence[bytes | memoryview]:
         """A span that cannot be right gives an empty record."""

@@ -1,12 +1,9 @@
 """Writing and reading shards: folders with one `.npy` file for each array of a batch."""
 
-import contextlib
 import functools
 import itertools
 import re
-import zlib
 from collections.abc import Iterator, Sequence
-from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,15 +15,15 @@ from garage_batches.batches.constructor import report_out_of_bounds
 from garage_batches.batches.open_table import checked
 from garage_batches.core.columns import RangeColumn
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import BatchError, StorageError
+from garage_batches.core.errors import BatchError
 from garage_batches.core.layout import RowType, conform
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.schema import contents, schema, trusted
-from garage_batches.core.unknown import FINALS, FLAGS_FIELD, KNOWN, Unknown
+from garage_batches.core.unknown import KNOWN, Unknown
 from garage_batches.files import writing
 from garage_batches.files.errors import failing_as
-from garage_batches.files.file import open_file
 from garage_batches.files.paths import size_of
+from garage_batches.store.blocks import PIECE_BYTES, Marker, StoredArray, check_size, trailer_bytes
 from garage_batches.store.exactness import made_joinable
 from garage_batches.store.files import ArrayFile, Fields, FileSet, with_codecs
 from garage_batches.store.parts import Part, files_of, size_of_rows, split
@@ -34,8 +31,6 @@ from garage_batches.store.records import RecordFile, write_records
 
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{32}")
 _FILE_NAME = re.compile(r"[a-z_0-9]+\.[0-9]+\.(npy|bin)")
-# So much stays in cache while its checksum is taken.
-_PIECE_BYTES = 1 << 20
 # However small a shard is, filling may grow it to this before it is given in several batches.
 _WIDENED_BYTES = 1 << 24
 
@@ -49,7 +44,7 @@ class Shard(NamedTuple):
         rows: The number on each axis.
         crc32: The checksum of each `.npy` file, by name.
         sizes: The size of each record file, by name.
-        version: A version of the format whose readers read it right.
+        marked: Whether its `.npy` files have a checksum for each block.
     """
 
     name: str
@@ -57,7 +52,12 @@ class Shard(NamedTuple):
     rows: dict[str, int]
     crc32: dict[str, int]
     sizes: dict[str, int]
-    version: int
+    marked: bool
+
+    def array(self, folder: Path, axis: str, file: ArrayFile) -> StoredArray:
+        """One of its `.npy` files."""
+        rows, crc32 = self.rows[axis], self.crc32[file.name]
+        return StoredArray(folder / self.name, file, rows, crc32, self.marked)
 
 
 def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Shard:
@@ -73,7 +73,7 @@ def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Sha
     ]
     files = with_codecs(files, codecs, columns)
     rows = {axis: sum(part.rows[axis] for part in parts) for axis in parts[0].rows}
-    shard = Shard(f"shard-{writing.random_name()}", files, rows, {}, {}, _version(files, parts))
+    shard = Shard(f"shard-{writing.random_name()}", files, rows, {}, {}, marked=True)
     target = folder / shard.name
     try:
         with failing_as("write", target):
@@ -85,9 +85,7 @@ def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Sha
                     spans = write_records(target / file.records_name, file, arrays, jpegs)
                     shard.sizes[file.records_name] = int(spans.max(initial=0))
                     arrays = [spans]
-                data = map(functools.partial(_pieces, file.npy.stored), arrays)
-                pieces = itertools.chain([memoryview(file.npy.header(rows[field.axis]))], *data)
-                shard.crc32[file.name] = writing.write_file(target / file.name, pieces)
+                shard.crc32[file.name] = _write_array(target, file.npy, rows[field.axis], arrays)
             writing.sync(target)
             writing.sync(folder)
     except BaseException:
@@ -96,11 +94,19 @@ def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Sha
     return shard
 
 
-def _version(files: FileSet, parts: Sequence[Part]) -> int:
-    if FLAGS_FIELD in files.nests:
-        return 3
-    lacks_finals = any(FINALS in part.batch.unknown for part in parts)
-    return 2 if lacks_finals or any(file.codec for _, file in files) else 1
+def _write_array(folder: Path, file: ArrayFile, rows: int, arrays: Sequence[NDArray[Any]]) -> int:
+    """Write a `.npy` file with its marks, and give its checksum."""
+    header = file.header(rows)
+    marker = Marker(header, file.stored.row_bytes)
+
+    def pieces() -> Iterator[bytes | memoryview]:
+        yield header
+        for x in arrays:
+            yield from map(marker.add, _pieces(file.stored, x))
+        yield marker.trailer()
+
+    writing.write_file(folder / file.name, pieces())
+    return marker.crc32
 
 
 def _rows(x: NDArray[Any] | bool, row_type: RowType, count: int) -> NDArray[Any]:
@@ -111,7 +117,7 @@ def _rows(x: NDArray[Any] | bool, row_type: RowType, count: int) -> NDArray[Any]
 
 
 def _pieces(stored: RowType, x: NDArray[Any]) -> Iterator[memoryview]:
-    step = _PIECE_BYTES // max(stored.row_bytes, 1) + 1
+    step = PIECE_BYTES // max(stored.row_bytes, 1) + 1
     for start in range(0, len(x), step):
         yield bytes_of(x[start : start + step], stored.dtype)
 
@@ -143,32 +149,11 @@ def file_sizes(shards: Sequence[Shard]) -> Iterator[dict[str, int]]:
         return [(x.name, f.axis, len(x.npy.header(0)), x.npy.stored.row_bytes) for f, x in files]
 
     for shard in shards:
-        rows = shard.rows
-        sizes = {name: header + row * rows[axis] for name, axis, header, row in arrays(shard.files)}
+        sizes = {}
+        for name, axis, header, row in arrays(shard.files):
+            rows = shard.rows[axis]
+            sizes[name] = header + row * rows + (trailer_bytes(rows, row) if shard.marked else 0)
         yield sizes | shard.sizes
-
-
-def check_size(path: str, found: int, size: int) -> None:
-    """Refuse a file whose size is not the one that the manifest calls for."""
-    if found != size:
-        raise StorageError(
-            f"{path} is damaged: it has {found:,} bytes, but the manifest calls for a file of "
-            f"{size:,}."
-        )
-
-
-@contextlib.contextmanager
-def open_array(path: str, file: ArrayFile, rows: int) -> Iterator[FileIO]:
-    """Open an array's file at its first row, if its size and header are the ones expected."""
-    header, stored = file.header(rows), file.stored
-    with failing_as("read", path), open_file(path) as opened:
-        check_size(path, size_of(opened.fileno()), len(header) + rows * stored.row_bytes)
-        if opened.read(len(header)) != header:
-            raise StorageError(
-                f"{path} is damaged: its header does not describe the {stored.dtype} array of "
-                f"shape {(rows, *stored.shape)} that the manifest calls for."
-            )
-        yield opened
 
 
 def read_array(folder: Path, shards: Sequence[Shard], axis: str, file: ArrayFile) -> NDArray[Any]:
@@ -178,14 +163,10 @@ def read_array(folder: Path, shards: Sequence[Shard], axis: str, file: ArrayFile
     x = np.empty((sum(s.rows[axis] for s in shards), *file.stored.shape), file.stored.dtype)
     start = 0
     for shard in shards:
-        path, rows = f"{folder}/{shard.name}/{file.name}", shard.rows[axis]
-        crc32, rest = zlib.crc32(file.header(rows)), bytes_of(x[start : start + rows], x.dtype)
-        with open_array(path, file, rows) as opened:
-            while rest and (count := opened.readinto(rest[:_PIECE_BYTES])):
-                crc32, rest = zlib.crc32(rest[:count], crc32), rest[count:]
-        _check_crc32(path, crc32, shard.crc32[file.name])
-        start += rows
-    return file.restore(x, path if len(shards) == 1 else folder)
+        array = shard.array(folder, axis, file)
+        array.read_into(bytes_of(x[start : start + array.rows], x.dtype))
+        start += array.rows
+    return file.restore(x, array.path if len(shards) == 1 else folder)
 
 
 def _read_encoded(
@@ -195,7 +176,7 @@ def _read_encoded(
     start = 0
     for shard in shards:
         rows, spans = np.arange(shard.rows[axis]), read_array(folder, [shard], axis, file.npy)
-        records = RecordFile(f"{folder}/{shard.name}", file, shard.sizes[file.records_name])
+        records = RecordFile(folder / shard.name, file, shard.sizes[file.records_name])
         records.decode(rows, spans, x, start + rows)
         start += len(rows)
     return x
@@ -218,21 +199,6 @@ class _UnreadFile(RangeColumn):
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         return self._read()[start:stop]
-
-
-def verify_file(folder: Path, shard: Shard, axis: str, file: ArrayFile) -> None:
-    """Check one file's checksum, a piece at a time."""
-    path, rows = f"{folder}/{shard.name}/{file.name}", shard.rows[axis]
-    crc32 = zlib.crc32(file.header(rows))
-    with open_array(path, file, rows) as opened:
-        while piece := opened.read(_PIECE_BYTES):
-            crc32 = zlib.crc32(piece, crc32)
-    _check_crc32(path, crc32, shard.crc32[file.name])
-
-
-def _check_crc32(path: str, found: int, crc32: int) -> None:
-    if found != crc32:
-        raise StorageError(f"{path} is damaged: it does not match its checksum.")
 
 
 def read_shards(

@@ -38,16 +38,13 @@ class Logged(Column):
 
     def __init__(self, x):
         self.shape, self.dtype, self._x = x.shape, x.dtype, x
-        self.gathered, self.verified = [], []
+        self.gathered = []
 
     def gather(self, rows):
         assert rows.ndim == 1
         assert (np.diff(rows) > 0).all()
         self.gathered.append(rows.tolist())
         return self._x[rows]
-
-    def verify(self, rows, done):
-        self.verified += np.arange(len(self._x))[rows].tolist()
 
     def stored_forms(self, rows):
         return np.array([b"%d" % row for row in rows], object)
@@ -174,7 +171,6 @@ def test_conformance(kind, tmp_path, monkeypatch):
         for rows in (*SLICES, *(np.array(x, np.int64) for x in INDICES), *reversed(SLICES)):
             x = column.take(rows)
             np.testing.assert_array_equal(x, wanted[rows], strict=True)
-            column.verify(rows, set())
             if not isinstance(rows, slice):
                 x[...] = np.zeros((), x.dtype)  # which must not reach a later read
         assert column.stored_forms(np.array([7, 2, 7])).shape == (3,)
@@ -194,8 +190,6 @@ def test_a_node_forwards_to_its_leaves(node):
     column = make(leaf)
     assert column.encoded
     assert not make(X).encoded
-    column.verify(np.array([0, 5]), set())
-    assert leaf.verified == rows
     assert list(filter(None, column.stored_forms(np.array([0, 5])))) == [b"%d" % i for i in rows]
     assert leaf.gathered == []
     column.take(np.array([[5, 0], [5, 5]]))

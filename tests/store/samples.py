@@ -120,6 +120,15 @@ def rewrite_manifest(path, document):
     (path / "manifest.json").write_bytes(body + b', "crc32": "%08x"}' % zlib.crc32(body))
 
 
+def forge(folder, name, values):
+    """Put other values in a file of one block, under a right checksum."""
+    (file,) = folder.glob(f"*/{name}")
+    file.write_bytes(file.read_bytes()[:128] + values.tobytes())
+    document = manifest_of(folder)
+    document["shards"][0]["crc32"][name] = zlib.crc32(file.read_bytes())
+    rewrite_manifest(folder, document)
+
+
 def noisy_pictures():
     """`pictures` with images that JPEG changes again each time that it encodes them."""
     batch, rng = pictures(), np.random.default_rng(0)

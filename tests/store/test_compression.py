@@ -19,7 +19,7 @@ from garage_batches.core.layout import RowType
 from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.store import codecs, columns
 from garage_batches.store.manifest import read_manifest
-from tests.store.samples import assert_identical, manifest_of, pictures, write_shards
+from tests.store.samples import assert_identical, codecs_of, forge, pictures, write_shards
 
 zstandard = pytest.importorskip("zstandard")
 simplejpeg = pytest.importorskip("simplejpeg")
@@ -109,15 +109,12 @@ def test_jpeg_is_close_and_leaves_the_rest_exact(shape, tmp_path):
 
 
 def test_shards_with_and_without_compression_are_read_together(tmp_path, access):
-    versions = []
     for run, compression in zip(PICTURES, [None, "zstd", None], strict=True):
         write_shards(tmp_path, [run], compression=compression)
-        versions.append(manifest_of(tmp_path)["version"])
-    assert versions == [1, 2, 2]
     assert_identical(gb.load(tmp_path), PICTURES)
     assert_identical(gb.Dataset(tmp_path)[[2, 1, 0, 1]], PICTURES[[2, 1, 0, 1]])
     gb.save(gb.Dataset(tmp_path), tmp_path, compression="none")
-    assert (manifest_of(tmp_path)["version"], gb.load(tmp_path)) == (1, PICTURES)
+    assert (codecs_of(tmp_path), gb.load(tmp_path)) == ([[None] * 3], PICTURES)
 
 
 def test_compressed_shards_of_other_dtypes_are_widened(tmp_path):
@@ -243,7 +240,7 @@ def test_a_damaged_offset_never_gives_another_frame(tmp_path, damage, access):
     (file,) = tmp_path.glob("*/observations.0.npy")
     spans = np.load(file)
     spans[3] = damage(spans)
-    file.write_bytes(file.read_bytes()[:128] + spans.tobytes())
+    forge(tmp_path, file.name, spans)
     with pytest.raises(gb.StorageError, match=r"offsets in observations\.0\.npy are: row 3 "):
         sampled(tmp_path)
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import zlib
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ import pytest
 import garage_batches as gb
 from garage_batches.store import manifest
 from tests.store.crashes import EPISODES
-from tests.store.samples import manifest_of, rewrite_manifest, shard_names
+from tests.store.samples import forge, manifest_of, rewrite_manifest, shard_names
 
 
 @pytest.fixture
@@ -32,14 +31,6 @@ def verify(folder):
 
 def index(folder):
     gb.Dataset(folder)[:]
-
-
-def forge(folder, name, values):
-    (file,) = folder.glob(f"*/{name}")
-    file.write_bytes(file.read_bytes()[:128] + values.tobytes())
-    document = manifest_of(folder)
-    document["shards"][0]["crc32"][name] = zlib.crc32(file.read_bytes())
-    rewrite_manifest(folder, document)
 
 
 def stored_files(folder):

@@ -14,6 +14,7 @@ from hypothesis import given
 import garage_batches as gb
 from garage_batches import strategies as gbst
 from garage_batches.files import maps
+from garage_batches.store import access
 from tests.builders import TERMINAL, TIMEOUT, runs, two_episodes
 from tests.store.crashes import EPISODES
 from tests.store.samples import assert_identical, everything, shard_names, write_shards
@@ -24,15 +25,17 @@ def folder(tmp_path):
     return write_shards(tmp_path / "data", [EPISODES[:2], EPISODES[2], EPISODES[3:]])
 
 
-@pytest.fixture(params=["mapped", "few maps", "no address space"])
+@pytest.fixture(params=["copied", "mapped", "few maps", "no address space"])
 def limits(request, monkeypatch):
     def only_files(descriptor, *arguments, mmap=mmap.mmap, **options):
         if descriptor == -1:
             raise OSError("Cannot allocate memory")
         return mmap(descriptor, *arguments, **options)
 
+    if request.param != "copied":
+        monkeypatch.setattr(access, "COPIED_BYTES", maps.Allowance(0))
     if request.param == "few maps":
-        monkeypatch.setattr(maps, "MAX_MAPPED_FILES", len(maps._mapped) + 2)
+        monkeypatch.setattr(maps, "FILES", maps.Allowance(4))
     elif request.param == "no address space":
         monkeypatch.setattr(mmap, "mmap", only_files)
 

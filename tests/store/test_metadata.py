@@ -18,7 +18,7 @@ def test_it_comes_back_read_only_from_a_version_1_folder(tmp_path):
     gb.save(EPISODES, tmp_path, metadata=GIVEN)
     found = gb.Dataset(tmp_path).metadata
     assert found == GIVEN == json.loads(json.dumps(found))
-    assert (manifest_of(tmp_path)["version"], gb.load(tmp_path)) == (1, EPISODES)
+    assert gb.load(tmp_path) == EPISODES
     for change in (found.clear, found["scores"].clear, found["scores"]["runs"].clear):
         with pytest.raises(TypeError, match="read-only"):
             change()

@@ -49,14 +49,14 @@ def test_one_long_string_does_not_widen_the_others_on_disk(tmp_path, dtype, one_
         for part in batch.split() if one_by_one else [batch]:
             writer.append(part)
     assert size_of(tmp_path, "episode_infos.*") < 10_098 + 50 * 25 + 128
-    assert manifest_of(tmp_path)["version"] == 2
+    assert list(tmp_path.glob("*/*.bin"))
     assert_read_as(tmp_path, batch)
 
 
 @pytest.mark.parametrize("tasks", [["", "x" * 256] * 500, ["x" * 1000] * 1000])
-def test_text_that_is_short_or_of_one_length_stays_version_1(tmp_path, tasks):
+def test_text_that_is_short_or_of_one_length_keeps_a_fixed_width(tmp_path, tasks):
     gb.save(runs([range(1001)], [TERMINAL], env_infos={"task": np.array(tasks)}), tmp_path)
-    assert manifest_of(tmp_path)["version"] == 1
+    assert not list(tmp_path.glob("*/*.bin"))
 
 
 @pytest.mark.parametrize("shard_bytes", [1, 10**6])

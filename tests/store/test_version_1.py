@@ -55,9 +55,10 @@ def test_runs_can_be_continued(tmp_path):
     assert gb.load(folder) == wanted
 
 
-def test_what_is_written_as_version_1_has_the_same_bytes(tmp_path):
+def test_files_of_one_block_are_written_as_version_1_wrote_them(tmp_path):
     def without_names(document):
-        return document | {"crc32": 0, "shards": [s | {"name": 0} for s in document["shards"]]}
+        shards = [shard | {"name": 0, "marked": True} for shard in document["shards"]]
+        return document | {"crc32": 0, "version": 3, "shards": shards}
 
     write_shards(tmp_path, shards(), fill_missing=True)
     assert without_names(manifest_of(tmp_path)) == without_names(manifest_of(KEPT / "runs"))

@@ -47,7 +47,7 @@ def test_exact_folders_are_read_and_continued(name, tmp_path):
     folder = write_shards(shutil.copytree(KEPT / name, tmp_path / name), [batch[1]])
     assert (gb.load(folder), manifest_of(folder)["version"]) == (
         batch.concatenate(batch, batch[1]),
-        2,
+        3,
     )
 
 
@@ -77,18 +77,17 @@ def test_json_zlib_numpy_and_zstandard_are_enough_to_read_it():
 
 
 @pytest.mark.parametrize(
-    ("ending", "missing", "version"),
-    [(TERMINAL, True, 1), (TIMEOUT, False, 1), (TIMEOUT, True, 2), (MID, True, 2)],
+    ("ending", "missing", "left"),
+    [(TERMINAL, True, 6), (TIMEOUT, False, 6), (TIMEOUT, True, 5), (MID, True, 5)],
 )
-def test_only_a_missing_bootstrap_needs_version_2(tmp_path, ending, missing, version):
+def test_a_missing_bootstrap_is_stored(tmp_path, ending, missing, left):
     def run(ending, missing):
         infos = {"last_observation_missing": np.array([missing])}
         return runs([[1, 2, 2]], [ending], episode_infos=infos)
 
     for batch in (run(TERMINAL, False), run(ending, missing), run(TERMINAL, False)):
         write_shards(tmp_path, [batch])
-    assert manifest_of(tmp_path)["version"] == version
-    assert len(gb.TransitionSampler(gb.Dataset(tmp_path))) == 7 - version
+    assert len(gb.TransitionSampler(gb.Dataset(tmp_path))) == left
 
 
 @pytest.mark.parametrize(

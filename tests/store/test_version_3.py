@@ -23,10 +23,10 @@ def test_runs_have_their_bits_in_a_file(tmp_path):
     assert gb.load(tmp_path) == only_done()
 
 
-def test_settled_runs_need_no_version_3(tmp_path):
+def test_settled_runs_have_no_bits(tmp_path):
     gb.save(only_done(), tmp_path)
     gb.save(gb.Dataset(tmp_path).with_endings("terminated"), tmp_path)
-    assert manifest_of(tmp_path)["version"] == 1
+    assert "unknown_flags" not in manifest_of(tmp_path)["layouts"][0]
     assert gb.load(tmp_path).terminals.tolist() == [False, True] * 2
 
 
