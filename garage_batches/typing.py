@@ -22,6 +22,7 @@ from garage_batches.core.types import (
 from garage_batches.files.containers.memory import DataFrame
 from garage_batches.files.paths import PathLike
 from garage_batches.sampling.live import Buffer, LiveSource, Runs, Steps
+from garage_batches.sampling.mapped import MappedSampler
 from garage_batches.sampling.sampler import Draw, Sampler
 from garage_batches.sampling.windows import Offsets
 from garage_batches.store.codecs import Compression
@@ -31,10 +32,12 @@ from garage_batches.targets.backends import Backend
 from garage_batches.targets.batch_forms import Ordered
 from garage_batches.targets.estimators import VTrace
 from garage_batches.targets.types import JaxArray, Numbers, Shaped
+from garage_batches.transforms.normalizer import Axes
 from garage_batches.transforms.relabel import GoalFn
 
 __all__ = [
     "ArrayLike",
+    "Axes",
     "Backend",
     "BatchBase",
     "Buffer",
@@ -52,6 +55,7 @@ __all__ = [
     "JaxArray",
     "KeyPath",
     "LiveSource",
+    "MappedSampler",
     "Metadata",
     "Movable",
     "NestLike",

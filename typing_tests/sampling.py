@@ -59,6 +59,15 @@ def draws_and_mixtures(episodes: Episodes, steps: Steps) -> None:
     gb.Mixture([episodes], [1])  # type: ignore[arg-type]
 
 
+def maps(episodes: Episodes) -> None:
+    windows = gb.WindowSampler(episodes, 3)
+    mapped = windows.map(lambda batch: batch.evolve(rewards=-batch.rewards))
+    mapped = mapped.map(gb.Normalizer.fit(mapped, "actions", axes=(0, 1)).apply)
+    assert_type(gb.Mixture([mapped, windows], [1, 1]).sample(8), gb.WindowBatch[Seen, Choices])
+    assert_type(gb.Prioritized(mapped).draw(8).batch, gb.WindowBatch[Seen, Choices])
+    windows.map(3)  # type: ignore[arg-type]
+
+
 def parts_of_runs(
     episodes: Episodes, segment: gb.SegmentBatch[Seen, Choices], steps: Steps
 ) -> None:

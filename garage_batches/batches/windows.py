@@ -8,13 +8,24 @@ from garage_batches.batches.concatenate import RefusesInstance, check_alike
 from garage_batches.batches.fields import StepFields, batch_type
 from garage_batches.batches.indexing import resolve
 from garage_batches.batches.summary import unknown_clause
+from garage_batches.batches.window_edits import evolve_windows
 from garage_batches.core.arrays import Array, device_of, is_tensor, take_rows, zeros
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.layout import join, join_arrays
 from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths, member
 from garage_batches.core.schema import BITS, Field, contents, declare, schema, trusted
-from garage_batches.core.types import ActT, ArrayT, Device, FloatDtype, Index, Infos, ObsT, Tensor
+from garage_batches.core.types import (
+    ActT,
+    ArrayT,
+    Device,
+    FloatDtype,
+    Index,
+    Infos,
+    NestLike,
+    ObsT,
+    Tensor,
+)
 from garage_batches.core.unknown import KNOWN
 
 PADDINGS = {"zero": 1, "repeat": 2}
@@ -80,6 +91,17 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
 
     if not TYPE_CHECKING:
         concatenate = RefusesInstance(concatenate.__func__)
+
+    def evolve(self, **changes: EnvSpec | NestLike | None) -> Self:
+        """New windows with some fields replaced by [B, K, ...] arrays, or dropped by None.
+
+        Keys, shapes and dtypes may change. Unless `env_spec` is given, a new array gets the widest
+        Box of its dtype, and one that is kept or renamed keeps its space. Masks follow their
+        arrays; for other steps, give them by field as `valids`. New `observations` need
+        `next_observations` too, if those were gathered.
+        """
+        evolved: Self = evolve_windows(self, changes)
+        return evolved
 
     def __len__(self) -> int:
         return len(self._mask)

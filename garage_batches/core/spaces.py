@@ -76,6 +76,14 @@ def reward_leaf(shape: tuple[int, ...] = (), dtype: DTypeLike = np.float64) -> L
     return make_leaf("reward", dtype, np.full(shape, -np.inf), np.full(shape, np.inf), "fiub")
 
 
+def widest_box(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """The Box that holds every array of this shape and dtype."""
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
+    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    return spaces.Box(low, high, shape, dtype.type)
+
+
 def space_kind(space: object) -> str | None:
     """Name the supported class that `space` derives from, without importing gym or akro."""
     for cls in type(space).__mro__:

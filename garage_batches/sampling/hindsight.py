@@ -112,10 +112,9 @@ class Relabeller:
 
     def _watch_ends(self, source: Source) -> None:
         """Go through a buffer again only when a new step terminates nearer than any went on."""
-        total, capacity = source.total, source.capacity
-        if total == self._seen:
+        if (total := source.total) == self._seen:
             return
-        slots = np.arange(max(self._seen, total - capacity), total) % capacity
+        slots = source.slots_of(source.ids_from(self._seen))
         table, runs, rows = source.anchors(slots[source.are_items(slots)])
         index = table.index.select(runs)
         if (ends := (index.endings == Ending.TERMINATED) & (rows == index.lasts)).any():

@@ -14,7 +14,7 @@ from garage_batches.batches.windows import WindowBatch, join_windows
 from garage_batches.core.arguments import fraction, positive
 from garage_batches.core.arrays import Rows, offsets_of, take_rows, to_host
 from garage_batches.core.casts import real_array
-from garage_batches.core.conventions import Conventions, require_agreement
+from garage_batches.core.conventions import require_agreement
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, place
 from garage_batches.core.layout import layout_of
@@ -22,13 +22,14 @@ from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import contents, trusted
 from garage_batches.core.types import ArrayLike, Seed
 from garage_batches.core.unknown import KNOWN
-from garage_batches.sampling.ids import NO_BUFFER, tagged
+from garage_batches.sampling.ids import tagged
 from garage_batches.sampling.sampler import (
     BETA,
     NOT_YET,
     B,
     Draw,
     Fields,
+    Outline,
     Places,
     Sampler,
     check_weights,
@@ -45,8 +46,8 @@ class Mixture(Sampler[B]):
     after another's, and `draw` gives each item's run and step in its own source.
 
     Args:
-        samplers: All of one kind of item, with equal nests and shapes. Sources whose
-            metadata has the same feature names in another order are refused.
+        samplers: All of one kind of item, with equal nests and shapes after any `map`. Sources
+            whose metadata has the same feature names in another order are refused.
         weights: A finite, non-negative number for each. Its share is in proportion.
         seed: An integer, or a `np.random.Generator`. The samplers' own streams are not used.
     """
@@ -58,6 +59,7 @@ class Mixture(Sampler[B]):
     ) -> None:
         super().__init__(seed, None)
         self._samplers = _checked(samplers)
+        _compare(outlines := [x._outline() for x in self._samplers])
         shares = to_host(real_array("weights", weights)).astype(np.float64)
         if shares.shape != (count := len(self._samplers),):
             raise ValueError(f"weights has shape {shares.shape}, but there are {count} samplers.")
@@ -66,9 +68,10 @@ class Mixture(Sampler[B]):
         self._bounds: list[float] = (sums / sums[-1]).tolist()
         self._drawn = [(i, self._samplers[i]) for i in np.flatnonzero(shares).tolist()]
         self._batch_type = self._samplers[0]._batch_type
-        self._env_spec = functools.reduce(_hull, (x._env_spec for x in self._samplers))
+        self._env_spec = functools.reduce(_hull, (x.env_spec for x in outlines))
         self._device = next(filter(None, (x._device for x in self._samplers)), None)
         self._is_live = any(x._is_live for x in self._samplers)
+        self._is_mapped = any(x._is_mapped for x in self._samplers)
         self._follow_members()
         self._num_prioritized = sum(x._num_prioritized for x in self._samplers)
         if self._num_prioritized > 1:
@@ -88,7 +91,7 @@ class Mixture(Sampler[B]):
     @functools.cached_property
     def _alike(self) -> bool:
         """Whether all give numpy arrays of one layout, now and always, and so simply join."""
-        if self._is_live or self._is_ragged:
+        if self._is_live or self._is_mapped or self._is_ragged:
             return False
         parts = [sampler._fields(np.arange(0)) for sampler in self._samplers]
         layouts = list(map(layout_of, parts))
@@ -120,8 +123,14 @@ class Mixture(Sampler[B]):
     def __len__(self) -> int:
         return sum(map(len, self._samplers))
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return self._samplers[0]._shapes()
+    def _outline(self) -> Outline:
+        outlines = [sampler._outline() for sampler in self._samplers]
+        conventions = {path: x for outline in outlines for path, x in outline.conventions.items()}
+        return Outline(self._env_spec, outlines[0].shapes, conventions)
+
+    @property
+    def _tag(self) -> int:
+        return 0  # its ids have their tags
 
     def _fields(self, items: Rows) -> Fields:
         starts = offsets_of([len(sampler) for sampler in self._samplers])
@@ -150,9 +159,7 @@ class Mixture(Sampler[B]):
         runs, steps = (np.concatenate([x[i] for x in parts]) for i in (0, 1))
         ids = []
         for (_, sampler), part in zip(self._drawn, parts, strict=True):
-            own = part.ids
-            if not isinstance(sampler, Mixture):  # whose ids have their tags
-                own = tagged(own, getattr(_source_of(sampler), "_tag", NO_BUFFER))
+            own = tagged(part.ids, sampler._tag)
             is_inverted = sampler._num_prioritized < self._num_prioritized
             ids.append(np.minimum(own, ~own) if is_inverted else own)
         if not self._num_prioritized:
@@ -163,7 +170,7 @@ class Mixture(Sampler[B]):
     def _joined(self, parts: list[Fields]) -> Fields:
         if self._alike:
             return {name: _concatenated([part[name] for part in parts]) for name in parts[0]}
-        if self._is_live:
+        if self._is_live or self._is_mapped:
             self._follow_members()
         devices = list(map(device_of_fields, parts))
         if len(set(devices)) > 1:
@@ -192,28 +199,21 @@ def _checked(samplers: Any) -> list[Sampler[Any]]:
         kinds = [x._batch_type.__name__ for x in (samplers[0], sampler)]
         if kinds[0] != kinds[1]:
             raise ValueError(f"Sampler 0 gives a {kinds[0]}, but sampler {position} a {kinds[1]}.")
-        first, other = samplers[0]._shapes(), sampler._shapes()
+    return list(samplers)
+
+
+def _compare(outlines: list[Outline]) -> None:
+    first = outlines[0].shapes
+    for position, (_, other, _) in enumerate(outlines):
         for where in first | other:
             shapes = first.get(where), other.get(where)
             if shapes[0] != shapes[1] and NOT_YET not in shapes:
                 a, b = (f"of shape {x[where]}" if where in x else "absent" for x in (first, other))
                 raise ValueError(
                     f"A mixture needs equal nests and shapes, but {where} is {a} in sampler 0 and "
-                    f"{b} in sampler {position}."
+                    f"{b} in sampler {position}. sampler.map() can pad or rename."
                 )
-    require_agreement(list(map(_conventions, samplers)), "sampler", only_order=True)
-    return list(samplers)
-
-
-def _conventions(sampler: Any) -> Conventions:
-    """What its sources' metadata says that their numbers mean."""
-    if isinstance(sampler, Mixture):
-        return {path: x for member in sampler._samplers for path, x in _conventions(member).items()}
-    return getattr(_source_of(sampler), "_conventions", {})
-
-
-def _source_of(sampler: Any) -> Any:
-    return (sampler._sampler if sampler._num_prioritized else sampler)._source
+    require_agreement([x.conventions for x in outlines], "sampler", only_order=True)
 
 
 def _hull(a: EnvSpec, b: EnvSpec) -> EnvSpec:

@@ -15,7 +15,17 @@ from garage_batches.core.arrays import Rows, to_host
 from garage_batches.core.casts import real_array
 from garage_batches.core.types import ArrayLike, Index, Seed
 from garage_batches.sampling.ids import untagged
-from garage_batches.sampling.sampler import BETA, B, Draw, Fields, Places, Sampler, StepSampler
+from garage_batches.sampling.mapped import MappedSampler
+from garage_batches.sampling.sampler import (
+    BETA,
+    B,
+    Draw,
+    Fields,
+    Outline,
+    Places,
+    Sampler,
+    StepSampler,
+)
 from garage_batches.sampling.sources import Source
 from garage_batches.sampling.sum_tree import Floats, SumTree
 from garage_batches.sampling.windows import WindowSampler
@@ -35,14 +45,19 @@ class Prioritized(Sampler[B]):
     sampler's. Schaul et al. (2016), "Prioritized Experience Replay".
 
     Args:
-        sampler: One of transitions, windows, segments or episodes, with no weights.
+        sampler: One of transitions, windows, segments or episodes, with no weights. It may be
+            mapped.
         alpha: How much priorities count. At 0, all items are equally likely.
         seed: An integer, or a `np.random.Generator`. The sampler's own stream is not used.
     """
 
     _is_uniform, _is_live, _num_prioritized = False, True, 1
+    _mapped: MappedSampler[B] | None = None
+    """What it was given, if that is a map of `_sampler`."""
 
     def __init__(self, sampler: Sampler[B], *, alpha: float = 0.6, seed: Seed = None) -> None:
+        if isinstance(sampler, MappedSampler):
+            self._mapped, self._is_mapped, sampler = sampler, True, sampler._sampler
         if not isinstance(sampler, StepSampler):
             raise TypeError(
                 "Prioritized needs a sampler of transitions, windows, segments or episodes, "
@@ -53,14 +68,18 @@ class Prioritized(Sampler[B]):
         super().__init__(seed, None)
         self._sampler: StepSampler[B] = sampler
         self._alpha = fraction("alpha", alpha, MAX_ALPHA)
-        self._batch_type, self._env_spec = sampler._batch_type, sampler._env_spec
-        self._device, self._unknown, self._greatest = sampler._device, sampler._unknown, 1.0
+        self._batch_type, self._device = sampler._batch_type, self._given._device
+        self._greatest = 1.0
         self._own_lock = threading.RLock()
         with (source := sampler._items).lock:
             source.refresh()
             self._tree = SumTree(source.capacity)  # with a leaf for each slot
         # The ids below `_seen` have their leaves, but for those that wait for their runs to grow.
         self._seen, self._waiting = 0, np.arange(0)
+
+    @property
+    def _given(self) -> Sampler[B]:
+        return self._sampler if self._mapped is None else self._mapped
 
     @property
     def _lock(self) -> Any:
@@ -72,15 +91,24 @@ class Prioritized(Sampler[B]):
 
     def __getitem__(self, key: Index) -> B:
         """Select as from the other sampler. Nothing is drawn."""
-        return self._sampler[key]
+        return self._given[key]
 
     def _fields(self, items: Rows) -> Fields:
-        fields = self._sampler._fields(items)
-        self._unknown = self._sampler._unknown
+        return self._finished(self._sampler._fields(items))
+
+    def _finished(self, fields: Fields) -> Fields:
+        """The other sampler's fields, after any map."""
+        if self._mapped is not None:
+            fields = self._mapped._mapped(fields)
+        self._env_spec, self._unknown = self._given._env_spec, self._given._unknown
         return fields
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return self._sampler._shapes()
+    def _outline(self) -> Outline:
+        return self._given._outline()
+
+    @property
+    def _tag(self) -> int:
+        return self._sampler._tag
 
     def draw(self, batch_size: int, *, beta: float = BETA) -> Draw[B]:
         """As `sample`, with each item's id and its weight, `(N * chance) ** -beta`.
@@ -143,12 +171,12 @@ class Prioritized(Sampler[B]):
                 lost = lost[source.may_become_items(lost)]
                 self._waiting = np.union1d(self._waiting, source.ids_in(lost))
                 slots[~fit] = self._draw_slots(rng, count - int(fit.sum()))
-            fields, self._unknown = self._sampler._fields_in(slots, rng), self._sampler._unknown
-            if not places:
-                return fields, None
-            masses = self._tree.leaves.take(slots)
-            least = masses.item(masses.argmin()) if count else 1.0
-            return fields, Places(*source.places(slots)[:3], least / masses)
+            fields, found = self._sampler._fields_in(slots, rng), None
+            if places:
+                masses = self._tree.leaves.take(slots)
+                least = masses.item(masses.argmin()) if count else 1.0
+                found = Places(*source.places(slots)[:3], least / masses)
+        return self._finished(fields), found
 
     def _draw_slots(self, rng: np.random.Generator, count: int) -> Rows:
         slots = self._tree.draw(rng, count) if count else np.arange(0)

@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
@@ -15,6 +15,7 @@ from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import positive
 from garage_batches.core.arrays import Rows, device_of, ranges, to_device, to_host
 from garage_batches.core.casts import real_array
+from garage_batches.core.conventions import Conventions
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import place
 from garage_batches.core.nest import leaves
@@ -24,10 +25,15 @@ from garage_batches.core.table import Table, runs_of
 from garage_batches.core.transfer import hand_over, resolve_device
 from garage_batches.core.types import ArrayLike, Device, Index, Parametrized, Seed
 from garage_batches.core.unknown import KNOWN, Unknown
+from garage_batches.sampling.ids import NO_BUFFER
 from garage_batches.sampling.live import Buffer, LiveSource
 from garage_batches.sampling.sources import Fields as Fields
 from garage_batches.sampling.sources import FixedRuns, FixedTransitions, Margins, Source
 from garage_batches.sampling.sources import Places as Places
+from garage_batches.transforms.readings import Numbered
+
+if TYPE_CHECKING:
+    from garage_batches.sampling.mapped import MappedSampler
 
 BETA = 0.4
 """How far importance weights undo priorities, by default."""
@@ -39,6 +45,15 @@ Shapes = dict[str, tuple[int, ...]]
 """The shape of one item's part of each array but the infos, by its place in a batch."""
 
 B = TypeVar("B", covariant=True)
+C = TypeVar("C")
+
+
+class Outline(NamedTuple):
+    """What a mixture compares of its members. `conventions` are those of their sources."""
+
+    env_spec: EnvSpec
+    shapes: Shapes
+    conventions: Conventions
 
 
 class Seeded(Sealed, Parametrized):
@@ -76,7 +91,7 @@ class Draw(Generic[B]):
     weights: Any
 
 
-class Sampler(Seeded, Generic[B]):
+class Sampler(Seeded, Numbered, Generic[B]):
     """Numbered items, which `sample` draws at random and indexing gives in any order."""
 
     _batch_type: type[Any]
@@ -87,6 +102,8 @@ class Sampler(Seeded, Generic[B]):
     _is_live: bool = False
     """Whether its items or their chances change as it is used, so that a copy would go stale."""
     _is_seeded: bool = True
+    _is_mapped: bool = False
+    """Whether a user's function makes any of its fields."""
     _num_prioritized: int = 0
     _unknown: Unknown = KNOWN
     """What is unknown about its samples. Over a live source, about the latest."""
@@ -108,15 +125,13 @@ class Sampler(Seeded, Generic[B]):
         """The fields of items drawn from `rng`, and if `places` is true, where they are."""
         raise NotImplementedError
 
-    def _shapes(self) -> Shapes:
-        """What a mixture's members must agree on."""
-        fields = self._fields(np.arange(0))
-        return {
-            place(name, path): tuple(x.shape[1:])
-            for name in ("rewards", "observations", "actions", "discounts")
-            for path, x in leaves(fields.get(name))
-            if x is not None
-        }
+    def _outline(self) -> Outline:
+        raise NotImplementedError
+
+    @property
+    def _tag(self) -> int:
+        """What marks its ids among a mixture's."""
+        raise NotImplementedError
 
     def _batch(self, fields: Fields, device: Any = None) -> B:
         """New fields as a batch: on `device`, else on the sampler's, else where they are."""
@@ -162,6 +177,27 @@ class Sampler(Seeded, Generic[B]):
             return self._gather(np.arange(items.start, items.stop))
         return self._gather(to_host(items))
 
+    def map(self, function: Callable[[B], C]) -> "MappedSampler[C]":
+        """A sampler whose batches go through `function`, to pad, rename or normalise them.
+
+        `function` returns a batch of the same type and items, as `batch.evolve` does, and always
+        of one spec. It is called once now, on the first item, to find that spec. The two samplers
+        share their random stream and any priorities.
+        """
+        from garage_batches.sampling.mapped import MappedSampler  # which imports this module
+
+        return MappedSampler(self, function)
+
+
+def shapes_of(fields: Fields) -> Shapes:
+    """The `Shapes` of transitions, segments or runs."""
+    return {
+        place(name, path): tuple(x.shape[1:])
+        for name in ("rewards", "observations", "actions", "discounts")
+        for path, x in leaves(fields.get(name))
+        if x is not None
+    }
+
 
 def device_of_fields(fields: Fields) -> Any:
     """The device of gathered fields."""
@@ -192,6 +228,16 @@ class StepSampler(Sampler[B]):
     def _admit(self, unknown: Unknown) -> Unknown:
         """What is unknown about samples from such a source. An UnknownError if they need it."""
         raise NotImplementedError
+
+    def _shapes(self) -> Shapes:
+        return shapes_of(self._fields(np.arange(0)))
+
+    def _outline(self) -> Outline:
+        return Outline(self._env_spec, self._shapes(), getattr(self._source, "_conventions", {}))
+
+    @property
+    def _tag(self) -> int:
+        return getattr(self._source, "_tag", NO_BUFFER)
 
     def _follow(self, table: Table) -> None:
         """Refresh what depends on the columns, after a buffer's layout changes."""

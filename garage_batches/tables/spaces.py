@@ -15,7 +15,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
 from garage_batches.core.messages import Message
 from garage_batches.core.nest import Nest, leaves, match
-from garage_batches.core.spaces import MAX_ENTRIES, Leaf
+from garage_batches.core.spaces import MAX_ENTRIES, Leaf, widest_box
 from garage_batches.core.values import check_leaf
 from garage_batches.tables.errors import refusal
 from garage_batches.tables.own_fields import member_name
@@ -74,10 +74,7 @@ def _widest_box(column: Column, where: str) -> Any:
             )
         )
     check_row_size(shape, where)
-    if dtype.kind in "iu":
-        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
-    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
-    return spaces.Box(low, high, shape, dtype.type)
+    return widest_box(shape, dtype)
 
 
 def check_row_size(shape: tuple[int, ...], where: str) -> None:

@@ -1,16 +1,19 @@
 """The members of a Dict or Tuple that a normalizer measures, meets and replaces."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from garage_batches.core.arguments import is_integer
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.nest import Nest, leaves, member
+from garage_batches.core.spaces import Leaf
 
 
-def chosen_paths(keys: Any, specs: Nest, field: str) -> list[KeyPath]:
-    """The members of a field that `keys` names."""
+def chosen_paths(keys: Any, specs: Nest, field: str, name: str = "keys") -> list[KeyPath]:
+    """The members of a field that `keys`, the argument `name`, names."""
     listed = list(keys) if np.iterable(keys) and not isinstance(keys, str) else [keys]
     if not listed:
         raise ValueError("keys is empty, so there is nothing to fit a Normalizer to.")
@@ -22,8 +25,33 @@ def chosen_paths(keys: Any, specs: Nest, field: str) -> list[KeyPath]:
             known = list(nest) if isinstance(nest, dict) else known
             if key not in known:
                 has = f"the keys {known}" if known else "no keys"
-                raise ValueError(f"keys names {key!r}, but {place(field, path[:depth])} has {has}.")
+                where = place(field, path[:depth])
+                raise ValueError(f"{name} names {key!r}, but {where} has {has}.")
     return paths
+
+
+def pooled_axes(
+    axes: Any, boxes: dict[KeyPath, Leaf], specs: Nest, field: str
+) -> dict[KeyPath, tuple[int, ...]]:
+    """The axes that `axes` pools in each of these Boxes, counted from 0."""
+    found: dict[KeyPath, tuple[int, ...]] = dict.fromkeys(boxes, ())
+    groups: dict[KeyPath, Any] = {(): axes} if axes is not None else {}
+    if isinstance(axes, Mapping):
+        paths = chosen_paths(axes, specs, field, "axes") if axes else []
+        groups = dict(zip(paths, axes.values(), strict=True))
+    for start, given in groups.items():
+        listed = list(given) if isinstance(given, (tuple, list, range)) else [given]
+        if not all(map(is_integer, listed)):
+            raise TypeError(f"axes must be integers, or a dict of them by key, not {given!r:.80}.")
+        ranks = {path: len(x.shape) for path, x in boxes.items() if path[: len(start)] == start}
+        fitting = {path: n for path, n in ranks.items() if all(-n <= x < n for x in listed)}
+        if not fitting:
+            raise ValueError(
+                f"axes is {given!r}, but no Box measured in {place(field, start)} has them all. "
+                f"They are axes of the space, whose shapes are {[boxes[x].shape for x in ranks]}."
+            )
+        found |= {path: tuple(sorted({int(x) % n for x in listed})) for path, n in fitting.items()}
+    return found
 
 
 def shared_keys(statistics: Nest, nest: Nest, field: str, path: KeyPath = ()) -> Nest:

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Generic, Literal, Self, TypeVar, overload
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 import attrs
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.base import BatchBase
 from garage_batches.batches.fields import StepFields
-from garage_batches.batches.time_steps import TimeStepBatch
+from garage_batches.batches.window_edits import mask_of
 from garage_batches.batches.windows import PADDINGS, WindowBatch
 from garage_batches.core import arrays
 from garage_batches.core.arguments import choose, type_of
@@ -35,12 +35,25 @@ from garage_batches.core.nest import (
 from garage_batches.core.ownership import freeze
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.spaces import Leaf
-from garage_batches.core.table import RunSource, runs_of
+from garage_batches.core.table import RunSource
 from garage_batches.core.types import ActT, ObsT, Parametrized
 from garage_batches.transforms import normalizer_json
 from garage_batches.transforms.flatten import match_arrays, require_real
-from garage_batches.transforms.members import chosen_paths, shared_keys, with_members
-from garage_batches.transforms.statistics import Moments, chunks, moments, quantiles, without_noise
+from garage_batches.transforms.members import chosen_paths, pooled_axes, shared_keys, with_members
+from garage_batches.transforms.readings import Numbered, Sampled, Stored
+from garage_batches.transforms.statistics import (
+    Meter,
+    Moments,
+    pooled_rows,
+    quantiles,
+    without_noise,
+)
+
+if TYPE_CHECKING:
+    from garage_batches.sampling.sampler import Sampler
+
+Axes: TypeAlias = int | Sequence[int] | Mapping[Any, int | Sequence[int]]
+"""Axes of a space's shape, or a dict of them by key."""
 
 NestT = TypeVar("NestT")
 B = TypeVar("B", bound=StepFields[Any, Any, Any])
@@ -61,8 +74,9 @@ class Normalizer(Parametrized, Generic[ObsT]):
 
     Attributes:
         field: "observations" or "actions".
-        count: The number of steps that it was fitted to.
-        mean: A nest like the space, with a float64 array of the shape of each Box.
+        count: The number of steps that it was fitted to, or of a sampler's items.
+        mean: A nest like the space, with a float64 array of the shape of each Box. Pooled axes
+            have the size 1.
         variance: Likewise, the population variance.
         method: "standard", "minmax" or "quantile".
         low: Likewise, what becomes -1: the least value, or the 1st percentile. None for "standard".
@@ -80,6 +94,10 @@ class Normalizer(Parametrized, Generic[ObsT]):
     high: ObsT | None = attrs.field(default=None, kw_only=True, converter=_frozen)
     # The machine epsilon of the values that each Box held, or 0 for integers. None if not known.
     _epsilon: Nest = attrs.field(default=None, kw_only=True, converter=_frozen)
+    # How many values are behind each Box's statistics. None if that is `count` for all.
+    _counts: Nest = attrs.field(default=None, kw_only=True, converter=_frozen)
+    # Whether any axis was pooled. If so, a statistic's axis of size 1 stands for any size.
+    _pooled: bool = attrs.field(default=False, kw_only=True)
     _shift: Nest = attrs.field(init=False)
     _scale: Nest = attrs.field(init=False)
     _sent: dict[Any, list[Array]] = attrs.field(init=False, factory=dict)
@@ -107,6 +125,7 @@ class Normalizer(Parametrized, Generic[ObsT]):
         *,
         method: Literal["standard", "minmax", "quantile"] = ...,
         keys: Iterable[Hashable] | None = ...,
+        axes: Axes | None = ...,
     ) -> "Normalizer[NestT]": ...
     @overload
     @classmethod
@@ -117,6 +136,7 @@ class Normalizer(Parametrized, Generic[ObsT]):
         *,
         method: Literal["standard", "minmax", "quantile"] = ...,
         keys: Iterable[Hashable] | None = ...,
+        axes: Axes | None = ...,
     ) -> "Normalizer[ActT]": ...
     @overload
     @classmethod
@@ -127,7 +147,19 @@ class Normalizer(Parametrized, Generic[ObsT]):
         *,
         method: Literal["standard", "minmax", "quantile"] = ...,
         keys: Iterable[Hashable] | None = ...,
+        axes: Axes | None = ...,
     ) -> Self: ...
+    @overload
+    @classmethod
+    def fit(
+        cls,
+        batch: "Sampler[object]",
+        field: str = ...,
+        *,
+        method: Literal["standard", "minmax", "quantile"] = ...,
+        keys: Iterable[Hashable] | None = ...,
+        axes: Axes | None = ...,
+    ) -> "Normalizer[Any]": ...
     @classmethod
     def fit(
         cls,
@@ -136,11 +168,13 @@ class Normalizer(Parametrized, Generic[ObsT]):
         *,
         method: Literal["standard", "minmax", "quantile"] = "standard",
         keys: Iterable[Hashable] | None = None,
+        axes: Axes | None = None,
     ) -> Any:
         """Measure a field over every step, in memory that does not grow with their number.
 
         Args:
-            batch: Any batch but windows, or a `Dataset`.
+            batch: Any batch but windows, a `Dataset`, or a sampler. Of a sampler, the valid slots
+                of every item count once, whatever its weights, and nothing is drawn.
             field: "observations" or "actions".
             method: "standard" gives a mean of 0 and a variance of 1. "minmax" maps the least and
                 greatest values to -1 and 1. "quantile" maps the 1st and 99th percentiles there,
@@ -148,36 +182,43 @@ class Normalizer(Parametrized, Generic[ObsT]):
                 span only noise, `low` and `high` are both their middle.
             keys: The members of a Dict or Tuple to measure; no other is read. A tuple of keys
                 names a member of a member. By default, all.
+            axes: Axes of the space's shape that share their statistics: `(0, 1)` gives one for each
+                channel of an [H, W, C] image. A Box that lacks any of them is not pooled. A dict
+                gives each key its own.
         """
         choose("field", field, "observations", "actions")
         choose("method", method, *normalizer_json.METHODS)
-        if isinstance(batch, TimeStepBatch):
-            env_spec, columns, index = batch.env_spec, getattr(batch, field), None
-        else:
-            table = runs_of(batch, "Normalizer.fit()")._table
-            env_spec, columns, index = table.env_spec, table.steps[field], table.index
-        if not (count := len(batch) if index is None else index.num_steps):
-            raise ValueError("The batch is empty, so there is nothing to fit a Normalizer to.")
-        specs = getattr(env_spec, f"_{field[:-1]}_leaves")
-        chosen = [()] if keys is None else chosen_paths(keys, specs, field)
+        source = (Sampled if isinstance(batch, Numbered) else Stored)(batch, field)
+        boxes = _chosen_boxes(source, field, keys)
+        pools = pooled_axes(axes, boxes, source.specs, field)
+        meters = {path: Meter(x, field, path, method != "standard") for path, x in boxes.items()}
+        for path, x in source.read(list(boxes)):
+            meters[path].add(x)
 
-        def measure(path: KeyPath, leaf: Leaf) -> Moments | None:
-            if leaf.kind != "Box" or not any(path[: len(start)] == start for start in chosen):
-                return None
-            read = functools.partial(chunks, member(columns, path), index)
-            found = moments(read(), leaf, field, path, ends=method != "standard")
-            if method == "quantile":
-                low, high = quantiles(read, count, (0.01, 0.99))
-                low, high = without_noise(low, high, found)
-                found = found._replace(low=low, high=high)
-            return found
+        def measured(path: KeyPath) -> Moments:
+            def read() -> Iterator[Array]:
+                return (pooled_rows(x, pools[path]) for _, x in source.read([path]))
 
-        measured = [measure(path, leaf) for path, leaf in leaves(specs)]
-        return cls._of_moments(field, count, method, specs, measured)
+            found = meters[path].result(pools[path])
+            if method != "quantile":
+                return found
+            low, high = quantiles(read, found.steps, (0.01, 0.99))
+            low, high = without_noise(low, high, found)
+            return found._replace(low=low, high=high)
+
+        found = [measured(path) if path in boxes else None for path, _ in leaves(source.specs)]
+        pooled = any(pools.values())
+        return cls._of_moments(field, source.steps, method, pooled, source.specs, found)
 
     @classmethod
     def _of_moments(
-        cls, field: str, count: int, method: Any, nest: Nest, boxes: list[Moments | None]
+        cls,
+        field: str,
+        count: int,
+        method: Any,
+        pooled: bool,
+        nest: Nest,
+        boxes: list[Moments | None],
     ) -> Self:
         """`boxes` has an entry for each leaf of `nest`."""
 
@@ -188,7 +229,10 @@ class Normalizer(Parametrized, Generic[ObsT]):
             return _map_boxes(np.asarray, with_leaves(nest, values))
 
         names = _STATISTICS[: 3 if method == "standard" else None]
-        return cls(field, count, method=method, **{name: statistic(name) for name in names})
+        nests = {name: statistic(name) for name in names}
+        if any(box and box.steps != count for box in boxes):
+            nests["counts"] = _map_boxes(np.float64, statistic("steps"))
+        return cls(field, count, method=method, pooled=pooled, **nests)
 
     def _statistics(self) -> dict[str, Nest]:
         nests = self.mean, self.variance, self._epsilon, self.low, self.high
@@ -220,14 +264,14 @@ class Normalizer(Parametrized, Generic[ObsT]):
 
         def box(n: Normalizer[Any], path: KeyPath) -> Moments:
             found: Any = (x if x is None else member(x, path) for x in n._statistics().values())
-            return Moments(n.count, *found)
+            return Moments(n.count if n._counts is None else int(member(n._counts, path)), *found)
 
-        pooled = [
+        boxes = [
             None if mean is None else box(self, path).pool(box(other, path))
             for path, mean in leaves(self.mean)
         ]
-        count = self.count + other.count
-        return self._of_moments(self.field, count, self.method, self.mean, pooled)
+        count, pooled = self.count + other.count, self._pooled and other._pooled
+        return self._of_moments(self.field, count, self.method, pooled, self.mean, boxes)
 
     @overload
     def normalize(self, nest: list[Any] | float) -> NDArray[Any]: ...
@@ -261,10 +305,8 @@ class Normalizer(Parametrized, Generic[ObsT]):
 
         def convert(masks: Nest, path: KeyPath, x: Array) -> Array:
             y = self._convert(False, path, x)
-            for key in path:  # one mask may serve a whole dict
-                masks = masks[key] if isinstance(masks, dict) else masks
             if masks is not None and y is not x:
-                _restore_zero_padding(x, y, masks, fields["_padding"])
+                _restore_zero_padding(x, y, mask_of(masks, path), fields["_padding"])
             return y
 
         for field in schema(type(batch)):
@@ -283,7 +325,7 @@ class Normalizer(Parametrized, Generic[ObsT]):
             if mean is None:
                 return None
             shape = leaf.shape if getattr(leaf, "kind", None) == "Box" else None
-            if shape is None or shape[len(shape) - mean.ndim :] != mean.shape:
+            if shape is None or not self._fits(mean, shape):
                 found = "no Box" if shape is None else f"one of shape {shape}"
                 raise BatchError(
                     f"The Normalizer was fitted to a Box of shape {mean.shape} at "
@@ -300,8 +342,20 @@ class Normalizer(Parametrized, Generic[ObsT]):
         self._specs[:] = [(env_spec, made := attrs.evolve(env_spec, **{name: space}))]
         return made
 
+    def _fits(self, statistic: Array, shape: tuple[int, ...]) -> bool:
+        """Whether a shape ends in that of a statistic, or in any that was pooled to it."""
+        last = zip(statistic.shape[::-1], shape[::-1], strict=False)
+        return len(shape) >= statistic.ndim and all(
+            a == b or (a == 1 and self._pooled) for a, b in last
+        )
+
     def _apply(self, nest: Nest, inverse: bool) -> Nest:
-        found = match_arrays(shared_keys(self.mean, nest, self.field), nest, self.field)
+        means = shared_keys(self.mean, nest, self.field)
+        found = match_arrays(map_leaves(lambda _: None, means), nest, self.field)
+        for path, mean in leaves(means):
+            if mean is not None and not self._fits(mean, shape := tuple(member(found, path).shape)):
+                message = f"has shape {shape}, which must end in {mean.shape}."
+                raise BatchError(f"{place(self.field, path)} {message}", self.field, path)
         return map_with_paths(lambda path, x: self._convert(inverse, path, x), found)
 
     def _convert(self, inverse: bool, path: KeyPath, x: Array) -> Array:
@@ -356,7 +410,8 @@ class Normalizer(Parametrized, Generic[ObsT]):
         """The normalizer as JSON text, which `from_json` reads back exactly."""
         plain = self == Normalizer(self.field, self.count, self.mean, self.variance)
         method = None if plain else self.method
-        return normalizer_json.dumps(self.field, self.count, method, self._statistics())
+        nests = self._statistics() | ({} if self._counts is None else {"counts": self._counts})
+        return normalizer_json.dumps(self.field, self.count, method, self._pooled, nests)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
@@ -371,7 +426,17 @@ class Normalizer(Parametrized, Generic[ObsT]):
             return NotImplemented
         return self.method == other.method and equal_objects(
             *(
-                (n.field, n.count, n.mean, n.variance, n.low, n.high, n._scale)
+                (
+                    n.field,
+                    n.count,
+                    n.mean,
+                    n.variance,
+                    n.low,
+                    n.high,
+                    n._scale,
+                    n._counts,
+                    n._pooled,
+                )
                 for n in (self, other)
             )
         )
@@ -384,6 +449,20 @@ class Normalizer(Parametrized, Generic[ObsT]):
     def __repr__(self) -> str:
         method = "" if self.method == "standard" else f", by {self.method}"
         return f"Normalizer({self.field} of {self.count} steps{method})"
+
+
+def _chosen_boxes(source: Stored | Sampled, field: str, keys: Any) -> dict[KeyPath, Leaf]:
+    """The Boxes to measure. Windows by key hold only some of their space's."""
+    paths = source.paths
+    if keys is not None:
+        starts = chosen_paths(keys, source.specs, field)
+        paths = [path for path in paths if any(path[: len(x)] == x for x in starts)]
+        for start in starts:
+            if not any(path[: len(start)] == start for path in paths) and member(
+                source.specs, start
+            ):
+                raise ValueError(f"The sampler's offsets do not name {place(field, start)}.")
+    return {path: leaf for path in paths if (leaf := member(source.specs, path)).kind == "Box"}
 
 
 def _map_boxes(fn: Callable[..., Any], *nests: Nest) -> Nest:

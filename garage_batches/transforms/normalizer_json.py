@@ -18,13 +18,17 @@ from garage_batches.core.nest import FrozenDict, Nest, match, member
 METHODS = ("standard", "minmax", "quantile")
 
 _FORMAT = "garage_batches.Normalizer"
+# The optional statistics that are one number for each Box, and their ranges.
+_SCALARS = {"epsilon": (0, 1), "counts": (1, np.inf)}
 
 
-def dumps(field: str, count: int, method: str | None, statistics: dict[str, Nest]) -> str:
+def dumps(
+    field: str, count: int, method: str | None, pooled: bool, statistics: dict[str, Nest]
+) -> str:
     """The text: version 1 if there is no `method`."""
     saved = {"format": _FORMAT, "version": 1, "field": field, "count": count}
     if method:
-        saved |= {"version": 2, "method": method}
+        saved |= {"version": 2, "method": method} | ({"pooled": True} if pooled else {})
     return json.dumps(saved | {name: _encode(nest) for name, nest in statistics.items()})
 
 
@@ -36,20 +40,22 @@ def loads(text: str | bytes) -> dict[str, Any]:
     method = "standard" if saved["version"] == 1 else saved["method"]
     choose("method", method, *METHODS)
     mean = _decode(saved["mean"])
-    names = ["variance"] if saved.get("epsilon") is None else ["variance", "epsilon"]
+    names = ["variance", *(name for name in _SCALARS if saved.get(name) is not None)]
     names += [] if method == "standard" else ["low", "high"]
     nests = {name: _decode(saved[name]) for name in names}
     for name, nest in nests.items():
         match(mean, nest, name, functools.partial(_check_statistic, name, nests))
     count = positive("count", saved["count"])
-    return {"field": str(saved["field"]), "count": count, "method": method, "mean": mean, **nests}
+    choose("pooled", pooled := saved.get("pooled", False), False, True)
+    plain = {"field": str(saved["field"]), "count": count, "method": method, "pooled": pooled}
+    return {**plain, "mean": mean, **nests}
 
 
 def _check_statistic(name: str, nests: Nest, path: KeyPath, mean: Array, x: Array) -> None:
     if mean is None:
         return
-    shape, most = ((), 1) if name == "epsilon" else (mean.shape, np.inf)
     least = member(nests["low"], path) if name in ("low", "high") else 0
+    shape, least, most = ((), *_SCALARS[name]) if name in _SCALARS else (mean.shape, least, np.inf)
     if np.shape(x) != shape or not np.all((x >= least) & (x < most)):
         raise ValueError(f"{place(name, path)} is out of range or misshapen")
 

@@ -46,7 +46,7 @@ class Moments(NamedTuple):
     """What one pass tells of each entry of a Box.
 
     Attributes:
-        steps: The number of rows.
+        steps: The number of values behind each statistic.
         mean: The mean.
         variance: The population variance.
         epsilon: The machine epsilon of the values, or 0 for integers. None if not known.
@@ -74,47 +74,84 @@ class Moments(NamedTuple):
             _of_known(np.maximum, self.high, other.high),
         )
 
+    def over(self, axes: tuple[int, ...]) -> "Moments":
+        """The moments of the entries along these axes together, which then have the size 1."""
+
+        def reduced(fn: Any, x: Floats | None) -> Any:
+            return None if x is None else fn(x, axes, keepdims=True)
+
+        origin = reduced(np.min, self.mean)  # so that equal means add a variance of exactly 0
+        return Moments(
+            self.steps * math.prod(self.mean.shape[axis] for axis in axes),
+            origin + reduced(np.mean, self.mean - origin),
+            reduced(np.mean, self.variance) + reduced(np.var, self.mean - origin),
+            self.epsilon,
+            reduced(np.min, self.low),
+            reduced(np.max, self.high),
+        )
+
 
 def _of_known(fn: Any, a: Floats | None, b: Floats | None) -> Floats | None:
     return b if a is None else a if b is None else fn(a, b)
 
 
-@np.errstate(over="ignore", invalid="ignore")
-def moments(rows: Iterator[Array], leaf: Leaf, field: str, path: KeyPath, ends: bool) -> Moments:
-    """Measure chunks of a leaf, with its least and greatest values if `ends` is true."""
-    whole: Any = None
-    first, varies, rounded = None, False, False
-    for x in rows:
-        given = to_host(x)
+class Meter:
+    """Measures the chunks of a leaf, with its least and greatest values if `ends` is true."""
+
+    def __init__(self, leaf: Leaf, field: str, path: KeyPath, ends: bool) -> None:
+        self._leaf, self._field, self._path, self._ends = leaf, field, path, ends
+        self._whole: Moments | None = None
+        # For integers that float64 may round: the first row, and where any other differs from it.
+        self._first: Any = None
+        self._varies, self._rounded = False, False
+
+    def _fault(self, fault: str, row: int | None = None) -> BatchError:
+        return BatchError(f"{place(self._field, self._path)} {fault}", self._field, self._path, row)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def add(self, x: Array) -> None:
+        """Take in some rows."""
+        given, whole = to_host(x), self._whole
         if not (finite := np.isfinite(given)).all():
-            row = (whole.steps if whole else 0) + int(finite.argmin()) // leaf.low.size
-            message = f"{place(field, path)} is infinite at row {row}, so it has no mean."
-            raise BatchError(message, field, path, row)
+            row = (whole.steps if whole else 0) + int(finite.argmin()) // self._leaf.low.size
+            raise self._fault(f"is infinite at row {row}, so it has no mean.", row)
         values = given.astype(np.float64)
         if not always_holds(values.dtype, given.dtype):
-            first = given[0].copy() if first is None else first
-            varies, rounded = (
-                varies | (given != first).any(0),
-                rounded or not holds(values.dtype, given),
-            )
-        low, high = (values.min(0), values.max(0)) if ends else (None, None)
+            self._first = given[:1].copy() if self._first is None else self._first
+            self._varies |= (given != self._first).any(0)
+            self._rounded = self._rounded or not holds(values.dtype, given)
+        low, high = (values.min(0), values.max(0)) if self._ends else (None, None)
         # Measured from the first row, an entry that never varies has a variance of exactly 0.
         origin = values[0].copy()
         values -= origin
         mean, variance = origin + values.mean(0), values.var(0)
-        part = Moments(len(values), mean, variance, _epsilon(leaf, x, given), low, high)
-        whole = whole.pool(part) if whole else part
-    if not np.isfinite(whole.variance).all():
-        message = f"{place(field, path)} has values so large that their variance overflows float64."
-        raise BatchError(message, field, path)
-    if rounded and (varies & (np.spacing(abs(whole.mean)) > _UNSEEN * whole.variance**0.5)).any():
-        raise BatchError(
-            f"{place(field, path)} has {given.dtype} values whose differences float64 rounds away. "
-            "Subtract a constant from them first, or leave them out with keys=.",
-            field,
-            path,
-        )
-    return whole  # type: ignore[no-any-return]
+        part = Moments(len(values), mean, variance, _epsilon(self._leaf, x, given), low, high)
+        self._whole = whole.pool(part) if whole else part
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def result(self, axes: tuple[int, ...]) -> Moments:
+        """The moments of all the rows, pooled over these axes of the leaf."""
+        if self._whole is None:
+            raise self._fault("has no valid slot, so it has no mean.")
+        whole = self._whole.over(axes) if axes else self._whole
+        if not np.isfinite(whole.variance).all():
+            raise self._fault("has values so large that their variance overflows float64.")
+        coarse = np.spacing(abs(whole.mean)) > _UNSEEN * whole.variance**0.5
+        if self._rounded and (self._varies & coarse).any():
+            raise self._fault(
+                f"has {self._first.dtype} values whose differences float64 rounds away. Subtract a "
+                "constant from them first, or leave them out with keys=."
+            )
+        return whole
+
+
+def pooled_rows(x: Array, axes: tuple[int, ...]) -> Array:
+    """Rows of a leaf with each position on these axes of it as a row of its own."""
+    if not axes:
+        return x
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape[1:])]
+    moved = np.moveaxis(to_host(x), [axis + 1 for axis in axes], range(len(axes)))
+    return moved.reshape(-1, *shape)
 
 
 def _epsilon(leaf: Leaf, x: Array, given: NDArray[Any]) -> Floats:
