@@ -28,7 +28,11 @@ _SECONDS_OFF = 2e-5  # a fifth of what lerobot allows
 # The encoder of patches, by codec. Sizes precede their NAL units, as in an MP4 file.
 _PATCHES = {
     "av1": ("libsvtav1", {"preset": "10", "svtav1-params": "lossless=1:keyint=1:lp=1"}),
-    "h264": ("libx264", {"preset": "veryfast", "qp": "0", "x264-params": "keyint=1:annexb=0"}),
+    # FFmpeg's decoder sets up for lossless coding only if the size or the aspect of pixels changes.
+    "h264": (
+        "libx264",
+        {"preset": "veryfast", "qp": "0", "x264-params": "keyint=1:annexb=0:sar=10001/10000"},
+    ),
     "hevc": (
         "libx265",
         {"preset": "ultrafast", "x265-params": "lossless=1:keyint=1:annexb=0:log-level=none"},
@@ -146,6 +150,7 @@ class VideoCopy:
                     packet.pts, packet.dts = number + shift, position - delay
                     container.mux(packet)
                     position += 1
+            next(patches, None)  # which ends the encoder
         if position != self.count:
             raise StorageError("Some packets are missing.")
 
@@ -226,6 +231,8 @@ class _Source:
 
     def patches(self, numbers: Sequence[int], rate: Fraction) -> Any:
         """A generator of the patch for each of these frames."""
+        if not numbers:
+            return
         os.environ.setdefault("SVT_LOG", "1")  # or it prints its settings for every file
         encoder: Any = None
         with self._video.decoder() as decoder:
