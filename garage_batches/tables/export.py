@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from garage_batches.batches.open_table import OpenTable, spans_of
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch, split_runs
 from garage_batches.core.arrays import take
-from garage_batches.core.columns import verify_rows
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.layout import RowType
@@ -66,12 +65,9 @@ class Export(NamedTuple):
             del batch, runs, fields  # before the next is read
 
     def tables(self) -> Iterator[Table]:
-        """The runs a few at a time, unread, with their files' checksums checked."""
-        done = set[object]()
+        """The runs a few at a time, unread."""
         for span in self.source.spans():
             table = self.source.table().select(span)
-            verify_rows(dict(table.steps), table.index.rows(), done)
-            verify_rows(dict(table.runs), table.index.run_rows, done)
             for runs in spans_of(table, CHUNK_BYTES) if len(table.index) > 1 else [slice(1)]:
                 check_interrupt()
                 yield table.select(runs)

@@ -80,13 +80,12 @@ def count_copied(source, copy):
 def decoded(monkeypatch):
     """Has an entry for each frame that is decoded."""
     calls = []
+
+    def counted(method):
+        return lambda *arguments: calls.append(arguments) or method(*arguments)
+
     for owner, name in ((video._Decoder, "frame"), (images.Images, "_decode")):
-
-        def counted(*arguments, original=getattr(owner, name)):
-            calls.append(arguments)
-            return original(*arguments)
-
-        monkeypatch.setattr(owner, name, counted)
+        monkeypatch.setattr(owner, name, counted(getattr(owner, name)))
     return calls
 
 
