@@ -25,6 +25,12 @@ def conventions_in(metadata: Mapping[str, Any]) -> Conventions:
     return found
 
 
+def as_metadata(conventions: Conventions) -> dict[str, Any]:
+    """New metadata that states these and no more."""
+    features = {path[1]: {"names": x} for path, x in conventions.items() if path != FPS}
+    return {"fps": conventions.get(FPS), "features": features}
+
+
 def _names(node: Any) -> Iterator[str]:
     """LeRobot has a list of names, lists by group, or a position for each name."""
     if isinstance(node, str):

@@ -1,11 +1,12 @@
 """Runs that stay in their files."""
 
+import copy
 import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,15 +19,16 @@ from garage_batches.core.arguments import choose
 from garage_batches.core.arrays import Rows, take_rows, to_host
 from garage_batches.core.conventions import Conventions, require_agreement
 from garage_batches.core.env_spec import EnvSpec, SpecActT, SpecObsT
-from garage_batches.core.errors import BatchError, StorageError
-from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.errors import BatchError, KeyPath, StorageError
+from garage_batches.core.nest import Nest, map_leaves, member
 from garage_batches.core.ownership import freeze
 from garage_batches.core.run_index import ENDING_OF_NAME
 from garage_batches.core.sealed import Sealed
 from garage_batches.core.table import RunSource, Table
 from garage_batches.core.types import ActT, ArrayLike, Index, Infos, NestLike, ObsT
 from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
-from garage_batches.datasets import views
+from garage_batches.datasets import edits, mapping, resampling, views
+from garage_batches.datasets.mapping import Functions
 from garage_batches.files.paths import PathLike, is_path, resolve
 from garage_batches.store.folder import StoredFolder, reopen
 from garage_batches.store.manifest import is_stored
@@ -51,9 +53,9 @@ _IMPLIED_OPTIONS = [
 class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
     """Runs that stay in their files: a source for the samplers that may be larger than memory.
 
-    `len`, indexing and iteration count runs and give batches, as on a run batch. `select`, the
-    `with_` methods and `concatenate` give views, which are `Dataset`s too and read no image. It
-    pickles by path, and threads may share it.
+    `len`, indexing and iteration count runs and give batches, as on a run batch. `select`, `crop`,
+    `resample`, `rename`, `map`, the `with_` methods and `concatenate` give views, which are
+    `Dataset`s too and read nothing until asked. It pickles by path, and threads may share it.
 
     A stored folder shows the runs that were committed when it was opened, whatever writers do
     later. Opening checks its manifest and the size of every file, and no row is given out unless it
@@ -119,6 +121,11 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
         return self._open_source.lengths
 
     @property
+    def observations(self) -> ObsT:
+        """Every step's observation. A dict is a mapping, whose keys are read when asked for."""
+        return _Members.of(copy.copy(self), ())  # type: ignore[no-any-return]
+
+    @property
     def actions(self) -> ActT:
         """Every step's action. Like the next three, it is read whenever it is asked for."""
         return self._read("actions")  # type: ignore[no-any-return]
@@ -139,10 +146,12 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
         """Every run's infos."""
         return self._read("episode_infos_by_episode")  # type: ignore[no-any-return]
 
-    def _read(self, name: str) -> Nest:
+    def _read(self, name: str, path: KeyPath = ()) -> Nest:
         table = self._table
         if name in table.steps:
-            return map_leaves(freeze, take_rows(table.steps[name], table.index.rows()))
+            return map_leaves(
+                freeze, take_rows(member(table.steps[name], path), table.index.rows())
+            )
         return map_leaves(freeze, take_rows(table.runs[name], table.index.run_rows))
 
     @functools.cached_property
@@ -212,7 +221,57 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
             return view
         if isinstance(observations, str):
             raise TypeError(f"observations must be a list of keys, such as [{observations!r}].")
-        return view._view(views.with_observation_keys, list(observations))
+        return view._view(edits.with_observation_keys, list(observations))
+
+    def crop(self, starts: ArrayLike | None = None, stops: ArrayLike | None = None) -> Self:
+        """A view of the steps `[start:stop]` of each run, as the function `crop` gives them.
+
+        Args:
+            starts: An integer, or one for each run. By default 0.
+            stops: Likewise. By default each run's length.
+        """
+        starts, stops = (x if x is None else np.array(to_host(x)) for x in (starts, stops))
+        return self._view(edits.cropped, starts, stops)
+
+    def resample(self, fps: float, *, actions: Literal["first", "last", "sum"]) -> Self:
+        """A view at a lower rate, whose step k merges those from k / fps until (k + 1) / fps.
+
+        It has the first one's observation and agent infos, the sum of their rewards, and the last
+        one's environment infos, but for `timestamp`, `frame_index` and `index`.
+
+        Args:
+            fps: The new steps a second. The metadata must state the old.
+            actions: The "first" or "last" of the merged actions, or for relative ones their "sum".
+        """
+        choose("actions", actions, "first", "last", "sum")
+        rates = resampling.checked_rates(self.metadata, fps)
+        return self._view(resampling.resampled, *rates, actions)
+
+    def rename(self, names: Mapping[Any, str]) -> "Dataset[Any, ActT]":
+        """A view in which members of the observations have other keys, given as `{old: new}`."""
+        if not isinstance(names, Mapping) or not all(isinstance(x, str) for x in names.values()):
+            raise TypeError(f"rename() takes a dict from old keys to strings, not {names!r:.80}.")
+        return self._view(edits.renamed, dict(names))
+
+    def map(
+        self, *, observations: Functions | None = None, actions: Functions | None = None
+    ) -> "Dataset[Any, Any]":
+        """A view whose observations, final ones included, or actions go through functions.
+
+        A function gets any number of rows, along the first axis, and gives an array or a nest of
+        arrays with a row for each. The first row decides the new space, which is the widest Box of
+        that shape and dtype. Every later result is checked against it.
+
+        Args:
+            observations: A function of an array or nest, or a dict of functions by key. A dict
+                leaves the other members as they are, and reads each member only when it is needed.
+            actions: Likewise.
+        """
+        view = copy.copy(self)
+        for field, functions in (("observations", observations), ("actions", actions)):
+            for edit in () if functions is None else mapping.probed(field, functions, self._table):
+                view = view._view(mapping.mapped, edit)
+        return view
 
     def with_rewards(self, per_step: ArrayLike) -> Self:
         """A view with other rewards, which it holds in memory."""
@@ -316,6 +375,38 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
 
     def __copy__(self) -> Self:
         return self._over(self._open_source)
+
+
+class _Members(Mapping[Any, Any]):
+    """A dict among a data set's observations, whose members are read when they are asked for."""
+
+    def __init__(self, dataset: Dataset[Any, Any], path: KeyPath) -> None:
+        self._dataset, self._path = dataset, path
+        self._specs = member(dataset.env_spec._observation_leaves, path)
+
+    @classmethod
+    def of(cls, dataset: Dataset[Any, Any], path: KeyPath) -> Any:
+        specs = member(dataset.env_spec._observation_leaves, path)
+        if isinstance(specs, tuple):
+            return tuple(cls.of(dataset, (*path, i)) for i in range(len(specs)))
+        return (
+            cls(dataset, path) if isinstance(specs, dict) else dataset._read("observations", path)
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.of(self._dataset, (*self._path, key))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._specs
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._specs)
+
+    def __len__(self) -> int:
+        return len(self._specs)
+
+    def __repr__(self) -> str:
+        return f"<observations {list(self)} of {self._dataset!r}>"
 
 
 def _open(path: Any, options: dict[str, object]) -> OpenTable:

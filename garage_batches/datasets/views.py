@@ -4,7 +4,7 @@ Each is a new table over the old columns, so making one reads nothing.
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -16,7 +16,7 @@ from garage_batches.batches.open_table import OpenTable
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
 from garage_batches.core.arrays import Rows, is_tensor, take, to_host
 from garage_batches.core.casts import copy_to_numpy
-from garage_batches.core.conventions import conventions_in
+from garage_batches.core.conventions import as_metadata, conventions_in
 from garage_batches.core.nest import FrozenDict, Nest, map_leaves
 from garage_batches.core.ownership import own
 from garage_batches.core.run_index import MISSING_FINAL, Ending
@@ -24,6 +24,10 @@ from garage_batches.core.schema import schema
 from garage_batches.core.table import Table, missing_finals
 from garage_batches.core.unknown import Flag
 from garage_batches.core.validate import Entry, check_arrays, find_arrays
+from garage_batches.datasets import descriptions
+from garage_batches.datasets.edits import cropped, renamed, with_observation_keys
+from garage_batches.datasets.mapping import mapped
+from garage_batches.datasets.resampling import resampled
 from garage_batches.store.metadata import (
     Metadata,
     check_metadata,
@@ -33,6 +37,13 @@ from garage_batches.store.metadata import (
 from garage_batches.tables.joining import joined
 
 _FIELDS = {field.name: field for field in schema(TrajectoryBatch)}
+_FOLLOWS: dict[object, Callable[..., None]] = {
+    cropped: descriptions.after_crop,
+    resampled: descriptions.after_resample,
+    renamed: descriptions.after_rename,
+    with_observation_keys: descriptions.after_choosing_keys,
+    mapped: descriptions.after_map,
+}
 
 
 class View(OpenTable):
@@ -69,10 +80,12 @@ class View(OpenTable):
             self.metadata = check_metadata({**first.metadata, **arguments[0]})
             stated = {path: x for path, x in stated.items() if path[0] not in arguments[0]}
             stated |= conventions_in(arguments[0])
-        elif make is with_observation_keys:
-            for key in first.env_spec._observation_leaves.keys() - arguments[0]:
-                for feature in (key, f"observation.{key}"):
-                    stated.pop(("features", feature, "names"), None)
+        elif follow := _FOLLOWS.get(make):
+            # Parents that were joined may state more between them than their metadata shares.
+            both = copy.deepcopy(first.metadata), as_metadata(stated)
+            for entries in both:
+                follow(entries, first.table(), *arguments)
+            self.metadata, stated = check_metadata(both[0]), dict(conventions_in(both[1]))
         self.conventions = stated
 
     def table(self) -> Table:
@@ -154,29 +167,6 @@ def selected(runs: slice | Rows, table: Table) -> Table:
 def with_metadata(entries: Metadata, table: Table) -> Table:
     """The same runs. The view takes the entries."""
     return table
-
-
-def with_observation_keys(keys: list[Any], table: Table) -> Table:
-    """Only these members of the observations, in the space's order."""
-    specs = table.env_spec._observation_leaves
-    known = list(specs) if isinstance(specs, dict) else []
-    if odd := [key for key in keys if key not in known]:
-        has = f"have the keys {known}" if known else "are not a dict"
-        raise ValueError(f"observations names {odd[0]!r}, but the observations {has}.")
-    if not keys:
-        raise ValueError("observations is empty, but must name at least one key to keep.")
-
-    def kept(members: Mapping[Any, Any]) -> dict[Any, Any]:
-        return {key: members[key] for key in known if key in keys}
-
-    space = copy.copy(table.env_spec.observation_space)
-    space.spaces = kept(space.spaces)
-    return Table(
-        attrs.evolve(table.env_spec, observation_space=space),
-        table.index,
-        {**table.steps, "observations": FrozenDict(kept(table.steps["observations"]))},
-        {**table.runs, "last_observations": FrozenDict(kept(table.runs["last_observations"]))},
-    )
 
 
 def checked_values(name: str, values: Any, source: OpenTable) -> Nest:
