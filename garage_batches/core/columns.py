@@ -12,12 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Array, Rows, take
+from garage_batches.core.nest import Nest, leaves
 
 NO_ROWS: Rows = np.zeros(0, np.int64)
 
 _BLOCK_BYTES = 1 << 20
 # Reading this much that is not wanted costs about as much as another call.
-_GAP_BYTES = 1 << 16
+GAP_BYTES = 1 << 16
 
 
 class Column:
@@ -30,6 +31,7 @@ class Column:
         dtype: That of its rows. Text whose width is not known beforehand has a width of 0.
         encoded: Whether its rows are frames that cost far more to read than to copy.
         any_order: Whether `gather` gains nothing from rows that are sorted and unique.
+        remote: Whether its rows come over a network, and so gain by `prefetch`.
         statistics: Gives those that its file states of the rows from a start to a stop, or None.
     """
 
@@ -37,6 +39,7 @@ class Column:
     dtype: np.dtype[Any]
     encoded = False
     any_order = False
+    remote = False
     statistics: Callable[[int, int], Any] | None = None
 
     def gather(self, rows: Rows) -> NDArray[Any]:
@@ -64,6 +67,12 @@ class Column:
         x: NDArray[Any] = self.gather(distinct)[inverse.reshape(rows.shape)]
         return x
 
+    def prefetch(self, rows: slice | Rows) -> None:
+        """Start to fetch rows that are about to be read, so that all requests overlap.
+
+        It is called only if the column is `remote`, with one axis of indices in any order.
+        """
+
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         """How each of these rows is stored: a JPEG's bytes, True if otherwise encoded, or None."""
         return np.full(len(rows), self.encoded or None, object)
@@ -89,7 +98,9 @@ class RangeColumn(Column):
         if last - first + 1 == len(rows):
             x = self.read(first, last + 1)
             return x if x.flags.writeable else x.copy()
-        is_far = (np.diff(rows) - 1) * row_bytes(self) > _GAP_BYTES
+        if self.remote:
+            self.prefetch(rows)
+        is_far = (np.diff(rows) - 1) * row_bytes(self) > GAP_BYTES
         groups = np.split(rows, np.flatnonzero(is_far | np.diff(rows // block_rows(self))) + 1)
         return join_rows([self.read(g.item(0), g.item(-1) + 1)[g - g[0]] for g in groups])
 
@@ -128,6 +139,24 @@ class Prefetched(Column):
 def is_encoded(x: Column | Array) -> bool:
     """`Column.encoded`, for a column or an array."""
     return isinstance(x, Column) and x.encoded
+
+
+def is_remote(x: Column | Array) -> bool:
+    """`Column.remote`, for a column or an array."""
+    return isinstance(x, Column) and x.remote
+
+
+def prefetch(columns: Nest, rows: slice | Rows) -> None:
+    """`Column.prefetch`, for a nest of columns and arrays, and indices of any shape."""
+    if isinstance(rows, slice) or len(rows := rows.ravel()):
+        for _, x in leaves(columns):
+            if is_remote(x):
+                x.prefetch(slice(*rows.indices(x.shape[0])) if isinstance(rows, slice) else rows)
+
+
+def as_rows(rows: slice | Rows) -> Rows:
+    """Indices, for those or for a slice that has a start and a stop."""
+    return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
 
 
 def stored_forms(x: Column | Array, rows: Rows) -> NDArray[np.object_]:

@@ -1,7 +1,7 @@
 """Columns that are made of other columns or of arrays. Making one reads nothing.
 
-Each forwards `encoded` and `stored_forms`. `Take` and `Concat` refer to the columns under
-any others of their kind, so however many are nested, a row is found by one search.
+Each forwards `encoded`, `prefetch` and `stored_forms`. `Take` and `Concat` refer to the columns
+under any others of their kind, so however many are nested, a row is found by one search.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +14,10 @@ from garage_batches.core.arrays import Array, Rows, offsets_of, ranges, take
 from garage_batches.core.columns import (
     Column,
     is_encoded,
+    is_remote,
     origin,
     positions,
+    prefetch,
     stored_forms,
 )
 from garage_batches.core.layout import RowType
@@ -101,12 +103,17 @@ class _Rearranged(Column):
         self._sources, self._ranges, self._row_type = sources, rows, row_type
         self.shape, self.dtype = (rows.offsets.item(-1), *row_type.shape), row_type.dtype
         self.encoded = any(map(is_encoded, sources))
+        self.remote = any(map(is_remote, sources))
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         return self._assemble(len(rows), self._locate(rows))
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         return self._assemble(stop - start, self._locate(slice(start, stop)))
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        for source, _, within in self._locate(rows):
+            prefetch(source, within)
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         forms = np.full(len(rows), None)
@@ -153,6 +160,8 @@ class _Rearranged(Column):
         pieces: Iterator[Any] = (self._row_type.cast(take(x, within)) for x, _, within in found)
         if len(found) == 1:
             return next(pieces)  # type: ignore[no-any-return]
+        for source, _, within in found if self.remote else ():
+            prefetch(source, within)
         x = np.empty((count, *self.shape[1:]), self.dtype)
         for (_, at, _), piece in zip(found, pieces, strict=True):
             if piece.itemsize > x.itemsize:  # text of no fixed width
@@ -223,6 +232,7 @@ class Map(Column):
     ) -> None:
         self.shape, self.dtype = (columns[0].shape[0], *row_type.shape), row_type.dtype
         self.encoded = any(map(is_encoded, columns))
+        self.remote = any(map(is_remote, columns))
         self._functions: tuple[Callable[..., NDArray[Any]], ...] = (function,)
         self._columns: tuple[Array, ...] = columns
         if len(columns) == 1 and type(inner := columns[0]) is Map:
@@ -236,6 +246,10 @@ class Map(Column):
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """These rows."""
         return self._apply(slice(start, stop)) if stop > start else super().read(start, stop)
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        """Start to fetch these rows of each column."""
+        prefetch(self._columns, rows)
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         """Those of its column, if it has only one. A writer checks a JPEG before it copies it."""

@@ -26,7 +26,7 @@ from garage_batches.core.arrays import (
     to_host,
     zeros,
 )
-from garage_batches.core.columns import Column, Prefetched, is_encoded
+from garage_batches.core.columns import Column, Prefetched, is_encoded, is_remote, prefetch
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.layout import RowType, layout_of, union
@@ -38,7 +38,7 @@ from garage_batches.core.unknown import FLAGS_FIELD
 IN_INDEX = ("lengths", "from_reset", FLAGS_FIELD)
 """The run fields that a table keeps in its index."""
 
-_OF_COLUMNS = ("device", "layout", "has_frames", "widened")
+_OF_COLUMNS = ("device", "layout", "has_frames", "is_remote", "widened")
 
 
 @attrs.frozen(slots=False, eq=False)
@@ -83,11 +83,15 @@ class Table:
     def on(self, device: Any) -> Self:
         """This table, told that its columns give tensors on `device`, or numpy arrays for None."""
         vars(self).update(device=device, has_frames=self.has_frames, widened=self.widened)
+        vars(self)["is_remote"] = self.is_remote
         return self
 
     def read(self) -> dict[str, Nest]:
         """Every field of all the runs."""
         index = self.index
+        if self.is_remote:
+            prefetch(dict(self.steps), index.rows())
+            prefetch(dict(self.runs), index.run_rows)
         return {
             **take_rows(dict(self.steps), index.rows()),
             **take_rows(dict(self.runs), index.run_rows),
@@ -96,7 +100,10 @@ class Table:
 
     def take(self, names: Iterable[str], rows: Rows) -> dict[str, Nest]:
         """These rows of step fields, in new arrays."""
-        return take_fields({name: self.steps[name] for name in names}, rows, self.device)
+        fields = {name: self.steps[name] for name in names}
+        if self.is_remote:
+            prefetch(fields, rows)
+        return take_fields(fields, rows, self.device)
 
     def episode_infos(self, runs: NDArray[Any], shape: tuple[int, ...], path: KeyPath = ()) -> Nest:
         """The infos of these runs, or their member at `path`, repeated to a leading shape."""
@@ -111,6 +118,8 @@ class Table:
 
         What lies past a run's last step is its final observation.
         """
+        if self.is_remote:
+            self.prefetch(window, [("observations", *path)])
         seen, finals = self.steps["observations"], self.runs["last_observations"]
         if path:
             seen, finals = member(seen, path), member(finals, path)
@@ -139,6 +148,29 @@ class Table:
         """Whether any column of observations `is_encoded`."""
         return any(is_encoded(x) for _, x in leaves(self.steps["observations"]))
 
+    @functools.cached_property
+    def is_remote(self) -> bool:
+        """Whether any of its columns `is_remote`."""
+        return any(is_remote(x) for _, x in leaves({**self.steps, **self.runs}))
+
+    def prefetch(self, window: Window, paths: Iterable[KeyPath]) -> None:
+        """Start to fetch a window of a draw's fields, or of their members, if the table is remote.
+
+        A sampler names all that it will read before it reads any, so a draw waits only once.
+        """
+        for name, *keys in paths:
+            part, path = window, tuple(keys)
+            if name == "next_observations":
+                name, part = "observations", self.following(window.runs, window.rows)
+            if name == "episode_infos":
+                runs = self.index.run_rows.take(window.runs)
+                prefetch(member(self.runs.get("episode_infos_by_episode"), path), runs)
+                continue
+            prefetch(member(self.steps.get(str(name)), path), part.rows)
+            if name == "observations" and len(past := np.flatnonzero(part.overhang > 0)):
+                finals = member(self.runs["last_observations"], path)
+                prefetch(finals, self.index.run_rows.take(part.runs_at(past)))
+
     def decoded(self, reads: Sequence[tuple[KeyPath, Rows]]) -> Self:
         """The table for reading these rows of members of the observations, each decoded once."""
 
@@ -150,7 +182,7 @@ class Table:
 
         observations = map_with_paths(decode, self.steps["observations"])
         table = attrs.evolve(self, steps={**self.steps, "observations": observations})
-        vars(table)["widened"] = self.widened
+        vars(table).update(widened=self.widened, is_remote=False)  # all has been asked for
         return table
 
     @functools.cached_property

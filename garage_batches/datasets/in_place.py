@@ -19,7 +19,7 @@ from garage_batches.datasets.outline import Outline
 from garage_batches.datasets.reading import OnInvalid, Reader
 from garage_batches.files.containers.memory import copy_of, is_data
 from garage_batches.files.errors import as_storage_error
-from garage_batches.files.paths import exists, is_path, resolve, versions_in
+from garage_batches.files.paths import exists, is_path, is_url, locate, resolve, versions_in
 from garage_batches.files.version import UNREADABLE
 from garage_batches.tables.errors import interruptible
 
@@ -56,7 +56,7 @@ class _InPlace(OpenTable):
                 _absolute(path), **options, seeds=not outline, only=only, inferred=inferred
             )
             self.reader = stack.enter_context(reader)
-            self.path = None if reader.in_memory else resolve(reader.path)
+            self.path = None if reader.in_memory else locate(reader.path)
             with as_storage_error(reader.path):
                 self._files = _files(self.path)
             table = reader.table(on_invalid, in_place=True)
@@ -69,8 +69,8 @@ class _InPlace(OpenTable):
                 outline.check(self.table())
             self.rows = self.rows  # which are known after it is closed
             self._runs = zlib.crc32(table.index.lengths.tobytes())
-            self._arguments = (
-                path if reader.in_memory else str(reader.path.absolute()),
+            self._arguments = (  # a Url has what it has seen, so a pickle holds the same revision
+                path if reader.in_memory or is_url(path) else str(reader.path.absolute()),
                 options
                 | {"on_invalid": on_invalid, "columns": copy.deepcopy(options.get("columns"))},
             )
@@ -140,7 +140,7 @@ def _reopen(
 
 def _absolute(path: Any) -> Any:
     """The path, for files that are opened after the working folder has changed."""
-    is_there = is_path(path) and exists(resolve(path))
+    is_there = is_path(path) and not is_url(path) and exists(resolve(path))
     return Path(path).expanduser().absolute() if is_there else path
 
 

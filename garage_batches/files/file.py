@@ -1,5 +1,6 @@
 """A file to read: its size and version, its bytes, and the handles that libraries open on it."""
 
+import collections
 import contextlib
 import json
 import os
@@ -9,6 +10,9 @@ from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
+from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError
 from garage_batches.files.errors import failing_as
 from garage_batches.files.pool import POOL, Handle
@@ -25,6 +29,7 @@ _POINTERS = {
     b"/annex/objects/": _ANNEX,
 }
 _MAX_POINTER_BYTES = 1024
+_END_BYTES, _FILES_AHEAD = 1 << 16, 64
 _MAX_READ_BYTES = 1 << 30  # systems read at most 2 GiB in one call
 _NONBLOCK = getattr(os, "O_NONBLOCK", 0)  # which Windows lacks
 
@@ -98,10 +103,6 @@ class File:
 
         `short` says that the library can do with fewer bytes than it asks for.
         """
-        return self.local_path()
-
-    def local_path(self) -> str:
-        """Its path, checked as for a read."""
         self._open().close()
         return str(self.path)
 
@@ -220,6 +221,33 @@ def files_at(paths: Sequence[Path], stack: contextlib.ExitStack | None = None) -
     """The `File` at each path. Those of one remote place are looked up all at once."""
     look_up(path for path in paths if isinstance(path, Url))
     return [File(path, stack) for path in paths]
+
+
+def with_ends_fetched(paths: Iterable[Path]) -> Iterator[Path]:
+    """Each path, for a caller that opens one after another.
+
+    Meanwhile the two ends of the next remote files are fetched, which is where indexes lie.
+    """
+    waiting = collections.deque[Path]()
+    for path in paths:
+        if isinstance(path, Url) and isinstance(version := path.find(), Version):
+            ends = [(0, _END_BYTES), (max(version.size - _END_BYTES, 0), version.size)]
+            File(path).prefetch(ends)
+        waiting.append(path)
+        if len(waiting) > _FILES_AHEAD:
+            yield waiting.popleft()
+    yield from waiting
+
+
+def merged(starts: Rows, stops: Rows, gap: int = 0) -> list[tuple[int, int]]:
+    """Ranges of bytes in order, with those that overlap or are at most `gap` apart as one."""
+    if not len(starts):
+        return []
+    order = starts.argsort()
+    starts, stops = starts[order], np.maximum.accumulate(stops[order])
+    is_apart = starts[1:] - stops[:-1] > gap
+    firsts, lasts = starts[np.append(True, is_apart)], stops[np.append(is_apart, True)]
+    return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
 
 
 def _read(file: FileIO, start: int, stop: int) -> bytes:

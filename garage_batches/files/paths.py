@@ -8,6 +8,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar, cast
 
 from garage_batches.core.errors import StorageError
 from garage_batches.files.remote.requests import without_secrets
@@ -15,6 +16,7 @@ from garage_batches.files.remote.urls import CacheFolder, StorageOptions, Url
 from garage_batches.files.version import UNREADABLE, Version
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 
 # One slash is enough, since `Path` makes one of two, and on Windows a backslash of that.
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:-]+:[/\\]")
@@ -36,6 +38,13 @@ def locate(
     return Url.parse(os.fspath(path), storage_options, cache) if is_url(path) else resolve(path)
 
 
+def opened_anew(path: T, storage_options: StorageOptions, cache: CacheFolder) -> T | Path:
+    """A URL as a `Url` that has seen nothing yet. Anything else stays as it is."""
+    if isinstance(path, Url):
+        return path.afresh(storage_options, cache)
+    return Url.parse(os.fspath(cast(str, path)), storage_options, cache) if is_url(path) else path
+
+
 def resolve(path: PathLike) -> Path:
     """An absolute, local path, which a later change of directory or of a link does not move."""
     if is_url(path):
@@ -43,6 +52,13 @@ def resolve(path: PathLike) -> Path:
             f"{without_secrets(str(path))} is a URL, but only local paths work here."
         )
     return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def require_reached(path: Path) -> None:
+    """Raise the error of a request that failed, which a reader may have taken for damage."""
+    if isinstance(path, Url) and (failure := path.place.failure):
+        path.place.failure = None
+        raise failure
 
 
 def is_path(value: object) -> bool:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import Rows, ranges, take_rows, to_host
 from garage_batches.core.casts import real_array
+from garage_batches.core.columns import prefetch
 from garage_batches.core.run_index import Ending, RunIndex
 from garage_batches.core.table import Table, index_fields
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, ObsT, Seed, Tensor
@@ -89,6 +90,8 @@ class EpisodeSampler(StepSampler[TrajectoryBatch[ObsT, ActT, ArrayT]]):
     def _at(self, table: Table, runs: NDArray[Any], rows: Rows) -> Fields:
         # Not `Table.read`, which gives views of runs that are next to one another.
         index = table.index.select(runs)
+        if table.is_remote:
+            prefetch(dict(table.runs), index.run_rows)
         return {
             **table.take(table.steps, ranges(index.firsts, index.lasts + 1)),
             **take_rows(dict(table.runs), index.run_rows),

@@ -112,6 +112,9 @@ class SegmentSampler(StepSampler[SegmentBatch[ObsT, ActT, ArrayT]]):
     def _read(self, source: Source, slots: Rows, rng: np.random.Generator | None) -> Fields:
         (table, runs, rows), shape = self._items.steps_from(slots), (len(slots), self._length)
         index = table.index
+        if table.is_remote:
+            window = table.index.clip(runs.ravel(), rows.ravel())
+            table.prefetch(window, [(name,) for name in (*table.steps, "next_observations")])
         fields = table.take((name for name in table.steps if name != "observations"), rows)
         ends = np.flatnonzero(index.ended.take(runs) & (rows == index.lasts.take(runs)))
         # One gather has each row's observations, and then the final ones.

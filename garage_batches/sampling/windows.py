@@ -159,6 +159,8 @@ class WindowSampler(StepSampler[WindowBatch[ObsT, ActT, ArrayT]]):
                 windows.append((table.following(runs, positions - 1), paths))
             else:
                 windows.append((Window(runs, positions, np.zeros(positions.shape, bool)), paths))
+        for window, paths in windows if table.is_remote else ():
+            table.prefetch(window, paths)
         if table.has_frames and len(reads := _observation_reads(table, windows)) > 1:
             table = table.decoded(reads)
         values: dict[KeyPath, Nest] = {}

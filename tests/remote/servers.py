@@ -81,6 +81,7 @@ class Server(ThreadingHTTPServer):
     Attributes:
         latency: The seconds that each reply waits.
         faults: What to do to the next requests for data, each: a status, "drop", "cut" or "stall".
+        broken: The name of a file for which it always answers 500.
         obeys_ranges: Whether it sends less than whole files.
         tags: Whether it states versions.
         token: What the hub, and a signed URL's `signature`, must be given.
@@ -102,9 +103,15 @@ class Server(ThreadingHTTPServer):
     def reset(self):
         self.latency, self.faults, self.obeys_ranges, self.tags = 0, [], True, True
         self.token, self.lease, self.log, self.most_at_once = None, 0, [], 0
+        self.broken = None
 
     def put(self, path, scheme):
-        """The URL of a file or a folder, which is linked. `scheme` is "http", "hf" or "s3"."""
+        """The URL of a file or a folder, which is linked. `scheme` is "http", "hf" or "s3".
+
+        With "local" it is read by fsspec, as any file system that we know nothing about is.
+        """
+        if scheme == "local":
+            return f"local://{path}"
         name = uuid.uuid4().hex
         if scheme == "hf":
             return self.commit(name, path)
@@ -215,7 +222,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{_tag(path)}"'} if server.tags else {}
         if self.command == "HEAD":
             return self._reply("api", 200, **headers, **{"Content-Length": size})
-        fault = next(iter(server.faults[:1]), None)
+        fault = next(iter(server.faults[:1]), 500 if path.name == server.broken else None)
         del server.faults[:1]
         if isinstance(fault, int):
             limit = {"RateLimit": '"resolvers";r=0;t=1'} if fault == 429 else {}

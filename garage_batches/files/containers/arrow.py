@@ -84,19 +84,27 @@ def to_arrow(name: str, x: NDArray[Any]) -> tuple[Any, Any]:
     return pa.field(name, array.type, metadata={"shape": shape} if shape else None), array
 
 
+def open_source(file: File, extra: str, *, mapped: bool = False) -> Any:
+    """A file as pyarrow reads it. A local one may be `mapped`."""
+    pa = require("pyarrow", extra)
+    if not isinstance(source := file.source(), str):
+        return pa.PythonFile(source, "r")
+    return pa.memory_map(source) if mapped else pa.OSFile(source)
+
+
 def read_ipc(file: File, extra: str) -> Any:
     """The table in an Arrow file."""
     pa = require("pyarrow", extra)
-    with pa.OSFile(file.local_path()) as opened:
+    with open_source(file, extra) as opened:
         table = pa.ipc.open_file(opened).read_all()
     table.validate(full=True)
     return table
 
 
 def map_stream(file: File, extra: str) -> Iterator[Any]:
-    """The batches of an Arrow stream, mapped and not read. `Mapped` guards their arrays."""
+    """The batches of an Arrow stream, mapped if it is local. `Mapped` guards their arrays."""
     pa = require("pyarrow", extra)
-    with pa.memory_map(file.local_path()) as opened:
+    with open_source(file, extra, mapped=True) as opened:
         yield from pa.ipc.open_stream(opened)
 
 

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.columns import RangeColumn
+from garage_batches.core.arrays import Rows, ranges
+from garage_batches.core.columns import GAP_BYTES, RangeColumn, as_rows, row_bytes
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import MAX_DEPTH, Nest
-from garage_batches.files.file import File
+from garage_batches.files.file import File, merged
 
 SIGNATURE = b"\x89HDF"
 _METADATA_CACHE_BYTES = 1 << 21
@@ -36,7 +37,7 @@ class _Handle:
 
     def __init__(self, file: File, stack: contextlib.ExitStack) -> None:
         self.h5py = require("h5py", "hdf5")
-        root = self.h5py.File(file.local_path(), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
+        root = self.h5py.File(file.source(), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
         self.root = _with_small_cache(stack.enter_context(root))
         self.id = root.id
         self._arrays: dict[bytes, Any] = {}
@@ -196,6 +197,29 @@ class _Column(RangeColumn):
     ) -> None:
         self._file, self._name, self._text = file, name, _vlen(dtype) in (str, bytes)
         self.shape, self.dtype = shape, np.dtype(str) if self._text else dtype
+        self.remote = file.is_remote and bool(shape) and dtype.kind in "biuf"
+        self._chunks: Rows | None = None
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        rows = as_rows(rows)
+        with self._file.opened(_Handle) as handle:
+            array = handle.array(self._name)
+            if (offset := array.get_offset()) is not None:
+                starts = offset + rows.astype(np.int64) * (size := row_bytes(self))
+                self._file.prefetch(merged(starts, starts + size, GAP_BYTES))
+            elif (options := array.get_create_plist()).get_layout() == handle.h5py.h5d.CHUNKED:
+                firsts, starts, sizes = self._chunk_table(array)
+                wanted = np.unique(rows - rows % options.get_chunk()[0])
+                chunks = ranges(firsts.searchsorted(wanted), firsts.searchsorted(wanted, "right"))
+                self._file.prefetch(merged(starts[chunks], starts[chunks] + sizes[chunks]))
+
+    def _chunk_table(self, array: Any) -> Rows:
+        """The first row of each chunk, in order, where it lies in the file, and its size."""
+        if self._chunks is None:
+            found: list[tuple[int, int, int]] = []
+            array.chunk_iter(lambda x: found.append((x.chunk_offset[0], x.byte_offset, x.size)))
+            self._chunks = np.array(sorted(found), np.int64).reshape(-1, 3).T.copy()
+        return self._chunks
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         rows = slice(start, stop) if self.shape else ()

@@ -63,7 +63,11 @@ class Images(Column):
                 f"{name} claims images of {self.dtype}{list(shape)}. An image has 1 to 4 channels "
                 f"of uint8 or one of uint16 or float32, and at most {MAX_ENTRIES:,} values."
             )
-        self._mode = mode
+        self._mode, self.remote = mode, column.remote
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        """Start to fetch these images."""
+        self._column.prefetch(rows)
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         """These images, and no others."""

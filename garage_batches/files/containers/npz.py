@@ -3,13 +3,14 @@
 import math
 import struct
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
-from garage_batches.core.columns import RangeColumn, row_bytes
+from garage_batches.core.columns import RangeColumn, as_rows, row_bytes
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import Nest, nested
 from garage_batches.files.containers.zips import Archive
@@ -40,6 +41,8 @@ class _Column(RangeColumn):
         header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         self.shape, self._fortran, self.dtype = header(member)
         self._start = member.tell()
+        self._is_plain = not (entry.compress_type or self._fortran) and self.dtype.kind in "biuf"
+        self.remote = file.is_remote and self._is_plain and bool(self.shape)
         self._offset: int | None = None  # of its first row, in the archive
         self._whole: NDArray[Any] | None = None
         claimed = math.prod(self.shape) * self.dtype.itemsize
@@ -59,16 +62,21 @@ class _Column(RangeColumn):
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         """Rows at indices are read from where they lie, unless the member is compressed."""
-        is_plain = not (self._entry.compress_type or self._fortran) and self.dtype.kind in "biuf"
-        if not is_plain or rows[-1] - rows[0] + 1 == len(rows) > 1:
+        if not self._is_plain or rows[-1] - rows[0] + 1 == len(rows) > 1:
             return super().gather(rows)
+        data = self._file.read_ranges(self._spans(rows))
+        return np.frombuffer(bytearray().join(data), self.dtype).reshape(len(rows), *self.shape[1:])
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        self._file.prefetch(self._spans(as_rows(rows)))
+
+    def _spans(self, rows: Rows) -> Iterator[tuple[int, int]]:
         if self._offset is None:
             first = self._entry.header_offset
             skipped = sum(_HEADER.unpack(self._file.read(first, first + _HEADER.size)))
             self._offset = first + _HEADER.size + skipped + self._start
         starts = self._offset + rows.astype(np.int64) * (size := row_bytes(self))
-        data = self._file.read_ranges((start, start + size) for start in starts.tolist())
-        return np.frombuffer(bytearray().join(data), self.dtype).reshape(len(rows), *self.shape[1:])
+        return ((start, start + size) for start in starts.tolist())
 
     def _values(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
         # Readers go through a column in order, and zipfile checks its CRC on reaching the end.

@@ -4,17 +4,18 @@ import bisect
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.columns import RangeColumn, block_rows, join_rows
+from garage_batches.core.arrays import Rows
+from garage_batches.core.columns import RangeColumn, as_rows, block_rows, join_rows
 from garage_batches.core.errors import KeyPath, StorageError, require
 from garage_batches.core.nest import Nest, map_with_paths, member
-from garage_batches.files.containers.arrow import from_arrow
+from garage_batches.files.containers.arrow import from_arrow, open_source
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.file import File
 
@@ -24,9 +25,26 @@ SIGNATURE = b"PAR1"
 @contextlib.contextmanager
 def open_parquet(file: File, extra: str) -> Iterator[Any]:
     """pyarrow's `ParquetFile`, to read whole columns. Any error meanwhile names the file."""
-    pa, pq = (require(module, extra) for module in ("pyarrow", "pyarrow.parquet"))
-    with as_storage_error(file.path), pa.OSFile(file.local_path()) as opened:
+    pq = require("pyarrow.parquet", extra)
+    with as_storage_error(file.path), open_source(file, extra) as opened:
         yield pq.ParquetFile(opened, pre_buffer=False, page_checksum_verification=True)
+
+
+def prefetch_columns(
+    file: File, metadata: Any, names: Collection[str], groups: Iterable[int] | None = None
+) -> None:
+    """Start to fetch some columns of a remote file, in some of its row groups or in all."""
+    if not file.is_remote:
+        return
+    paths = (metadata.schema.column(i).path for i in range(metadata.num_columns))
+    prefixes = tuple(f"{name}." for name in names)
+    columns = [i for i, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
+    spans = []
+    for group in range(metadata.num_row_groups) if groups is None else groups:
+        for chunk in map(metadata.row_group(group).column, columns):
+            start = chunk.dictionary_page_offset or chunk.data_page_offset
+            spans.append((start, start + chunk.total_compressed_size))
+    file.prefetch(spans)
 
 
 def read_table(
@@ -35,6 +53,7 @@ def read_table(
     """Those columns of a file whose arrow fields are wanted."""
     with open_parquet(file, extra) as opened:
         names = [field.name for field in opened.schema_arrow if is_wanted(field)]
+        prefetch_columns(file, opened.metadata, names)
         table = opened.read(names, use_threads=False).select(names)
         table.validate(full=True)
         return table
@@ -66,7 +85,7 @@ class _Handle:
     def __init__(self, file: File, stack: contextlib.ExitStack) -> None:
         self._open = functools.partial(
             require("pyarrow.parquet", "parquet").ParquetFile,
-            stack.enter_context(require("pyarrow", "parquet").OSFile(file.local_path())),
+            stack.enter_context(open_source(file, "parquet")),
             buffer_size=1 << 16,
             pre_buffer=False,
             page_checksum_verification=True,
@@ -130,7 +149,7 @@ class _Column(RangeColumn):
         first: NDArray[Any],
     ) -> None:
         self._file, self._offsets, self._field, self._path = file, offsets, field, path
-        self.shape = (offsets[-1], *first.shape[1:])
+        self.shape, self.remote = (offsets[-1], *first.shape[1:]), file.is_remote
         self.dtype = np.dtype(str) if first.dtype.kind == "U" else first.dtype
         # Only a look at every row tells whether lists are ragged, or text has nulls.
         may_vary = self.dtype.kind == "U" or (
@@ -139,6 +158,12 @@ class _Column(RangeColumn):
         with file.opened(_Handle) as handle:
             if may_vary and not all(map(self._is_regular, self._blocks_from(handle, 0))):
                 self.shape, self.dtype = self.shape[:1], np.dtype(object)
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        groups = np.unique(np.searchsorted(self._offsets, as_rows(rows), "right")) - 1
+        with self._file.opened(_Handle) as handle:
+            metadata = handle.parquet.metadata
+            prefetch_columns(self._file, metadata, [self._field.name], groups.tolist())
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         x = np.empty((stop - start, *self.shape[1:]), self.dtype)

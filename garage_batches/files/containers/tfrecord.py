@@ -176,6 +176,11 @@ class Strings(Column):
 
     def __init__(self, file: File, spans: NDArray[np.int64]) -> None:
         self._file, self._spans, self.shape = file, spans, (len(spans),)
+        self.remote = file.is_remote
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        """Start to fetch these strings."""
+        self._file.prefetch(self._spans[rows].tolist())
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         """These strings."""

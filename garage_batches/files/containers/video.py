@@ -14,16 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
-from garage_batches.core.columns import Column, positions
+from garage_batches.core.columns import Column, as_rows, positions
 from garage_batches.core.errors import StorageError, require
+from garage_batches.files.containers import mp4
 from garage_batches.files.errors import as_storage_error
-from garage_batches.files.file import File
+from garage_batches.files.file import File, merged
 
 NO_FRAME = -1
 """The frame number of a row that its video does not reach."""
 
 _LONGEST_RETRY = 2000
 _DECODER_WEIGHT = 2  # in the pool, since a decoder holds several frames
+_SKIPPED_BYTES = 36 << 10  # FFmpeg reads through a gap of this size, rather than seek
+_PROBED_FRAMES = 10  # which it may decode to open a video whose frames are reordered
 
 # FFmpeg's numbers for colour matrices and ranges. A stream that states no matrix has BT.601's.
 _BT709, _FCC, _BT601, _SMPTE240M, _BT2020 = 1, 4, 5, 7, 9
@@ -57,11 +60,14 @@ class Video:
         rate: The mean frames a second that its header states, or 0.
         is_cut_short: Whether its index lists a frame past the file's end. Older versions of PyAV
             do not show that.
+        is_remote: Whether it is at a URL.
     """
 
     def __init__(self, file: File) -> None:
-        self._file, self.path = file, file.path
+        self._file, self.path, self.is_remote = file, file.path, file.is_remote
+        self._is_probed = False
         with as_storage_error(self.path):
+            self._index = mp4.read_index(file) if file.is_remote else None
             for decoding in (False, True):  # MPEG-4 Part 2 has its size only in its frames
                 with self.open(decoding=decoding) as container:
                     stream = container.streams.video[0]
@@ -81,7 +87,11 @@ class Video:
         # Before version 19, a tag that is not UTF-8 would be an error.
         tags = {"metadata_errors": "ignore"} if _av_version() < 19 else {}
         av = require("av", "video")
-        container = av.open(f"file:{self._file.local_path()}", container_options=options, **tags)
+        if isinstance(source := self._file.source(short=True), str):
+            source = f"file:{source}"
+        elif self._index and not decoding:  # or it would fetch seconds of video, to no purpose
+            options = options | {"probesize": "2048"}
+        container = av.open(source, "r", container_options=options, **tags)
         if not container.streams.video or container.streams.video[0].codec_context is None:
             container.close()
             raise StorageError("It has no video that PyAV can decode.")
@@ -94,8 +104,20 @@ class Video:
         if "_timeline" not in vars(self):
             with as_storage_error(self.path), self.open(decoding=False) as container:
                 stream = container.streams.video[0]
-                self._timeline = _steady_timeline(stream) or _scanned_timeline(container, stream)
+                self._timeline = (
+                    _indexed_timeline(self._index, stream)
+                    or _steady_timeline(stream)
+                    or _scanned_timeline(container, stream)
+                )
         return self._timeline
+
+    def prefetch(self, frames: Rows) -> None:
+        """Start to fetch what it takes to decode these frames, if it is remote."""
+        if (index := self._index) is not None:
+            if not self._is_probed:
+                self._is_probed = True
+                frames = np.append(frames, _PROBED_FRAMES * bool(index.delay))
+            self._file.prefetch(merged(*index.spans(frames), _SKIPPED_BYTES))
 
     def decoder(self) -> contextlib.AbstractContextManager["_Decoder"]:
         """A decoder that no other thread has. After an error it is not used again."""
@@ -107,6 +129,16 @@ class Video:
 
 def _av_version() -> int:
     return int(require("av", "video").__version__.partition(".")[0])
+
+
+def _indexed_timeline(index: mp4.Index | None, stream: Any) -> Timeline | None:
+    """The timeline by our own reading of the index, which spares a remote file a pass over it."""
+    if index is None or not index.is_whole or len(index.ticks) != stream.frames:
+        return None
+    if not np.diff(ticks := np.sort(index.ticks)).all():
+        return None
+    keys = np.union1d(0, ticks.searchsorted(index.ticks[index.keys]))
+    return Timeline((stream.start_time or 0) + ticks, float(stream.time_base), keys)
 
 
 def _steady_timeline(stream: Any) -> Timeline | None:
@@ -157,9 +189,18 @@ class VideoColumn(Column):
         self._size, self._levels = size, levels
         self.shape = (len(frames), *size, 3 if levels is None else 1)
         self.dtype: np.dtype[Any] = np.dtype(np.uint8) if levels is None else levels.dtype
+        self.remote = any(video.is_remote for video in videos)
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        """Start to fetch these rows' packets, from their key frames on."""
+        rows = as_rows(rows)
+        for file, group in positions(self._files[rows]):
+            self._videos[file].prefetch(self._frames[rows[group]])
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         """These rows. Each frame is decoded once, in the order of the files."""
+        if self.remote:
+            self.prefetch(rows)
         pixels = np.empty((len(rows), *self.shape[1:]), self.dtype)
         order = self._frames[rows].argsort(kind="stable")
         for file, group in positions(self._files[rows[order]]):

@@ -1,5 +1,6 @@
 """The store through which zarr reads our files. Importing this imports zarr."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -15,9 +16,11 @@ class Bridge(Store):
 
     supports_writes = supports_partial_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, sizes: Mapping[str, int], read: Callable[[str, int, int], bytes]) -> None:
+    def __init__(
+        self, sizes: Mapping[str, int], read: Callable[[str, int, int], bytes], *, is_remote: bool
+    ) -> None:
         super().__init__(read_only=True)
-        self._sizes, self._read = sizes, read
+        self._sizes, self._read, self._is_remote = sizes, read, is_remote
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -40,6 +43,10 @@ class Bridge(Store):
             start, stop = byte_range.offset, size
         else:
             start, stop = max(size - byte_range.suffix, 0), size
+        if self._is_remote:  # so that zarr's other reads need not wait
+            return prototype.buffer.from_bytes(
+                await asyncio.to_thread(self._read, key, start, stop)
+            )
         return prototype.buffer.from_bytes(self._read(key, start, stop))
 
     async def get_partial_values(

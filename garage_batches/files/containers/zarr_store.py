@@ -9,7 +9,7 @@ import contextlib
 import math
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
-from garage_batches.core.columns import Column
+from garage_batches.core.columns import Column, as_rows
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.messages import Message
 from garage_batches.files.containers.zips import Archive, sizes_in
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.file import MAX_JSON_BYTES, File, parse_json
-from garage_batches.files.paths import is_folder, versions_in
+from garage_batches.files.paths import is_folder, is_url, versions_in
 from garage_batches.files.version import UNREADABLE, Version
 
 # These only ever turn bytes into numbers.
@@ -48,18 +48,21 @@ class Store:
         descriptions: The JSON of each array, by its path in the store.
         undescribed: The paths of the arrays that have lost theirs, or cannot be listed.
         attributes: Those of the root group.
+        is_remote: Whether it is at a URL.
     """
 
     def __init__(self, path: Path, root: str, stack: contextlib.ExitStack) -> None:
         """`root` is the store's folder inside a zip file, with a slash at its end, or empty."""
         self._zarr, self.path, self._root = require("zarr", "zarr"), path, root
         self._zip = None if is_folder(path) else File(path, stack)
-        self._closed = False
+        self._closed, self.is_remote = False, is_url(path)
         stack.callback(setattr, self, "_closed", True)
         self._versions: dict[str, Version] = {} if self._zip else versions_in(path)
         sizes = sizes_in(self._zip) if self._zip else {n: v.size for n, v in self._versions.items()}
         self._sizes = {n.removeprefix(root): x for n, x in sizes.items() if n.startswith(root)}
         self.descriptions = {}
+        if self.is_remote:
+            self.prefetch(name for name in self._sizes if name.endswith(_DESCRIPTIONS))
         for name in sorted(self._sizes):
             folder, _, last = name.rpartition("/")
             if last in _DESCRIPTIONS and "shape" in (node := self._read_json(name)):
@@ -86,6 +89,17 @@ class Store:
             return File(self.path / name, version=self._versions[name]).read(start, stop)
         with self._zip.opened(Archive) as archive:
             return archive.read(self._root + name, start, stop)
+
+    def prefetch(self, names: Iterable[str]) -> None:
+        """Start to fetch some files of a remote store."""
+        if self._zip is None:
+            for name in names:
+                File(self.path / name, version=self._versions[name]).prefetch(
+                    [(0, self._sizes[name])]
+                )
+            return
+        with self._zip.opened(Archive) as archive:
+            self._zip.prefetch(archive.span(self._root + name) for name in names)
 
     def _read_json(self, name: str) -> dict[str, Any]:
         return parse_json(self._read(name, 0, MAX_JSON_BYTES), self.path / name)
@@ -120,17 +134,20 @@ class Store:
         node = self.descriptions.get(name, {})
         return bool(_TEXT.fullmatch(_dtype(node))) or "vlen-utf8" in _codecs(node)
 
-    def chunk_files(self, name: str) -> set[tuple[int, ...]]:
-        """The coordinates of each chunk of an array that has a file."""
+    def chunk_files(self, name: str) -> dict[tuple[int, ...], str]:
+        """The file of each chunk of an array that has one, by its coordinates."""
         keys = (n.removeprefix(f"{name}/") for n in self._sizes if n.startswith(f"{name}/"))
         chunks = filter(_CHUNK.fullmatch, keys)
-        return {tuple(map(int, re.findall("[0-9]+", key))) or (0,) for key in chunks}
+        return {
+            tuple(map(int, re.findall("[0-9]+", key))) or (0,): f"{name}/{key}" for key in chunks
+        }
 
     def open(self, name: str) -> Any:
         """zarr's array, which keeps nothing open."""
         from garage_batches.files.containers.zarr_bridge import Bridge  # which needs zarr
 
-        at = self._zarr.storage.StorePath(Bridge(self._sizes, self._read), name)
+        bridge = Bridge(self._sizes, self._read, is_remote=self.is_remote)
+        at = self._zarr.storage.StorePath(bridge, name)
         return self._zarr.Array.from_dict(at, self.descriptions[name])
 
 
@@ -167,11 +184,14 @@ class Array(Column):
             raise StorageError(f"{name} has chunks over the limit of {_MAX_CHUNK_BYTES:,} bytes.")
         file_shape = array.shards or array.chunks or (1,)
         grid = [-(-a // b) for a, b in zip(self.shape or (1,), file_shape, strict=True)]
-        files = collections.Counter(
-            at[0]
-            for at in store.chunk_files(name)
-            if len(at) == len(grid) and all(map(operator.lt, at, grid))
-        )
+        self.remote = store.is_remote and bool(self.shape) and not array.shards
+        self._files: dict[int, list[str]] = {}  # by position along the rows, if it is remote
+        files = collections.Counter[int]()
+        for at, file in store.chunk_files(name).items():
+            if len(at) == len(grid) and all(map(operator.lt, at, grid)):
+                files[at[0]] += 1
+                if self.remote:
+                    self._files.setdefault(at[0], []).append(file)
         self.chunks = math.prod(grid)
         self.absent = self.chunks - files.total()
         self._chunk_rows = file_shape[0]
@@ -195,6 +215,11 @@ class Array(Column):
             self._refuse_absent(rows)
         return self._select(rows)
 
+    def prefetch(self, rows: slice | Rows) -> None:
+        """Start to fetch the chunks of these rows."""
+        positions = np.unique(as_rows(rows) // self._chunk_rows).tolist()
+        self._store.prefetch(file for at in positions for file in self._files.get(at, ()))
+
     def _refuse_absent(self, rows: Rows) -> None:
         if len(lacking := rows[~np.isin(rows // self._chunk_rows, self._whole)]):
             raise StorageError(
@@ -209,4 +234,6 @@ class Array(Column):
 
     def _select(self, rows: Any) -> NDArray[Any]:
         with as_storage_error(self._store.path / self._name):
+            if self.remote:
+                self.prefetch(rows)
             return np.asarray(self._array.oindex[rows])

@@ -24,6 +24,11 @@ class Archive:
         self.entries = {entry.filename: entry for entry in listed}
         self.member = functools.cache(lambda name: stack.enter_context(self._zip.open(name)))
 
+    def span(self, name: str) -> tuple[int, int]:
+        """About where an entry lies, with its header, whose size is known only once it is read."""
+        entry = self.entries[name]
+        return entry.header_offset, entry.header_offset + len(name) + 128 + entry.compress_size
+
     def read(self, name: str, start: int, stop: int) -> bytes:
         """Some bytes of an entry, or as many of them as it has."""
         with self._zip.open(name) as member:

@@ -206,7 +206,7 @@ class Stream(io.RawIOBase):
 
     def __init__(self, contents: Contents, check: Callable[[], None], *, short: bool) -> None:
         self._contents, self._check, self._short = contents, check, short
-        self._position = self._run_start = self._run_stop = 0
+        self._position, self._ahead, self._fetched = 0, _LEAST_AHEAD, 0
 
     def readable(self) -> bool:
         """True."""
@@ -228,16 +228,17 @@ class Stream(io.RawIOBase):
         self._check()
         contents, start = self._contents, self._position
         stop = contents.size if size < 0 else min(start + size, contents.size)
-        if start != self._run_stop:
-            self._run_start = start
         if (held := contents.at_hand(start, stop)) < stop and (held == start or not self._short):
-            ahead = min(max(start - self._run_start, _LEAST_AHEAD), _MOST_AHEAD)
-            stop = min(stop, start + ahead) if self._short else stop
-            contents.prefetch([(start, max(stop, start + ahead))])
+            is_near = abs(held - self._fetched) <= self._ahead
+            ahead = self._ahead * 2 if is_near else self._ahead // 8
+            self._ahead = min(max(ahead, _LEAST_AHEAD), _MOST_AHEAD)
+            stop = min(stop, start + self._ahead) if self._short else stop
+            self._fetched = max(stop, held + self._ahead)
+            contents.prefetch([(start, self._fetched)])
         else:
             stop = held
         data = contents.read([(start, stop)])[0]
-        self._position = self._run_stop = start + len(data)
+        self._position = start + len(data)
         return data
 
     def readall(self) -> bytes:

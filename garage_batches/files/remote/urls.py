@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from pathlib import Path, PurePath, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from urllib.parse import quote, unquote
@@ -36,11 +36,13 @@ class Place:
         origin: The start of its URLs, with no secret.
         ending: The file systems that it lies in, if it is chained.
         nonce: Stands in for the tags of files that have none, which no other opening may trust.
+        failure: The last request's that failed, until someone has seen to it.
     """
 
     def __init__(self, origin: str, ending: str, service: Service, cache: Cache | None) -> None:
         self.origin, self.ending, self.service, self.cache = origin, ending, service, cache
         self.nonce = os.urandom(16)
+        self.failure: StorageError | None = None
         self.seen: dict[Parts, Found] = {}
         self.children: dict[Parts, list[str]] = {}  # of each folder that is listed
 
@@ -99,11 +101,12 @@ class Url(_Path):
         service = kind(text, parts, dict(options or {}))
         return cls(Place(origin, ending, service, Cache.at(cache)), parts)
 
-    def afresh(self) -> Self:
-        """The same URL, in a new opening."""
-        old = self.place
-        service = type(old.service)(old.service.url, old.service.parts, old.service.options)
-        return type(self)(Place(old.origin, old.ending, service, old.cache), self._names)
+    def afresh(self, options: StorageOptions = None, cache: CacheFolder = None) -> Self:
+        """The same URL in a new opening, with the same options and cache if none are given."""
+        old, named = self.place, self.place.service
+        service = type(named)(named.url, named.parts, dict(options or named.options))
+        kept = old.cache if cache is None else Cache.at(cache)
+        return type(self)(Place(old.origin, old.ending, service, kept), self._names)
 
     # As a path
 
@@ -202,9 +205,15 @@ class Url(_Path):
                 raise
             return requests.start(work).result()
 
-    def failing(self, verb: str) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def failing(self, verb: str) -> Iterator[None]:
         """Turn a client's errors into a StorageError that names this URL, and tells no secret."""
-        return requests.explaining(verb, self, self.place.service.options)
+        try:
+            with requests.explaining(verb, self, self.place.service.options):
+                yield
+        except StorageError as error:
+            self.place.failure = StorageError(str(error))
+            raise
 
     @property
     def can_list(self) -> bool:

@@ -25,6 +25,11 @@ from garage_batches.files.version import Version
 MARKERS = ("manifest.json", "data/metadata.json", "metadata.json", "meta/info.json")
 """The files by which a folder that cannot be listed shows that it is there."""
 
+NO_LISTING = (
+    "Most formats need a list of a folder's files, and a web server gives none. Name it by a URL "
+    "that can be listed, such as hf://datasets/OWNER/NAME or s3://BUCKET/KEY, or download it"
+)
+
 _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HUB = "https://huggingface.co"
@@ -106,12 +111,7 @@ class Web(Service):
 
     async def list(self, parts: Parts) -> dict[Parts, Version]:
         """Refuse."""
-        advice = "Name it by a URL that can be listed, such as s3:// or gs://, or download it"
-        if self.url.startswith(f"{_HUB}/datasets/"):
-            advice = f"Name it as hf://{'/'.join(parts[:3])}"
-        raise Refused(
-            f"This format needs a list of its files, and a web server gives none. {advice}"
-        )
+        raise Refused(NO_LISTING)
 
     async def fetch(self, parts: Parts, version: Version, start: int, stop: int) -> bytes:
         """One attempt at some bytes of one version of a file."""

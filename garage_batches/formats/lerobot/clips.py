@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError
 from garage_batches.files.containers.video import NO_FRAME, Video, VideoColumn
+from garage_batches.files.file import with_ends_fetched
 from garage_batches.formats.lerobot.folder import FileKey, Folder
 from garage_batches.tables.errors import check_interrupt
 
@@ -62,19 +63,23 @@ class Clips:
         self.clips: dict[int, Clip] = {}
         self.faults: dict[int, tuple[int, str]] = {}
         self.unclaimed: list[Unclaimed] = []
-        for path, episodes in self._episodes_by_file().items():
-            if stored := [episode for episode in episodes if episode in timestamps]:
-                check_interrupt()
-                file = folder.file(path)
-                file.read(0, 0)  # a pointer is refused, and is not a fault of its episodes
-                try:
-                    if (video := Video(file)).is_cut_short:
-                        raise StorageError(f"{path} is cut short. Copy or fetch it again.")
-                    self.clips |= self._clips(video, episodes)
-                except StorageError as error:
-                    self.faults |= dict.fromkeys(stored, (0, f"{str(error).rstrip('.')}."))
-                else:
-                    self.videos.append(video)
+        by_file = self._episodes_by_file()
+        for path in with_ends_fetched(
+            x for x in by_file if not timestamps.keys().isdisjoint(by_file[x])
+        ):
+            episodes = by_file[path]
+            stored = [episode for episode in episodes if episode in timestamps]
+            check_interrupt()
+            file = folder.file(path)
+            file.read(0, 0)  # a pointer is refused, and is not a fault of its episodes
+            try:
+                if (video := Video(file)).is_cut_short:
+                    raise StorageError(f"{path} is cut short. Copy or fetch it again.")
+                self.clips |= self._clips(video, episodes)
+            except StorageError as error:
+                self.faults |= dict.fromkeys(stored, (0, f"{str(error).rstrip('.')}."))
+            else:
+                self.videos.append(video)
         sizes = [video.size for video in self.videos] or [(0, 0)]
         self.size = max(dict.fromkeys(sizes), key=sizes.count)
         for episode, (number, frames, _) in self.clips.items():

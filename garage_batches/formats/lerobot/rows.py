@@ -14,9 +14,9 @@ from garage_batches.core.columns import NO_ROWS, Column
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.files.containers.arrow import from_arrow
-from garage_batches.files.containers.parquet import open_parquet
+from garage_batches.files.containers.parquet import open_parquet, prefetch_columns
 from garage_batches.files.errors import as_storage_error
-from garage_batches.files.file import File
+from garage_batches.files.file import File, with_ends_fetched
 from garage_batches.files.paths import files_in
 from garage_batches.formats.lerobot.folder import FileKey, Folder
 from garage_batches.formats.lerobot.tasks import annotation_texts, read_tasks
@@ -149,8 +149,14 @@ def read_episodes(
 
 def _files_with(folder: Folder, episodes: Collection[int]) -> list[_DataFile]:
     """The files in which the metadata places these episodes."""
-    keys, paths = folder.data_keys(episodes), folder.files("data_path")
-    return [_data_file(folder, key, path) for key, path in paths.items() if key in keys]
+    return list(_opened(folder, folder.files("data_path"), folder.data_keys(episodes)).values())
+
+
+def _opened(
+    folder: Folder, paths: dict[FileKey, Path], keys: Collection[FileKey]
+) -> dict[FileKey, _DataFile]:
+    key_of = {path: key for key, path in paths.items() if key in keys}
+    return {key_of[x]: _data_file(folder, key_of[x], x) for x in with_ends_fetched(key_of)}
 
 
 def _data_files(folder: Folder, findings: list[Finding]) -> list[_DataFile]:
@@ -158,7 +164,7 @@ def _data_files(folder: Folder, findings: list[Finding]) -> list[_DataFile]:
     paths, counted = folder.files("data_path"), folder.data_keys(folder.episodes)
     if counted.isdisjoint(paths):
         counted = set(paths)
-    files = {key: _data_file(folder, key, path) for key, path in paths.items() if key in counted}
+    files = _opened(folder, paths, counted)
     schemas = [dict(_types(file)) for file in files.values()]
     lacking = folder.episodes.keys() - {e for f in files.values() for e in np.unique(f.episodes)}
     for key in paths.keys() - counted:
@@ -189,6 +195,7 @@ def _data_file(folder: Folder, key: FileKey, path: Path) -> _DataFile:
         schema = opened.schema_arrow
         images = [field.name for field in schema if _is_image(field, folder)]
         names = [name for name in schema.names if name not in (*images, "__index_level_0__")]
+        prefetch_columns(file, opened.metadata, names)
         table = opened.read(names, use_threads=False).select(names)
         table.validate(full=True)
         groups = row_groups(file, opened)
@@ -290,9 +297,23 @@ class ImageBytes(Column):
         self._offsets = offsets_of(np.array([group.rows for group in groups]))
         self._held: dict[int, Any] = {}
         self.shape = (len(places),)
+        self.remote = any(group.file.is_remote for group in groups[:1])
+        self._footers: dict[File, Any] = {}
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        """Start to fetch the row groups of these rows."""
+        groups = self._offsets.searchsorted(self._places[rows], "right") - 1
+        for group in set(groups.tolist()) - self._held.keys():
+            file, number, _ = self._groups[group]
+            if file not in self._footers:
+                with open_parquet(file, "lerobot") as opened:
+                    self._footers[file] = opened.metadata
+            prefetch_columns(file, self._footers[file], [self._name], [number])
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         """The bytes of these rows, or None for a row that has none."""
+        if self.remote:
+            self.prefetch(rows)
         places = self._places[rows]
         groups = self._offsets.searchsorted(places, "right") - 1
         found = np.empty(places.shape, object)

@@ -101,6 +101,10 @@ class _Tensors(Column):
     def __init__(self, strings: Strings, feature: Feature) -> None:
         self._strings, self._feature = strings, feature
         self.shape, self.dtype = (*strings.shape, *feature.shape), np.dtype(feature.dtype)
+        self.remote = strings.remote
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        self._strings.prefetch(rows)
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         x = np.empty((len(rows), *self.shape[1:]), self.dtype)
