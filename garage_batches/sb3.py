@@ -131,7 +131,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._reached = None  # so that after a refusal the next step begins a new run
         ended = np.array(done, bool).reshape(self.n_envs)
         timed_out = ended & [bool(info.get("TimeLimit.truncated")) for info in infos]
-        actions, rewards = self._shaped(spec._action_leaves, action), np.reshape(reward, -1)
+        actions, rewards = self._shaped((spec._action_leaves, spec._reward_leaf), (action, reward))
         self.trajectories.add(actions, next_obs, rewards, ended & ~timed_out, timed_out)
         self._reached, self._ended = map_leaves(np.array, next_obs), ended
         self.pos = (self.pos + 1) % self.buffer_size

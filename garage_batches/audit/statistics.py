@@ -23,7 +23,7 @@ class Statistics:
 
     Attributes:
         lengths: Each run's number of steps.
-        returns: The undiscounted sum of each run's rewards, or NaN where that is unknown.
+        returns: [R, *reward_shape], each run's undiscounted return, or NaN if it is unknown.
         endings: Each run's `Ending`.
         unknown_bits: As in a `RunIndex`.
     """
@@ -51,13 +51,22 @@ class Statistics:
     @classmethod
     def merge(cls, parts: Iterable[Self]) -> Self:
         """The statistics of all the parts' runs, in order."""
-        columns = zip(
-            *(attrs.astuple(part, recurse=False) for part in (cls(), *parts)), strict=True
-        )
+        present = [part for part in parts if len(part.lengths)] or [cls()]
+        columns = zip(*(attrs.astuple(part, recurse=False) for part in present), strict=True)
         return cls(*map(np.concatenate, columns))
 
+    @property
+    def components(self) -> dict[str, NDArray[np.float64]]:
+        """The returns of each component of the reward, by its index as text. "" for a scalar."""
+        entries = np.ndindex(self.returns.shape[1:])
+        return {str(list(entry) or ""): self.returns[:, *entry] for entry in entries}
+
     def as_dict(self) -> dict[str, Any]:
-        """Plain values, ready for JSON. Returns that are not finite are left out of `return`."""
+        """Plain values, ready for JSON. Returns that are not finite are left out of `return`.
+
+        For vector rewards it is a list, with an entry for each component in row-major order.
+        """
+        spreads = [_spread(x[np.isfinite(x)]) for x in self.components.values()]
         endings = {name: int((self.endings == e).sum()) for name, e in ENDINGS.items()}
         if unknown := int((self.endings >= Ending.COMPLETE).sum()):
             endings["unknown"] = unknown
@@ -66,7 +75,7 @@ class Statistics:
             "steps": int(self.lengths.sum()),
             "endings": endings,
             "unknown": [name for name in NAMES if name in names_in(self.unknown_bits)],
-            "return": _spread(self.returns[np.isfinite(self.returns)]),
+            "return": spreads if self.returns.ndim > 1 else spreads[0],
             "length": _spread(self.lengths),
         }
 

@@ -17,6 +17,7 @@ from garage_batches.core.table import Table
 from garage_batches.core.unknown import REWARDS
 
 _ENDING_NAMES = {ending: name.replace("_", " ") for name, ending in ENDINGS.items()}
+_MOST_RETURNS = 6
 
 
 class Camera:
@@ -101,9 +102,12 @@ class Episode:
         rewards = take(table.steps["rewards"], rows)
         total = "unknown rewards" if REWARDS in index.unknown else "no reward"
         if rewards.any():
-            self.curves.append(Curves("rewards", rewards[:, None].astype(float)))
+            self.curves.append(Curves("rewards", rewards.reshape(len(rows), -1).astype(float)))
             with np.errstate(all="ignore"):
-                total = f"return {rewards.sum(dtype=float):,.6g}"
+                sums = [f"{x:,.6g}" for x in np.ravel(rewards.sum(0, dtype=float))]
+            total = (
+                f"return {' / '.join(sums[:_MOST_RETURNS])}{' / ...' * (len(sums) > _MOST_RETURNS)}"
+            )
         size = f"{len(rows):,} step{'s' * (len(rows) != 1)}"
         ending = _ENDING_NAMES.get(index.endings[-1], "ending unknown")
         self.facts = f"{size}, {total}, {ending}"

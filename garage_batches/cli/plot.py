@@ -17,6 +17,7 @@ from garage_batches.files.writing import write_file
 # One for each ending, told apart with any kind of colour vision.
 _COLOURS = ("#D55E00", "#0072B2", "#999999", "#CC79A7")
 _MAX_DOTS = 20_000
+_MAX_ROWS = 6
 
 
 def new_figure(path: str) -> Any:
@@ -29,31 +30,43 @@ def new_figure(path: str) -> Any:
 
 
 def plot(figure: Any, statistics: Statistics, title: str, path: str) -> None:
-    """Draw the returns and lengths by ending, and the returns in the order of the episodes."""
-    returns, lengths, order = figure.subplots(1, 3)
-    shown, every = np.abs(statistics.returns) < 1e300, np.ones(len(statistics.lengths), bool)
+    """Draw the returns and lengths by ending, and the returns in the order of the episodes.
+
+    Each of the first few components of a vector reward has a row.
+    """
+    components = list(statistics.components.items())
+    rows = figure.subplots(min(len(components), _MAX_ROWS), 3, squeeze=False)
+    figure.set_figheight(1 + 3 * len(rows))
     groups = {name: statistics.endings == end for name, end in ENDINGS.items()}
     if (unknown := statistics.endings >= Ending.COMPLETE).any():
         groups["unknown"] = unknown
     colours = _COLOURS[: len(groups)]
-    for axes, x, among, name in (
-        (returns, statistics.returns, shown, "Return"),
-        (lengths, statistics.lengths, every, "Length in steps"),
-    ):
+
+    def histogram(axes: Any, x: Any, name: str) -> None:
+        among = np.abs(x) < 1e300
         parts = [x[runs & among] for runs in groups.values()]
         axes.hist(parts, _bins(x[among]), stacked=True, color=colours)
         axes.set(xlabel=name, ylabel="Episodes")
         axes.yaxis.get_major_locator().set_params(integer=True)
-    for (name, mask), colour in zip(groups.items(), colours, strict=True):
-        label = f"{name.replace('_', ' ')}: {mask.sum():,}"
-        runs = np.flatnonzero(mask & shown)[:: 1 + len(shown) // _MAX_DOTS]
-        order.plot(runs, statistics.returns[runs], ".", color=colour, label=label, markersize=5)
-    order.set(xlabel="Episode", ylabel="Return")
-    order.xaxis.get_major_locator().set_params(integer=True)
-    for axes in (returns, lengths, order):
+
+    for (returns, _, order), (entry, x) in zip(rows, components, strict=False):
+        histogram(returns, x, name := f"Return {entry}".strip())
+        for mask, colour in zip(groups.values(), colours, strict=True):
+            runs = np.flatnonzero(mask & (np.abs(x) < 1e300))[:: 1 + len(x) // _MAX_DOTS]
+            order.plot(runs, x[runs], ".", color=colour, markersize=5)
+        order.set(xlabel="Episode", ylabel=name)
+        order.xaxis.get_major_locator().set_params(integer=True)
+    histogram(rows[0, 1], statistics.lengths, "Length in steps")
+    for axes in rows.flat:
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, markerscale=2.5)
-    sizes = f"{len(shown):,} episodes, {statistics.lengths.sum():,} steps"
+    for axes in rows[1:, 1]:
+        axes.remove()
+    labels = [f"{name.replace('_', ' ')}: {mask.sum():,}" for name, mask in groups.items()]
+    style = {"loc": "outside lower center", "ncols": 4, "frameon": False, "markerscale": 2.5}
+    figure.legend(rows[0, 2].lines, labels, **style)
+    sizes = f"{len(statistics.lengths):,} episodes, {statistics.lengths.sum():,} steps"
+    if len(components) > len(rows):
+        sizes += f", the first {len(rows)} of {len(components):,} rewards"
     figure.suptitle(f"{title}: {sizes}", parse_math=False)
     figure.savefig(drawn := io.BytesIO(), format=_kind(path), dpi=120)
     with staging(resolve(path), folder=False) as staged:

@@ -6,6 +6,8 @@ import re
 from argparse import Namespace
 from typing import Any
 
+import numpy as np
+
 from garage_batches.audit.checks import Audit
 from garage_batches.audit.findings import Finding, Findings
 from garage_batches.audit.statistics import Statistics
@@ -57,6 +59,7 @@ def info(arguments: Namespace) -> int:
         "observation_space": one_line(spec.observation_space),
         "action_space": one_line(spec.action_space),
         "max_episode_length": spec.max_episode_length,
+        **({"reward_shape": list(spec.reward_shape)} if spec.reward_shape else {}),
         **statistics.as_dict(),
         "infos": infos,
         "metadata": reader.metadata,
@@ -84,6 +87,10 @@ def _table(facts: dict[str, Any]) -> str:
     sizes = sorted((facts.pop("bytes_by_field") or {}).items(), key=lambda pair: -pair[1])
     entries = itertools.islice(metadata.items(), _MOST_ENTRIES)
     lines = {name.replace("_", " "): [show(value)] for name, value in facts.items()}
+    if isinstance(returns := facts["return"], list):
+        named = zip(np.ndindex(*facts["reward_shape"]), returns[:_MOST_ENTRIES], strict=False)
+        lines["return"] = [f"{list(entry)} {show(spread)}" for entry, spread in named]
+        lines["return"] += _others(len(returns))
     lines["unknown"] = [
         with_flags(Message(f"{name}: {FAULTS[name]}. ", ADVICE[name])) for name in facts["unknown"]
     ] or ["nothing"]
@@ -94,9 +101,12 @@ def _table(facts: dict[str, Any]) -> str:
     lines["metadata"] = [
         shortened(f"{key:.40}: {json.dumps(x, ensure_ascii=False)}", 100) for key, x in entries
     ] or ["none"]
-    if len(metadata) > _MOST_ENTRIES:
-        lines["metadata"].append(f"and {len(metadata) - _MOST_ENTRIES:,} more; --json has them all")
+    lines["metadata"] += _others(len(metadata))
     return "\n".join(f"{name:<20}" + f"\n{'':20}".join(texts) for name, texts in lines.items())
+
+
+def _others(count: int) -> list[str]:
+    return [f"and {count - _MOST_ENTRIES:,} more; --json has them all"] * (count > _MOST_ENTRIES)
 
 
 def _audit(piece: Piece) -> Audit:

@@ -257,7 +257,8 @@ class Autoreset:
             self._refuse_rewards(rewards, again, advice)
 
     def _refuse_rewards(self, rewards: Array, resetting: Mask, advice: str) -> None:
-        if np.count_nonzero(paid := resetting & (to_host(rewards) != 0)):
+        nonzero = (to_host(rewards) != 0).reshape(len(resetting), -1).any(1)
+        if np.count_nonzero(paid := resetting & nonzero):
             found = "pays a reward in the call after an end, which may be a step or only a reset."
             raise self._error(paid, f"{found} {advice}")
 

@@ -20,7 +20,7 @@ from garage_batches.core.arrays import Array, Rows, put, to_host
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest
-from garage_batches.core.spaces import make_leaf
+from garage_batches.core.spaces import make_leaf, reward_leaf
 
 _BOOL = np.dtype(bool)
 _FALSE, _TRUE = np.array([False]), np.array([True])  # a single environment's, never written
@@ -61,7 +61,7 @@ class StepBuffer:
         self.autoreset, self._device = autoreset, device
         self.observations = field("observations", env_spec._observation_leaves)
         self.actions = field("actions", env_spec._action_leaves)
-        self._rewards = field("rewards", make_leaf("reward", reward_dtype, -np.inf, np.inf, "fiub"))
+        self._rewards = field("rewards", reward_leaf(env_spec.reward_shape, np.dtype(reward_dtype)))
         self._flags = {name: field(name, _FLAG) for name in ("terminated", "truncated", "mask")}
         self._flag_shape = None if autoreset.single else (autoreset.num_envs,)
         self.fields = StepLayout(
@@ -77,8 +77,8 @@ class StepBuffer:
         self.started = False
         self.resets: ResetInfos | None = None
         self._ages: Rows = np.zeros(autoreset.num_envs, np.int64)
-        specs = (*self.observations.leaves, *self.actions.leaves)
-        self.call_bytes: int = autoreset.num_envs * sum(leaf.low.nbytes for leaf in specs) + 1
+        specs = (*self.observations.leaves, *self.actions.leaves, *self._rewards.leaves)
+        self.call_bytes: int = autoreset.num_envs * sum(leaf.low.nbytes for leaf in specs)
 
     def next_storage(self, length: int) -> StepStorage:
         """Empty storage for `length` calls that go on from here, to put in `storage`'s place."""

@@ -181,7 +181,7 @@ class StepStorage:
         when, env = np.divmod(nonzero(self._ended[:t]), envs)
         order = np.argsort(env * t + when)
         rewards = _by_environment(self.rewards[:t])
-        put(rewards.reshape(-1), nonzero(~valids), arrays.zeros((1,), rewards))
+        put(merge_leading(rewards), nonzero(~valids), arrays.zeros((1,), rewards))
         for x, first in zip(self.observations, self._first, strict=True):
             x[0] = first
 

@@ -54,7 +54,7 @@ def _reward_shape(shape: Iterable[int]) -> tuple[int, ...]:
     elif len(sizes) > MAX_REWARD_AXES or math.prod(map(int, sizes)) > MAX_REWARDS:
         fault = f"have at most {MAX_REWARD_AXES} axes and {MAX_REWARDS:,} entries"
     else:
-        return tuple(map(int, sizes))  # type: ignore[arg-type]
+        return tuple(map(int, sizes))
     raise BatchError(f"reward_shape must {fault}, but is {shape!r:.80}.", "reward_shape")
 
 

@@ -44,6 +44,8 @@ def spec_difference(a: EnvSpec, b: EnvSpec) -> str | None:
     """Say where two specs first differ, or return None if they are equal."""
     if a is b:
         return None
+    if a.reward_shape != b.reward_shape:
+        return f"env_spec.reward_shape differs: {a.reward_shape} and {b.reward_shape}"
     for attribute in attrs.fields(EnvSpec):
         name = attribute.name.lstrip("_").replace("leaves", "space")
         left, right = getattr(a, attribute.name), getattr(b, attribute.name)

@@ -15,10 +15,11 @@ from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.images import is_image
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths
-from garage_batches.core.nodes import Concat, Recast, Take, take_together
+from garage_batches.core.nodes import Concat, Fill, Recast, Take, take_together
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Table
+from garage_batches.core.unknown import Flag
 from garage_batches.files.errors import as_storage_error
 from garage_batches.tables.raw import FIELDS
 from garage_batches.tables.spaces import fit, match_groups
@@ -103,6 +104,8 @@ def load(
 
     def load_field(key: str, nest: Nest, rows: slice | Rows) -> Nest:
         field = _BY_NAME[key]
+        if key == "rewards" and env_spec.reward_shape and index.has(Flag.REWARDS).all():
+            nest = Fill((nest.shape[0], *env_spec.reward_shape), nest.dtype)  # only placeholders
         may_stay = field.holds == "observation" or key in ("env_infos", "agent_infos")
 
         def load_column(path: KeyPath, leaf: Leaf | None, column: Column) -> Any:

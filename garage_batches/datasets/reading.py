@@ -57,7 +57,7 @@ from garage_batches.tables.source import (
     Options,
     UnknownEnding,
 )
-from garage_batches.tables.spaces import infer_spec
+from garage_batches.tables.spaces import infer_spec, stated_spec
 
 OnInvalid = Literal["raise", "skip"]
 Keeps = Literal["all", "small", "none"]
@@ -95,8 +95,8 @@ def read(
         path: A local file or folder, the id of a local Minari data set, a dict of arrays or a
             DataFrame.
         format: "minari", "d4rl", "d3rlpy", "imitation", "sb2", "parquet", "lerobot", "robomimic",
-            "maniskill", "aloha", "rlds", "zarr", "episode_npz", "ogbench", "table", or "dataset"
-            for what `save` writes. By default it is detected from the contents.
+            "maniskill", "aloha", "rlds", "zarr", "episode_npz", "ogbench", "pymarl", "table", or
+            "dataset" for what `save` writes. By default it is detected from the contents.
         env_spec: Replaces the file's spaces, or those that its arrays suggest.
         max_episode_length: The time limit. Where a file does not say why episodes ended, those
             whose rows reach it time out and the others terminate.
@@ -221,7 +221,9 @@ class Reader:
                 if only is not None:  # it would be found to lack the others
                     source = source._replace(findings=())
                 self.is_inferred = not (env_spec or source.env_spec)
-                env_spec = env_spec or source.env_spec or inferred or infer_spec(source)
+                env_spec = (
+                    env_spec or stated_spec(source, columns) or inferred or infer_spec(source)
+                )
                 if limit := limit or source.max_episode_length:
                     env_spec = attrs.evolve(env_spec, max_episode_length=limit)
                 found_seeds = source.seeds() if seeds and source.seeds else []

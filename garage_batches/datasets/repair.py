@@ -87,7 +87,7 @@ def repair(
     before, after = dict(leaves(dict(table.steps))), dict(leaves(runs.steps))
     in_file = {path: x for path, x in piece.in_file.items() if after.get(path) is before[path]}
     absent = (field for field in _OPTIONAL_STEP_FIELDS if field.name not in runs.steps)
-    steps = {x.name: x.default_for(runs.steps["rewards"].shape) for x in absent} | runs.steps
+    steps = {x.name: x.default_for((runs.rows,)) for x in absent} | runs.steps
     table = Table(table.env_spec, runs.index, steps, {_INFOS: EMPTY, **runs.runs})
     return Piece(table, runs.origins, in_file)
 
@@ -255,7 +255,7 @@ class _Runs:
         are null, they are unknown.
         """
         if np.ma.is_masked(rewards := self.steps["rewards"]) and len(index := self.index):
-            absent = np.logical_and.reduceat(_null_rows(rewards), index.firsts)
+            absent = ~np.logical_or.reduceat(_any_in_row(~rewards.mask), index.firsts)
             self.steps["rewards"] = rewards = rewards.copy()
             rewards[absent.repeat(index.lengths)] = 0
             self.index = index.with_flags(Flag.REWARDS * absent)
@@ -302,12 +302,12 @@ class _Runs:
         seen = self.steps["observations"]
         self._add("last_observations", _selected(seen, self.index.lasts))
         self.steps["observations"] = _selected(seen, np.maximum(np.arange(self.rows) - 1, 0))
-        paid = take(self.steps["rewards"], self.index.firsts) != 0
+        paid = _any_in_row(take(self.steps["rewards"], self.index.firsts))
         message = "An episode's first row pays, but its observation was not recorded: no step."
         self._report("late-observations", message, self.origins[paid], field="rewards")
         # The first observation is lost, unless the first row is a reset's, with no action.
         taken = leaves(_selected(self.steps["actions"], self.index.firsts))
-        acted = [take(x, slice(None)).any(tuple(range(1, len(x.shape)))) for _, x in taken]
+        acted = [_any_in_row(take(x, slice(None))) for _, x in taken]
         self._edit(from_reset=self.index.from_reset & ~np.any(acted, 0))
         self.index = self.index.trimmed(1, 0)
         self.drop_empty(_ONE_ROW, "dropped")
@@ -396,7 +396,11 @@ def _either(mask: NDArray[np.bool_], column: Column, replacement: Column) -> Col
 
 
 def _null_rows(x: NDArray[Any]) -> NDArray[np.bool_]:
-    return np.asarray(np.ma.getmaskarray(x).any(tuple(range(1, x.ndim))))
+    return _any_in_row(np.ma.getmaskarray(x))
+
+
+def _any_in_row(x: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray(x.any(tuple(range(1, x.ndim))))
 
 
 def _with_marks(infos: Mapping[str, Nest]) -> dict[str, Nest]:

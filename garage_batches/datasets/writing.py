@@ -71,6 +71,7 @@ def write_table(
     """Write runs in any format, with their own metadata and these entries."""
     chosen, destination = FORMATS[format], resolve(path)
     check_compression(compression, chosen)
+    chosen.check_spec(source.env_spec)
     if chosen.write is not None:
         stated = (name for name in NAMES if name not in chosen.holds_unknown)
         purpose = f"Writing it as {format}, unlike save(),"

@@ -90,6 +90,7 @@ FORMAT = Format(
     lambda location: is_folder(location.path) and is_stored(location.path),
     _open,
     options=("ends", "columns"),
+    holds_reward_vectors=True,
     compressions=("zstd", "jpeg"),
     is_folder=True,
 )

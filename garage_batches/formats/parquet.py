@@ -74,7 +74,10 @@ def _contents(location: Location) -> tuple[dict[str, Any], dict[str, Nest]]:
     _check_footer(location.file)
     own = json.loads((file.schema.metadata or {}).get(OWN.encode(), "{}"))
     following = [x for x in file.schema.names if x.partition("/")[0] == "next_observations"]
-    named = file.columns(nullable=following if nulls.NO_NEXT in file.schema.names else ())
+    nullable = following if nulls.NO_NEXT in file.schema.names else []
+    if nulls.OWN_FLAGS in file.schema.names and "reward_shape" in own.get("env_spec", ()):
+        nullable.append("rewards")
+    named = file.columns(nullable=nullable)
     for empty in own.get("empty", ()):
         if not any(f"{name}/".startswith(f"{empty}/") for name in named):
             named[empty] = {}
@@ -134,6 +137,7 @@ FORMAT = Format(
     _write,
     options=("ends", "columns"),
     holds_unknown=(ENDINGS, REWARDS, FINALS),
+    holds_reward_vectors=True,
     suffixes=(".parquet",),
     compares_images=True,
 )

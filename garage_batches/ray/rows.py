@@ -37,15 +37,20 @@ from garage_batches.store.spec_json import spec_from_json, spec_to_json
 
 pa = require("pyarrow", "ray")
 
-SCHEMA = pa.schema(
-    {"length": "int64", "total_reward": "float64", "layout": "binary", "data": pa.large_binary()}
-)
+
+def schema_for(reward_shape: tuple[int, ...] = ()) -> Any:
+    """The columns. `total_reward` of a vector reward is a list, in row-major order."""
+    total = pa.list_(pa.float64()) if reward_shape else pa.float64()
+    return pa.schema(
+        {"length": "int64", "total_reward": total, "layout": "binary", "data": pa.large_binary()}
+    )
 
 
 def to_table(batch: RunBatch[Any, Any, Any]) -> Any:
     """One row for each run."""
+    schema = schema_for(batch.env_spec.reward_shape)
     if not len(batch):
-        return SCHEMA.empty_table()
+        return schema.empty_table()
     kind = "EpisodeBatch" if isinstance(batch, EpisodeBatch) else "TrajectoryBatch"
     part = Part.of(on_host(batch))
     batch, arrays = part.batch, part.arrays(part.files)
@@ -64,16 +69,17 @@ def to_table(batch: RunBatch[Any, Any, Any]) -> Any:
         columns.append(_cut(bytes_of(x, _in_row(file).dtype), size))
     data = b"".join(itertools.chain.from_iterable(zip(*columns, *texts, strict=True)))
     buffers = [None, pa.py_buffer(offsets_of(run_sizes)), pa.py_buffer(data)]
-    returns = Statistics.of(batch).returns
+    returns: Any = Statistics.of(batch).returns
+    returns = returns.reshape(len(batch), -1).tolist() if returns.ndim > 1 else returns
     unknown = batch._table.index.has(Flag.REWARDS | Flag.BOUNDARY)
     return pa.table(
         [
             lengths,
-            pa.array(returns, mask=unknown),
+            pa.array(returns, schema.field("total_reward").type, mask=unknown),
             pa.repeat(zlib.compress(text.encode()), len(batch)),
             pa.Array.from_buffers(pa.large_binary(), len(batch), buffers),
         ],
-        schema=SCHEMA,
+        schema=schema,
     )
 
 

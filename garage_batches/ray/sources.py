@@ -48,14 +48,15 @@ def read_dataset(path: PathLike, **options: object) -> ray.data.Dataset:
     require_cluster()
     of_read = {name: options.pop(name) for name in _READ_OPTIONS if name in options}
     dataset: Dataset = Dataset(path, **of_read)
+    shape = dataset.env_spec.reward_shape
     if not isinstance(folder := dataset._source, StoredFolder):
         read_spans = functools.partial(_read_spans, pickle.dumps(dataset))
-        return source_stage("Runs", read_spans, _tasks(dataset._table), options, keep=dataset)
+        return source_stage("Runs", read_spans, _tasks(dataset._table), options, dataset, shape)
     read = functools.partial(
         read_widened, folder.path, folder.batch_type, folder.env_spec, folder.layout
     )
     tasks = [(shard, shard.rows["run"]) for shard in folder.shards]
-    return source_stage("Shards", read, tasks, options, keep=dataset)
+    return source_stage("Shards", read, tasks, options, dataset, shape)
 
 
 def _tasks(table: Table) -> list[tuple[list[slice], int]]:

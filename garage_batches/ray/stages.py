@@ -7,7 +7,7 @@ from typing import Any
 
 import ray.data
 
-from garage_batches.ray.rows import SCHEMA, pa, to_batch, to_table
+from garage_batches.ray.rows import pa, schema_for, to_batch, to_table
 
 Options = Mapping[str, Any]
 
@@ -32,12 +32,15 @@ def source_stage(
     tasks: Sequence[tuple[Any, int]],
     options: Options,
     keep: object = None,
+    reward_shape: tuple[int, ...] | None = None,
 ) -> ray.data.Dataset:
     """A data set, in order, of the batches `make(argument)` for each `(argument, runs)` task.
 
-    `keep` lives as long as the data set does.
+    `keep` lives as long as the data set does. Without `reward_shape`, Ray runs a task when
+    it is asked for the schema.
     """
-    source = _Source(name, make, tasks, keep)
+    schema = None if reward_shape is None else schema_for(reward_shape)
+    source = _Source(name, make, tasks, keep, schema)
     ds = ray.data.read_datasource(source, **{"override_num_blocks": len(tasks), **options})
     ds.context.execution_options.preserve_order = True  # on this data set's own copy of the context
     return _placed(ds, options)
@@ -84,9 +87,12 @@ def _placed(ds: Any, options: Options) -> ray.data.Dataset:
 class _Source(ray.data.Datasource):
     """Read tasks that do not depend on the size of the cluster."""
 
-    def __init__(self, name: str, make: Any, tasks: Sequence[Any], keep: object) -> None:
+    def __init__(
+        self, name: str, make: Any, tasks: Sequence[Any], keep: object, schema: Any
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._task_name, self._make, self._tasks, self._keep = name, make, tasks, keep
+        self._schema = schema
 
     def get_name(self) -> str:
         return self._task_name
@@ -101,7 +107,9 @@ class _Source(ray.data.Datasource):
             ray.data.block.BlockMetadata, size_bytes=None, exec_stats=None, input_files=None
         )
         return [
-            ray.data.ReadTask(functools.partial(run, argument), metadata(num_rows=runs), SCHEMA)
+            ray.data.ReadTask(
+                functools.partial(run, argument), metadata(num_rows=runs), self._schema
+            )
             for argument, runs in self._tasks
         ]
 

@@ -124,14 +124,14 @@ class LiveRuns(Source):
         fields["episode_infos"] = infos and take_rows(infos, index.slots[slots, RECORD])
         lasts, spans = slots, None
         if n_steps == 1:
-            fields["rewards"] = columns["rewards"].take(slots)
+            fields["rewards"] = columns["rewards"].take(slots, 0)
         else:
             entries = index.slots.take(slots, 0)
             rows, finals = entries[:, ROW], index.records[:, FINAL][entries[:, RECORD]]
             window = rows + np.arange(n_steps)[:, None]
             inside = np.minimum(window, finals)
             later = index.slots_of(inside)
-            rewards = fields["rewards"] = columns["rewards"].take(later)
+            rewards = fields["rewards"] = columns["rewards"].take(later, 0)
             rewards[window > finals] = 0
             lasts, spans = later[-1], inside[-1] - rows + 1
         observations = columns["observations"]

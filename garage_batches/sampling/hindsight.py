@@ -97,6 +97,7 @@ class Relabeller:
             desired,
             take_rows(fields["env_infos"], chosen),
             take(fields["step_types"], chosen),
+            self._spec.reward_shape,
         )
         check_leaf(self._spec._reward_leaf, changes["rewards"], "reward_fn's result")
         if numpy_dtype(fields["rewards"].dtype).kind != "f":

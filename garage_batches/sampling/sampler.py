@@ -79,7 +79,7 @@ class Draw(Generic[B]):
         runs: [B], each item's run in its source. A `TimeStepBatch` has a run for each step.
         steps: [B], the step of that run at which the item starts, or is anchored.
         ids: [B], opaque names of those steps, for `Prioritized.update` and a buffer's `update`.
-            Segments and episodes have one for each step, in the shape of the batch's rewards.
+            Segments and episodes have one for each step, shaped like the batch's step types.
         weights: [B] float32 importance weights, on the batch's device. They are all ones unless a
             `Prioritized` drew the item.
     """

@@ -1,5 +1,6 @@
 """Transitions of one or several steps, for a whole batch or drawn at random."""
 
+import math
 from typing import Any, overload
 
 import numpy as np
@@ -65,6 +66,7 @@ def n_step(
         discounts[t] = 0 if step t + m - 1 terminated, else gamma**m
         target[t]    = rewards[t] + discounts[t] * V(next_observations[t])
 
+    Each component of a vector reward has its own sum, and `discounts` stay one for each step.
     A transition has its first step's observation, action and infos, and its last step's type and
     next observation. Sutton and Barto (2018), "Reinforcement Learning: An Introduction", chapter 7.
     """
@@ -198,6 +200,9 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
             self._powers = to_device(powers, device)
             # Rewards that count for nothing are left out, because 0 * inf is NaN.
             self._offsets = np.flatnonzero(powers[:-1])
+            # Indices that make an array broadcast over the reward's own axes.
+            self._components = (..., *[None] * len(table.env_spec.reward_shape))
+            self._by_offset = (slice(len(self._offsets)), None, *self._components)
 
     @property
     def _margins(self) -> Margins:
@@ -217,7 +222,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         if self._n_steps == 1:
             return self._discounted(fields, _ONE_STEP)
         counted = len(self._offsets)
-        fields["rewards"] = (fields["rewards"][:counted] * self._powers[:counted, None]).sum(0)
+        fields["rewards"] = (fields["rewards"][:counted] * self._powers[self._by_offset]).sum(0)
         return self._discounted(fields, spans)
 
     def _shapes(self) -> Shapes:
@@ -266,7 +271,7 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         if self._is_live and len(offsets) > _LONG_SUM:  # which no run may come near
             offsets = offsets[: (lasts - rows).max(initial=0) + 1]
         powers, sums = self._powers[: len(offsets)], []
-        size = max(1, _BLOCK // len(powers))
+        size = max(1, _BLOCK // (len(powers) * math.prod(table.env_spec.reward_shape)))
         if across := len(powers) < _SHORT_SUM and table.device is None:
             offsets, powers = offsets[:, None], powers[:, None]
         for start in range(0, len(rows) or 1, size):
@@ -276,8 +281,9 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
             positions = rows[block] + offsets
             rewards = take(table.steps["rewards"], np.minimum(positions, lasts[block]))
             rewards, inside = astype(rewards, self._dtype), positions <= lasts[block]
-            rewards = library(rewards).where(to_device(inside, table.device), rewards, 0)
-            sums.append((rewards * powers).sum(0 if across else 1))
+            inside = to_device(inside[self._components], table.device)
+            rewards = library(rewards).where(inside, rewards, 0)
+            sums.append((rewards * powers[self._components]).sum(0 if across else 1))
         return sums[0] if len(sums) == 1 else library(sums[0]).concatenate(sums)
 
     def _every_item(self) -> Fields:
@@ -300,14 +306,17 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         steps, runs = np.arange(len(rewards)), index.run_of_step
         place, run_lasts = (steps - index.offsets.take(runs)) % n, index.offsets[1:].take(runs) - 1
         ends, starts = (place == n - 1) | (steps == run_lasts), (place == 0)[::-1]
-        sums = functional.returns_to_go(rewards, ends, ends, gamma=self._gamma, backend="numpy")
-        weighted = (rewards * self._gamma**place)[::-1]
-        heads = functional.returns_to_go(weighted, starts, starts, gamma=1, backend="numpy")[::-1]
         lasts, next_block = np.minimum(steps + n - 1, run_lasts), steps - place + n
-        reach = lasts >= next_block
-        with np.errstate(invalid="ignore"):  # infinities of both signs
-            sums[reach] += self._gamma ** (n - place[reach]) * heads[lasts[reach]]
-        return to_device(sums.astype(self._dtype), table.device)
+        reach, result = lasts >= next_block, np.empty(rewards.shape, self._dtype)
+        for component in np.ndindex(rewards.shape[1:]):
+            x = rewards[:, *component]
+            sums = functional.returns_to_go(x, ends, ends, gamma=self._gamma, backend="numpy")
+            weighted = (x * self._gamma**place)[::-1]
+            heads = functional.returns_to_go(weighted, starts, starts, gamma=1, backend="numpy")
+            with np.errstate(invalid="ignore"):  # infinities of both signs
+                sums[reach] += self._gamma ** (n - place[reach]) * heads[::-1][lasts[reach]]
+            result[:, *component] = sums
+        return to_device(result, table.device)
 
 
 def _needs(n_steps: int, gamma: float | None, frames: FrameStack | None) -> dict[str, list[str]]:

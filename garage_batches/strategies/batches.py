@@ -28,7 +28,7 @@ from garage_batches.strategies.arrays import (
     draw_values,
     numbers,
 )
-from garage_batches.strategies.specs import SCALAR, Shapes, env_specs
+from garage_batches.strategies.specs import SCALAR, env_specs
 
 Order = tuple[dict[str, Any], dict[str, Shape]]
 """The arguments that say how the steps are ordered, and the leading shape on each axis."""
@@ -49,7 +49,7 @@ class BatchOptions(TypedDict, total=False):
     infos: bool
     exact_dtypes: bool
     max_reward: float
-    reward_shapes: Shapes
+    reward_shapes: st.SearchStrategy[tuple[int, ...]]
 
 
 def time_step_batches(
@@ -199,7 +199,7 @@ def _batches(
     infos: bool = True,
     exact_dtypes: bool = False,
     max_reward: float = 1000,
-    reward_shapes: Shapes = SCALAR,
+    reward_shapes: st.SearchStrategy[Shape] = SCALAR,
 ) -> st.SearchStrategy[Any]:
     if not isinstance(env_spec, EnvSpec | None):
         raise InvalidArgument(f"env_spec={env_spec!r} must be an EnvSpec or None.")

@@ -97,7 +97,7 @@ def _texts(draw: st.DrawFn) -> gym.Text:
     return gym.Text(longest, min_length=shortest, charset=charset)
 
 
-def reward_shapes(*, max_dims: int = 2, max_side: int = 3) -> Shapes:
+def reward_shapes(*, max_dims: int = 2, max_side: int = 3) -> st.SearchStrategy[tuple[int, ...]]:
     """Values of `reward_shape`, with up to `max_dims` axes. They shrink to `()`, a scalar."""
     if max_dims < 0 or max_side < 1:
         raise InvalidArgument("max_dims must be at least 0, and max_side at least 1.")
@@ -112,7 +112,7 @@ def env_specs(
     *,
     observation_spaces: st.SearchStrategy[Any] = _ANY_SPACE,
     action_spaces: st.SearchStrategy[Any] = _ANY_SPACE,
-    reward_shapes: Shapes = SCALAR,
+    reward_shapes: st.SearchStrategy[tuple[int, ...]] = SCALAR,
 ) -> st.SearchStrategy[EnvSpec]:
     """Specs with and without a time limit and strict bounds, over these strategies.
 

@@ -23,6 +23,13 @@ def size_of(column: Nest, name: str) -> int:
     return int(column.shape[0])
 
 
+def rows_in(column: Nest, name: str) -> int:
+    """`size_of`, but for the field "rewards", whose rows may have any shape."""
+    if name == "rewards" and getattr(column, "shape", ()) and column.dtype.kind in "biuf":
+        return int(column.shape[0])
+    return size_of(column, name)
+
+
 def is_numbers(column: Nest) -> bool:
     """Whether this is a column with one number in each row."""
     shape = getattr(column, "shape", ())

@@ -26,7 +26,7 @@ from garage_batches.tables.columns import (
     flagged,
     is_numbers,
     merged,
-    size_of,
+    rows_in,
     without,
 )
 from garage_batches.tables.counters import Counters, read_counters
@@ -51,7 +51,7 @@ def count_rows(columns: Mapping[str, Nest]) -> int:
     """The number of rows, going by the rewards, or else by a flag or the actions."""
     for name in ("rewards", *_FLAGS):
         if name in columns:
-            return size_of(columns[name], name)
+            return rows_in(columns[name], name)
     return int(max((x.shape[0] for _, x in leaves(columns["actions"]) if x.shape), default=0))
 
 

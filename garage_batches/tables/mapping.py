@@ -53,9 +53,11 @@ def check_columns(columns: object) -> None:
             )
         if names is None and field not in ("observations", "actions"):
             continue
-        is_single = field in (*BOUNDARIES, "rewards")
-        if not (isinstance(names, str) if is_single else is_names(names, 0)):
-            more = "" if is_single else ", a list of names or a dict of those"
+        is_single = field in BOUNDARIES
+        depth = MAX_DEPTH if field == "rewards" else 0  # which admits no dict
+        if not (isinstance(names, str) if is_single else is_names(names, depth)):
+            more = " or a list of names" if depth else ", a list of names or a dict of those"
+            more = "" if is_single else more
             raise TypeError(
                 Message(
                     f"$columns[{field!r}] must be a name{more}, not {names!r:.60}.", columns=None

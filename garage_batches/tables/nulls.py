@@ -19,7 +19,7 @@ from garage_batches.core.nodes import Map, where
 from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.step_type import MID, TERMINAL, TIMEOUT
 from garage_batches.core.unknown import ENDINGS, REWARDS, Flag, Unknown
-from garage_batches.tables.columns import flagged, size_of, without
+from garage_batches.tables.columns import flagged, is_numbers, rows_in, size_of, without
 from garage_batches.tables.flat import Runs
 from garage_batches.tables.raw import FLAGS
 
@@ -70,7 +70,7 @@ def fill_flags(columns: dict[str, Nest], rows: int) -> None:
         types, is_null = _values(columns["step_types"])
         columns["step_types"] = InMemory(np.where(is_null, implied, types))
     if getattr(columns.get("rewards"), "dtype", None) == np.dtype(object):
-        columns["rewards"] = InMemory(np.ma.masked_array(*_values(columns["rewards"])))
+        columns["rewards"] = InMemory(np.ma.masked_array(*_values(columns["rewards"], "rewards")))
     columns[_NO_ENDING] = InMemory(is_open)
 
 
@@ -91,11 +91,11 @@ def read_nulls(columns: dict[str, Nest], runs: Runs) -> NDArray[Any]:
         bits = _values(columns[OWN_FLAGS])[0][index.lasts].astype(np.int32)
     bits[~is_open] &= ~_ENDING_BITS
     if "rewards" in columns and (bits & Flag.REWARDS).any():
-        rewards, is_null = _values(columns["rewards"])
+        rewards, is_null = _values(columns["rewards"], "rewards")
+        is_null = is_null.reshape(rows, -1).any(1)
         bits[~np.logical_or.reduceat(is_null, index.firsts)] &= ~Flag.REWARDS
-        columns["rewards"] = InMemory(rewards)
-        if (is_null := is_null & (bits & Flag.REWARDS == 0).repeat(index.lengths)).any():
-            columns["rewards"] = InMemory(np.ma.masked_array(rewards, is_null))
+        is_null &= (bits & Flag.REWARDS == 0).repeat(index.lengths)
+        columns["rewards"] = InMemory(_masked(is_null, rewards) if is_null.any() else rewards)
     if OWN_FLAGS in columns:
         columns[OWN_FLAGS] = InMemory(bits.repeat(index.lengths))
     if NO_NEXT in columns:
@@ -103,13 +103,16 @@ def read_nulls(columns: dict[str, Nest], runs: Runs) -> NDArray[Any]:
     return np.where(is_open, Ending.UNKNOWN, index.endings)
 
 
-def _values(column: Column) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+def _values(
+    column: Column, name: str = "A column of flags"
+) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """A column of numbers with 0 for each null, and where those are."""
     if column.dtype.kind == "O" and len(column.shape) == 1:  # pandas gives nulls alone no type
         x = take(column, slice(0, column.shape[0]))
         if all(cell is None for cell in x):
             return np.zeros(len(x), np.float32), np.ones(len(x), bool)
-    x = take(column, slice(0, size_of(column, "A column of flags or rewards"))).reshape(-1)
+    x = take(column, slice(0, rows_in(column, name)))
+    x = x.reshape(-1) if is_numbers(x) else x
     is_null = np.ma.filled(x != x, True)
     return np.where(is_null, np.zeros((), x.dtype), np.asarray(x)), is_null
 

@@ -20,7 +20,7 @@ from garage_batches.core.schema import Field, schema
 from garage_batches.core.spaces import make_leaf
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import Flag, Flags
-from garage_batches.tables.columns import among, flagged, merged, size_of, without
+from garage_batches.tables.columns import among, flagged, merged, rows_in, without
 from garage_batches.tables.errors import refusal, wrong_size
 
 FIELDS = (
@@ -164,7 +164,7 @@ def pop_flags(columns: dict[str, Nest]) -> tuple[int, Rows, Rows]:
         raise StorageError(
             Message("It has neither rewards nor end flags. Read it with $format.", format="table")
         )
-    rows = size_of(columns[name], name)
+    rows = rows_in(columns[name], name)
     terminals, timeouts = (
         flagged(columns.pop(name), name, rows) if name in columns else NO_ROWS for name in FLAGS
     )

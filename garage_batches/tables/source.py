@@ -120,6 +120,7 @@ class RawData(NamedTuple):
         mapped_tables: Stands in for `tables` where columns are to stay in their files, if that
             would read them.
         ids: A number for each episode, if the format obeys `Options.only`.
+        states_reward_shape: False if `env_spec` has only the spaces and the time limit.
     """
 
     tables: Callable[[], Iterator[RawTable]]
@@ -133,6 +134,7 @@ class RawData(NamedTuple):
     seeds: Callable[[], list[int | None]] | None = None
     mapped_tables: Callable[[], Iterator[RawTable]] | None = None
     ids: Sequence[int] | None = None
+    states_reward_shape: bool = True
 
     @classmethod
     def by_episode(
@@ -171,6 +173,7 @@ class Format:
         options: The options of `read` that only some formats take: ends, columns, split and
             missing_chunks.
         holds_unknown: What `write` can keep unknown, without stating it. The rest is refused.
+        holds_reward_vectors: Whether `write` takes a spec with a `reward_shape`.
         compressions: The values of `compression` that `write` takes.
         suffixes: Those of the destinations for which the command writes this format.
         compares_images: Whether a break between runs may show only in the next observations'
@@ -184,7 +187,16 @@ class Format:
     write: Callable[[Export], None] | None = None
     options: tuple[str, ...] = ()
     holds_unknown: Collection[str] = ()
+    holds_reward_vectors: bool = False
     compressions: tuple[str, ...] = ()
     suffixes: tuple[str, ...] = ()
     compares_images: bool = False
     is_folder: bool = False
+
+    def check_spec(self, env_spec: EnvSpec) -> None:
+        """Refuse to write rewards that the format's own readers would not take."""
+        if env_spec.reward_shape and not self.holds_reward_vectors:
+            raise StorageError(
+                f"The format {self.name} has one reward for each step, but the spec's reward_shape "
+                f"is {env_spec.reward_shape}. Our own folders, minari and parquet hold those."
+            )

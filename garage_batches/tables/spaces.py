@@ -1,10 +1,12 @@
 """Finding spaces for stored arrays, and fitting stored arrays to spaces."""
 
+import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import attrs
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
@@ -18,7 +20,9 @@ from garage_batches.core.nest import Nest, leaves, match
 from garage_batches.core.spaces import MAX_ENTRIES, Leaf, widest_box
 from garage_batches.core.values import check_leaf
 from garage_batches.tables.errors import refusal
+from garage_batches.tables.mapping import Columns
 from garage_batches.tables.own_fields import member_name
+from garage_batches.tables.raw import RawTable
 from garage_batches.tables.source import RawData
 
 
@@ -60,7 +64,23 @@ def infer_spec(source: RawData) -> EnvSpec:
         source.spaces[name] if name in source.spaces else space(first.stored[name], name)
         for name in ("observations", "actions")
     )
-    return EnvSpec(seen, acted)
+    return EnvSpec(seen, acted, reward_shape=_reward_shape(first))
+
+
+def stated_spec(source: RawData, columns: Columns | None) -> EnvSpec | None:
+    """The source's own spec, if any. The data gives a reward shape that it does not state."""
+    if source.env_spec and (not source.states_reward_shape or (columns or {}).get("rewards")):
+        with contextlib.suppress(StorageError):  # which the pass over the episodes will raise
+            for first in source.tables():
+                if "observations" in first.stored:
+                    return attrs.evolve(source.env_spec, reward_shape=_reward_shape(first))
+    return source.env_spec
+
+
+def _reward_shape(table: RawTable) -> tuple[int, ...]:
+    """Many files store a scalar reward as a row of one."""
+    shape: tuple[int, ...] = getattr(table.stored["rewards"], "shape", ())[1:]
+    return () if shape == (1,) else shape
 
 
 def _widest_box(column: Column, where: str) -> Any:

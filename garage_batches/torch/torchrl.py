@@ -38,6 +38,7 @@ def to_tensordict(
     A segment gives the batch size [N, T], and any other batch [steps]. `agent_infos` stand beside
     "action", and `env_infos` under "next". A run that is cut before the last step is "done", and
     neither "terminated" nor "truncated". Unknown rewards are left out, and other unknowns refused.
+    "reward" ends in the spec's `reward_shape`, or in an axis of 1 if it is a scalar.
 
     Args:
         batch: Transitions, runs or a segment. The result is on its device, and shares its tensors.
@@ -68,7 +69,7 @@ def to_tensordict(
 
     outcome = {name: x[..., None] for name, x in flags.items()}
     if REWARDS not in batch.unknown:
-        outcome["reward"] = fields["rewards"][..., None]
+        outcome["reward"] = fields["rewards"] if spec.reward_shape else fields["rewards"][..., None]
     root = {name: np.zeros((*types.shape, 1), bool) for name in _FLAGS}
     following = _merged(observed("next_observations"), outcome, fields["env_infos"])
     own = {"action": encoded(spec._action_leaves, fields["actions"]), "next": following}
@@ -178,7 +179,7 @@ def from_tensordict(
     seen = _observations(root, specs, observation_key, ())
     reached = _observations(following, specs, observation_key, ("next",))
     actions = _decoded(_pop(root, ("action",)), env_spec._action_leaves, ("action",))
-    rewards = _column(following, "reward")
+    rewards = _column(following, "reward", env_spec.reward_shape)
     done, terminated, truncated = _end_flags(following)
     ended = done if terminated is None else terminated | truncated
     lasts = done | _breaks(seen, reached, rows, root.get("collector", {}).get("traj_ids"))
@@ -189,9 +190,11 @@ def from_tensordict(
     if terminated is None:
         flags[done[lasts]] |= Flag.ENDING | Flag.ENDED
     episode_infos = root.pop("episode_infos", {}) if not is_segment else {}
+    if rewards is None:
+        rewards = np.zeros((len(rows), *env_spec.reward_shape), np.float32)
     steps = {
         "actions": actions,
-        "rewards": np.zeros(len(rows), np.float32) if rewards is None else rewards,
+        "rewards": rewards,
         "step_types": StepType.from_flags(
             False if terminated is None else terminated, ended, starts
         ),
@@ -306,12 +309,15 @@ def _from_one_hot(leaf: Leaf, x: Array, path: KeyPath) -> Array:
     return np.stack([c.argmax(1) for c in codes], 1).reshape(len(x), *leaf.shape) + leaf.low
 
 
-def _column(following: Entries, name: str) -> NDArray[Any] | None:
-    """Take out an entry that has one number for each step, if it is there."""
+def _column(following: Entries, name: str, shape: tuple[int, ...] = ()) -> NDArray[Any] | None:
+    """Take out an entry, if it is there, that has this shape for each step but for axes of 1."""
     x: NDArray[Any] | None = following.pop(name, None)
-    if x is not None and getattr(x, "size", 0) != len(x):
-        raise BatchError(f"{place('tensordict', ('next', name))} must have one number a step.")
-    return None if x is None else x.ravel()
+    if x is None:
+        return None
+    if isinstance(x, dict) or [n for n in x.shape[1:] if n != 1] != [n for n in shape if n != 1]:
+        wanted = f"the spec's reward_shape, {shape}," if shape else "one number"
+        raise BatchError(f"{place('tensordict', ('next', name))} must have {wanted} a step.")
+    return x.reshape(len(x), *shape)
 
 
 def _end_flags(following: Entries) -> tuple[Any, Any, Any]:

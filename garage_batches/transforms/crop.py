@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
-from garage_batches.core.arrays import Rows, device_of, to_device, to_host
+from garage_batches.core.arrays import Rows, to_device, to_host
 from garage_batches.core.casts import real_array
 from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.schema import trusted
@@ -79,7 +79,7 @@ def _bounds(name: str, given: Any, lengths: Rows) -> Rows:
 
 
 def step_numbers(batch: RunSource[Any, Any, ArrayT] | SegmentBatch[Any, Any, ArrayT]) -> ArrayT:
-    """Each step's position in its run, from 0, as int64 shaped like `rewards`.
+    """Each step's position in its run, from 0, as int64 shaped like `step_types`.
 
     That is the step's number in its episode if the run begins at a reset. A segment's invalid
     slots give 0.
@@ -88,7 +88,7 @@ def step_numbers(batch: RunSource[Any, Any, ArrayT] | SegmentBatch[Any, Any, Arr
         flags, calls = batch._flags, np.arange(batch.shape[1], dtype=np.int64)
         restarts = np.where(flags.dones | ~flags.valids, calls + 1, 0)
         firsts = np.maximum.accumulate(np.pad(restarts, ((0, 0), (1, 0)))[:, :-1], axis=1)
-        numbers, device = (calls - firsts) * flags.valids, device_of(batch.rewards)
+        numbers, device = (calls - firsts) * flags.valids, batch._device
     else:
         table = runs_of(batch, "step_numbers()")._table
         index, device = table.index, table.device

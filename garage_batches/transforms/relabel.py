@@ -77,7 +77,15 @@ def relabel_goals(
     )
     achieved = steps.next_observations[achieved_key]
     return relabelled.evolve(
-        **outcomes(reward_fn, terminated_fn, achieved, desired, steps.env_infos, steps.step_types)
+        **outcomes(
+            reward_fn,
+            terminated_fn,
+            achieved,
+            desired,
+            steps.env_infos,
+            steps.step_types,
+            steps.env_spec.reward_shape,
+        )
     )
 
 
@@ -88,19 +96,20 @@ def outcomes(
     desired: Nest,
     env_infos: Infos,
     step_types: Array,
+    reward_shape: tuple[int, ...],
 ) -> dict[str, Array]:
     """The rewards of steps that have new goals and, with `terminated_fn`, their types. In numpy."""
 
-    def call(name: str, fn: GoalFn) -> Array:
+    def call(name: str, fn: GoalFn, row: tuple[int, ...] = ()) -> Array:
         result = copy_to_numpy(None, fn(achieved, desired, env_infos), name)
-        if np.shape(result) != (len(step_types),):
+        if np.shape(result) != (shape := (len(step_types), *row)):
             raise BatchError(
                 f"{name} returned shape {np.shape(result)}, but it is given all the steps at once "
-                f"and must return shape {(len(step_types),)}."
+                f"and must return shape {shape}."
             )
         return result
 
-    changes = {"rewards": call("reward_fn", reward_fn)}
+    changes = {"rewards": call("reward_fn", reward_fn, reward_shape)}
     if terminated_fn is not None:
         old, ended = to_host(step_types), call("terminated_fn", terminated_fn)
         changes["step_types"] = StepType.from_flags(ended, old >= TERMINAL, old == FIRST)

@@ -79,7 +79,11 @@ def test_extreme_values_and_lengths():
     }
 
 
-@given(gbst.trajectory_batches(max_size=6), st.integers(0, 6), st.integers(0, 6))
+@given(
+    gbst.trajectory_batches(max_size=6, reward_shapes=gbst.reward_shapes()),
+    st.integers(0, 6),
+    st.integers(0, 6),
+)
 def test_parts_pickle_and_merge_in_any_grouping(batch, a, b):
     a, b = sorted((a, b))
     first, *rest = (

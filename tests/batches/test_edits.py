@@ -14,7 +14,11 @@ from tests.builders import FIRST, MID, SCALAR_SPEC, TERMINAL, TIMEOUT, runs, two
 from tests.sampling.plain import numbered, segment
 
 
-@given(gbst.time_step_batches() | gbst.trajectory_batches() | gbst.episode_batches())
+@given(
+    gbst.time_step_batches()
+    | gbst.trajectory_batches(reward_shapes=gbst.reward_shapes())
+    | gbst.episode_batches()
+)
 def test_the_same_terminals_change_nothing(batch):
     assert batch.evolve(terminals=batch.terminals) == batch
 

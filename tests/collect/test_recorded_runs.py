@@ -6,7 +6,9 @@ from garage_batches import strategies as gbst
 from garage_batches.core.nest import map_leaves
 from tests.collect.envs import without_infos
 
-EPISODES = gbst.episode_batches(min_size=1, infos=False, exact_dtypes=True)
+EPISODES = gbst.episode_batches(
+    min_size=1, infos=False, exact_dtypes=True, reward_shapes=gbst.reward_shapes()
+)
 
 
 def row(nest, index):

@@ -74,6 +74,15 @@ SETS = builders.BUILDERS | {
     "lerobot-images": lerobot("v3.0", "image"),
     "imitation": imitation,
     "ogbench": flat("a.npz", observations=FRAMES[:5], terminals=ENDS),
+    "pymarl": lambda folder: (
+        save_keys(
+            folder / "part_0.h5",
+            obs=FRAMES[:6].reshape(2, 3, 8, 8, 3),
+            actions=np.ones((2, 3, 2, 1), int),
+            filled=np.ones((2, 3, 1)),
+            terminated=np.zeros((2, 3, 1)),
+        ).parent
+    ),
     "d3rlpy": flat("a.h5", observations=FRAMES[:5], episode_terminals=ENDS, **OUTCOMES),
     "table": flat("a.npz", obs=FRAMES[:5], **OUTCOMES),
     "sb2": flat(

@@ -130,7 +130,7 @@ def test_an_error_lists_the_columns_and_shows_what_to_pass(changes, advice):
         ({"obs": "states"}, ValueError, "has the key 'obs'"),
         ({"actions": None}, TypeError, "must be a name"),
         ({"actions": []}, TypeError, "must be a name"),
-        ({"rewards": ["a", "b"]}, TypeError, "must be a name"),
+        ({"dones": ["a", "b"]}, TypeError, "must be a name"),
         ({"actions": "absent"}, gb.StorageError, "no column 'absent' for actions. Its columns"),
         ({"actions": ["action", "short"]}, gb.StorageError, "cannot be stacked"),
         ({"actions": ["action", "text"]}, gb.StorageError, "not a column of numbers"),

@@ -45,7 +45,7 @@ def assert_round_trip(batch, path, format):
 
 
 @pytest.mark.parametrize("format", ["minari", "parquet"])
-@given(batch=gbst.trajectory_batches())
+@given(batch=gbst.trajectory_batches(reward_shapes=gbst.reward_shapes()))
 def test_any_runs_come_back_equal(tmp_path_factory, format, batch):
     assume(
         format != "minari"

@@ -1,5 +1,7 @@
 """Batches as plain Python lists, read one value at a time."""
 
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -8,11 +10,23 @@ import garage_batches as gb
 from garage_batches import strategies as gbst
 from tests.builders import FIRST, MID, TERMINAL
 
-STRATEGIES = [
-    gbst.time_step_batches,
-    gbst.trajectory_batches,
-    gbst.episode_batches,
-    gbst.segment_batches,
+
+def with_any_rewards(batches):
+    """A batch strategy whose drawn specs have scalar or vector rewards."""
+
+    @functools.wraps(batches)
+    def strategy(env_spec=None, **options):
+        shapes = {} if env_spec else {"reward_shapes": gbst.reward_shapes()}
+        return batches(env_spec, **shapes, **options)
+
+    return strategy
+
+
+time_step_batches, trajectory_batches, episode_batches, segment_batches = STRATEGIES = [
+    with_any_rewards(gbst.time_step_batches),
+    with_any_rewards(gbst.trajectory_batches),
+    with_any_rewards(gbst.episode_batches),
+    with_any_rewards(gbst.segment_batches),
 ]
 each_type = pytest.mark.parametrize("batches", STRATEGIES, ids=lambda fn: fn.__name__)
 # For a law that draws several batches, or runs on each back end.

@@ -10,16 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import garage_batches as gb
-from garage_batches import strategies as gbst
 from garage_batches.testing import assert_batches_equal
 from tests.builders import assert_frozen
 from tests.laws.model import (
     STRATEGIES,
     each_type,
+    episode_batches,
     flattened,
     half_as_many,
     is_whole,
     runs_of,
+    time_step_batches,
+    trajectory_batches,
     transitions_of,
 )
 
@@ -80,14 +82,14 @@ def test_joining_is_associative(batches, data):
     assert_sound(whole)
 
 
-@given(gbst.time_step_batches(min_size=1))
+@given(time_step_batches(min_size=1))
 def test_step_lists_round_trip(batch):
     back = gb.TimeStepBatch.from_time_step_list(batch.env_spec, batch.to_time_step_list())
     assert_batches_equal(back, batch)
     assert_frozen(back)
 
 
-@given(gbst.episode_batches(min_size=1) | gbst.trajectory_batches(min_size=1))
+@given(episode_batches(min_size=1) | trajectory_batches(min_size=1))
 def test_path_lists_round_trip(batch):
     back = batch.from_list(batch.env_spec, batch.to_list())
     assert_batches_equal(back, batch)

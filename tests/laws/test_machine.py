@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:None of the .* runs is a whole e
 
 
 class Runs(RuleBasedStateMachine):
-    @initialize(batch=gbst.trajectory_batches(infos=False))
+    @initialize(batch=gbst.trajectory_batches(infos=False, reward_shapes=gbst.reward_shapes()))
     def start(self, batch):
         self.batch, self.runs, self.tags = batch[:0], [], 0
         self.append(batch, runs_of(batch))
@@ -66,7 +66,7 @@ class Runs(RuleBasedStateMachine):
     def halve_rewards(self):
         self.batch = self.batch.evolve(rewards=self.batch.rewards.astype(float) / 2)
         for step in (step for run in self.runs for step in run["steps"]):
-            step["rewards"] /= 2
+            step["rewards"] = np.divide(step["rewards"], 2).tolist()
 
     @rule(way=st.sampled_from(["pickle", "list", "torch"]))
     def round_trip(self, way):
@@ -83,7 +83,8 @@ class Runs(RuleBasedStateMachine):
     def agrees_with_the_model(self):
         assert runs_of(self.batch) == self.runs
         assert transitions_of(self.batch.to_time_steps()) == flattened(self.runs)
-        totals = [sum(step["rewards"] for step in run["steps"]) for run in self.runs]
+        totals = [np.sum([step["rewards"] for step in run["steps"]], 0) for run in self.runs]
+        totals = np.reshape(totals, (-1, *self.batch.env_spec.reward_shape))
         np.testing.assert_allclose(self.batch.total_rewards, totals, atol=1e-9)
         assert_frozen(self.batch)
 

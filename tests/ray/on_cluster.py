@@ -7,6 +7,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import gymnasium
 import numpy as np
 import pytest
@@ -54,6 +55,18 @@ def noisy_policy(env, seed):
         env.action_space.sample(),
         {"own": rng.random(), "shared": np.random.random()},  # noqa: NPY002
     )
+
+
+def test_vector_rewards_are_read_mapped_measured_and_written(tmp_path):
+    spec = attrs.evolve(NUMBERED.env_spec, reward_shape=(2,))
+    batch = NUMBERED.evolve(env_spec=spec, rewards=np.tile([1.0, -2.0], (60, 1)))
+    gb.save(batch, tmp_path / "source")
+    ds = gbr.read_dataset(tmp_path / "source")
+    assert str(ds.schema().types[1]) == "list<item: double>"
+    assert [row["total_reward"] for row in ds.take(2)] == [[1, -2], [2, -4]]
+    assert [x["mean"] for x in gbr.statistics(ds)["return"]] == [2.5, -5]
+    gbr.write_dataset(gbr.map_episodes(ds, lambda x: x), tmp_path / "copy")
+    assert gb.load(tmp_path / "copy") == batch
 
 
 def die_once(marker):

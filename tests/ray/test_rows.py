@@ -16,7 +16,12 @@ from tests.builders import two_episodes  # noqa: E402
 from tests.store.samples import assert_identical, everything  # noqa: E402
 
 
-@given(st.one_of(gbst.episode_batches(min_size=1), gbst.trajectory_batches(min_size=1)))
+@given(
+    st.one_of(
+        gbst.episode_batches(min_size=1),
+        gbst.trajectory_batches(min_size=1, reward_shapes=gbst.reward_shapes()),
+    )
+)
 def test_any_batch_survives_as_rows(batch):
     assert_identical(rows.to_batch(rows.to_table(batch)), batch)
 

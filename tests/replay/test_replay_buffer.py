@@ -53,7 +53,7 @@ def test_the_latest_steps_are_held_across_the_seam(capacity, sizes):
         assert not added or held(ring) == steps[added - len(ring) : added]
 
 
-@given(gbst.time_step_batches(min_size=1))
+@given(gbst.time_step_batches(min_size=1, reward_shapes=gbst.reward_shapes()))
 def test_any_spaces_and_infos(steps):
     steps = steps.with_agent_infos(position=np.arange(len(steps)))
     sample = filled(len(steps) + 1, steps, steps).sample_timesteps(10)

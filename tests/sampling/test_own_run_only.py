@@ -19,7 +19,7 @@ FIELDS = [
     *("observations", "actions", "rewards", "next_observations", "step_types"),
     *("env_infos", "agent_infos", "episode_infos"),
 ]
-batches = gbst.trajectory_batches(min_size=1)
+batches = gbst.trajectory_batches(min_size=1, reward_shapes=gbst.reward_shapes())
 paddings = st.sampled_from([None, "zero", "repeat"])
 offset_dicts = st.dictionaries(
     st.sampled_from(FIELDS), st.lists(st.integers(-2, 2), min_size=1, max_size=3), min_size=1
@@ -46,7 +46,7 @@ def test_transitions(batch, n_steps, gamma):
             at = last if name in ("next_observations", "step_types") else t
             if name != "rewards":
                 assert_same(row(getattr(got, name), i), row(getattr(run, name), at))
-        total = sum(gamma**k * float(r) for k, r in enumerate(run.rewards[t : last + 1]))
+        total = sum(gamma**k * r.astype(float) for k, r in enumerate(run.rewards[t : last + 1]))
         discount = 0 if run.step_types[last] == TERMINAL else gamma ** (last - t + 1)
         assert got.rewards[i] == pytest.approx(total, abs=1e-2)
         assert got.discounts[i] == pytest.approx(discount, rel=1e-6)

@@ -131,7 +131,7 @@ def test_the_ids_of_a_fixed_source_number_its_steps():
         assert np.array_equal(batch.rewards[draw.ids], draw.batch.rewards)
 
 
-@given(gbst.trajectory_batches(min_size=1), st.integers(1, 5))
+@given(gbst.trajectory_batches(min_size=1, reward_shapes=gbst.reward_shapes()), st.integers(1, 5))
 def test_on_any_spaces_a_row_has_the_steps_of_its_runs(batch, length):
     rows = plain_rows(batch, length)
     if not rows:

@@ -20,7 +20,7 @@ def test_a_cropped_run_is_cut_or_resumed_and_has_its_true_final_observation(devi
     assert gb.crop(two_episodes().to(device), starts=[0, 1], stops=[2, 99]) == cropped.to(device)
 
 
-@given(gbst.trajectory_batches(min_size=1), st.data())
+@given(gbst.trajectory_batches(min_size=1, reward_shapes=gbst.reward_shapes()), st.data())
 def test_a_crop_is_a_slice_of_each_runs_steps(batch, data):
     lengths, starts, stops = batch.lengths.tolist(), [], []
     for length in lengths:

@@ -35,7 +35,7 @@ from garage_batches.files.paths import is_file, is_folder, names_in, resolve
 from garage_batches.formats.minari.metadata import from_minari, seeds_of, to_minari
 from garage_batches.formats.minari.spec import ROLES, read_spec, spec_metadata
 from garage_batches.store.spec_json import expect
-from garage_batches.tables.columns import flagged, pick, size_of
+from garage_batches.tables.columns import flagged, pick, rows_in, size_of
 from garage_batches.tables.episodes import absent, early_flags, ending_of, left_out
 from garage_batches.tables.errors import check_interrupt, wrong_size
 from garage_batches.tables.export import Export
@@ -146,7 +146,16 @@ def _open(location: Location, options: Options) -> RawData:
             return None
         return int(value) if isinstance(value, int | np.integer) else None
 
-    source = RawData(parts, len(ids), env_spec, limit, spaces, findings, ids=ids)
+    source = RawData(
+        parts,
+        len(ids),
+        env_spec,
+        limit,
+        spaces,
+        findings,
+        ids=ids,
+        states_reward_shape=OWN in metadata,
+    )
     source = source._replace(metadata=from_minari(metadata), seeds=lambda: list(map(seed, ids)))
     return source.less_spaces(options.columns)
 
@@ -200,7 +209,7 @@ def _part(
     found: list[Finding],
 ) -> RawTable:
     columns = pick(keys, "observations", "actions", "rewards", *_FLAGS)
-    steps = size_of(columns["rewards"], "rewards")
+    steps = rows_in(columns["rewards"], "rewards")
     lengths, own = np.array([steps]), unescaped(own_columns(keys.get(OWN, {})))
     flags = {name: columns.pop(name) for name in _FLAGS}
     sizes = {name: size_of(column, name) for name, column in flags.items()}
@@ -396,4 +405,12 @@ def _after_reset(infos: Nest, reset: Nest) -> Nest:
     return np.concatenate([reset, infos])
 
 
-FORMAT = Format("minari", _detect, _open, _write, options=("columns",), is_folder=True)
+FORMAT = Format(
+    "minari",
+    _detect,
+    _open,
+    _write,
+    options=("columns",),
+    holds_reward_vectors=True,
+    is_folder=True,
+)
