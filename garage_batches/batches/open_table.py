@@ -110,6 +110,21 @@ class OpenTable:
             root.forget_checks()
 
 
+class HeldRuns(OpenTable):
+    """Runs that are in memory, and checked already."""
+
+    def __init__(self, batch: TrajectoryBatch[Any, Any]) -> None:
+        self.path, self.env_spec, self.metadata, self._batch = None, batch.env_spec, {}, batch
+
+    def table(self) -> Table:
+        """The runs."""
+        return self._batch._table
+
+    def batches(self) -> Iterator[Any]:
+        """The one batch."""
+        yield self._batch
+
+
 def _read_run(table: Table, run: int) -> dict[str, Nest]:
     """`table.select([run]).read()`, a third of whose time goes to making an index of one run."""
     index = table.index

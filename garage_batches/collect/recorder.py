@@ -12,8 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.collect.autoreset import Autoreset
 from garage_batches.collect.policy import PolicyStep, split_step
-from garage_batches.collect.run_buffer import RunBuffer
-from garage_batches.collect.step_buffer import StepBuffer
+from garage_batches.collect.recordings import recording
 from garage_batches.collect.turns import Turns
 from garage_batches.core.env_spec import (
     BareActT,
@@ -29,6 +28,8 @@ from garage_batches.core.types import ActT, Infos, ObsT, Parametrized
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
+
+    from garage_batches.datasets.writer import DatasetWriter
 
     EnvObsT = TypeVar("EnvObsT", default=Any)
     EnvActT = TypeVar("EnvActT", default=Any)
@@ -61,6 +62,9 @@ class Recorder(
         env: The environment.
         env_spec: To use in place of `EnvSpec.from_env(env)`, such as one with strict bounds.
         reward_dtype: The float dtype of the stored rewards.
+        writer: Where to store each run as it ends, instead of keeping it for `drain`. A single
+            environment's steps go straight to it, and a vector one's runs wait in memory until
+            they end. `close` gives it the open runs, and does not close it.
     """
 
     @overload
@@ -70,6 +74,7 @@ class Recorder(
         *,
         env_spec: None = None,
         reward_dtype: DTypeLike = ...,
+        writer: "DatasetWriter | None" = None,
     ) -> None: ...
     @overload
     def __init__(
@@ -78,6 +83,7 @@ class Recorder(
         *,
         env_spec: None = None,
         reward_dtype: DTypeLike = ...,
+        writer: "DatasetWriter | None" = None,
     ) -> None: ...
     @overload
     def __init__(
@@ -86,6 +92,7 @@ class Recorder(
         *,
         env_spec: None = None,
         reward_dtype: DTypeLike = ...,
+        writer: "DatasetWriter | None" = None,
     ) -> None: ...
     @overload
     def __init__(
@@ -94,6 +101,7 @@ class Recorder(
         *,
         env_spec: None = None,
         reward_dtype: DTypeLike = ...,
+        writer: "DatasetWriter | None" = None,
     ) -> None: ...
     @overload
     def __init__(
@@ -102,6 +110,7 @@ class Recorder(
         *,
         env_spec: EnvSpec[SpecObsT, SpecActT] | None,
         reward_dtype: DTypeLike = ...,
+        writer: "DatasetWriter | None" = None,
     ) -> None: ...
     def __init__(
         self,
@@ -109,10 +118,10 @@ class Recorder(
         *,
         env_spec: EnvSpec[Any, Any] | None = None,
         reward_dtype: DTypeLike = np.float32,
+        writer: "DatasetWriter | None" = None,
     ) -> None:
-        autoreset = Autoreset.of(env)
-        self._steps = StepBuffer(env_spec or EnvSpec.from_env(env), autoreset, reward_dtype)
-        self._runs = RunBuffer(self._steps)
+        autoreset = self._autoreset = Autoreset.of(env)
+        self._runs = recording(env, env_spec, autoreset, reward_dtype, writer)
         self._missed_a_call, self._turns = False, Turns(env, autoreset)
         wrapper: Any = gymnasium.Wrapper if autoreset.single else VectorWrapper
         written: Any = type(self)
@@ -135,7 +144,7 @@ class Recorder(
         self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[EnvObsT, Infos]:
         """Reset the environment. A run that had not ended is kept, as a cut one."""
-        mask = self._steps.autoreset.mask_in(options)
+        mask = self._autoreset.mask_in(options)
         if mask is None:
             self._turns.take()
         else:
@@ -151,7 +160,7 @@ class Recorder(
         """Step the environment. Give a `PolicyStep` to have its info recorded too."""
         self._check_no_call_missed()
         action, agent_infos = split_step(action)
-        self._steps.act(action)
+        self._runs.act(action)
         self._missed_a_call = True
         outcome: tuple[EnvObsT, Any, Any, Any, Infos] = self.env.step(action)
         self._turns.keep()
@@ -159,13 +168,20 @@ class Recorder(
         self._missed_a_call = False
         return outcome
 
+    def close(self, **kwargs: Any) -> None:
+        """Close the environment. With a writer, the open runs are cut and stored first."""
+        try:
+            self._runs.close()
+        finally:
+            self.env.close(**kwargs)
+
     def _check_no_call_missed(self) -> None:
         if self._missed_a_call:
             raise RuntimeError(
                 "The last call failed and was not recorded, so the runs cannot go on. "
                 "Call reset(), with no mask. What was recorded before is kept."
             )
-        if self._turns.was_taken and self._steps.started:
+        if self._turns.was_taken and self._runs.started:
             raise RuntimeError(
                 "Another Collector or Recorder has reset the environment, so the runs cannot go "
                 "on. Call reset(), with no mask. What was recorded before is kept."

@@ -6,7 +6,8 @@ from pathlib import Path
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
 from garage_batches.files.errors import failing_as
-from garage_batches.files.paths import PathLike, names_in, resolve
+from garage_batches.files.journal import COMMITTED
+from garage_batches.files.paths import PathLike, is_file, names_in, resolve
 from garage_batches.store.manifest import is_stored
 from garage_batches.store.transaction import Transaction
 
@@ -23,6 +24,15 @@ def begin(path: PathLike, env_spec: EnvSpec | None, *, overwrite: bool) -> Trans
     return Transaction(folder, env_spec, overwrite=overwrite)
 
 
+def is_lerobot(path: PathLike) -> bool:
+    """Whether a folder is LeRobot's, or will be once a commit that was killed is finished."""
+    with failing_as("write", folder := resolve(path)):
+        has_info = is_file(folder / "meta/info.json") or is_file(
+            folder / COMMITTED / "meta/info.json"
+        )
+        return has_info and not is_stored(folder)
+
+
 def _require_own_kind(folder: Path) -> None:
     """Refuse a folder that is in another format, or is named like a file of one. Ours passes."""
     if is_stored(folder):
@@ -33,11 +43,11 @@ def _require_own_kind(folder: Path) -> None:
             "garage_batches. Leave out the suffix, or use write(..., format=...) for another "
             "library's format."
         )
-    if all(name.startswith(".") for name in names_in(folder)):
+    if all(name.startswith(".") and name != COMMITTED for name in names_in(folder)):
         return
     from garage_batches.datasets.occupant import format_of  # which loads every format
 
-    if name := format_of(folder):
+    if name := "lerobot" if is_lerobot(folder) else format_of(folder):
         raise StorageError(
             f"{folder} holds data in the format {name!r}, which ours would hide. Name another "
             "folder. Dataset.concatenate() joins the two."

@@ -11,9 +11,10 @@ from garage_batches.batches.runs import RunBatch
 from garage_batches.batches.time_steps import TimeStepBatch
 from garage_batches.core.arguments import type_of
 from garage_batches.core.unknown import KNOWN
+from garage_batches.datasets.appending import SHARD_BYTES, write_shards
 from garage_batches.datasets.dataset import Dataset
 from garage_batches.datasets.destination import begin
-from garage_batches.datasets.writer import SHARD_BYTES, DatasetWriter, write_shards
+from garage_batches.datasets.writer import DatasetWriter
 from garage_batches.files.paths import PathLike
 from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.frames import parts_as_stored

@@ -1,15 +1,13 @@
 """Writing any format, from a table, so that it appears whole or not at all."""
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from garage_batches.batches.constructor import on_host
-from garage_batches.batches.open_table import OpenTable
+from garage_batches.batches.open_table import HeldRuns, OpenTable
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arguments import choose, type_of
 from garage_batches.core.messages import Message
-from garage_batches.core.table import Table
 from garage_batches.core.unknown import NAMES, require_known
 from garage_batches.datasets.dataset import Dataset
 from garage_batches.datasets.saving import save_table
@@ -96,18 +94,3 @@ def check_compression(compression: Any, format: Format) -> None:
         )
     if format is not dataset.FORMAT:
         choose("compression", compression, None, *format.compressions)
-
-
-class HeldRuns(OpenTable):
-    """Runs that are in memory, and checked already."""
-
-    def __init__(self, batch: TrajectoryBatch[Any, Any]) -> None:
-        self.path, self.env_spec, self.metadata, self._batch = None, batch.env_spec, {}, batch
-
-    def table(self) -> Table:
-        """The runs."""
-        return self._batch._table
-
-    def batches(self) -> Iterator[Any]:
-        """The one batch."""
-        yield self._batch

@@ -18,6 +18,7 @@ from garage_batches.files import writing
 from garage_batches.files.file import File
 from garage_batches.store.codecs import JPEG, TEXT, RecordError, is_sound
 from garage_batches.store.files import ArrayFile
+from garage_batches.store.spooled import SpooledFrames
 
 # Records of about this decoded size are read together, which is faster than reading each in turn.
 _READ_BYTES = 1 << 22
@@ -43,9 +44,12 @@ def write_records(
     return np.stack([offsets[:-1], offsets[1:]], 1)
 
 
-def _records_of(file: ArrayFile, x: NDArray[Any], first: int, jpegs: Any) -> Iterator[bytes]:
+def _records_of(file: ArrayFile, x: Any, first: int, jpegs: Any) -> Iterator[bytes]:
     """The records of some rows of a file, the first of which has the number `first`."""
     assert file.codec
+    if isinstance(x, SpooledFrames):
+        yield from x.records(first)
+        return
     values: Iterable[Any] = x.flat
     if file.codec is not TEXT:
         indices = np.ndindex(x.shape[: 1 + file.outer_axes])

@@ -163,7 +163,7 @@ class Transaction:
             spec_to_json(env_spec)  # refuses a spec before anything is touched
         with failing_as("write", self.folder):
             writing.make_folder(self.folder, parents=True)
-            self._lock = _lock(self.folder)
+            self._lock = lock_folder(self.folder)
             try:
                 self._begin(overwrite)
             except BaseException:
@@ -226,7 +226,7 @@ class Transaction:
     def resume(self, shards: list[Shard]) -> None:
         """Take the folder again, unless another writer has changed it or deleted these shards."""
         with failing_as("write", self.folder):
-            self._lock = _lock(self.folder)
+            self._lock = lock_folder(self.folder)
             try:
                 names = set(names_in(self.folder))
                 if self._manifest_bytes() != self._left or {s.name for s in shards} - names:
@@ -272,7 +272,8 @@ class Transaction:
                     remove_shard(self.folder / name)
 
 
-def _lock(folder: Path) -> FileIO:
+def lock_folder(folder: Path) -> FileIO:
+    """Take the writers' lock of a folder, or refuse."""
     try:
         return locks.lock(folder / _LOCK)
     except BlockingIOError:

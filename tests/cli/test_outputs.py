@@ -155,7 +155,7 @@ def test_a_url_is_refused(run, tmp_path, line):
 KILLED = """
 import os, sys
 from garage_batches import cli, DatasetWriter
-DatasetWriter._accept = lambda *_: os._exit(9)
+DatasetWriter._accept = DatasetWriter._append = lambda *_: os._exit(9)
 cli.main(sys.argv[1:])
 """
 

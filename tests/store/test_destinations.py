@@ -22,7 +22,7 @@ def save_buffer(path):
 WRITES = {
     "save": lambda path: gb.save(EPISODES, path),
     "transitions": lambda path: gb.save(EPISODES.to_time_steps(), path),
-    "append": lambda path: gb.DatasetWriter(path, SCALAR_SPEC).close(),
+    "append": lambda path: gb.DatasetWriter(path, SCALAR_SPEC, format="dataset").close(),
     "overwrite": lambda path: gb.DatasetWriter(path, SCALAR_SPEC, overwrite=True).close(),
     "buffer": save_buffer,
 }

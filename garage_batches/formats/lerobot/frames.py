@@ -23,6 +23,11 @@ _BLOCK_BYTES = 1 << 23
 _SAMPLED_FRAMES = 16
 
 
+def codec_for(compression: str | None) -> Codec:
+    """That of the videos that a writer encodes."""
+    return _CODECS.get(compression or "", LOSSLESS)
+
+
 class Frames:
     """Some rows of a camera's column, which may have its channels first.
 
@@ -88,7 +93,7 @@ class Camera:
         if frames.stored and self._is_as_asked(frames.stored):
             self.encoding = self.encoding or frames.stored
             return self._videos.copy(frames.stored, self._rate), self._of_copied(frames)
-        codec = _CODECS.get(self._compression or "", LOSSLESS)
+        codec = codec_for(self._compression)
         self.encoding, statistics = self.encoding or codec, Statistics(camera=True)
         blocks = _counted(frames.blocks(), statistics)
         place = self._videos.encode(blocks, len(frames), frames.shape[:2], self._rate, codec)

@@ -42,6 +42,8 @@ Places = dict[str, tuple[str, KeyPath]]
 class Layout:
     """The layout for runs that are like those of a table.
 
+    With `fixed`, the stated features are all that the folder has, and any other array is private.
+
     Attributes:
         stated: The features of the source, if that is a LeRobot data set.
         fields: By field, a nest of [name, row shape].
@@ -55,7 +57,7 @@ class Layout:
         annotations: The infos that index the tasks. Their text is under the name with `TEXT`.
     """
 
-    def __init__(self, table: Table, export: Export) -> None:
+    def __init__(self, table: Table, export: Export, *, fixed: bool = False) -> None:
         stated = export.metadata.get("features")
         pairs = stated.items() if isinstance(stated, dict) else ()
         self.stated: dict[str, Any] = {name: x for name, x in pairs if isinstance(x, dict)}
@@ -71,12 +73,16 @@ class Layout:
         # A column that is named like a flag, but has NaN or text, is no flag.
         flags = [name for name in self.stated if _is_flag(self._infos.get(name, np.zeros(0, bool)))]
         self.flags = flags_to_write(flags, ENDINGS not in export.unknown)
+        if fixed:
+            self.flags = [name for name in FLAGS.values() if name in self.stated]
         self.annotations = [key for key in self._infos if _is_annotation(key, self._infos)]
         self.fields = {
             field.argument: self._names(field, (), arrays[field.name])
             for field in schema(TrajectoryBatch)
             if field.name != "lengths" and arrays[field.name] is not None
         }
+        if fixed:
+            self.private |= self.steps.keys() - self.stated.keys()
 
     def _names(self, field: Field, path: KeyPath, nest: Nest) -> Nest:
         if isinstance(nest, dict | tuple):

@@ -20,7 +20,7 @@ from garage_batches.formats.lerobot.fields import (
     mapped_finals,
 )
 from garage_batches.formats.lerobot.folder import COUNTERS, TASK, Folder
-from garage_batches.formats.lerobot.own import UNRECOGNISED, Own, open_own
+from garage_batches.formats.lerobot.own import UNRECOGNISED, Own, OwnPart, open_own
 from garage_batches.formats.lerobot.rows import Episodes, read_episodes
 from garage_batches.formats.lerobot.tasks import TEXT
 from garage_batches.tables.mapping import Columns, names_in
@@ -44,12 +44,11 @@ def open_lerobot(location: Location, options: Options) -> RawData:
 
     # An episode whose video is at fault is a part of its own, so that it can be skipped.
     faulty = np.flatnonzero(np.isin(episodes.ids, cameras.faulty()))
-    changes = np.flatnonzero(np.diff(own.numbers == UNRECOGNISED)) if own else faulty
+    parts_of = own and np.where(own.numbers == UNRECOGNISED, UNRECOGNISED, own.part_of)
+    changes = faulty if parts_of is None else np.flatnonzero(np.diff(parts_of))
     bounds = np.unique([0, *faulty, *(faulty + 1), *(changes + 1), len(episodes.ids)]).tolist()
     parts = [
-        maker.ours(episodes.select(runs), own, own.numbers[runs])
-        if own
-        else maker.theirs(episodes.select(runs))
+        maker.ours(episodes.select(runs), own, runs) if own else maker.theirs(episodes.select(runs))
         for runs in itertools.starmap(slice, itertools.pairwise(bounds))
     ]
     source = RawData(parts.__iter__, bounds[-1], findings=findings, metadata=folder.metadata())
@@ -108,9 +107,10 @@ class _Parts:
         self._add_counter(episodes, columns)
         return raw_table(episodes.lengths, endings, columns, found)
 
-    def ours(self, episodes: Episodes, own: Own, numbers: Rows) -> RawTable:
-        """Episodes of a folder that we wrote, which are all recognised or all not."""
-        columns, found = self._own_columns(episodes, own, numbers), self._cameras.faults(episodes)
+    def ours(self, episodes: Episodes, own: Own, runs: slice) -> RawTable:
+        """Episodes of a folder that we wrote, which are all of one part, or all not recognised."""
+        part, numbers = own.parts[own.part_of[runs.start]], own.numbers[runs]
+        columns, found = self._own_columns(episodes, part, numbers), self._cameras.faults(episodes)
         flags = {field: columns.pop(field) for field in FLAGS if field in columns}
         bits = columns.get(_BITS, np.zeros(len(numbers), np.int32))
         if len(flags) < 2 and "step_types" in columns and not self._given.keys() & FLAGS:
@@ -133,7 +133,7 @@ class _Parts:
             self._add_counter(episodes, columns)
         return raw_table(episodes.lengths, endings, columns, found)
 
-    def _own_columns(self, episodes: Episodes, own: Own, numbers: Rows) -> dict[str, Nest]:
+    def _own_columns(self, episodes: Episodes, own: OwnPart, numbers: Rows) -> dict[str, Nest]:
         """A field that the caller has chosen, or whose columns changed, is read as from any set."""
         private = own.steps(episodes, numbers)
         named = self._named(episodes) | private

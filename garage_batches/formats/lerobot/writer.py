@@ -80,7 +80,7 @@ class Start(NamedTuple):
         rows: Likewise.
         files: The number of the next file of "data", "episodes", "own" and each camera.
         tasks: The table of tasks.
-        statistics: As in stats.json.
+        statistics: As in stats.json, or those of an earlier `Writer`, which are added to.
         info: As in info.json. Its features, and what else is not a total, stay as they are.
     """
 
@@ -93,7 +93,11 @@ class Start(NamedTuple):
 
 
 class Writer:
-    """The open files of a data set, and what its metadata will say. `stack` closes them."""
+    """The open files of a data set, and what its metadata will say. `stack` closes them.
+
+    Attributes:
+        statistics: Those of each feature so far.
+    """
 
     def __init__(
         self, export: Export, stack: contextlib.ExitStack, start: Start | None = None
@@ -106,7 +110,7 @@ class Writer:
         self._runs = self._series(series.Tables, OWN_RUNS, "own")
         self._steps = self._series(series.Tables, OWN_STEPS, "own")
         self._cameras: dict[str, Camera] = {}
-        self._statistics: dict[str, Statistics] = {}
+        self.statistics: dict[str, Statistics] = {}
         self._features: dict[str, dict[str, Any]] = {}
         self._waiting: list[dict[str, Any]] = []
         # Another format's metadata may have entries of the same names.
@@ -121,7 +125,7 @@ class Writer:
         return kind(self._export.path, template, self._start.files.get(name, 0), self._stack)
 
     def _begin(self, table: Table) -> None:
-        self._layout = layout = Layout(table, self._export)
+        self._layout = layout = Layout(table, self._export, fixed=bool(self._start.info))
         self._fingerprinted = [
             name
             for name, (field, _) in layout.steps.items()
@@ -254,7 +258,7 @@ class Writer:
         for name, x in steps.items():
             if x.dtype.kind == "U":
                 continue
-            statistics = self._statistics.get(name) or self._new_statistics(name)
+            statistics = self.statistics.get(name) or self._new_statistics(name)
             if camera := self._cameras.get(name):
                 is_first = self._layout.channels_first[name]
                 frames = Frames(x, np.arange(rows.start, rows.stop), is_first)
@@ -272,10 +276,11 @@ class Writer:
         return row
 
     def _new_statistics(self, name: str) -> Statistics:
-        statistics = self._statistics[name] = Statistics(name)
-        if before := self._start.statistics.get(name):
+        statistics = self._start.statistics.get(name) or Statistics(name)
+        if not isinstance(statistics, Statistics):
+            before, statistics = statistics, Statistics(name)
             statistics.merge(before)
-        return statistics
+        return self.statistics.setdefault(name, statistics)
 
     def _write_episodes(self) -> None:
         """Write the rows of metadata that wait, which all go in one file."""
@@ -323,7 +328,7 @@ class Writer:
         info |= {key: x for key, x in self._start.info.items() if key not in _COUNTED}
         statistics = {
             name: {key: x.tolist() for key, x in found.summary().items()}
-            for name, found in self._statistics.items()
+            for name, found in self.statistics.items()
         }
         files: dict[str, Any] = {"meta/stats.json": statistics}
         if isinstance(source.get("modality"), dict) and self._keeps_shapes():
