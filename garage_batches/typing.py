@@ -19,7 +19,7 @@ from garage_batches.core.types import (
     Seed,
     Tensor,
 )
-from garage_batches.files.containers.memory import DataFrame
+from garage_batches.files.containers.memory import Data, DataFrame
 from garage_batches.files.paths import PathLike
 from garage_batches.sampling.live import Buffer, LiveSource, Runs, Steps
 from garage_batches.sampling.mapped import MappedSampler
@@ -43,6 +43,7 @@ __all__ = [
     "Buffer",
     "Columns",
     "Compression",
+    "Data",
     "DataFrame",
     "Device",
     "Draw",

@@ -52,6 +52,9 @@ def info(arguments: Namespace) -> int:
         if finding.severity != "note":
             complain("warning", describe(finding))
     statistics, spec = Statistics.merge(parts), reader.env_spec
+    is_faulty = any(finding.severity != "note" for finding in reader.findings)
+    if is_faulty and not statistics.as_dict()["episodes"]:
+        raise StorageError(f"{reader.path}: none of its episodes can be read.")
     is_ours = reader.format == dataset.FORMAT.name
     facts: dict[str, Any] = {
         "path": str(reader.path),

@@ -17,7 +17,7 @@ from garage_batches.core.nodes import is_in_memory
 from garage_batches.core.table import Table
 from garage_batches.datasets.outline import Outline
 from garage_batches.datasets.reading import OnInvalid, Reader
-from garage_batches.files.containers.memory import copy_of, is_data
+from garage_batches.files.containers.memory import held, is_data
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.paths import exists, is_path, is_url, locate, resolve, versions_in
 from garage_batches.files.version import UNREADABLE
@@ -27,8 +27,7 @@ from garage_batches.tables.errors import interruptible
 def open_in_place(path: Any, **options: Any) -> OpenTable:
     """Open what `read` takes, with its options and its warnings."""
     if is_data(path):  # which its owner could change under it, or before it is pickled
-        with as_storage_error(Path(f"<{type(path).__name__}>")):
-            path = copy_of(path)
+        path = held(path, copy=True)
     opened = _InPlace(path, None, **options)
     try:
         opened.reader.warn()
@@ -153,8 +152,8 @@ def _files(path: Path | None) -> list[tuple[str, int, int]]:
 def _held(table: Table) -> Table:
     """The table with one array for each column that is all in memory."""
 
-    def held(x: Any) -> Any:
+    def as_array(x: Any) -> Any:
         return take(x, slice(None)) if is_in_memory(x) else x
 
-    steps, runs = map_leaves(held, (dict(table.steps), dict(table.runs)))
+    steps, runs = map_leaves(as_array, (dict(table.steps), dict(table.runs)))
     return Table(table.env_spec, table.index, steps, runs)

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from garage_batches.core.errors import StorageError
 from garage_batches.files.errors import as_storage_error
-from garage_batches.files.paths import files_in
-from garage_batches.formats import episode_npz
+from garage_batches.formats import episode_npz, episodes
 from garage_batches.formats.registry import detect
 from garage_batches.tables.source import Location
 
@@ -19,14 +18,15 @@ def format_of(folder: Path) -> str | None:
         contextlib.ExitStack() as stack,
     ):
         found = detect(Location(folder, stack))
-        files = files_in(folder, ".npz") if found is episode_npz.FORMAT else []
+        is_guess = found in (episode_npz.FORMAT, episodes.FORMAT)
+        files = episodes.files_of(folder, []) if is_guess else []
         if not files or any(map(_has_actions, files)):
             return found.name
     return None
 
 
 def _has_actions(file: Path) -> bool:
-    """Any `.npz` file is taken for an episode, but it may as well hold a network's weights."""
+    """A file that is taken for an episode may as well hold a network's weights."""
     with contextlib.suppress(StorageError), as_storage_error(file), contextlib.ExitStack() as stack:
         return Location(file, stack).has("action", "actions")
     return False

@@ -1,7 +1,7 @@
 """Reading any format: its episodes are loaded, repaired and checked a piece at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -18,7 +18,6 @@ from garage_batches.core.errors import (
     BatchError,
     BoundsWarning,
     DataWarning,
-    StorageError,
     warn,
 )
 from garage_batches.core.images import is_image
@@ -38,7 +37,7 @@ from garage_batches.datasets.loading import (
     valid_images,
 )
 from garage_batches.datasets.repair import Report, repair
-from garage_batches.files.containers.memory import DataFrame, is_data
+from garage_batches.files.containers.memory import Data, held, is_data
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.paths import PathLike, exists, is_folder, resolve
 from garage_batches.formats import minari
@@ -47,8 +46,9 @@ from garage_batches.store.metadata import SEEDS, check_metadata
 from garage_batches.tables.errors import check_interrupt, interruptible, refusal
 from garage_batches.tables.export import CHUNK_BYTES
 from garage_batches.tables.joining import joined
-from garage_batches.tables.mapping import Columns, check_columns
+from garage_batches.tables.mapping import ROW_NUMBERS, Columns, check_columns
 from garage_batches.tables.raw import Pairing, RawTable
+from garage_batches.tables.refusals import not_found
 from garage_batches.tables.source import (
     Ends,
     Format,
@@ -72,7 +72,7 @@ _PIECE_BYTES = 8192
 
 
 def read(
-    path: PathLike | Mapping[str, object] | DataFrame,
+    path: PathLike | Data,
     *,
     format: str | None = None,
     env_spec: EnvSpec[ObsT, ActT] | None = None,
@@ -93,9 +93,11 @@ def read(
 
     Args:
         path: A local file or folder, the id of a local Minari data set, a dict of arrays or a
-            DataFrame.
+            DataFrame, or an iterable with one of those for each episode. An episode of T steps has
+            T or T + 1 observations.
         format: "minari", "d4rl", "d3rlpy", "imitation", "sb2", "parquet", "lerobot", "robomimic",
-            "maniskill", "aloha", "rlds", "zarr", "episode_npz", "ogbench", "pymarl", "table", or
+            "maniskill", "aloha", "rlds", "zarr", "episode_npz", "ogbench", "pymarl", "dm_env",
+            "episodes", "table", or
             "dataset" for what `save` writes. By default it is detected from the contents.
         env_spec: Replaces the file's spaces, or those that its arrays suggest.
         max_episode_length: The time limit. Where a file does not say why episodes ended, those
@@ -105,7 +107,8 @@ def read(
         on_invalid: "skip" leaves out an episode with NaN, a value outside its space or arrays of
             the wrong size, and opens a set that lacks part of what it declares.
         columns: The file's columns for each field: a name, a list of names to stack into one
-            vector, or a dict of those. `{"rewards": None}` makes every reward 0.
+            vector, or a dict of those. `{"rewards": None}` makes every reward 0. "starts",
+            "lengths" or "ends" names the row numbers that divide a flat file into episodes.
         missing_final: For a run with no final observation that did not terminate, "drop" drops the
             last row. "repeat", the default, keeps it, repeats its observation, and marks the run.
         unknown_ending: "cut", "terminated" or "timeout", for the ends short of the time limit
@@ -151,7 +154,7 @@ class Reader:
     if no other episodes are to be read, and `inferred` is then the spec that was inferred from all.
 
     Attributes:
-        in_memory: Whether it is a dict or a DataFrame. Then `path` is only a name for errors.
+        in_memory: Whether the data itself was given. Then `path` is only a name for errors.
         format: The name of its format.
         episodes: The number of stored episodes.
         ids: A number for each, if the format can read only some.
@@ -165,7 +168,7 @@ class Reader:
 
     def __init__(
         self,
-        path: PathLike | Mapping[str, object] | DataFrame,
+        path: PathLike | Data,
         format: str | None = None,
         env_spec: EnvSpec | None = None,
         max_episode_length: int | None = None,
@@ -211,9 +214,10 @@ class Reader:
         self.in_memory = is_data(path)
         given: Any = path
         self.path = Path(f"<{type(path).__name__}>") if self.in_memory else _find(given)
+        data = held(path) if self.in_memory else None
         with contextlib.ExitStack() as stack:
             with as_storage_error(self.path):
-                location = Location(self.path, stack, path if self.in_memory else None)
+                location = Location(self.path, stack, data)
                 found = FORMATS[format] if format else _detect(location, columns)
             _check_options(options, found)
             with as_storage_error(self.path):
@@ -434,7 +438,7 @@ def _reporting_shapes(report: Report, origins: Places) -> Iterator[None]:
 def _detect(location: Location, columns: Columns | None) -> Format:
     """A flat file is a table of its own kind once the caller says what marks its episodes."""
     found = detect(location)
-    marks = (columns or {}).keys() & {"dones", "episode", "step"}
+    marks = (columns or {}).keys() & {"dones", "episode", "step", *ROW_NUMBERS}
     return FORMATS["table"] if marks and found.name in ("d4rl", "parquet", "sb2") else found
 
 
@@ -456,4 +460,4 @@ def _find(path: PathLike) -> Path:
         return given
     if ".." not in given.parts and is_folder(minari.home() / given / "data"):
         return minari.home() / given
-    raise StorageError(f"{given} does not exist, and is not the id of a local Minari data set.")
+    raise not_found(given)

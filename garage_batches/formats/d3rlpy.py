@@ -22,7 +22,8 @@ def _detect(location: Location) -> bool:
     """A D4RL file may have any extra keys, so its own keys must be absent."""
     if location.has("observations"):
         return location.has("episode_terminals", "discrete_action") and not location.has("timeouts")
-    return location.has("num_episodes", "episode_terminals", "discrete_action")
+    is_dump = location.has("num_episodes") and location.has("version", "columns", "terminated_0")
+    return is_dump or location.has("episode_terminals", "discrete_action")
 
 
 def _open(location: Location, options: Options) -> RawData:

@@ -15,15 +15,16 @@ from garage_batches.core.spaces import space_kind
 from garage_batches.core.step_type import FIRST, MID
 from garage_batches.core.unknown import FINALS
 from garage_batches.files.containers import hdf5
-from garage_batches.formats.table import spelled_like
 from garage_batches.store.metadata import NO_METADATA
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 from garage_batches.tables.columns import flagged, is_numbers, pick, scalar
 from garage_batches.tables.export import Export
 from garage_batches.tables.flat import add_time_limits, count_rows, find_runs
 from garage_batches.tables.mapping import BOUNDARIES, names_in, replaced, required
+from garage_batches.tables.names import row_numbers, spelled_like
 from garage_batches.tables.own_fields import OWN, escaped, flat_rows, own_columns, unescaped
 from garage_batches.tables.raw import FLAGS, raw_table
+from garage_batches.tables.row_numbers import number_episodes
 from garage_batches.tables.source import Format, Location, Options, RawData
 
 _KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
@@ -64,7 +65,7 @@ def _open(location: Location, options: Options) -> RawData:
 def _add_other_marks(
     columns: dict[str, Nest], infos: Mapping[str, Nest], has_timeouts: bool
 ) -> None:
-    """Other columns may show episodes as they do in a table. They stay infos too."""
+    """Other columns may show episodes as they do in a table. Those with its rows stay infos too."""
     rows = count_rows(columns)
     usable = {key: x for key, x in infos.items() if is_numbers(x) and x.shape[0] == rows}
     spelled = {field: spelled_like(field, usable) for field in BOUNDARIES if field != "terminals"}
@@ -75,6 +76,13 @@ def _add_other_marks(
         if "episode" not in marks and (has_timeouts or 2 * (strides == 1).sum() < len(strides)):
             del marks["step"]
     columns |= {f: x for f, x in marks.items() if not has_timeouts or f in ("episode", "step")}
+    if "episode" not in marks and (found := row_numbers(infos, rows)):
+        columns |= {kind: infos[name] for kind, name in found.items()}
+        number_episodes(columns)
+        short = {name for name in found.values() if infos[name].shape[0] != rows}
+        columns["env_infos"] = {
+            k: x for k, x in columns.get("env_infos", {}).items() if k not in short
+        }
     if not (has_timeouts or "timeouts" in marks):
         add_time_limits(columns, infos)
 

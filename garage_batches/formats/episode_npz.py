@@ -1,6 +1,7 @@
 """Folders with one `.npz` for each episode, as DreamerV2, DrQ-v2 and ExORL write them."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.core.nodes import Take
 from garage_batches.core.run_index import Ending
@@ -26,6 +28,7 @@ from garage_batches.tables.episodes import (
     usual_names,
 )
 from garage_batches.tables.mapping import map_columns
+from garage_batches.tables.names import spelled_like
 from garage_batches.tables.raw import RawTable
 from garage_batches.tables.source import Format, Location, Options, RawData
 
@@ -36,13 +39,17 @@ _NOT_OBSERVED = re.compile(r"discount|logprob|log_.*")
 # The keys that tell these files from tables, whose rows are aligned otherwise.
 _OF_EPISODES = ("discount", "is_first")
 _OF_TABLES = ("actions", "done", "dones", "terminal", "terminals", "next_observation", "next_obs")
+_NO_RESET_ROW = (
+    "Row 0 must be the reset, with a zero action and reward, and the names must be those of "
+    "DreamerV2 or DrQ-v2. If each row has the action that was taken from it, pass $format and "
+    "$pairing."
+)
 
 
 def _detect(location: Location) -> bool:
     if not location.start.startswith(zips.SIGNATURE):
         return bool(files_in(location.path, ".npz"))
-    is_episode = location.has("action") and location.has(*_OF_EPISODES)
-    return is_episode and not location.has(*_OF_TABLES)
+    return has_reset_row(location.keys)
 
 
 def _open(location: Location, options: Options) -> RawData:
@@ -57,32 +64,54 @@ def _open(location: Location, options: Options) -> RawData:
 def _chunks(evidence: str) -> StorageError:
     return StorageError(
         f"{evidence} one of DreamerV3's replay chunks, which are not read: they are linked pieces "
-        "of a stream, with actions in other rows than an episode's. Load them with DreamerV3, "
-        "and pass read a dict of arrays."
+        "of a stream, with actions in other rows than an episode's. Load them with DreamerV3, and "
+        "pass read a dict for each episode, with all its observations, and its actions but for "
+        "the last and its rewards but for the first."
     )
 
 
+def has_reset_row(named: Mapping[str, Nest]) -> bool:
+    """Whether the keys are those of these episodes, and not of a table."""
+    has_marks = "action" in named and any(key in named for key in _OF_EPISODES)
+    return has_marks and not any(key in named for key in _OF_TABLES)
+
+
+def has_table_rows(named: Mapping[str, Nest]) -> bool:
+    """Whether a file has the names of a table or of time steps, and shows no reset row instead."""
+    if "step_type" in named:
+        return True
+    names = {x: spelled_like(x, named) for x in ("observations", "actions", "rewards")}
+    if not (_is_table(named) and names["observations"] and names["actions"]):
+        return False
+    fields = {field: named[found[0]] for field, found in names.items() if found}
+    has_final = rows_of(fields["observations"]) != rows_of(fields["actions"])
+    return has_final or not _begins_with_zeros(fields)
+
+
+def _is_table(named: Mapping[str, Nest]) -> bool:
+    return bool(named.keys() & _OF_TABLES) and not named.keys() & _OF_EPISODES
+
+
 def _episode(path: Path, location: Location, options: Options) -> RawTable:
-    """Row 0 is the reset. Each later row has the action that led to it, and that step's reward."""
     with as_storage_error(path):
-        named = dict(Location(path, location.stack).keys)
-        is_table = named.keys() & _OF_TABLES and not named.keys() & _OF_EPISODES
-        flags = {key: named.pop(key) for key in _FLAGS if key in named}
-        fields = map_columns(named, _defaults(named, options), options.columns)
-        rows = rows_of(fields["actions"])
-        if "stepid" in named or flag_rows(flags, "is_first", rows).any():
-            raise _chunks("It has step ids, or a reset after its first row, like")
-        ending, early, findings = _ending(flags, named.get("discount"), rows)
-        fields["env_infos"] = fields.get("env_infos", {}) | early
-        if rows and rows_of(fields["observations"]) == rows:
-            if is_table or not _begins_with_zeros(fields):
-                raise StorageError(
-                    "Row 0 must be the reset, with a zero action and reward, but the file seems to "
-                    "have in each row the action that was taken from it. Join such files into a "
-                    "dict of arrays with an episode column, and pass that to read."
-                )
-            _drop_reset_row(fields)
-        return episode(fields, ending, findings)
+        return episode_of(Location(path, location.stack).keys, options)
+
+
+def episode_of(keys: Mapping[str, Nest], options: Options) -> RawTable:
+    """Row 0 is the reset. Each later row has the action that led to it, and that step's reward."""
+    named = {key: x for key, x in keys.items() if key not in _FLAGS}
+    flags = {key: keys[key] for key in _FLAGS if key in keys}
+    fields = map_columns(named, _defaults(named, options), options.columns)
+    rows = rows_of(fields["actions"])
+    if "stepid" in named or flag_rows(flags, "is_first", rows).any():
+        raise _chunks("It has step ids, or a reset after its first row, like")
+    ending, early, findings = _ending(flags, named.get("discount"), rows)
+    fields["env_infos"] = fields.get("env_infos", {}) | early
+    if rows and rows_of(fields["observations"]) == rows:
+        if _is_table(keys) or not _begins_with_zeros(fields):
+            raise StorageError(Message(_NO_RESET_ROW, format="episodes", pairing="before"))
+        _drop_reset_row(fields)
+    return episode(fields, ending, findings)
 
 
 def _defaults(named: dict[str, Nest], options: Options) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """Every format. Reading, writing, detection and the command's choices all follow from this list."""
 
-from garage_batches.core.errors import StorageError
 from garage_batches.files.paths import is_folder, names_in
 from garage_batches.formats import (
     aloha,
     d3rlpy,
     d4rl,
     dataset,
+    dm_env,
     episode_npz,
+    episodes,
     imitation,
     lerobot,
     maniskill,
@@ -21,7 +22,7 @@ from garage_batches.formats import (
     table,
     zarr,
 )
-from garage_batches.tables.refusals import unknown_file
+from garage_batches.tables.refusals import unknown_file, unknown_folder
 from garage_batches.tables.source import Format, Location
 
 # Detection asks them in this order. ALOHA's files have a key that would make them D4RL's.
@@ -40,6 +41,8 @@ _ALL = (
     zarr.FORMAT,
     robomimic.FORMAT,
     maniskill.FORMAT,
+    dm_env.FORMAT,
+    episodes.FORMAT,
     episode_npz.FORMAT,
     ogbench.FORMAT,
     table.FORMAT,
@@ -60,6 +63,8 @@ def by_suffix() -> dict[str, str]:
 
 def detect(location: Location) -> Format:
     """The format of a file or a folder, by its contents."""
+    if isinstance(location.data, list):
+        return episodes.FORMAT
     names = sorted(names_in(location.path))
     formats = list(FORMATS.values())
     if minari.METADATA in names and not {"0", "data", "main_data.hdf5"}.intersection(names):
@@ -68,9 +73,5 @@ def detect(location: Location) -> Format:
         if format.detect(location):
             return format
     if is_folder(location.path):
-        raise StorageError(
-            f"The folder has neither manifest.json nor Minari's {minari.METADATA} nor LeRobot's "
-            "meta/info.json, and is of no other known format. If it holds data sets, pass one of "
-            f"them: {names!s:.300}."
-        )
+        raise unknown_folder(location.path)
     raise unknown_file(location.path, location.start)

@@ -6,12 +6,21 @@ import numpy as np
 
 from garage_batches.core.run_index import Ending
 from garage_batches.tables.columns import flagged, is_numbers, pick, size_of
-from garage_batches.tables.episodes import absent
+from garage_batches.tables.episodes import absent, rows_of
 from garage_batches.tables.mapping import replaced
 from garage_batches.tables.raw import raw_table
 from garage_batches.tables.source import Format, Location, Options, RawData
 
 _NAMES = {"observations": "obs", "actions": "actions", "rewards": "rewards"}
+
+
+def _detect(location: Location) -> bool:
+    """Others have an `episode_starts` too, often of row numbers. Those are tables."""
+    if not all(map(location.has, (*_NAMES.values(), "episode_starts"))):
+        return False
+    marks = location.keys["episode_starts"]
+    is_short = is_numbers(marks) and rows_of(marks) < rows_of(location.keys["rewards"])
+    return not (is_short and marks.dtype.kind != "b")
 
 
 def _open(location: Location, options: Options) -> RawData:
@@ -34,9 +43,4 @@ def _open(location: Location, options: Options) -> RawData:
     return RawData.of(raw_table(np.diff(bounds), endings, columns))._replace(findings=findings)
 
 
-FORMAT = Format(
-    "sb2",
-    lambda location: location.has("episode_starts"),
-    _open,
-    options=("columns",),
-)
+FORMAT = Format("sb2", _detect, _open, options=("columns",))

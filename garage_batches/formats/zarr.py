@@ -73,7 +73,7 @@ def _lengths(store: Store) -> Rows:
         raise StorageError(
             f"It is a zarr store with no {_ENDS}, so not a replay buffer. Its arrays are "
             f"{list(store.descriptions)!s:.300}. If it is a copy, copy the hidden files too. "
-            "Otherwise pass read a dict of its arrays."
+            "Otherwise pass a dict of its arrays, as in dict(zarr.open_group(path).arrays())."
         )
     column = store.column(_ENDS)
     if column.absent:

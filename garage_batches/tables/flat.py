@@ -138,6 +138,19 @@ def find_runs(
     return Runs(index.lengths, index.endings, index.flags, findings + _sorting_note(counters))
 
 
+def find_ends(columns: dict[str, Nest]) -> tuple[Rows, NDArray[Any], bool]:
+    """The lengths and endings that the marks give to rows whose last is known to end a run.
+
+    The marks are used up. Also says whether a time-out would be flagged as such.
+    """
+    rows = max(x.shape[0] for _, x in leaves(columns["actions"]))
+    lasts = merged(read_counters(columns, rows).lasts, np.arange(rows)[-1:])
+    columns.pop("step", None)
+    flags = _Flags.pop(columns, rows, NO_ROWS)
+    _restore_final_observations(columns, rows, flags.any)
+    return *flags.split(rows, lasts), flags.tell_time_outs
+
+
 class _Flags(NamedTuple):
     """The rows at which a file's flags are set.
 

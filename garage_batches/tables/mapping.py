@@ -24,6 +24,7 @@ Columns: TypeAlias = Mapping[str, Names | None]
 
 VALUES = ("observations", "actions", "rewards", "next_observations", "env_infos", "agent_infos")
 BOUNDARIES = ("terminals", "timeouts", "dones", "episode", "step")
+ROW_NUMBERS = ("starts", "lengths", "ends")
 
 
 def check_columns(columns: object) -> None:
@@ -43,8 +44,8 @@ def check_columns(columns: object) -> None:
             )
         )
     for field, names in (columns or {}).items():
-        if field not in VALUES + BOUNDARIES:
-            known = ", ".join(VALUES + BOUNDARIES)
+        if field not in VALUES + BOUNDARIES + ROW_NUMBERS:
+            known = ", ".join(VALUES + BOUNDARIES + ROW_NUMBERS)
             raise ValueError(
                 Message(
                     f"$columns has the key {field!r:.60}, but its keys are of {known}.",
@@ -53,7 +54,7 @@ def check_columns(columns: object) -> None:
             )
         if names is None and field not in ("observations", "actions"):
             continue
-        is_single = field in BOUNDARIES
+        is_single = field in BOUNDARIES + ROW_NUMBERS
         depth = MAX_DEPTH if field == "rewards" else 0  # which admits no dict
         if not (isinstance(names, str) if is_single else is_names(names, depth)):
             more = " or a list of names" if depth else ", a list of names or a dict of those"

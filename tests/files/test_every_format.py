@@ -63,6 +63,13 @@ def imitation(folder):
     return folder
 
 
+def episodes(folder):
+    for number in range(2):
+        (folder / f"episode_{number}").mkdir()
+        save_keys(folder / f"episode_{number}/steps.npz", obs=FRAMES[:6], actions=np.arange(5))
+    return folder
+
+
 OUTCOMES = {"rewards": np.ones(5), "terminals": ENDS}
 # All have images, which a Dataset leaves in the files.
 SETS = builders.BUILDERS | {
@@ -85,6 +92,8 @@ SETS = builders.BUILDERS | {
     ),
     "d3rlpy": flat("a.h5", observations=FRAMES[:5], episode_terminals=ENDS, **OUTCOMES),
     "table": flat("a.npz", obs=FRAMES[:5], **OUTCOMES),
+    "dm_env": flat("a.npz", observation=FRAMES[:5], step_type=[0, 1, 1, 1, 2]),
+    "episodes": episodes,
     "sb2": flat(
         "a.npz",
         obs=FRAMES[:5],

@@ -34,7 +34,7 @@ def flags(rows, *at):
     return np.isin(np.arange(rows), at)
 
 
-def d4rl(path, seen, following=None, terminals=(), timeouts=(), **changes):
+def d4rl_keys(seen, following=None, terminals=(), timeouts=(), **changes):
     """Scalar observations, rewards of 1, and flags at the given rows."""
     rows = len(seen)
     keys = {
@@ -45,7 +45,12 @@ def d4rl(path, seen, following=None, terminals=(), timeouts=(), **changes):
         "terminals": flags(rows, *terminals),
         "timeouts": None if timeouts is None else flags(rows, *timeouts),
     }
-    return save_keys(path, **keys | changes)
+    return {key: x for key, x in (keys | changes).items() if x is not None}
+
+
+def d4rl(path, *arguments, **changes):
+    """A file of `d4rl_keys`."""
+    return save_keys(path, **d4rl_keys(*arguments, **changes))
 
 
 def minari_set(folder, *episodes, **metadata):

@@ -8,25 +8,12 @@ import pytest
 import garage_batches as gb
 from garage_batches.testing import assert_batches_equal
 from tests.builders import runs
-from tests.formats.files import d4rl, flags, reported, seen
+from tests.formats.files import d4rl, d4rl_keys, flags, reported, seen
 
 pytestmark = pytest.mark.filterwarnings("ignore::garage_batches.DataWarning")
 
 
-def steps(observations, following=None, terminals=(), timeouts=(), **more):
-    rows = len(observations)
-    keys = {
-        "observations": np.float32(observations),
-        "next_observations": following and np.float32(following),
-        "actions": np.arange(rows) % 2,
-        "rewards": np.ones(rows),
-        "terminals": flags(rows, *terminals),
-        "timeouts": None if timeouts is None else flags(rows, *timeouts),
-    }
-    return {name: x for name, x in (keys | more).items() if x is not None}
-
-
-MAZE = steps([0, 1, 2, 3, 4, 10, 11, 12, 13], None, [2, 3, 4, 7], [4, 8])
+MAZE = d4rl_keys([0, 1, 2, 3, 4, 10, 11, 12, 13], None, [2, 3, 4, 7], [4, 8])
 
 
 @pytest.mark.parametrize("format", ["d4rl", "table"])
@@ -45,18 +32,18 @@ def test_steps_that_go_on_from_a_terminal_row_are_only_transitions(file, format)
 @pytest.mark.parametrize(
     ("keys", "is_doubtful"),
     [
-        (steps([0, 1, 2, 3], None, [1, 2], [3]), True),
-        (steps([0, 1, 10, 20], [1, 2, 11, 21], [1, 2], [3]), False),
-        (steps([0, 1, 2, 3], None, [1, 2], [1, 3]), False),
-        (steps([0, 1, 2], None, [0, 1, 2]), False),
-        (steps([0, 1, 2, 3], None, [1, 2], None, episode=[0, 0, 1, 2]), False),
+        (d4rl_keys([0, 1, 2, 3], None, [1, 2], [3]), True),
+        (d4rl_keys([0, 1, 10, 20], [1, 2, 11, 21], [1, 2], [3]), False),
+        (d4rl_keys([0, 1, 2, 3], None, [1, 2], [1, 3]), False),
+        (d4rl_keys([0, 1, 2], None, [0, 1, 2]), False),
+        (d4rl_keys([0, 1, 2, 3], None, [1, 2], None, episode=[0, 0, 1, 2]), False),
         # A single terminal row: with a break at another end, without, and standing still.
-        (steps([0, 1, 2, 10], [1, 2, 3, 11], [1], [2]), True),
-        (steps([0, 1, 2, 3], [1, 2, 3, 4], [1], [2]), False),
-        (steps([0, 1, 1, 10], [1, 1, 3, 11], [1], [2]), False),
-        (steps([0, 1, 2, 3], None, [1], None, episode=[0, 0, 0, 1]), True),
-        (steps([0, 1, 2, 3], None, [1], None, step=[0, 1, 2, 0]), True),
-        (steps([0, 1, 2, 3], None, [], None, dones=flags(4, 1, 3)), False),
+        (d4rl_keys([0, 1, 2, 10], [1, 2, 3, 11], [1], [2]), True),
+        (d4rl_keys([0, 1, 2, 3], [1, 2, 3, 4], [1], [2]), False),
+        (d4rl_keys([0, 1, 1, 10], [1, 1, 3, 11], [1], [2]), False),
+        (d4rl_keys([0, 1, 2, 3], None, [1], None, episode=[0, 0, 0, 1]), True),
+        (d4rl_keys([0, 1, 2, 3], None, [1], None, step=[0, 1, 2, 0]), True),
+        (d4rl_keys([0, 1, 2, 3], None, [], None, dones=flags(4, 1, 3)), False),
     ],
 )
 def test_what_contradicts_a_terminal_flag(keys, is_doubtful):
@@ -66,7 +53,7 @@ def test_what_contradicts_a_terminal_flag(keys, is_doubtful):
 
 
 def test_integers_may_join_up_by_chance():
-    keys = steps([0] * 4, None, [1], [2]) | {"observations": [0, 1, 2, 9]}
+    keys = d4rl_keys([0] * 4, None, [1], [2]) | {"observations": [0, 1, 2, 9]}
     assert not gb.read(keys | {"next_observations": [1, 2, 3, 8]}).unknown
 
 
@@ -87,7 +74,7 @@ def test_success_flags_within_numbered_episodes_say_nothing_of_the_endings():
 
 @pytest.mark.parametrize("timeouts", [None, []])
 def test_a_file_with_no_flag_at_all_has_no_certain_transition(timeouts):
-    keys = steps([0, 1, 10, 11], timeouts=timeouts)
+    keys = d4rl_keys([0, 1, 10, 11], timeouts=timeouts)
     batch = gb.read(keys)
     assert batch.to_time_steps().actions.tolist() == [0, 1, 0, 1]
     for use in (lambda: batch.next_observations, lambda: batch.to_time_steps().next_observations):
@@ -98,7 +85,7 @@ def test_a_file_with_no_flag_at_all_has_no_certain_transition(timeouts):
     assert reported(split) == ["TIMED_OUT"] * 2
     assert reported(gb.read(keys, max_episode_length=3)) == ["TIMED_OUT", "CUT"]
     assert reported(gb.read(keys, ends="both")) == ["CUT"]
-    assert reported(gb.read(steps([0], timeouts=timeouts))) == ["CUT"]
+    assert reported(gb.read(d4rl_keys([0], timeouts=timeouts))) == ["CUT"]
 
 
 def random_file(rng):
@@ -149,7 +136,7 @@ def test_a_saved_copy_is_settled_as_its_source_is(tmp_path, seed):
 
 def test_the_limit_counts_from_a_break_in_the_observations():
     observations = [0, 1, 10, 11, 12, 13]
-    keys = steps(observations, [x + 1 for x in observations], [5], None)
+    keys = d4rl_keys(observations, [x + 1 for x in observations], [5], None)
     batch = gb.read(keys, max_episode_length=3)
     assert seen(batch) == [[0, 1, 2], [10, 11, 12, 13], [13, 14]]
     keys["dones"] = keys.pop("terminals")
@@ -157,8 +144,8 @@ def test_the_limit_counts_from_a_break_in_the_observations():
 
 
 def test_a_copy_of_two_files_keeps_them_apart(tmp_path):
-    maze = gb.read(steps([0, 1, 2], None, [1, 2]))
-    known = gb.read(steps([7, 8], None, [1]))
+    maze = gb.read(d4rl_keys([0, 1, 2], None, [1, 2]))
+    known = gb.read(d4rl_keys([7, 8], None, [1]))
     gb.save(gb.TrajectoryBatch.concatenate(maze, known, maze, maze), tmp_path)
     batch = gb.read(tmp_path, ends="timeouts")
     assert batch.lengths.tolist() == [3, 2, 3, 3]
@@ -170,12 +157,15 @@ def test_a_copy_of_two_files_keeps_them_apart(tmp_path):
     [
         (lambda batch: batch[[0, 2, 3, 4]], "timeouts"),
         (lambda batch: gb.crop(batch, starts=[0, 0, 0, 1, 0])[[0, 1, 2, 4, 3]], "terminals"),
-        (lambda _: gb.read(steps(range(7), None, [4, 5], [1]), missing_final="drop"), "terminals"),
         (
-            lambda _: gb.crop(gb.read(steps(range(6), None, [0, 1], [5])), starts=[0, 0, 1]),
+            lambda _: gb.read(d4rl_keys(range(7), None, [4, 5], [1]), missing_final="drop"),
+            "terminals",
+        ),
+        (
+            lambda _: gb.crop(gb.read(d4rl_keys(range(6), None, [0, 1], [5])), starts=[0, 0, 1]),
             "timeouts",
         ),
-        (lambda _: gb.read(steps(range(4), None, [3], [1])), "terminals"),
+        (lambda _: gb.read(d4rl_keys(range(4), None, [3], [1])), "terminals"),
     ],
 )
 def test_a_copy_never_joins_runs_across_rows_that_it_lacks(tmp_path, edit, ends):
@@ -196,7 +186,7 @@ def test_a_piece_that_has_lost_what_came_before_it_does_not_begin_at_a_reset(tmp
 
 
 def test_a_cropped_copy_of_an_unflagged_file_cannot_be_counted_through(tmp_path):
-    batch = gb.read(steps([0, 1, 10, 11, 20]))
+    batch = gb.read(d4rl_keys([0, 1, 10, 11, 20]))
     gb.save(gb.crop(batch, starts=1), tmp_path / "a")
     with pytest.raises(gb.StorageError, match="lacks its first rows"):
         gb.read(tmp_path / "a", max_episode_length=2)
@@ -208,6 +198,6 @@ def test_a_cropped_copy_of_an_unflagged_file_cannot_be_counted_through(tmp_path)
 @pytest.mark.parametrize("options", [{"ends": "timeouts"}, {"max_episode_length": 2}])
 def test_no_runs_need_no_settling(tmp_path, options):
     gb.save(gb.read(MAZE)[:0], tmp_path)
-    for source in (tmp_path, steps([])):
+    for source in (tmp_path, d4rl_keys([])):
         batch = gb.read(source, missing_final="drop", unknown_ending="cut", **options)
         assert (len(batch), batch.unknown) == (0, frozenset())

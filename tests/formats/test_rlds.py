@@ -221,7 +221,7 @@ def test_a_template_cannot_leave_the_folder(tmp_path):
 
 
 def test_one_shard_is_refused_with_what_to_pass(tmp_path):
-    with pytest.raises(gb.StorageError, match=r"the folder that has features\.json"):
+    with pytest.raises(gb.StorageError, match=r"an RLDS set\. Pass its folder"):
         gb.read(rlds(tmp_path) / SHARD)
 
 

@@ -203,7 +203,7 @@ def test_the_lost_reward_is_summed_over_the_parts_of_a_file(file):
 @pytest.mark.parametrize(
     ("name", "data", "words"),
     [
-        ("a.csv", b"obs,action,reward\n1,2,3\n", r"CSV .* read\(pandas.read_csv"),
+        ("a.csv", b"obs,action,reward\n1,2,3\n", r"CSV .* Pass pandas.read_csv"),
         ("a.txt", b"obs,action,reward\n1,2,3\n", "CSV"),
         ("a", pickle.dumps({}), "seems to be a pickle"),
         ("a.json", json.dumps({"type": "SampleBatch"}).encode(), "RLlib"),

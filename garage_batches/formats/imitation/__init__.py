@@ -70,7 +70,8 @@ def _open_folder(folder: Path) -> RawData:
                 if not {"obs", "acts", "terminal"} <= set(names := batch.schema.names):
                     raise StorageError(
                         f"It is a HuggingFace data set with the columns {names!s:.300}, and not "
-                        "imitation's obs, acts and terminal. Pass read a dict of its arrays."
+                        "imitation's obs, acts and terminal. Load it with datasets.load_from_disk, "
+                        "and pass that if a row is an episode, or its to_dict() if a row is a step."
                     )
                 batch.validate(full=True)
                 batches.append((file, batch))

@@ -64,7 +64,10 @@ class Cameras:
             elif folder.files("video_path", name):
                 fault = "It has videos, but meta/episodes places no stored episode in them."
             else:
-                message = f"The camera {name} has no files or embedded images, and is left out."
+                message = (
+                    f"The camera {name} has no files or embedded images, and is left out. Its "
+                    f"videos would be {folder.looked_in('video_path', name)}."
+                )
                 findings.append(Finding("warning", "missing-files", message, field=name))
             if fault:
                 message = Message(f"The camera {name} cannot be decoded. ", fault)

@@ -46,7 +46,10 @@ LAYOUT = (
 )
 """The entries of `INFO` that are about the folder, and would be wrong for a subset or a copy."""
 
-_VERSIONS = "Only v2.0, v2.1 and v3.0 are read. lerobot has scripts that convert between versions."
+_VERSIONS = (
+    "Only v2.0, v2.1 and v3.0 are read. For all but the videos, pass "
+    "pandas.read_parquet(f'{path}/data'), and name its observations in columns."
+)
 _MAX_TEMPLATE_FIELDS = 8
 _MAX_TASK_BYTES = MAX_BYTES // 2
 
@@ -114,15 +117,24 @@ class Folder:
         places: Any = (self.episodes.get(episode, {}) for episode in episodes)
         return keys | {(x.get("data/chunk_index"), x.get("data/file_index")) for x in places}
 
+    def template(self, name: str) -> str:
+        """The template of the paths of one kind of file."""
+        return str(self.info.get(name) or self._templates[name])
+
+    def looked_in(self, template_name: str, camera: str = "") -> str:
+        """Where `files` looks, for a message."""
+        template = self.template(template_name).replace("{video_key}", camera)
+        return f"{self.path}/{re.sub(r'{[^{}]*}', '*', template):.300}"
+
     def files(self, template_name: str, camera: str = "") -> dict[FileKey, Path]:
         """The files that fit a template, in order.
 
         They are looked for, and not named from the metadata, which may list more or fewer. Only
         the template's text is held to the folder: a download cache consists of links out of it.
         """
-        template = self.info.get(template_name) or self._templates[template_name]
+        template = self.template(template_name)
         pattern, expression, names = "", "", []
-        for text, name, _, _ in string.Formatter().parse(str(template)):
+        for text, name, _, _ in string.Formatter().parse(template):
             text += camera * (name == "video_key")
             pattern, expression = pattern + literal(text), expression + re.escape(text)
             if name in _NUMBERS:

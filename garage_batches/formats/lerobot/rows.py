@@ -23,6 +23,7 @@ from garage_batches.formats.lerobot.tasks import annotation_texts, read_tasks
 from garage_batches.formats.lerobot.texts import LANGUAGE, Texts, as_json
 from garage_batches.tables.columns import is_numbers
 from garage_batches.tables.errors import check_interrupt
+from garage_batches.tables.refusals import lance
 
 _CACHE_BYTES = 128 << 20
 # How the names of columns start that must hold numbers of one shape.
@@ -127,7 +128,8 @@ def read_episodes(
     files = _data_files(folder, findings) if only is None else _files_with(folder, only)
     shared = pa.schema([])
     if not files:
-        raise StorageError("It has no data files with rows in them, where data_path says they are.")
+        message = f"It has no data files with rows in them, at {folder.looked_in('data_path')}."
+        raise StorageError(lance(folder.path) or message)
     for file in files:
         with as_storage_error(file.path):  # so that a column of another type names its file
             shared = pa.unify_schemas([shared, file.table.schema], promote_options="permissive")

@@ -73,9 +73,7 @@ def _folder(location: Location) -> Path | None:
 
 
 def _detect(location: Location) -> bool:
-    """One of the files is detected only to be refused with the reason."""
-    is_shard = ".tfrecord" in location.path.name and is_file(location.path)
-    return is_shard or _folder(location) is not None
+    return _folder(location) is not None
 
 
 def _open(location: Location, options: Options) -> RawData:

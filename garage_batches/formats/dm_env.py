@@ -1,0 +1,133 @@
+"""Tables of dm_env's time steps, marked by `step_type`, as V-D4RL and TF-Agents store them.
+
+An episode has a row more than it has steps. The action is padding on its first row or on its last.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from garage_batches.audit.findings import Finding
+from garage_batches.core.arrays import Rows, take
+from garage_batches.core.errors import StorageError
+from garage_batches.core.messages import Message
+from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.run_index import Ending
+from garage_batches.tables.columns import among, flagged, is_numbers, merged, pick, size_of
+from garage_batches.tables.episodes import usual_names
+from garage_batches.tables.mapping import map_columns
+from garage_batches.tables.names import SPELLINGS, spelled_like
+from garage_batches.tables.raw import RawTable, raw_table, warning_at
+from garage_batches.tables.source import Format, Location, Options, RawData
+
+_FIRST, _MID, _LAST = range(3)
+_TYPES, _NEXT_TYPES = "step_type", "next_step_type"
+_OF_TRANSITIONS = ("terminals", "timeouts", "dones", "next_observations")
+
+
+def has_time_steps(named: Mapping[str, Nest]) -> bool:
+    """Whether the columns have step types, and none of what a table of transitions has."""
+    if _TYPES not in named or not is_numbers(named[_TYPES]):
+        return False
+    return not any(spelled_like(field, named) for field in _OF_TRANSITIONS)
+
+
+def time_steps(keys: Mapping[str, Nest], options: Options) -> RawTable:
+    """The episodes in these columns."""
+    types = _step_types(keys)
+    named = {name: x for name, x in keys.items() if name not in (_TYPES, _NEXT_TYPES)}
+    spellings = {field: SPELLINGS[field] for field in ("observations", "actions", "rewards")}
+    fields = map_columns(named, usual_names(named, options.columns, **spellings), options.columns)
+    resets, ends = np.flatnonzero(types == _FIRST), np.flatnonzero(types == _LAST)
+    lasts = merged(resets[resets > 0] - 1, ends, np.arange(len(types))[-1:])
+    rows = np.diff(lasts, prepend=-1)
+    firsts = lasts + 1 - rows
+
+    is_trajectory = _NEXT_TYPES in keys  # a row has an action, and the reward and discount for it
+    endings = np.where(among(lasts, ends), Ending.COMPLETE, Ending.CUT)
+    if "discount" in keys:
+        stops = flagged(keys["discount"], "discount", len(types), 0) + is_trajectory
+        endings[among(lasts, ends)] = Ending.TIMED_OUT
+        endings[among(lasts, ends) & among(lasts, stops)] = Ending.TERMINATED
+    fields["from_reset"] = types[firsts] == _FIRST
+    if options.pairing == "after":  # which the repair rules see to
+        return raw_table(rows, endings, fields)
+
+    acted = "last"
+    if not (is_trajectory or options.pairing):
+        acted = _padded_row(fields["actions"], resets, ends)
+    paid = acted
+    if not is_trajectory and acted == "last" and _are_zero(fields.get("rewards", {}), resets):
+        paid = "first"  # as in a time step, whose reward came with its observation
+    extra_rows: Any = dict.fromkeys(["rewards", *fields.keys() & {"env_infos"}], paid)
+    extra_rows |= dict.fromkeys(fields.keys() & {"actions", "agent_infos"}, acted)
+    lost = firsts[types[firsts] != _FIRST] if acted == "first" else lasts[types[lasts] != _LAST]
+    message = "An episode is stored in part. An action at its edge lacks an observation: no step."
+    findings = warning_at("partial-episode", message, rows, lost)
+    padded = resets if paid == "first" else ends
+    if not _are_zero(fields.get("rewards", {}), padded):
+        message = f"The {paid} row of an episode is no step, but has a reward. That is left out."
+        findings.append(Finding("warning", "skipped", message, field="rewards"))
+    extra_rows["observations"] = "last"
+    return raw_table(rows - 1, endings, fields, findings, extra_rows=extra_rows)
+
+
+def _step_types(keys: Mapping[str, Nest]) -> NDArray[Any]:
+    def values(name: str) -> NDArray[Any]:
+        (x,) = pick(keys, name).values()
+        return np.ma.filled(take(x, slice(0, size_of(x, name))).astype(float), np.nan).ravel()
+
+    types = values(_TYPES)
+    odd = ~np.isin(types, (_FIRST, _MID, _LAST))
+    odd[1:] |= (types[:-1] == _LAST) & (types[1:] != _FIRST)
+    odd[1:] |= (types[:-1] == _FIRST) & (types[1:] == _FIRST)
+    if _NEXT_TYPES in keys and len(following := values(_NEXT_TYPES)) == len(types):
+        odd[1:] |= (following[:-1] != types[1:]) & (types[1:] != _FIRST)
+    if odd.any():
+        raise StorageError(
+            Message(
+                f"step_type is {types[odd.argmax()]:g} at row {odd.argmax():,}, but dm_env's goes "
+                "0, 1, ..., 1, 2 in each episode. If several environments are mixed, put the rows "
+                "of each together. If the column means something else, pass $format.",
+                format="table",
+            )
+        )
+    return types
+
+
+def _padded_row(actions: Nest, resets: Rows, ends: Rows) -> str:
+    if len(resets) and _are_zero(actions, resets):
+        return "first"
+    if len(ends) and _are_zero(actions, ends):
+        return "last"
+    raise StorageError(
+        Message(
+            Message(
+                "Neither the first nor the last action of its episodes is zero, so it does not "
+                "show which is padding. If each row has the action that led to it, pass $pairing.",
+                pairing="after",
+            ),
+            Message(" If it has the one that was taken from it, pass $pairing.", pairing="before"),
+        )
+    )
+
+
+def _are_zero(nest: Nest, rows: Rows) -> bool:
+    """Some writers put NaN or a null there instead."""
+    numbers = (x for _, x in leaves(nest) if x.shape and x.dtype.kind in "biuf")
+    found = (np.ma.filled(take(x, rows[rows < x.shape[0]]), 0) for x in numbers)
+    return not any(np.nan_to_num(x).any() for x in found)
+
+
+def _open(location: Location, options: Options) -> RawData:
+    return RawData.of(time_steps(location.keys, options))
+
+
+FORMAT = Format(
+    "dm_env",
+    lambda location: location.is_table() and has_time_steps(location.keys),
+    _open,
+    options=("columns",),
+)
