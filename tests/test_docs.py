@@ -18,7 +18,7 @@ PAGES = [
 OPTIONAL = {"akro", "h5py", "matplotlib", "minari", "numba", "pandas", "PIL", "pyarrow", "ray"}
 OPTIONAL |= {"av", "google_crc32c", "jax", "simplejpeg", "torch", "torchdata", "tqdm", "triton"}
 OPTIONAL |= {"stable_baselines3", "tensordict", "zarr", "zstandard"}
-OPTIONAL |= {"fsspec", "mo_gymnasium", "mpe2", "pettingzoo"}
+OPTIONAL |= {"fsspec", "lerobot", "mo_gymnasium", "mpe2", "pettingzoo"}
 
 
 def run_page(page, namespace):

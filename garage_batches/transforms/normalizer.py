@@ -101,7 +101,7 @@ class Normalizer(Parametrized, Generic[ObsT]):
     _shift: Nest = attrs.field(init=False)
     _scale: Nest = attrs.field(init=False)
     _sent: dict[Any, list[Array]] = attrs.field(init=False, factory=dict)
-    # The latest spec that `apply` met, and the one that it made of it.
+    # The latest specs that `apply` met, as of a mixture's members, and those that it made of them.
     _specs: list[tuple[EnvSpec, EnvSpec]] = attrs.field(init=False, factory=list)
 
     def __attrs_post_init__(self) -> None:
@@ -339,7 +339,8 @@ class Normalizer(Parametrized, Generic[ObsT]):
         name, specs = f"{self.field[:-1]}_space", getattr(env_spec, f"_{self.field[:-1]}_leaves")
         boxes = match(shared_keys(self.mean, specs, self.field), specs, self.field, unbounded)
         space = with_members(getattr(env_spec, name), boxes)
-        self._specs[:] = [(env_spec, made := attrs.evolve(env_spec, **{name: space}))]
+        made = attrs.evolve(env_spec, **{name: space})
+        self._specs[:] = [*self._specs[-15:], (env_spec, made)]
         return made
 
     def _fits(self, statistic: Array, shape: tuple[int, ...]) -> bool:
