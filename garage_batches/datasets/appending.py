@@ -13,7 +13,7 @@ from garage_batches.core.nest import member
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.datasets.destination import begin
-from garage_batches.files.paths import PathLike
+from garage_batches.files.paths import PathLike, is_url
 from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.metadata import Metadata
 from garage_batches.store.parts import Part, group
@@ -100,9 +100,10 @@ class ShardAppender(Appender):
         return self._committed is None and self._accepted.draft.replaces_buffer is not None
 
     def sink(self, path: KeyPath, leaf: Leaf) -> Sink:
-        """Frames wait on the folder's disk, as their records will have them."""
+        """Frames wait on the folder's disk, if it has one, as their records will have them."""
         row_type = RowType(leaf.dtype, leaf.shape)
-        return SpooledFrames(self.folder, row_type, member(self._codecs, path))
+        folder = None if is_url(self.folder) else self.folder
+        return SpooledFrames(folder, row_type, member(self._codecs, path))
 
     def append(self, batch: RunBatch[Any, Any, Any], *, recorded: bool = False) -> None:
         """A recorded episode leaves a folder of episodes one, but does not begin one."""

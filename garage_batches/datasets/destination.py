@@ -7,8 +7,11 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
 from garage_batches.files.errors import failing_as
 from garage_batches.files.journal import COMMITTED
-from garage_batches.files.paths import PathLike, is_file, names_in, resolve
+from garage_batches.files.paths import PathLike, is_file, locate, names_in
+from garage_batches.files.remote.urls import Url
+from garage_batches.files.staging import destination, require_finished
 from garage_batches.store.manifest import is_stored
+from garage_batches.store.remote_transaction import RemoteTransaction
 from garage_batches.store.transaction import Transaction
 
 _FILE_SUFFIX = re.compile(
@@ -19,14 +22,19 @@ _FILE_SUFFIX = re.compile(
 
 def begin(path: PathLike, env_spec: EnvSpec | None, *, overwrite: bool) -> Transaction:
     """Start to change a folder that is ours, or may become so."""
-    with failing_as("write", folder := resolve(path)):
+    if isinstance(folder := destination(path), Url):
+        if is_file(folder):
+            raise StorageError(f"Cannot write {folder}: it is a file. Name a folder.")
+        require_finished(folder)
+    with failing_as("write", folder):
         _require_own_kind(folder)
-    return Transaction(folder, env_spec, overwrite=overwrite)
+    kind = RemoteTransaction if isinstance(folder, Url) else Transaction
+    return kind(folder, env_spec, overwrite=overwrite)
 
 
 def is_lerobot(path: PathLike) -> bool:
     """Whether a folder is LeRobot's, or will be once a commit that was killed is finished."""
-    with failing_as("write", folder := resolve(path)):
+    with failing_as("write", folder := locate(path)):
         has_info = is_file(folder / "meta/info.json") or is_file(
             folder / COMMITTED / "meta/info.json"
         )

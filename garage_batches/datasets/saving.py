@@ -15,7 +15,9 @@ from garage_batches.datasets.appending import SHARD_BYTES, write_shards
 from garage_batches.datasets.dataset import Dataset
 from garage_batches.datasets.destination import begin
 from garage_batches.datasets.writer import DatasetWriter
-from garage_batches.files.paths import PathLike
+from garage_batches.files.paths import PathLike, is_path
+from garage_batches.files.remote.urls import StorageOptions
+from garage_batches.files.staging import destination
 from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.frames import parts_as_stored
 from garage_batches.store.manifest import TYPES
@@ -29,6 +31,7 @@ def save(
     *,
     compression: Compression = None,
     metadata: Metadata | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Store a batch of any type in the folder `path`, replacing the data that is stored there.
 
@@ -37,16 +40,18 @@ def save(
 
     Args:
         batch: A batch, or a `Dataset`, which is streamed and may be a view of this very folder.
-        path: The folder.
+        path: The folder, or its URL.
         compression: "zstd" (exact) or "jpeg" (lossy) for the image-like observations, or a dict
             from observation keys to those. Each frame is compressed alone. A `Dataset`'s frames
             otherwise stay compressed as they are, unless this is "none", and a JPEG is copied.
         metadata: Strict JSON, for `Dataset.metadata`. It is added to a `Dataset`'s own.
+        storage_options: For a URL, the arguments of its fsspec file system, such as credentials.
 
     Raises:
         StorageError: The batch has objects other than strings, another writer has the folder, the
             folder holds or is named like data of another kind, or the system refused a write.
     """
+    path = destination(path, storage_options) if is_path(path) else path
     if isinstance(batch, Dataset):
         metadata = {**batch.metadata, **check_metadata(metadata)}
         return save_table(batch._open_source, path, compression, metadata)

@@ -19,7 +19,9 @@ from garage_batches.core.sealed import Sealed
 from garage_batches.core.types import ArrayLike, NestLike
 from garage_batches.datasets.appending import SHARD_BYTES, ShardAppender
 from garage_batches.datasets.destination import is_lerobot
-from garage_batches.files.paths import PathLike
+from garage_batches.files.paths import PathLike, is_url
+from garage_batches.files.remote.urls import StorageOptions
+from garage_batches.files.staging import destination
 from garage_batches.store.codecs import Compression
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.parts import Part
@@ -36,7 +38,7 @@ class DatasetWriter(Sealed):
     runs and steps so far but the open run, so a program that was killed can tell where to resume.
 
     Args:
-        path: The folder.
+        path: The folder, or a URL for one of ours.
         env_spec: The spec of every run, and of the data that is there already.
         format: "dataset", which is ours, or "lerobot". By default the folder's, or else ours.
         compression: As for `save`, or for `write` of LeRobot. It applies to what this writer adds.
@@ -48,6 +50,7 @@ class DatasetWriter(Sealed):
         fill_missing: Accept batches whose info keys differ, as `concatenate` does.
         shard_bytes: About how much data goes into one shard, before compression. A run is never
             split.
+        storage_options: For a URL, the arguments of its fsspec file system, such as credentials.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class DatasetWriter(Sealed):
         overwrite: bool = False,
         fill_missing: bool = False,
         shard_bytes: int = SHARD_BYTES,
+        storage_options: StorageOptions = None,
     ) -> None:
         require_spec(env_spec)
         choose("format", format, None, "dataset", "lerobot")
@@ -72,9 +76,15 @@ class DatasetWriter(Sealed):
         self._runs_before: int | None = None  # from when the open run begins to be stored
         self._has_stored = False  # whether the latest run was
         self._user, self._entered = (os.getpid(), threading.current_thread()), False
+        path = destination(path, storage_options)
         arguments: Any = path, env_spec, compression, check_metadata(metadata)
         self._appender: Appender
         if format == "lerobot" or (format is None and not overwrite and is_lerobot(path)):
+            if is_url(path):
+                raise StorageError(
+                    f"{path} is a URL, where a LeRobot folder cannot change in one step. Record in "
+                    "a local folder, and then write(Dataset(folder), url, format='lerobot')."
+                )
             if overwrite:
                 raise ValueError("overwrite is for our own format. Remove the LeRobot folder.")
             from garage_batches.formats.lerobot.appending import LeRobotAppender

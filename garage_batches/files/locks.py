@@ -69,7 +69,10 @@ class Pin:
     """A reader's hold on a folder. No writer deletes shards until it is released or collected."""
 
     def __init__(self, folder: Path) -> None:
-        self.release = weakref.finalize(self, os.close, _pin(folder))
+        stack = contextlib.ExitStack()
+        self.release = weakref.finalize(self, stack.close)
+        if isinstance(folder, Path):  # nothing can hold a URL
+            stack.callback(os.close, _pin(folder))
 
 
 def require_unpinned(folder: Path) -> None:

@@ -20,7 +20,7 @@ from garage_batches.core.schema import trusted
 from garage_batches.core.step_type import MID
 from garage_batches.core.transfer import resolve_device
 from garage_batches.datasets.destination import begin
-from garage_batches.files.paths import PathLike, resolve
+from garage_batches.files.paths import PathLike, locate
 from garage_batches.replay import version_1
 from garage_batches.replay.state import VERSION, arguments_of, restore, settings_of, tables_of
 from garage_batches.store.folder import pin_stored
@@ -56,7 +56,7 @@ def _as_run(name: str, table: Nest) -> TrajectoryBatch:
 
 def load_buffer(cls: Any, path: PathLike, device: Any) -> Any:
     """Read a buffer, on `device` if that is not None."""
-    folder = resolve(path)
+    folder = locate(path)
     pin = pin_stored(folder)
     try:
         manifest = read_any_manifest(folder)

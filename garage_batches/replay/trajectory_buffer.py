@@ -38,7 +38,9 @@ from garage_batches.core.table import RunSource
 from garage_batches.core.transfer import resolve_device
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, NestLike, ObsT, Tensor
 from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
-from garage_batches.files.paths import PathLike
+from garage_batches.files.paths import PathLike, locate
+from garage_batches.files.remote.urls import StorageOptions
+from garage_batches.files.staging import destination
 from garage_batches.replay.checkpoint import load_buffer, save_buffer
 from garage_batches.replay.ring import STEP_FIELDS, STEP_INFOS, Ring, Steps
 from garage_batches.replay.ring_index import Calls
@@ -379,18 +381,20 @@ class TrajectoryBuffer(Sealed, LiveSource[ObsT, ActT, ArrayT]):
             fields, unknown = ring.table.over(ring.index.all_runs()).read(), ring.index.unknown
         return trusted(TrajectoryBatch, self.env_spec, fields, unknown)
 
-    def save(self, path: PathLike) -> None:
-        """Store what is held, and where each environment stands, in the folder `path`.
+    def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
+        """Store what is held, and where each environment stands, in a folder or at a URL.
 
         As with `save` of a batch, the folder holds the old data or the new whatever happens.
         Nothing is pickled, and frames stay as they were compressed. Other threads wait meanwhile.
         """
         with self._lock:
             self._settled()
-            save_buffer(self, path)
+            save_buffer(self, destination(path, storage_options))
 
     @classmethod
-    def load(cls, path: PathLike, *, device: Device | None = None) -> Self:
+    def load(
+        cls, path: PathLike, *, device: Device | None = None, storage_options: StorageOptions = None
+    ) -> Self:
         """The buffer that was saved in `path`: where it was, or on `device`.
 
         `add` goes on with the open runs. If the environments were reset, call `start` first.
@@ -398,7 +402,7 @@ class TrajectoryBuffer(Sealed, LiveSource[ObsT, ActT, ArrayT]):
         Raises:
             StorageError: A file is missing or damaged, or the folder holds something else.
         """
-        buffer: Self = load_buffer(cls, path, device)
+        buffer: Self = load_buffer(cls, locate(path, storage_options, cache=False), device)
         return buffer
 
     def __repr__(self) -> str:

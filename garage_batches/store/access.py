@@ -18,7 +18,9 @@ from garage_batches.core.arrays import Rows, offsets_of
 from garage_batches.core.columns import positions, shaped_like
 from garage_batches.core.layout import RowType
 from garage_batches.files import maps
-from garage_batches.store.blocks import StoredArray, Stretch, block_rows, read_stretches
+from garage_batches.files.paths import is_url
+from garage_batches.store.blocks import StoredArray, Stretch, block_rows, ranges_of, read_stretches
+from garage_batches.store.fetching import prefetch
 from garage_batches.store.files import ArrayFile
 from garage_batches.store.shards import Shard
 
@@ -30,6 +32,8 @@ _SMALL_FILE_BYTES = 1 << 13
 # A file is checked whole once draws have asked it for one in so many of its blocks. That costs
 # about as much as those draws did, and later draws need not look at its blocks at all.
 _WHOLE_AFTER = 8
+# At a URL that also fetches it, so it takes one in two, but for a file of only a few blocks.
+_FETCHED_AFTER, _FEW_BLOCKS = 2, 8
 
 
 class ShardAxis:
@@ -40,6 +44,7 @@ class ShardAxis:
 
     def __init__(self, folder: Path, shards: Sequence[Shard], axis: str) -> None:
         self.folder, self.shards, self.name = folder, shards, axis
+        self.is_remote = is_url(folder)
         self.starts = offsets_of([shard.rows[axis] for shard in shards])
         self.bounds: list[int] = self.starts.tolist()
         self._stops = self.starts[1:]
@@ -68,7 +73,8 @@ def access_to(axis: ShardAxis, row_type: RowType, sources: Sequence[Any]) -> "Ac
     sizes = [x.stored.row_bytes if isinstance(x, ArrayFile) else 0 for x in sources]
     size = axis.bounds[-1] * max(row_type.row_bytes, *sizes)
     small = size <= _SMALL_FILE_BYTES * len(sources)
-    for kind in (Copied, Mapped) if small else (Mapped, Copied):
+    kinds = (Copied, Mapped) if small else (Mapped, Copied)
+    for kind in (Copied,) if axis.is_remote else kinds:
         allowance, need = (COPIED_BYTES, size) if kind is Copied else (maps.FILES, len(sources))
         if allowance.has(need):
             with contextlib.suppress(OSError, OverflowError):  # the system has no room
@@ -114,6 +120,18 @@ class Access:
             low, high = max(start, first), min(stop, first + len(found))
             x[low - start : high - start] = self._row_type.cast(found[low - first : high - first])
         return x  # type: ignore[no-any-return]
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        """Start to fetch what these rows need."""
+        if isinstance(rows, slice):
+            blocks = self._blocks_between(*rows.indices(self._axis.bounds[-1])[:2])
+        else:
+            blocks = self._blocks_of(rows, self._axis.owners(rows))
+        prefetch(ranges_of(self._stretches(self._lacking(blocks)))[1])
+
+    def _lacking(self, blocks: Rows) -> Rows:
+        """The blocks that a draw of these has to read."""
+        return blocks
 
     def _fill(self, shard: int, zeros: NDArray[Any], at: slice | Rows) -> None:
         if not self._stored[shard] and self._sources[shard]:
@@ -167,7 +185,14 @@ class _Kept(Access):
         self._whole = ~self._stored | (self._counts == 0)  # by shard
         self._all_whole = bool(self._whole.all())
         marked = np.array([shard.marked for shard in axis.shards])
-        self._patience = np.where(marked, self._counts // _WHOLE_AFTER, 0)
+        is_large = marked & (self._counts > _FEW_BLOCKS)
+        share = _FETCHED_AFTER if axis.is_remote else _WHOLE_AFTER
+        self._patience = np.where(is_large, self._counts // share, 0)
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        """Start to fetch what these rows need, unless it is here."""
+        if not self._all_whole:
+            super().prefetch(rows)
 
     def _check_rows(self, rows: Rows) -> None:
         owners = self._axis.owners(rows)
@@ -178,18 +203,22 @@ class _Kept(Access):
         if not all(self._whole.item(x[0]) for x in self._axis.overlaps(start, stop)):
             self._check(self._blocks_between(start, stop))
 
+    def _lacking(self, blocks: Rows) -> Rows:
+        """Those that are not checked, and all of each file that is due to be checked whole."""
+        shards = np.unique(self._shards_of(blocks))
+        due = shards[(self._patience[shards] <= 0) & ~self._whole[shards]].tolist()
+        wholes = (np.arange(*self._firsts[shard : shard + 2]) for shard in due)
+        return np.unique(np.concatenate([blocks[~self._sound[blocks]], *wholes]))
+
     def _check(self, blocks: Rows) -> None:
         shards, asked = np.unique(self._shards_of(blocks), return_counts=True)
-        self._patience[shards] -= asked
-        due = shards[(self._patience[shards] <= 0) & ~self._whole[shards]].tolist()
-        blocks = blocks[~self._sound[blocks]]
-        wholes = [np.arange(*self._firsts[shard : shard + 2]) for shard in due]
-        if len(blocks := np.unique(np.concatenate([blocks, *wholes]))):
+        due = shards[self._patience[shards] <= 0]
+        if len(blocks := self._lacking(blocks)):
             self._keep(blocks)
             self._sound[blocks] = True
-        if due:
-            self._whole[due] = True
-            self._all_whole = bool(self._whole.all())
+        self._patience[shards] -= asked
+        self._whole[due] = True
+        self._all_whole = bool(self._whole.all())
 
     def _keep(self, blocks: Rows) -> None:
         """Check sorted blocks, and bring them within reach."""

@@ -7,9 +7,10 @@ one call, from the mark before it to the mark after it. See docs/reference/forma
 import contextlib
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from garage_batches.core.errors import StorageError
 from garage_batches.files.errors import failing_as
 from garage_batches.files.file import File
+from garage_batches.store.fetching import Range, prefetch, read_ranges, rounds
 from garage_batches.store.files import ArrayFile
 
 BLOCK_BYTES = 4096
@@ -93,15 +95,17 @@ class StoredArray:
         self.end = len(self._header) + rows * row_bytes
         self.size = self.end + (trailer_bytes(rows, row_bytes) if marked else 0)
         self.trailer: Bytes | None = None
+        self._remote: File | None = None
 
     def source(self) -> File:
         """The file, if it has the right size. Checksums tell whether it has changed."""
-        file = File(self.path)
+        file = self._remote or File(self.path)
         check_size(self.path, file.size, self.size)
+        self._remote = file if file.is_remote else None
         return file
 
     @contextlib.contextmanager
-    def stream(self) -> Iterator[IO[bytes]]:
+    def stream(self) -> Iterator[BufferedReader]:
         """The file at its first row, if its size and header are the ones expected."""
         with failing_as("read", self.path), self.source().stream() as opened:
             self._check_header(opened.read(len(self._header)))
@@ -111,7 +115,7 @@ class StoredArray:
         """Fill `out` with all the rows, and check them."""
         crc32 = zlib.crc32(self._header)
         with self.stream() as opened:
-            while out and (count := opened.readinto(out[:PIECE_BYTES])):  # type: ignore[attr-defined]
+            while out and (count := opened.readinto(out[:PIECE_BYTES])):
                 crc32, out = zlib.crc32(out[:count], crc32), out[count:]
             self._require(crc32 == self._crc32)
             self._check_trailer(opened.read(self.size - self.end))
@@ -172,6 +176,14 @@ class StoredArray:
             raise StorageError(f"{self.path} is damaged: it does not match its checksum.")
 
 
+def fetched_ahead(arrays: Sequence[StoredArray]) -> Iterator[StoredArray]:
+    """Files at a URL that are to be read whole, each once it and some more are on their way."""
+    remaining = iter(arrays)
+    for some in rounds((array.source(), 0, array.size) for array in arrays):
+        prefetch(some)
+        yield from itertools.islice(remaining, len(some))
+
+
 class Stretch(NamedTuple):
     """Consecutive blocks of one file, which is that of the shard with the number `shard`."""
 
@@ -187,26 +199,28 @@ class Stretch(NamedTuple):
         return range(self.first * size, min(self.stop * size, self.array.rows))
 
 
+def ranges_of(stretches: Sequence[Stretch]) -> tuple[list[StoredArray], list[Range]]:
+    """The files whose trailers these stretches still need. Then where those are, and the rows."""
+    sources = {array: array.source() for array in dict.fromkeys(x.array for x in stretches)}
+    partial = dict.fromkeys(x.array for x in stretches if not x.array.is_whole(x.first, x.stop))
+    lacking = [array for array in partial if array.trailer is None]
+    return lacking, [
+        *((sources[array], array.end, array.size) for array in lacking),
+        *((sources[x.array], *x.array.byte_range(x.first, x.stop)) for x in stretches),
+    ]
+
+
 def read_stretches(stretches: Sequence[Stretch]) -> Iterator[NDArray[Any]]:
     """The rows of each stretch, checked, in the dtype that they were saved from."""
-    partial = dict.fromkeys(x.array for x in stretches if not x.array.is_whole(x.first, x.stop))
-    unmarked = [array for array in partial if array.trailer is None]
-    for array in unmarked:
-        if not array.marked:
+    lacking, ranges = ranges_of(stretches)
+    found = read_ranges(ranges)
+    for array, trailer in zip(lacking, found, strict=False):
+        if array.marked:
+            array.trailer = trailer
+        else:
             array.find_marks()
-    unmarked = [array for array in unmarked if array.marked]
-    ranges = [(array, array.end, array.size) for array in unmarked]
-    ranges += [(x.array, *x.array.byte_range(x.first, x.stop)) for x in stretches]
-    found = _read_ranges(ranges)
-    for array in unmarked:
-        array.trailer = next(found)
     for stretch, data in zip(stretches, found, strict=True):
         _, array, first, stop = stretch
         stored, rows = array.file.stored, array.checked(data, first, stop)
         x: NDArray[Any] = np.ndarray((len(stretch.rows), *stored.shape), stored.dtype, rows)
         yield array.file.restore(x, array.path)
-
-
-def _read_ranges(ranges: Iterable[tuple[StoredArray, int, int]]) -> Iterator[bytes]:
-    for array, alike in itertools.groupby(ranges, lambda x: x[0]):
-        yield from array.source().read_ranges(x[1:] for x in alike)

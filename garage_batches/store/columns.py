@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from garage_batches.files.file import File
 from garage_batches.store.access import Access, ShardAxis, access_to
 from garage_batches.store.blocks import check_size
 from garage_batches.store.codecs import JPEG, TEXT
+from garage_batches.store.fetching import prefetch
 from garage_batches.store.files import ArrayFile
 from garage_batches.store.records import RecordFile
 
@@ -30,7 +31,7 @@ class StoredColumn(Column):
 
     def __init__(self, axis: ShardAxis, row_type: RowType, sources: Sequence[Any]) -> None:
         self.dtype, self.shape = row_type.dtype, (axis.bounds[-1], *row_type.shape)
-        self._arguments = axis, row_type, sources
+        self._arguments, self.remote = (axis, row_type, sources), axis.is_remote
 
     @functools.cached_property
     def _access(self) -> Access:
@@ -42,6 +43,11 @@ class StoredColumn(Column):
         if isinstance(rows, slice):
             return self._access.read(*rows.indices(self.shape[0])[:2])
         return self._access.take(rows)
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        """Start to fetch the blocks of these rows."""
+        if self.remote:
+            self._access.prefetch(rows)
 
     def forget_checks(self) -> None:
         """Have every block checked again when it is next read."""
@@ -59,7 +65,7 @@ class RecordColumn(Column):
         self.dtype, self.shape = row_type.dtype, (int(axis.starts[-1]), *row_type.shape)
         self._axis, self._files = axis, [x if has_codec(x) else None for x in sources]
         first = next(filter(None, self._files))
-        self.encoded = first.codec is not TEXT
+        self.encoded, self.remote = first.codec is not TEXT, axis.is_remote
         spans = RowType(first.npy.stored.dtype, (*row_type.shape[: first.outer_axes], 2))
         self._spans = StoredColumn(axis, spans, [x and x.npy for x in self._files])
         others = [not has_codec(x) and x for x in sources]
@@ -70,7 +76,8 @@ class RecordColumn(Column):
         pages = -(-np.array(self._sizes) // maps.PAGE_BYTES)
         self._offsets = offsets_of(pages) * maps.PAGE_BYTES  # where each file would be mapped
         self._space = None
-        if 0 < self._offsets[-1] <= MAPPED_RECORD_BYTES and maps.FILES.has(len(sources)):
+        is_small = 0 < self._offsets[-1] <= MAPPED_RECORD_BYTES
+        if is_small and not self.remote and maps.FILES.has(len(sources)):
             with contextlib.suppress(OSError):
                 space = maps.AddressSpace(int(self._offsets[-1]))
                 self._space = maps.FILES.spend(len(sources), space)
@@ -78,19 +85,35 @@ class RecordColumn(Column):
     def gather(self, rows: Rows) -> NDArray[Any]:
         """These rows."""
         axis, shape = self._axis, (len(rows), *self.shape[1:])
+        self.prefetch(rows)
         x = self._others.take(rows) if self._others else np.empty(shape, self.dtype)
         distinct, slots, inverse = np.unique(rows, return_index=True, return_inverse=True)
-        spans, bounds = self._spans.take(distinct), distinct.searchsorted(axis.starts)
-        for number in np.flatnonzero(bounds[1:] > bounds[:-1]).tolist():
-            if file := self._files[number]:
-                at = slice(bounds.item(number), bounds.item(number + 1))
-                records = self._records.get(number) or self._open(number, file)
-                records.decode(distinct[at] - axis.bounds[number], spans[at], x, slots[at])
+        spans = self._spans.take(distinct)
+        for number, records, at in self._by_file(distinct):
+            records.decode(distinct[at] - axis.bounds[number], spans[at], x, slots[at])
         if len(distinct) < len(rows):
             firsts = slots[inverse]
             repeats = np.flatnonzero(firsts != np.arange(len(rows)))
             x[repeats] = x[firsts[repeats]]
         return x
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        """Start to fetch these rows' records. That waits for their spans, if those are not here."""
+        if not self.remote:
+            return
+        if self._others:
+            self._others.prefetch(rows)
+        rows = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
+        spans = self._spans.take(rows := np.unique(rows))
+        prefetch(x for _, records, at in self._by_file(rows) for x in records.ranges(spans[at]))
+
+    def _by_file(self, rows: Rows) -> Iterator[tuple[int, RecordFile, slice]]:
+        """Each shard that has some of these sorted rows as records, its file, and those rows."""
+        bounds = rows.searchsorted(self._axis.starts)
+        for number in np.flatnonzero(bounds[1:] > bounds[:-1]).tolist():
+            if file := self._files[number]:
+                records = self._records.get(number) or self._open(number, file)
+                yield number, records, slice(bounds.item(number), bounds.item(number + 1))
 
     def forget_checks(self) -> None:
         """As for a `StoredColumn`. A record is checked whenever it is decoded."""

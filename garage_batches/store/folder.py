@@ -1,13 +1,13 @@
 """A stored folder of runs, open for reading: its layout, its run index and its columns."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from garage_batches.batches.open_table import OpenTable
 from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
@@ -25,7 +25,8 @@ from garage_batches.core.table import Table, missing_finals
 from garage_batches.core.unknown import FLAGS_FIELD
 from garage_batches.files import locks
 from garage_batches.files.errors import failing_as
-from garage_batches.files.paths import PathLike, exists, resolve
+from garage_batches.files.paths import PathLike, exists, is_url, locate
+from garage_batches.files.remote.urls import CacheFolder, StorageOptions, afresh
 from garage_batches.store.access import ShardAxis
 from garage_batches.store.columns import RecordColumn, StoredColumn, has_codec
 from garage_batches.store.exactness import made_joinable
@@ -38,7 +39,6 @@ from garage_batches.store.manifest import (
     require_runs,
 )
 from garage_batches.store.shards import (
-    Shard,
     check_sizes,
     read_array,
     read_shards,
@@ -68,7 +68,7 @@ class StoredFolder(OpenTable):
     path: Path
 
     def __init__(self, path: PathLike, count: int | None = None) -> None:
-        self.path = resolve(path)
+        self.path = locate(path)
         self._pin = pin_stored(self.path)
         try:
             manifest = read_manifest(self.path)
@@ -96,20 +96,16 @@ class StoredFolder(OpenTable):
     @functools.cached_property
     def lengths(self) -> Rows:
         """The number of steps in each run."""
-        parts = []
+        self.check_open()
+        alike = itertools.groupby(self.shards, lambda shard: shard.files.nests["lengths"])
+        parts = [read_array(self.path, list(shards), "run", file) for file, shards in alike]
+        every, start = np.concatenate(parts, dtype=np.int64, casting="unsafe"), 0
         for shard in self.shards:
-            lengths, steps = self._read(shard, "lengths").astype(np.int64), shard.rows["step"]
+            lengths, steps = every[start : (start := start + shard.rows["run"])], shard.rows["step"]
             if lengths.sum() != steps or ((lengths < 1) | (lengths > steps)).any():
                 message = f"its lengths are not positive numbers that sum to its {steps} steps"
                 raise StorageError(f"{self.path / shard.name} is damaged: {message}.")
-            parts.append(lengths)
-        return np.concatenate(parts)
-
-    def _read(self, shard: Shard, name: str) -> NDArray[Any]:
-        """One shard's part of a field that is a single array, with its checksum checked."""
-        self.check_open()
-        (field,) = (field for field in shard.files.fields if field.name == name)
-        return read_array(self.path, [shard], field.axis, shard.files.nests[name])
+        return every
 
     @functools.cached_property
     def lengths_dtype(self) -> np.dtype[Any]:
@@ -166,7 +162,8 @@ class StoredFolder(OpenTable):
         vars(self).pop("_table", None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reopen, (str(self.path), self.batch_type, len(self.shards), self._identity())
+        path = afresh(self.path) if is_url(self.path) else str(self.path)
+        return reopen, (path, self.batch_type, len(self.shards), self._identity())
 
     def _identity(self) -> int:
         return zlib.crc32("".join(shard.name for shard in self.shards).encode())
@@ -192,7 +189,7 @@ class StoredFolder(OpenTable):
         return map_leaves(column, layout, *nests)
 
 
-def reopen(path: str, batch_type: type, count: int, identity: int) -> StoredFolder:
+def reopen(path: PathLike, batch_type: type, count: int, identity: int) -> StoredFolder:
     """A pickled folder as it was, without the runs that were appended since."""
     folder = StoredFolder(path, count)
     folder.batch_type = batch_type
@@ -202,15 +199,22 @@ def reopen(path: str, batch_type: type, count: int, identity: int) -> StoredFold
     return folder
 
 
-def load(path: PathLike) -> EpisodeBatch | TrajectoryBatch | TimeStepBatch | SegmentBatch:
+def load(
+    path: PathLike, *, storage_options: StorageOptions = None, cache: CacheFolder = None
+) -> EpisodeBatch | TrajectoryBatch | TimeStepBatch | SegmentBatch:
     """Read a stored folder into memory, as a numpy batch of the type that was saved.
 
     Every checksum and every value is checked. Spaces come back as gymnasium's.
 
+    Args:
+        path: The folder, or its URL.
+        storage_options: For a URL, the arguments of its fsspec file system.
+        cache: For a URL, as for `Dataset`.
+
     Raises:
         StorageError: A file is missing or damaged, or a later release wrote the folder.
     """
-    folder = resolve(path)
+    folder = locate(path, storage_options, cache)
     pin = pin_stored(folder)
     try:
         cls, env_spec, shards, _, unknown = read_manifest(folder)

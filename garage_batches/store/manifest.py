@@ -18,8 +18,10 @@ from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.core.unknown import KNOWN, NAMES, Unknown
 from garage_batches.files.errors import failing_as
-from garage_batches.files.file import open_file
-from garage_batches.files.paths import names_in, size_of
+from garage_batches.files.file import File, open_file
+from garage_batches.files.paths import can_list, is_file, names_in, size_of
+from garage_batches.files.remote.requests import ChangedError
+from garage_batches.files.remote.urls import Url
 from garage_batches.store.files import FileSet, files_from_json, union_of
 from garage_batches.store.metadata import NO_METADATA, Metadata, check_metadata
 from garage_batches.store.shards import SHARD_NAME, Shard, file_sizes
@@ -29,6 +31,7 @@ MANIFEST = "manifest.json"
 BUFFER = "trajectory_buffer"
 VERSION = 3
 MAX_BYTES = 1 << 27
+_COMMITS_OUTLASTED = 8
 TYPES = {cls.__name__: cls for cls in (EpisodeBatch, TrajectoryBatch, TimeStepBatch, SegmentBatch)}
 
 
@@ -63,13 +66,14 @@ class Manifest(NamedTuple):
                     totals[place(field.argument, path)] += size
         return dict(totals)
 
-    def encode(self) -> bytes:
-        """The file's bytes."""
+    def encode(self, **more: str) -> bytes:
+        """The file's bytes, with any more entries, which readers ignore."""
         layouts = {files: index for index, files in enumerate(file_sets(self.shards))}
         document = {
             "format": "garage_batches",
             "version": VERSION,
             "type": self.cls.__name__,
+            **more,
             "env_spec": spec_to_json(self.env_spec),
             **({"metadata": self.metadata} if self.metadata else {}),
             **({"unknown": sorted(self.unknown)} if self.unknown else {}),
@@ -106,13 +110,40 @@ def require_runs(folder: Path, manifest: Manifest) -> None:
         )
 
 
-def is_stored(path: Path | str) -> bool:
+def is_stored(path: Path) -> bool:
     """Whether `path` is a folder in the stored format, damaged or not."""
-    with contextlib.suppress(OSError), open_file(Path(path, MANIFEST)) as file:
-        if re.match(rb'\s*{\s*"format":\s*"garage_batches"', file.read(100) or b""):
-            return True
     with failing_as("read", path):
-        return any(map(SHARD_NAME.fullmatch, names_in(path)))
+        if re.match(rb'\s*{\s*"format":\s*"garage_batches"', _first_bytes(path)):
+            return True
+        return can_list(path) and any(map(SHARD_NAME.fullmatch, names_in(path)))
+
+
+def _first_bytes(folder: Path) -> bytes:
+    if isinstance(folder, Url):  # where a failure does not mean that there is no manifest
+        return _remote_bytes(folder, 100) if is_file(folder / MANIFEST) else b""
+    with contextlib.suppress(OSError), open_file(folder / MANIFEST) as file:
+        return file.read(100) or b""
+    return b""
+
+
+def manifest_bytes(folder: Path) -> bytes:
+    """The contents of a folder's manifest."""
+    with failing_as("read", path := folder / MANIFEST):
+        if (size := size_of(path)) > MAX_BYTES:
+            raise StorageError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
+        if isinstance(folder, Url):
+            return _remote_bytes(folder, MAX_BYTES)
+        with open_file(path) as file:
+            return file.readall() if size else b""
+
+
+def _remote_bytes(folder: Url, stop: int) -> bytes:
+    """A writer may commit between the look-up and the read. The folder is then looked at anew."""
+    for _ in range(_COMMITS_OUTLASTED):
+        with contextlib.suppress(ChangedError):
+            return File(folder / MANIFEST).read(0, stop)
+        folder.place.forget()
+    return File(folder / MANIFEST).read(0, stop)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -127,11 +158,11 @@ def read_manifest(folder: Path) -> Manifest:
 
 def read_any_manifest(folder: Path) -> Manifest:
     """Read and check a folder's manifest. Nothing else is opened."""
-    path = folder / MANIFEST
-    with failing_as("read", path), open_file(path) as file:
-        if (size := size_of(file.fileno())) > MAX_BYTES:
-            raise StorageError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
-        data = file.readall() if size else b""
+    return parse_manifest(folder / MANIFEST, manifest_bytes(folder))
+
+
+def parse_manifest(path: Path, data: bytes) -> Manifest:
+    """Check the manifest that was read from `path`."""
     try:
         document = expect(json.loads(data), dict)
         if document.get("format") != "garage_batches":

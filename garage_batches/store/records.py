@@ -5,6 +5,7 @@ The leaf's `.npy` file then holds *spans*: where each record starts and stops.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.layout import RowType
 from garage_batches.files import writing
 from garage_batches.files.file import File
+from garage_batches.files.paths import is_url
 from garage_batches.store.codecs import JPEG, TEXT, RecordError, is_sound
+from garage_batches.store.fetching import Range, read_ranges
 from garage_batches.store.files import ArrayFile
 from garage_batches.store.spooled import SpooledFrames
 
@@ -69,6 +72,7 @@ class RecordFile:
     ) -> None:
         self._path, self._file, self._size = folder / file.records_name, file, size
         self._mapped, record_bytes = mapped, file.record_type.row_bytes
+        self._remote = File(self._path) if is_url(folder) else None
         self._per_row = math.prod(file.stored.shape[: file.outer_axes])
         self._per_read = _READ_BYTES // (record_bytes + 256) + 1
         # No codec makes a frame nearly so much larger.
@@ -87,9 +91,10 @@ class RecordFile:
         if file.outer_axes:
             x, spans = x.reshape(len(x) * count, *file.record_type.shape), spans.reshape(-1, 2)
             rows, slots = ((y[:, None] * count + np.arange(count)).ravel() for y in (rows, slots))
+        fetched = self._remote and read_ranges(self.ranges(spans))
         for first in range(0, len(rows), self._per_read):
             at = slice(first, first + self._per_read)
-            records = self._read(spans[at].tolist())
+            records = list(islice(fetched, self._per_read)) if fetched else self._read(spans[at])
             try:
                 file.codec.decode_into(records, rows[at].tolist(), x, slots[at].tolist())
             except RecordError as error:
@@ -97,7 +102,7 @@ class RecordFile:
 
     def contents(self, rows: Rows, spans: Rows) -> NDArray[np.object_]:
         """The encoded bytes of rows of one record each, which lie at these spans."""
-        records = self._read(spans.tolist())
+        records = self._read(spans)
         for row, record in zip(rows.tolist(), records, strict=True):
             if not is_sound(record, row):
                 raise self._damaged(row, "does not match its checksum")
@@ -107,11 +112,18 @@ class RecordFile:
         offsets = f"its offsets in {self._file.name}"
         return StorageError(f"{self._path} is damaged, or else {offsets} are: row {row} {reason}.")
 
-    def _read(self, spans: list[list[int]]) -> Sequence[bytes | memoryview]:
-        """A span that cannot be right gives an empty record."""
-        mapped, size, longest = self._mapped, self._size, self._longest
-        if mapped is not None:
-            return [mapped[a:b] if 0 <= a < b <= size else b"" for a, b in spans]
-        sound = [(a, b) if 0 <= a < b <= min(size, a + longest) else (0, 0) for a, b in spans]
+    def ranges(self, spans: Rows) -> list[Range]:
+        """Where the records at these spans are, in a file at a URL."""
+        assert self._remote
+        return [(self._remote, start, stop) for start, stop in self._possible(spans)]
+
+    def _read(self, spans: Rows) -> Sequence[bytes | memoryview]:
+        if (mapped := self._mapped) is not None:
+            return [mapped[a:b] if 0 <= a < b <= self._size else b"" for a, b in spans.tolist()]
         # Records have checksums, so a file that was touched since the last read is still good.
-        return File(self._path).read_ranges(sound)
+        return (self._remote or File(self._path)).read_ranges(self._possible(spans))
+
+    def _possible(self, spans: Rows) -> list[tuple[int, int]]:
+        """A span that cannot be right gives an empty record."""
+        size, longest, pairs = self._size, self._longest, spans.reshape(-1, 2).tolist()
+        return [(a, b) if 0 <= a < b <= min(size, a + longest) else (0, 0) for a, b in pairs]

@@ -1,5 +1,6 @@
 """Writing and reading shards: folders with one `.npy` file for each array of a batch."""
 
+import contextlib
 import functools
 import itertools
 import re
@@ -22,15 +23,26 @@ from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.unknown import KNOWN, Unknown
 from garage_batches.files import writing
 from garage_batches.files.errors import failing_as
-from garage_batches.files.paths import size_of
-from garage_batches.store.blocks import PIECE_BYTES, Marker, StoredArray, check_size, trailer_bytes
+from garage_batches.files.file import File, files_at
+from garage_batches.files.paths import can_list, names_in, size_of
+from garage_batches.files.remote import uploads
+from garage_batches.files.remote.urls import Url
+from garage_batches.store.blocks import (
+    PIECE_BYTES,
+    Marker,
+    StoredArray,
+    check_size,
+    fetched_ahead,
+    trailer_bytes,
+)
 from garage_batches.store.exactness import made_joinable
+from garage_batches.store.fetching import AHEAD_BYTES, prefetch
 from garage_batches.store.files import ArrayFile, Fields, FileSet, with_codecs
 from garage_batches.store.parts import Part, files_of, size_of_rows, split
 from garage_batches.store.records import RecordFile, write_records
 
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{32}")
-_FILE_NAME = re.compile(r"[a-z_0-9]+\.[0-9]+\.(npy|bin)")
+FILE_NAME = re.compile(r"[a-z_0-9]+\.[0-9]+\.(npy|bin)")
 # However small a shard is, filling may grow it to this before it is given in several batches.
 _WIDENED_BYTES = 1 << 24
 
@@ -74,24 +86,35 @@ def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Sha
     files = with_codecs(files, codecs, columns)
     rows = {axis: sum(part.rows[axis] for part in parts) for axis in parts[0].rows}
     shard = Shard(f"shard-{writing.random_name()}", files, rows, {}, {}, marked=True)
-    target = folder / shard.name
+    with _new_shard(folder / shard.name) as target:
+        paths = (path for f, nest in files.by_field() for path, _ in leaves(nest, (f.name,)))
+        for (field, file), path, arrays in zip(files, paths, columns, strict=True):
+            if file.codec:
+                jpegs = [part.jpegs.get(path) for part in parts]
+                spans = write_records(target / file.records_name, file, arrays, jpegs)
+                shard.sizes[file.records_name] = int(spans.max(initial=0))
+                arrays = [spans]
+            shard.crc32[file.name] = _write_array(target, file.npy, rows[field.axis], arrays)
+    return shard
+
+
+@contextlib.contextmanager
+def _new_shard(target: Path) -> Iterator[Path]:
+    """A local folder for a shard's files, which are durable at `target` when the block ends."""
+    if isinstance(target, Url):
+        with failing_as("write", target), writing.temporary_folder() as local:
+            yield local
+            uploads.upload({target / name: local / name for name in names_in(local)})
+        return
     try:
         with failing_as("write", target):
             writing.make_folder(target)
-            paths = (path for f, nest in files.by_field() for path, _ in leaves(nest, (f.name,)))
-            for (field, file), path, arrays in zip(files, paths, columns, strict=True):
-                if file.codec:
-                    jpegs = [part.jpegs.get(path) for part in parts]
-                    spans = write_records(target / file.records_name, file, arrays, jpegs)
-                    shard.sizes[file.records_name] = int(spans.max(initial=0))
-                    arrays = [spans]
-                shard.crc32[file.name] = _write_array(target, file.npy, rows[field.axis], arrays)
+            yield target
             writing.sync(target)
-            writing.sync(folder)
+            writing.sync(target.parent)
     except BaseException:
         remove_shard(target)
         raise
-    return shard
 
 
 def _write_array(folder: Path, file: ArrayFile, rows: int, arrays: Sequence[NDArray[Any]]) -> int:
@@ -130,15 +153,30 @@ def bytes_of(x: NDArray[Any], dtype: np.dtype[Any]) -> memoryview:
 
 def remove_shard(target: Path) -> None:
     """Delete the files in a shard that have our kind of name, and then the shard if it is empty."""
-    writing.remove_folder(target, _FILE_NAME)
+    writing.remove_folder(target, FILE_NAME)
 
 
 def check_sizes(folder: Path, shards: Sequence[Shard]) -> None:
     """Refuse shards whose files are missing or of the wrong size, without opening any."""
+    if isinstance(folder, Url):
+        if can_list(folder):
+            names_in(folder)  # after which no file needs a request of its own
+        for file, size in _remote_files(folder, shards):
+            check_size(file.path, file.size, size)
+        return
     for shard, sizes in zip(shards, file_sizes(shards), strict=True):
         for name, size in sizes.items():
             with failing_as("read", path := f"{folder}/{shard.name}/{name}"):
                 check_size(path, size_of(path), size)
+
+
+def _remote_files(folder: Url, shards: Sequence[Shard]) -> Iterator[tuple[File, int]]:
+    sizes = {
+        folder / shard.name / name: size
+        for shard, sizes in zip(shards, file_sizes(shards), strict=True)
+        for name, size in sizes.items()
+    }
+    return zip(files_at(list(sizes)), sizes.values(), strict=True)
 
 
 def file_sizes(shards: Sequence[Shard]) -> Iterator[dict[str, int]]:
@@ -161,21 +199,20 @@ def read_array(folder: Path, shards: Sequence[Shard], axis: str, file: ArrayFile
     if file.codec:
         return _read_encoded(folder, shards, axis, file)
     x = np.empty((sum(s.rows[axis] for s in shards), *file.stored.shape), file.stored.dtype)
-    start = 0
-    for shard in shards:
-        array = shard.array(folder, axis, file)
+    start, arrays = 0, [shard.array(folder, axis, file) for shard in shards]
+    for array in fetched_ahead(arrays) if isinstance(folder, Url) else arrays:
         array.read_into(bytes_of(x[start : start + array.rows], x.dtype))
         start += array.rows
-    return file.restore(x, array.path if len(shards) == 1 else folder)
+    return file.restore(x, arrays[0].path if len(shards) == 1 else folder)
 
 
 def _read_encoded(
     folder: Path, shards: Sequence[Shard], axis: str, file: ArrayFile
 ) -> NDArray[Any]:
     x = np.empty((sum(s.rows[axis] for s in shards), *file.stored.shape), file.row_type.dtype)
-    start = 0
+    start, all_spans = 0, read_array(folder, shards, axis, file.npy)
     for shard in shards:
-        rows, spans = np.arange(shard.rows[axis]), read_array(folder, [shard], axis, file.npy)
+        rows, spans = np.arange(shard.rows[axis]), all_spans[start : start + shard.rows[axis]]
         records = RecordFile(folder / shard.name, file, shard.sizes[file.records_name])
         records.decode(rows, spans, x, start + rows)
         start += len(rows)
@@ -215,6 +252,9 @@ def read_shards(
     `unknown` is the manifest's.
     """
     check_sizes(folder, shards)
+    if isinstance(folder, Url):  # small files cost the most time for their size
+        by_size = sorted(_remote_files(folder, shards), key=lambda x: x[1])
+        prefetch((file, 0, size) for file, size in by_size if size < AHEAD_BYTES)
     batches, out_of_bounds = [], list[BatchError]()
     for files, alike in itertools.groupby(shards, lambda shard: shard.files):
         group = list(alike)

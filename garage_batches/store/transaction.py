@@ -19,8 +19,8 @@ from garage_batches.core.schema import contents
 from garage_batches.core.unknown import KNOWN, Unknown
 from garage_batches.files import locks, writing
 from garage_batches.files.errors import failing_as
-from garage_batches.files.file import open_file
-from garage_batches.files.paths import PathLike, exists, names_in, resolve
+from garage_batches.files.paths import exists, names_in
+from garage_batches.files.remote.urls import afresh
 from garage_batches.store.exactness import doubtful, exact_dtype, leaves_at
 from garage_batches.store.files import Fields, FileSet, union_of
 from garage_batches.store.manifest import (
@@ -29,6 +29,7 @@ from garage_batches.store.manifest import (
     NewerVersionError,
     file_sets,
     is_stored,
+    manifest_bytes,
     read_any_manifest,
     require_runs,
 )
@@ -45,7 +46,7 @@ from garage_batches.store.shards import (
 from garage_batches.store.spec_json import spec_to_json
 
 _LOCK = ".garage_batches.lock"
-_NEXT = ".garage_batches.next"
+NEXT = ".garage_batches.next"
 
 
 class Draft(NamedTuple):
@@ -116,10 +117,11 @@ class Draft(NamedTuple):
         if not self.exact:
             return self
         exact, fields, old = dict(self.exact), [contents(x.batch) for x in new], None
+        folder = afresh(self.folder)  # with the shards that were written since it was opened
         for path, dtype in self.exact.items():
             if dtype is None or not all(holds(dtype, x) for x in leaves_at(path, fields)):
                 old = old or [
-                    *(unread_fields(self.folder, shard) for shard in self.shards),
+                    *(unread_fields(folder, shard) for shard in self.shards),
                     *(contents(x.batch) for x in waiting),
                 ]
                 with self._joining():
@@ -154,13 +156,16 @@ class Transaction:
         continues: Whether the folder has a manifest that stays good until something is added.
     """
 
-    def __init__(self, path: PathLike, env_spec: EnvSpec | None, *, overwrite: bool) -> None:
-        self.folder = resolve(path)
+    def __init__(self, folder: Path, env_spec: EnvSpec | None, *, overwrite: bool) -> None:
+        self.folder = folder
         self.start = Draft(self.folder, EpisodeBatch, env_spec, [], None, NO_METADATA, {})
         self.continues = False
         self._left: bytes | None = None  # the manifest at `suspend`
         if env_spec:
             spec_to_json(env_spec)  # refuses a spec before anything is touched
+        self._take(overwrite)
+
+    def _take(self, overwrite: bool) -> None:
         with failing_as("write", self.folder):
             writing.make_folder(self.folder, parents=True)
             self._lock = lock_folder(self.folder)
@@ -174,12 +179,11 @@ class Transaction:
     def _begin(self, overwrite: bool) -> None:
         names = names_in(self.folder)
         if MANIFEST not in names:
-            if not (overwrite or _NEXT in names) and any(map(SHARD_NAME.fullmatch, names)):
+            if not (overwrite or NEXT in names) and any(map(SHARD_NAME.fullmatch, names)):
                 raise StorageError(
                     f"{self.folder / MANIFEST} is missing, but its shards are there."
                 )
-            # Until the first commit, this tells shards that a kill left from ones that were lost.
-            writing.touch(self.folder / _NEXT)
+            self._mark_as_new()
         else:
             try:
                 old = read_any_manifest(self.folder)
@@ -195,6 +199,10 @@ class Transaction:
                 self._continue(old)
         self._sweep()
 
+    def _mark_as_new(self) -> None:
+        """Until the first commit, tell shards that a kill left from ones whose manifest is lost."""
+        writing.touch(self.folder / NEXT)
+
     def _continue(self, old: Manifest) -> None:
         require_runs(self.folder, old)
         check_sizes(self.folder, old.shards)
@@ -209,15 +217,17 @@ class Transaction:
         """Replace the manifest, atomically and durably. An empty shard stands for no shards."""
         draft.check_values()  # of shards that other processes wrote
         shards = draft.shards or [write_shard(self.folder, [Part.of(no_episodes(draft.env_spec))])]
-        data = Manifest(draft.cls, draft.env_spec, shards, draft.metadata, draft.unknown).encode()
+        self._publish(Manifest(draft.cls, draft.env_spec, shards, draft.metadata, draft.unknown))
+
+    def _publish(self, manifest: Manifest) -> None:
         with failing_as("write", self.folder / MANIFEST):
-            writing.write_file(self.folder / _NEXT, [data])
-            writing.replace(self.folder / _NEXT, self.folder / MANIFEST)
+            writing.write_file(self.folder / NEXT, [manifest.encode()])
+            writing.replace(self.folder / NEXT, self.folder / MANIFEST)
 
     def suspend(self) -> None:
         """Let the next writer in, but keep the shards that are not committed, for `resume`."""
         self._may_delete, self._left = False, None
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, StorageError):
             try:
                 self._left = self._manifest_bytes()
             finally:
@@ -241,10 +251,7 @@ class Transaction:
         self._may_delete = True
 
     def _manifest_bytes(self) -> bytes:
-        if not exists(self.folder / MANIFEST):
-            return b""
-        with open_file(self.folder / MANIFEST) as file:
-            return file.readall()
+        return manifest_bytes(self.folder) if exists(self.folder / MANIFEST) else b""
 
     def close(self) -> None:
         """Delete the shards that the manifest on disk does not list, and let the next writer in.

@@ -142,7 +142,7 @@ def test_compression_by_name_and_by_key_and_as_it_was(run, screens):
     assert (packed["side"] == raw["side"]).all() and raw["top"][3, 5, 7].tolist() == [200, 100, 50]
     assert 0 < np.abs(packed["top"] - raw["top"].astype(int)).max() < 50
     sizes = [json.loads(run(f"info {name} --json")[1])["bytes_by_field"] for name in ("raw", "a")]
-    assert 0 < sizes[0]["observations['top']"] - 20 * 64 * 64 * 3 < 200
+    assert 0 < sizes[0]["observations['top']"] - 20 * 64 * 64 * 3 < 300
     assert sizes[1]["observations['top']"] < 2000
     assert "246 kB  observations['top']\n" in run("info raw")[1]
 

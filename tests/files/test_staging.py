@@ -50,7 +50,7 @@ def hidden(folder):
     return list(folder.rglob(".garage_batches-*"))
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run"), "cache::s3://b/run"])
+@pytest.mark.parametrize("url", [Path("memory://bucket/run"), "memory:/bucket/run"])
 @pytest.mark.parametrize(
     "call",
     [
@@ -61,9 +61,9 @@ def hidden(folder):
         lambda path: gb.write(EPISODES, path, format="d4rl"),
     ],
 )
-def test_a_url_is_refused(call, url, tmp_path, monkeypatch):
+def test_a_url_that_has_lost_a_slash_is_no_local_path(call, url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(gb.StorageError, match="is a URL, but only local paths"):
+    with pytest.raises(gb.StorageError, match=r"lost a slash|is a URL"):
         call(url)
     assert os.listdir() == []
 

@@ -35,6 +35,10 @@ class Changed(Exception):
     """The file is no longer the version that was asked for."""
 
 
+class ChangedError(StorageError):
+    """The same, as callers get it."""
+
+
 class Refused(Exception):
     """An answer that another attempt would not change."""
 
@@ -84,7 +88,7 @@ def explaining(verb: str, name: object, options: Mapping[str, Any]) -> Iterator[
     except (StorageError, ImportError, Warning, MemoryError):
         raise
     except Changed:
-        raise StorageError(f"{name} has changed since it was opened. Open it again.") from None
+        raise ChangedError(f"{name} has changed since it was opened. Open it again.") from None
     except Exception as error:
         if isinstance(error, FileNotFoundError) and verb == "read":
             raise StorageError(f"{name} is missing.") from None

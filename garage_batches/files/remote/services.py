@@ -1,6 +1,7 @@
 """What is asked of a place that holds files, and the answers of fsspec's file systems."""
 
 import asyncio
+import datetime
 import os
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -79,7 +80,7 @@ class Service:
         """The files at any depth in a folder."""
         key = self.key(parts)
         self.client.fs.invalidate_cache()
-        found = await retrying(lambda: self._call("find", key, detail=True), timed=False)
+        found = await retrying(lambda: self.call("find", key, detail=True), timed=False)
         prefix = f"{key.strip('/')}/".lstrip("/")
         return {
             (*parts, *name.removeprefix(prefix).split("/")): _version(info)
@@ -89,7 +90,7 @@ class Service:
 
     async def fetch(self, parts: Parts, version: Version, start: int, stop: int) -> bytes:
         """One attempt at some bytes of one version of a file."""
-        data: bytes = await self._call("cat_file", self.key(parts), start=start, end=stop)
+        data: bytes = await self.call("cat_file", self.key(parts), start=start, end=stop)
         now = _version(await self._info(parts))  # afterwards, so that they were of this version
         if now.size != version.size or version.tag not in ("", now.tag):
             raise Changed
@@ -97,9 +98,10 @@ class Service:
 
     async def _info(self, parts: Parts) -> Any:
         self.client.fs.invalidate_cache()
-        return await self._call("info", self.key(parts))
+        return await self.call("info", self.key(parts))
 
-    async def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+    async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        """What a method of the file system returns."""
         fs = self.client.fs
         if fs.async_impl:
             return await getattr(fs, f"_{method}")(*arguments, **options)
@@ -182,5 +184,7 @@ def require_range(service: Service, sent: tuple[int, int], wanted: tuple[int, in
 
 
 def _version(info: Mapping[str, Any]) -> Version:
-    tag = next((str(info[name]) for name in _TAGS if info.get(name)), "")
+    found = next((info[name] for name in _TAGS if info.get(name)), "")
+    # A listing and a look-up may give the same time in different forms.
+    tag = str(found.timestamp() if isinstance(found, datetime.datetime) else found)
     return Version(int(info["size"]), 0, tag.strip('"'))

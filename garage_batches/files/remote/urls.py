@@ -53,6 +53,10 @@ class Place:
             x in self.children or isinstance(self.seen.get(x), Version) for x in above
         )
 
+    def forget(self) -> None:
+        """Ask again for whatever is next needed."""
+        self.seen, self.children, self.failure = {}, {}, None
+
     def add_listing(self, folder: Parts, files: Mapping[Parts, Version]) -> None:
         """Remember a folder's files. Those that were seen earlier stay as they were."""
         children: dict[Parts, dict[str, None]] = {folder: {}}
@@ -236,6 +240,11 @@ class Url(_Path):
         """Its name in `filesystem`."""
         with self.failing("reach"):
             return self.place.service.key(self._names)
+
+
+def afresh(path: Path) -> Path:
+    """A path as it is now. Only a `Url` remembers what it has seen."""
+    return path.afresh() if isinstance(path, Url) else path
 
 
 def look_up(urls: Iterable[Url]) -> None:
