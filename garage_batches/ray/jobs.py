@@ -19,6 +19,8 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.types import Seed
 from garage_batches.datasets.destination import begin
 from garage_batches.files.paths import PathLike
+from garage_batches.files.remote.urls import StorageOptions, afresh
+from garage_batches.files.staging import destination
 from garage_batches.ray.rows import join, to_batch, to_table
 from garage_batches.ray.stages import final_stage, map_stage, require_cluster
 from garage_batches.store.codecs import Compression, codecs_for
@@ -72,6 +74,7 @@ def write_dataset(
     env_spec: EnvSpec | None = None,
     compression: Compression = None,
     metadata: Metadata | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Run `ds` and store its runs in order: the workers write a shard for each block.
 
@@ -80,23 +83,26 @@ def write_dataset(
 
     Args:
         ds: A data set of episodes.
-        path: A folder, at the same path on every node.
+        path: A URL, or a folder that is at the same path on every node.
         append: Add to the runs that are there, instead of replacing them.
         env_spec: The spec that the runs must have. Needed only if there may be none.
         compression: As for `save`. The workers compress.
         metadata: Strict JSON. With `append`, its entries are added to the folder's.
+        storage_options: For a URL, the arguments of its fsspec file system. The workers get them.
     """
     require_cluster()
     metadata = check_metadata(metadata)
     if env_spec:
         codecs_for(compression, env_spec)  # refuses it before any work is done
+    path = destination(path, storage_options)
     with contextlib.closing(begin(path, env_spec, overwrite=not append)) as transaction:
         folder, draft, shards = transaction.folder, transaction.start.describe(metadata), []
-        write = functools.partial(_write, folder, compression)
+        write = functools.partial(_write, afresh(folder), compression)
         for cls, spec, shard in final_stage(ds, write, "write_dataset"):
             draft.check_spec(spec)
             draft = draft.admit(cls, spec, shard.files, fill_missing=True)
-            check_sizes(folder, [shard])  # fails if the worker has some other folder of that name
+            # This fails if the worker has some other folder of that name.
+            check_sizes(afresh(folder), [shard])
             shards.append(shard._replace(files=draft.admitted[shard.files]))
         if draft.env_spec is None:
             raise ValueError("The data set is empty. To store it all the same, pass env_spec.")

@@ -24,6 +24,7 @@ from garage_batches.core.table import Table
 from garage_batches.datasets import reading as reader
 from garage_batches.datasets.dataset import Dataset
 from garage_batches.files.paths import PathLike
+from garage_batches.files.remote.urls import afresh
 from garage_batches.ray.stages import require_cluster, source_stage
 from garage_batches.store.folder import StoredFolder
 from garage_batches.store.shards import read_widened
@@ -41,7 +42,7 @@ def read_dataset(path: PathLike, **options: object) -> ray.data.Dataset:
     operations can use the columns `length` and `total_reward`.
 
     Args:
-        path: Data in any format, at the same path on every node.
+        path: Data in any format, at a URL or at the same path on every node.
         options: Those of `read`, and any others for `ray.data.read_datasource`, such as
             `concurrency`.
     """
@@ -53,7 +54,7 @@ def read_dataset(path: PathLike, **options: object) -> ray.data.Dataset:
         read_spans = functools.partial(_read_spans, pickle.dumps(dataset))
         return source_stage("Runs", read_spans, _tasks(dataset._table), options, dataset, shape)
     read = functools.partial(
-        read_widened, folder.path, folder.batch_type, folder.env_spec, folder.layout
+        read_widened, afresh(folder.path), folder.batch_type, folder.env_spec, folder.layout
     )
     tasks = [(shard, shard.rows["run"]) for shard in folder.shards]
     return source_stage("Shards", read, tasks, options, dataset, shape)

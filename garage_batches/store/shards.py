@@ -159,8 +159,8 @@ def remove_shard(target: Path) -> None:
 def check_sizes(folder: Path, shards: Sequence[Shard]) -> None:
     """Refuse shards whose files are missing or of the wrong size, without opening any."""
     if isinstance(folder, Url):
-        if can_list(folder):
-            names_in(folder)  # after which no file needs a request of its own
+        if can_list(folder):  # after which no file needs a request of its own
+            names_in(folder / shards[0].name if len(shards) == 1 else folder)
         for file, size in _remote_files(folder, shards):
             check_size(file.path, file.size, size)
         return

@@ -243,8 +243,11 @@ class Url(_Path):
 
 
 def afresh(path: Path) -> Path:
-    """A path as it is now. Only a `Url` remembers what it has seen."""
-    return path.afresh() if isinstance(path, Url) else path
+    """A path without what it has seen, if it is a `Url`. One of the hub keeps its revision."""
+    if not isinstance(path, Url):
+        return path
+    old = path.place
+    return Url(Place(old.origin, old.ending, old.service, old.cache), path.parts)
 
 
 def look_up(urls: Iterable[Url]) -> None:
