@@ -19,6 +19,7 @@ from garage_batches.core.types import (
     Seed,
     Tensor,
 )
+from garage_batches.datasets.mapping import Functions
 from garage_batches.files.containers.memory import Data, DataFrame
 from garage_batches.files.paths import PathLike
 from garage_batches.sampling.live import Buffer, LiveSource, Runs, Steps
@@ -50,6 +51,7 @@ __all__ = [
     "Environment",
     "Finding",
     "FloatDtype",
+    "Functions",
     "GoalFn",
     "Index",
     "Infos",

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from garage_batches.batches.base import BatchBase
@@ -14,6 +15,7 @@ from garage_batches.core.unknown import KNOWN
 from garage_batches.datasets.appending import SHARD_BYTES, write_shards
 from garage_batches.datasets.dataset import Dataset
 from garage_batches.datasets.destination import begin
+from garage_batches.datasets.iterables import Batches, is_batches, with_runs
 from garage_batches.datasets.writer import DatasetWriter
 from garage_batches.files.paths import PathLike, is_path
 from garage_batches.files.remote.urls import StorageOptions
@@ -26,7 +28,7 @@ from garage_batches.store.parts import Part
 
 
 def save(
-    batch: BatchBase[Any, Any, Any] | Dataset[Any, Any],
+    batch: BatchBase[Any, Any, Any] | Dataset[Any, Any] | Iterable[RunBatch[Any, Any, Any]],
     path: PathLike,
     *,
     compression: Compression = None,
@@ -39,7 +41,8 @@ def save(
     are left alone. Tensors are stored as numpy arrays.
 
     Args:
-        batch: A batch, or a `Dataset`, which is streamed and may be a view of this very folder.
+        batch: A batch. Or a `Dataset` or any iterable of run batches, which is streamed and may
+            read from this very folder. Infos that only some batches have are filled and marked.
         path: The folder, or its URL.
         compression: "zstd" (exact) or "jpeg" (lossy) for the image-like observations, or a dict
             from observation keys to those. Each frame is compressed alone. A `Dataset`'s frames
@@ -55,6 +58,8 @@ def save(
     if isinstance(batch, Dataset):
         metadata = {**batch.metadata, **check_metadata(metadata)}
         return save_table(batch._open_source, path, compression, metadata)
+    if is_batches(batch):
+        return _save_batches(batch, path, compression, check_metadata(metadata))
     cls = next((cls for cls in TYPES.values() if isinstance(batch, cls)), None)
     if cls is None:
         raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.")
@@ -66,6 +71,26 @@ def save(
         unknown = batch.unknown if isinstance(batch, TimeStepBatch) else KNOWN
         draft = transaction.start._replace(cls=cls, unknown=unknown).describe(metadata)
         transaction.commit(draft.add(write_shards(draft.folder, [part], limit)))
+
+
+def _save_batches(
+    batches: Batches, path: PathLike, compression: Compression, metadata: Metadata
+) -> None:
+    remaining = with_runs(batches)
+    if not len(batch := next(remaining)):  # a writer would not learn its type and its infos
+        return save(batch, path, compression=compression, metadata=metadata)
+    with DatasetWriter(
+        path,
+        batch.env_spec,
+        compression=compression,
+        metadata=metadata,
+        overwrite=True,
+        fill_missing=True,
+        shard_bytes=SHARD_BYTES,
+    ) as writer:
+        writer.append(batch)
+        for batch in remaining:
+            writer.append(batch)
 
 
 def save_table(

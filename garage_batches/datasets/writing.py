@@ -1,20 +1,28 @@
 """Writing any format, from a table, so that it appears whole or not at all."""
 
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 from garage_batches.batches.constructor import on_host
 from garage_batches.batches.open_table import HeldRuns, OpenTable
-from garage_batches.batches.runs import EpisodeBatch, TrajectoryBatch
+from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arguments import choose, type_of
+from garage_batches.core.errors import DataWarning
 from garage_batches.core.messages import Message
 from garage_batches.core.unknown import NAMES, require_known
 from garage_batches.datasets.dataset import Dataset
-from garage_batches.datasets.saving import save_table
+from garage_batches.datasets.iterables import Batches, is_batches, with_runs
+from garage_batches.datasets.saving import save, save_table
 from garage_batches.files.paths import PathLike, resolve
 from garage_batches.files.staging import staging
 from garage_batches.formats import dataset
 from garage_batches.formats.registry import FORMATS, writable
+from garage_batches.store.codecs import can_compress
+from garage_batches.store.folder import StoredFolder
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.tables.errors import interruptible
 from garage_batches.tables.export import Export
@@ -25,7 +33,8 @@ def write(
     batch: TrajectoryBatch[Any, Any, Any]
     | EpisodeBatch[Any, Any, Any]
     | SegmentBatch[Any, Any, Any]
-    | Dataset[Any, Any],
+    | Dataset[Any, Any]
+    | Iterable[RunBatch[Any, Any, Any]],
     path: PathLike,
     *,
     format: str,
@@ -35,7 +44,8 @@ def write(
     """Write runs for another library to read. `read` gives them back equal, as a `TrajectoryBatch`.
 
     Args:
-        batch: Runs, a `Dataset`, which is streamed, or a segment, whose valid steps become runs.
+        batch: Runs, or a segment, whose valid steps become runs. A `Dataset` is streamed, and so
+            is any iterable of run batches, through a temporary folder beside `path`.
         path: A file, which is replaced if it exists, or else a new or empty folder.
         format: "minari", "lerobot" (folders), "d4rl" (flat HDF5) or "parquet" (one row per step).
         metadata: Strict JSON, for `Dataset.metadata`. It is added to a `Dataset`'s own. LeRobot
@@ -52,9 +62,9 @@ def write(
     if isinstance(batch, Dataset):
         source = batch._open_source
     elif isinstance(batch, TrajectoryBatch | EpisodeBatch | SegmentBatch):
-        source = HeldRuns(
-            on_host(batch if isinstance(batch, TrajectoryBatch) else batch.to_trajectories())
-        )
+        source = _held(batch)
+    elif is_batches(batch):
+        return _write_batches(batch, path, format, metadata, compression)
     else:
         raise TypeError(
             f"write(batch, path) takes runs or a segment first, not a {type_of(batch)}. "
@@ -68,12 +78,7 @@ def write_table(
 ) -> None:
     """Write runs in any format, with their own metadata and these entries."""
     chosen, destination = FORMATS[format], resolve(path)
-    check_compression(compression, chosen)
-    chosen.check_spec(source.env_spec)
-    if chosen.write is not None:
-        stated = (name for name in NAMES if name not in chosen.holds_unknown)
-        purpose = f"Writing it as {format}, unlike save(),"
-        require_known(source.table().index.unknown, purpose, *stated)
+    _check(source, chosen, compression)
     metadata = check_metadata({**source.metadata, **added})
     # An interrupt that is raised at the end of `interruptible` still discards what is staged.
     with staging(destination, folder=chosen.is_folder) as staged, interruptible():
@@ -81,6 +86,47 @@ def write_table(
             save_table(source, staged, compression, metadata)
         else:
             chosen.write(Export(source, staged, destination, metadata, compression))
+
+
+def try_out(batch: Any, path: Path, format: str, metadata: Metadata, compression: Any) -> None:
+    """Write a first run at a temporary path, so that what cannot work fails before more is made."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)  # the real write gives them
+        write_table(_held(batch[:1]), path, format, metadata, compression)
+
+
+def _write_batches(
+    batches: Batches, path: PathLike, format: str, metadata: Metadata, compression: Any
+) -> None:
+    """A writer must know every column and what is unknown beforehand, so they are saved first."""
+    chosen, destination = FORMATS[format], resolve(path)
+    assert chosen.write
+
+    def checked() -> Iterator[RunBatch[Any, Any, Any]]:
+        for number, batch in enumerate(with_runs(batches)):
+            _check(_held(batch), chosen, compression)
+            if not number:
+                try_out(batch, staged.with_name("trial"), format, metadata, compression)
+            yield batch
+
+    with staging(destination, folder=chosen.is_folder) as staged, interruptible():
+        folder = staged.with_name("batches")
+        save(checked(), folder, compression="zstd" if can_compress() else None)
+        with contextlib.closing(StoredFolder(folder)) as source:
+            chosen.write(Export(source, staged, destination, metadata, compression))
+
+
+def _held(runs: Any) -> HeldRuns:
+    return HeldRuns(on_host(runs if isinstance(runs, TrajectoryBatch) else runs.to_trajectories()))
+
+
+def _check(source: OpenTable, format: Format, compression: Any) -> None:
+    check_compression(compression, format)
+    format.check_spec(source.env_spec)
+    if format.write is not None:
+        stated = (name for name in NAMES if name not in format.holds_unknown)
+        purpose = f"Writing it as {format.name}, unlike save(),"
+        require_known(source.table().index.unknown, purpose, *stated)
 
 
 def check_compression(compression: Any, format: Format) -> None:
