@@ -43,7 +43,7 @@ from garage_batches.files.paths import PathLike, exists, is_folder, resolve
 from garage_batches.formats import minari
 from garage_batches.formats.registry import FORMATS, detect
 from garage_batches.store.metadata import SEEDS, check_metadata
-from garage_batches.tables.errors import check_interrupt, interruptible, refusal
+from garage_batches.tables.errors import InvalidData, check_interrupt, interruptible, refusal
 from garage_batches.tables.export import CHUNK_BYTES
 from garage_batches.tables.joining import joined
 from garage_batches.tables.mapping import ROW_NUMBERS, Columns, check_columns
@@ -386,7 +386,12 @@ class Reader:
     def _refuse_errors(self, on_invalid: OnInvalid) -> None:
         for finding in self.findings if on_invalid == "raise" else ():
             if finding.severity == "error":
-                raise refusal(attrs.evolve(finding, remedy=_SKIP if finding.count else _OPEN_REST))
+                raise skippable(finding)
+
+
+def skippable(finding: Finding) -> InvalidData:
+    """The exception for an error that `on_invalid="skip"` would get past."""
+    return refusal(attrs.evolve(finding, remedy=_SKIP if finding.count else _OPEN_REST))
 
 
 def _split(

@@ -183,7 +183,7 @@ def test_skipping_sees_images(tmp_path, dtype, odd):
     with reading.Reader(path, env_spec=spec) as reader:
         assert list(Streamed(reader, "skip").batches()) == [wanted]
         with pytest.raises(gb.StorageError, match="episode 0 step 1"):
-            Streamed(reader, "raise")
+            Streamed(reader, "raise").verify()
 
 
 def test_converting_holds_one_piece_at_a_time(tmp_path, monkeypatch):
