@@ -48,10 +48,21 @@ def works(folder):
     def used(batch):
         return batch.observations, batch.actions, batch.rewards, batch.next_observations
 
+    growing = gb.TrajectoryBuffer(spec, 10_000)
+    growing.extend(episodes[:5])
+    growing.start(seen := episodes.observations[0])
+    outcome = episodes.actions[0], seen, 1.0, False, False
+
+    def learner(**options):
+        sampler = gb.TransitionSampler(growing, gamma=0.99, **options)
+        return lambda: (growing.add(*outcome), used(sampler.sample(256)))
+
     values, runs = np.zeros(episodes.num_steps, np.float32), itertools.cycle(range(len(episodes)))
     targets = {"gamma": 0.99, "gae_lambda": 0.95, "last_values": values[: len(episodes)]}
     return {f"256 {name}": lambda x=x: used(x.sample(256)) for name, x in samplers.items()} | {
         "256 transitions from a ReplayBuffer": lambda: used(ring.sample_timesteps(256)),
+        "adding a step, and 256 transitions": learner(),
+        "adding a step, and 256 three-step transitions": learner(n_steps=3),
         "one episode of a batch": lambda: episodes[next(runs)],
         "one episode of a Dataset": lambda: dataset[next(runs)],
         "opening a Dataset, and a first sample": lambda: gb.TransitionSampler(
