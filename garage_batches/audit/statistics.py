@@ -51,7 +51,8 @@ class Statistics:
     @classmethod
     def merge(cls, parts: Iterable[Self]) -> Self:
         """The statistics of all the parts' runs, in order."""
-        present = [part for part in parts if len(part.lengths)] or [cls()]
+        # A part that is merged from nothing does not know the rewards' shape.
+        present = [part for part in parts if part.returns.shape != (0,)] or [cls()]
         columns = zip(*(attrs.astuple(part, recurse=False) for part in present), strict=True)
         return cls(*map(np.concatenate, columns))
 

@@ -112,7 +112,7 @@ class View(OpenTable):
             numbers[x] = len(steps)
             if not isinstance(x, View):
                 steps.append(x.pickled_for(needed[x]))
-            elif x._replaces_rewards and x not in shows_rewards:
+            elif x._replaces_rewards and x not in shows_rewards and x._keeps_spec:
                 numbers[x] = numbers[x.parents[0]]
             else:
                 steps.append((x._make, x._arguments, [numbers[parent] for parent in x.parents]))
@@ -121,6 +121,10 @@ class View(OpenTable):
     @property
     def _replaces_rewards(self) -> bool:
         return self._make is with_values and self._arguments[0] == "rewards"
+
+    @property
+    def _keeps_spec(self) -> bool:
+        return self.env_spec == self.parents[0].env_spec
 
     def _runs_under(self, runs: NDArray[np.bool_]) -> list[NDArray[Any]]:
         """The runs of each parent that these of its own are made of."""
@@ -169,14 +173,16 @@ def with_metadata(entries: Metadata, table: Table) -> Table:
     return table
 
 
-def checked_values(name: str, values: Any, source: OpenTable) -> Nest:
+def checked_values(name: str, values: Any, source: OpenTable, reward_shape: Any = None) -> Nest:
     """New values for a field, checked and taken over as a batch would. Tensors are copied."""
     field, entries = _FIELDS[name], list[Entry]()
+    spec = source.env_spec
+    spec = spec if reward_shape is None else attrs.evolve(spec, reward_shape=reward_shape)
     if field.axis != "step":
         values = lists_as_arrays(values, field.argument)
     elif field.holds != "infos" and not isinstance(values, np.ndarray):
-        values = copy_to_numpy(field.specs(source.env_spec), values, name)
-    find_arrays(field, field.specs(source.env_spec), values, entries, tensors=True)
+        values = copy_to_numpy(field.specs(spec), values, name)
+    find_arrays(field, field.specs(spec), values, entries, tensors=True)
     check_arrays(entries, {field.axis: (source.rows[field.axis],)}, None)
     return map_leaves(lambda x: own(to_host(x).copy() if is_tensor(x) else x), values)
 
@@ -196,7 +202,8 @@ def with_values(name: str, values: Nest, table: Table) -> Table:
             index, missing_finals=np.zeros(len(index), bool) if marks is None else marks
         )
     if name == "rewards":
-        index = index.without(Flag.REWARDS)
+        env_spec = attrs.evolve(table.env_spec, reward_shape=values.shape[1:])
+        return Table(env_spec, index.without(Flag.REWARDS), steps, runs)
     return Table(table.env_spec, index, steps, runs)
 
 

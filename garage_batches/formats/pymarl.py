@@ -83,7 +83,7 @@ def _file(keys: Mapping[str, Nest]) -> _File:
 
 
 def _flags(column: Nest, name: str) -> NDArray[np.bool_]:
-    shape = getattr(column, "shape", ())
+    shape: Any = getattr(column, "shape", ())
     if len(shape) < 2 or shape[1] < 2 or shape[2:] not in ((), (1,)):
         raise StorageError(f"{name} must be [episodes, time, 1], but is {list(shape)}.")
     x = take(column, slice(0, shape[0])).reshape(shape[:2])
@@ -132,7 +132,7 @@ def _is_choice(actions: Nest) -> bool:
 def _action_space(keys: Mapping[str, Nest]) -> dict[str, Any]:
     """The number of choices is the width of an array that has an entry for each."""
     for name in ("avail_actions", "actions_onehot") if _is_choice(keys.get("actions")) else ():
-        shape = getattr(keys.get(name), "shape", ())
+        shape: Any = getattr(keys.get(name), "shape", ())
         if len(shape) == 4 and shape[:3] == keys["actions"].shape[:3] and all(shape[2:]):
             return {"actions": spaces.MultiDiscrete([shape[3]] * shape[2])}
     return {}

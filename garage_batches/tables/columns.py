@@ -25,7 +25,7 @@ def size_of(column: Nest, name: str) -> int:
 
 def rows_in(column: Nest, name: str) -> int:
     """`size_of`, but for the field "rewards", whose rows may have any shape."""
-    if name == "rewards" and getattr(column, "shape", ()) and column.dtype.kind in "biuf":
+    if name == "rewards" and len(getattr(column, "shape", ())) > 1 and column.dtype.kind in "biuf":
         return int(column.shape[0])
     return size_of(column, name)
 

@@ -92,7 +92,7 @@ def read_nulls(columns: dict[str, Nest], runs: Runs) -> NDArray[Any]:
     bits[~is_open] &= ~_ENDING_BITS
     if "rewards" in columns and (bits & Flag.REWARDS).any():
         rewards, is_null = _values(columns["rewards"], "rewards")
-        is_null = is_null.reshape(rows, -1).any(1)
+        is_null = np.asarray(is_null.reshape(rows, -1).any(1))
         bits[~np.logical_or.reduceat(is_null, index.firsts)] &= ~Flag.REWARDS
         is_null &= (bits & Flag.REWARDS == 0).repeat(index.lengths)
         columns["rewards"] = InMemory(_masked(is_null, rewards) if is_null.any() else rewards)

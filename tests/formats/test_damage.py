@@ -59,7 +59,7 @@ def test_what_is_no_data_set_is_named(tmp_path):
     refused(tmp_path / "pipe", "neither a file nor a folder")
 
 
-@pytest.mark.parametrize(("rewards", "words"), [(1.0, "one number"), (np.ones((2, 2)), "one")])
+@pytest.mark.parametrize(("rewards", "words"), [(1.0, "one number"), (np.ones((2, 0)), "positive")])
 def test_rewards_must_be_a_column(file, rewards, words):
     refused(sound(file, rewards=rewards), words)
 

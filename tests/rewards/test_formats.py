@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
-from tests.rewards.samples import paying
+from tests.rewards.samples import add_step_by_step, paying
 
 PAIRS = paying((2,))
 TABLE = {
@@ -90,6 +90,38 @@ def test_columns_are_stacked_into_one_reward(tmp_path):
     assert batch.total_rewards.tolist() == [[10, 4], [18, 3], [17, 2]]
     with pytest.raises(TypeError, match="a name or a list of names"):
         gb.read(table, columns={"rewards": {"cost": "costs"}})
+
+
+@pytest.mark.parametrize("format", ["dataset", "lerobot"])
+def test_a_writer_of_single_steps_stores_them_or_refuses_at_once(format, tmp_path):
+    options = {"format": format, "metadata": {"fps": 10}}
+    if format == "lerobot":
+        with pytest.raises(gb.StorageError, match="lerobot has one reward"):
+            gb.DatasetWriter(tmp_path / "a", PAIRS.env_spec, **options)
+        return
+    with gb.DatasetWriter(tmp_path / "a", PAIRS.env_spec, **options) as writer:
+        add_step_by_step(writer, PAIRS[:2])
+    with gb.Dataset(tmp_path / "a") as dataset:
+        assert dataset.rewards.tolist() == PAIRS.rewards[:7].tolist()
+        merged = dataset.resample(5, actions="first").rewards
+        assert merged.tolist() == [[4, 6], [12, 14], [20, 22], [13, 14]]
+
+
+def test_the_command_converts_them_or_refuses(run):
+    pytest.importorskip("pyarrow")
+    gb.save(PAIRS, "a")
+    assert run("convert a b.parquet")[0] == 0
+    assert gb.read("b.parquet") == PAIRS
+    status, _, errors = run("convert b.parquet c.hdf5")
+    assert status
+    assert "d4rl has one reward" in errors
+
+
+def test_rows_that_pandas_has_shuffled_keep_their_rewards(tmp_path):
+    write(PAIRS, tmp_path / "a", "parquet")
+    frame = pytest.importorskip("pandas").read_parquet(tmp_path / "a")
+    batch = gb.read(frame.sample(frac=1, random_state=0))
+    assert sorted(batch.total_rewards.tolist()) == sorted(PAIRS.total_rewards.tolist())
 
 
 def test_info_has_the_returns_of_each_component(run):
