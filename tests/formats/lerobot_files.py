@@ -38,16 +38,21 @@ def row_numbers(lengths):
 
 
 def save_video(path, numbers, *, rate=FPS, times=None, size=SIZE, codec="libx264", **options):
-    """`times` are in units of 1 / rate. By default there are B-frames, and few key frames."""
+    """`times` are in units of 1 / rate. By default there are B-frames, and few key frames.
+
+    With `grain`, the stripes have a texture that moves, so that any loss shows.
+    """
     import av
 
+    grain = np.random.default_rng(0).integers(options.pop("grain", 0) + 1, size=(*size, 3))
     path.parent.mkdir(parents=True, exist_ok=True)
     muxing = {"movflags": options.pop("movflags")} if "movflags" in options else {}
     with av.open(str(path), "w", options=muxing) as container:
         stream = container.add_stream(codec, Fraction(rate), {"g": "8", "threads": "1"} | options)
         stream.codec_context.height, stream.codec_context.width = size
         for i, pixels in enumerate(frames_of(numbers, size)):
-            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            textured = pixels ^ np.roll(grain, i, 1).astype(np.uint8)
+            frame = av.VideoFrame.from_ndarray(textured, "rgb24")
             frame.pts = i if times is None else times[i]
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

@@ -128,6 +128,12 @@ def test_a_copy_has_its_sources_features_and_no_more(tmp_path, camera):
     }
 
 
+def test_messages_keep_their_moments_when_an_episode_loses_its_start(tmp_path):
+    source = opened(lerobot_set(tmp_path / "a", camera=None, rows=language))
+    rows = columns_of(copied(source.crop([2, 0, 3]), tmp_path / "b"))["language_persistent"]
+    assert [row[-1]["timestamp"] for row in rows] == pytest.approx([0.3] * 3 + [0.5] * 3 + [0.2])
+
+
 def test_names_without_prefixes_are_kept(tmp_path):
     def rows(_, n):
         absent = dict.fromkeys(("observation.state", "action"))
@@ -163,6 +169,17 @@ def test_a_copy_has_its_sources_flags_and_takes_the_same_arguments(tmp_path, fla
         {"missing_final": "drop", "unknown_ending": "timeout"},
     ):
         assert read_warned(copy, **options)[0] == read_warned(source, **options)[0]
+
+
+@pytest.mark.parametrize("flags", [[], ["next.done"], ["next.terminated"]])
+def test_trimming_adds_no_flags(tmp_path, flags):
+    def rows(_, n):
+        return dict.fromkeys(flags, np.isin(n, [4, 102, 203]))
+
+    source = lerobot_set(tmp_path / "a", camera=None, rows=rows)
+    for name, stops in {"all": 2, "some": [2, 3, 4]}.items():
+        copy = copied(opened(source).crop(1, stops), tmp_path / name)
+        assert columns_of(copy).keys() == columns_of(source).keys()
 
 
 def test_columns_settle_a_copy_as_they_do_its_source(tmp_path):

@@ -4,22 +4,27 @@ import shutil
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import garage_batches as gb
 from garage_batches.cli import main
-from garage_batches.files.containers import images, video
+from garage_batches.files.containers import images, video, video_copy
 from tests.formats.lerobot_files import (
+    CAMERA,
     EPISODES,
+    depth_set,
     edit_table,
     filmed_runs,
+    frames_of,
     lerobot_set,
     noisy_runs,
     numbers_in,
+    png,
     row_numbers,
     save_video,
     video_file,
 )
-from tests.formats.test_lerobot_copies import columns_of, copied, opened
+from tests.formats.test_lerobot_copies import REAL_SETS, columns_of, copied, opened
 from tests.formats.test_lerobot_writer import meta, write
 
 pq, av, _ = map(pytest.importorskip, ("pyarrow.parquet", "av", "PIL"))
@@ -43,7 +48,7 @@ CODINGS = {
 def filmed_set(folder, lengths=(11, 26), **options):
     """Two episodes in a video that was encoded in one go, so the second starts at no key frame."""
     lerobot_set(folder, lengths=lengths)
-    save_video(video_file(folder, 0), row_numbers(lengths), size=SIZE, **options)
+    save_video(video_file(folder, 0), row_numbers(lengths), size=SIZE, grain=63, **options)
     return folder
 
 
@@ -162,3 +167,150 @@ def test_a_dropped_episode_is_gone_though_the_next_starts_at_no_key_frame(tmp_pa
         assert numbers_in(frames_in(copy)) == row_numbers({episode: length})
         if coding != "mpeg4":  # which has no lossless mode
             assert coding_in(copy) == coding_in(source)
+
+
+@pytest.mark.parametrize(
+    ("coding", "copies"),
+    # Rows 3 to 8, and 14 to 33, are kept. Key frames are every 2, or else every 8 or 16.
+    [("lerobot's av1", 5 + 20), ("lerobot's h264", 5 + 20), ("hidden frames", 1 + 16 + 1)],
+)
+def test_trimming_encodes_only_the_frames_beside_a_cut(tmp_path, coding, copies):
+    source = filmed_set(tmp_path / "a", **CODINGS[coding])
+    copy = copied(opened(source).crop([3, 3], [9, 23]), tmp_path / "b")
+    assert numbers_in(frames_in(copy)) == [*range(3, 9), *range(103, 123)]
+    assert count_copied(source, copy) == copies - (coding == "hidden frames")
+
+
+def cut_at_random(tmp_path, coding, rounds):
+    source, rng = opened(filmed_set(tmp_path / "a", **CODINGS[coding])), np.random.default_rng(0)
+    for number in range(rounds):
+        view = source.select(rng.integers(2, size=3))
+        starts, stops = np.sort([rng.choice(n + 1, 2, replace=False) for n in view.lengths]).T
+        view = view.crop(starts, stops).resample(10 / rng.choice([1, 1, 2, 3]), actions="first")
+        copy = copied(view, tmp_path / str(number))
+        frames = view[:].observations["images.top"]
+        np.testing.assert_array_equal(frames_in(copy), frames)
+        with gb.Dataset(copy) as dataset:  # each frame is also reached by seeking
+            backwards = np.arange(len(frames))[::-1, None]
+            column = dataset._table.steps["observations"]["images.top"]
+            np.testing.assert_array_equal([column.take(x)[0] for x in backwards], frames[::-1])
+        assert coding == "mpeg4" or coding_in(copy) == coding_in(source.path)
+        if number < 2:  # a copy that has patches is cut again
+            again = opened(copy).crop(view.lengths // 2)
+            copied(again, tmp_path / f"{number} again")
+
+
+def test_any_cut_is_exact(tmp_path):
+    cut_at_random(tmp_path, "B-frames", 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("coding", CODINGS)
+def test_any_cut_of_any_video_is_exact(tmp_path, coding):
+    cut_at_random(tmp_path, coding, 15)
+
+
+def test_a_patch_that_is_not_exact_is_noticed(tmp_path, monkeypatch):
+    lossy = ("libx264", {"qp": "40", "x264-params": "keyint=1:annexb=0"})
+    monkeypatch.setitem(video_copy._PATCHES, "h264", lossy)
+    copy = copied(opened(filmed_set(tmp_path / "a")).select([1]), tmp_path / "b")
+    assert coding_in(copy) == ("h264", "gbrp")
+
+
+def test_our_lossless_videos_are_trimmed(tmp_path):
+    source = write(noisy_runs([6, 5]), tmp_path / "a")
+    copy = copied(opened(source).crop(1, 4), tmp_path / "b")
+    assert (len(packets_in(copy)), count_copied(source, copy)) == (6, 4)
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_depths_stay_video(tmp_path, start):
+    source = depth_set(tmp_path / "a", [1000, 1050, 1100, 1150])
+    view = opened(source).crop(start, start + 3)
+    gb.write(view, copy := tmp_path / "b", format="lerobot", compression="jpeg")
+    assert gb.read(copy) == view[:]
+    assert len(packets_in(copy)) == 3
+    before, after = (meta(x, "info")["features"][CAMERA]["info"] for x in (source, copy))
+    assert after.items() >= before.items()
+
+
+def test_a_video_of_uneven_rate_gets_the_times_by_which_lerobot_looks(tmp_path):
+    times = [0, 9, 21, 30, 41, 50]
+    source = filmed_set(tmp_path / "a", (2, 4), rate=100, times=times)
+    copy = copied(source, tmp_path / "b")
+    assert packets_in(copy) == packets_in(source)
+    with av.open(str(video_file(copy, 0))) as container:
+        assert [x.time for x in container.decode(video=0)] == pytest.approx(np.arange(6) / 10)
+
+
+def test_only_the_camera_that_an_edit_changes_is_encoded(tmp_path):
+    batch = noisy_runs([4, 3])
+    space = spaces.Dict(dict.fromkeys(("a", "b"), batch.env_spec.observation_space["top"]))
+    batch = batch.evolve(
+        env_spec=gb.EnvSpec(space, batch.env_spec.action_space),
+        observations=dict.fromkeys(space, batch.observations["top"]),
+        last_observations=dict.fromkeys(space, batch.last_observations["top"]),
+    )
+    gb.write(batch, tmp_path / "a", format="lerobot", metadata={"fps": 10}, compression="h264")
+    view = opened(tmp_path / "a").map(observations={"a": lambda x: 255 - x}).rename({"b": "c"})
+    copy = copied(view, tmp_path / "b")
+    videos = copy / "videos/observation.c", tmp_path / "a/videos/observation.b"
+    assert packets_in(videos[0]) == packets_in(videos[1])
+    before, after = meta(tmp_path / "a", "info")["features"], meta(copy, "info")["features"]
+    assert after["observation.c"] == before["observation.b"]
+    assert after["observation.a"]["info"]["video.crf"] == 0
+
+
+def test_compression_encodes_what_is_not_as_it_asks(tmp_path):
+    source = opened(filmed_set(tmp_path / "a"))
+    gb.write(source, tmp_path / "b", format="lerobot", compression="h264")
+    gb.write(opened(tmp_path / "b"), tmp_path / "c", format="lerobot", compression="h264")
+    assert count_copied(source.path, tmp_path / "b") == 0  # since it had few key frames
+    assert packets_in(tmp_path / "c") == packets_in(tmp_path / "b")
+
+
+def test_jpegs_of_our_format_are_copied(tmp_path):
+    pytest.importorskip("simplejpeg")
+    gb.save(filmed_runs([3, 2], channels_first=True), tmp_path / "a", compression="jpeg")
+    copy = copied(opened(tmp_path / "a").with_metadata(fps=10), tmp_path / "b")
+    records = b"".join(x.read_bytes() for x in (tmp_path / "a").rglob("*") if x.is_file())
+    assert [row["bytes"] in records for row in columns_of(copy)["observation.top"]] == [True] * 5
+
+
+def test_an_image_that_is_not_like_the_others_is_encoded_again(tmp_path):
+    frames = frames_of([1, 2])
+    rows = {CAMERA: [png(frames[0]), png(frames[1, ..., 0])]}
+    source = lerobot_set(tmp_path / "a", "v3.0", [2], "image", rows=lambda *_: rows)
+    copied(opened(source).select([0]).crop(1), tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("shape", "stated"),
+    [((48, 64), (1, 1)), ((48, 64, 1), (1, 1, 1)), ((2, 48, 64), (2, 1, 1)), ((999, 3), (1, 3))],
+)
+def test_a_large_array_has_statistics_by_channel(tmp_path, shape, stated):
+    batch, rng = filmed_runs([9, 21]), np.random.default_rng(0)
+    depths = rng.integers(500, 1500, (30, *shape), np.uint16)
+    depths.flat[777] = 9000
+    found = meta(write(batch.evolve(env_infos={"depth": depths}), tmp_path), "stats")["depth"]
+    assert (tmp_path / "meta/stats.json").stat().st_size < 10_000
+    assert (np.shape(found["mean"]), np.max(found["max"]), found["count"]) == (stated, 9000, [30])
+    np.testing.assert_allclose(found["mean"], 1000, 0.02)
+    np.testing.assert_allclose(found["q10"], 600, 0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in REAL_SETS if name.startswith("lerobot")])
+def test_real_sets_are_dropped_from_and_trimmed(real_data, tmp_path, decoded, name):
+    source = opened(real_data / name, **REAL_SETS[name])
+    kept = source.select([len(source) - 1, 0])
+    decoded.clear()
+    gb.write(kept, tmp_path / "less", format="lerobot")
+    # These two have false statistics of their frames, and v2.0 has none.
+    is_sampled = name.startswith(("lerobot/derived", "lerobot/v20"))
+    assert len(decoded) == 2 * 16 * is_sampled
+    assert gb.read(tmp_path / "less") == kept[:]
+    assert len(packets_in(tmp_path / "less")) == kept.num_steps * bool(packets_in(source.path))
+    trimmed = kept.crop(5, kept.lengths - 7)
+    copy = copied(trimmed, tmp_path / "trimmed")
+    assert len(packets_in(copy)) == trimmed.num_steps * bool(packets_in(source.path))

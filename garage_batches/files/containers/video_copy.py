@@ -112,8 +112,7 @@ class VideoCopy:
         off = abs(ticks * tick - np.arange(len(ticks)) / float(self._rate)).max()
         with failing_as("write", self._path):
             if is_whole and off < _SECONDS_OFF:
-                with self.video._file.stream() as source, open(self._path, "wb") as copy:
-                    shutil.copyfileobj(source, copy, _BLOCK_BYTES)
+                _copy_file(self.video._file, self._path)
             elif not self._spliced():
                 self._encode()
         self.video._file.check()
@@ -135,7 +134,8 @@ class VideoCopy:
 
     def _mux(self, source: "_Source", pieces: Sequence[_Piece]) -> None:
         patched = [number for x in pieces if x.is_patch for number in x.frames]
-        delay, position, tick = max(x.delay for x in pieces), 0, 1 / self._rate
+        # Files can be joined with no encoding only if the later has no more delay than the earlier.
+        delay, position, tick = max(source.delay(), *(x.delay for x in pieces)), 0, 1 / self._rate
         with (
             self._av.open(f"file:{self._path}", "w", format="mp4") as container,
             contextlib.closing(source.patches(patched, self._rate)) as patches,
@@ -181,6 +181,14 @@ class VideoCopy:
         return VideoColumn([video], 0 * frames, frames, video.size, levels=self._levels)
 
 
+def _copy_file(file: File, path: Path) -> None:
+    if isinstance(local := file.source(), str):
+        shutil.copyfile(local, path)
+        return
+    with file.stream() as source, open(path, "wb") as copy:
+        shutil.copyfileobj(source, copy, _BLOCK_BYTES)
+
+
 class _Source:
     """An open video, from which packets are taken."""
 
@@ -192,6 +200,13 @@ class _Source:
         self.takes_patches = self._codec in _PATCHES and self._length_bytes == 4
         self._ticks, _, self._keys = video.timeline
         self._numbers = {tick: number for number, tick in enumerate(self._ticks.tolist())}
+
+    def delay(self) -> int:
+        """By how many frames the file's times of decoding lead those of showing."""
+        for _, packet in self._from(0):
+            lead = 0 if packet.dts is None else packet.pts - packet.dts
+            return round(float(lead * packet.time_base) * self._video.rate)
+        return 0
 
     def pieces(self, frames: range) -> list[_Piece]:
         """Patches, then as many packets as rest on no other frame and hide none, then patches."""

@@ -65,6 +65,12 @@ def flags_to_write(stated: Collection[str], endings_are_known: bool) -> list[str
     return flags if len(flags) > 1 else list(dict.fromkeys([DONE, TRUNCATED, *flags]))
 
 
+def suffice(stated: Collection[str], endings: NDArray[Any]) -> bool:
+    """Whether a source's flags show every ending but a cut, which is all that trimming adds."""
+    shown = [_SET_BY[name][0] for name in (TERMINATED, TRUNCATED) if name in stated]
+    return bool(np.isin(endings, [Ending.CUT, *shown]).all())
+
+
 def restored(
     name: str, source: NDArray[np.bool_], lengths: Rows, endings: NDArray[Any]
 ) -> NDArray[np.bool_]:

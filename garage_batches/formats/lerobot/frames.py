@@ -1,6 +1,7 @@
 """Writing a camera's frames, and finding their statistics. What can be copied is not decoded."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -14,7 +15,7 @@ from garage_batches.files.containers.video import AV1, H264, LOSSLESS, Codec
 from garage_batches.files.containers.video_copy import Stored, coding_of, stored_frames
 from garage_batches.formats.lerobot.cameras import IMAGE_FORMATS
 from garage_batches.formats.lerobot.series import Videos
-from garage_batches.formats.lerobot.statistics import QUANTILES, Statistics, Summary
+from garage_batches.formats.lerobot.statistics import MOMENTS, QUANTILES, Statistics, Summary
 from garage_batches.store.columns import RecordColumn
 from garage_batches.tables.errors import check_interrupt
 
@@ -66,6 +67,16 @@ class Frames:
             return [x if isinstance(x, bytes) else None for x in forms]
         return [None] * len(self)
 
+    def image_files(
+        self, see: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray, *, jpeg: bool = False
+    ) -> tuple[list[bytes], bool]:
+        """Each one's file, and whether any was copied. The others' pixels pass through `see`."""
+        files = self.files(jpeg=jpeg)
+        lacking = np.flatnonzero([x is None for x in files])
+        blocks = map(see, self.blocks(lacking))
+        encoded = (encode_image(x, "lerobot", jpeg=jpeg) for block in blocks for x in block)
+        return [x or next(encoded) for x in files], len(lacking) < len(files)
+
     def stated_statistics(self) -> Summary | None:
         """Those that their source states."""
         find, rows = getattr(self._leaf, "statistics", None), self._within
@@ -82,28 +93,65 @@ class Camera:
         encoding: How the first episode is in its video: its codec, or where it was copied from.
     """
 
-    def __init__(self, videos: Videos, rate: Fraction, compression: str | None) -> None:
+    def __init__(
+        self, videos: Videos, rate: Fraction, compression: str | None, channels_first: bool
+    ) -> None:
         self._videos, self._rate, self._compression = videos, rate, compression
+        self._frames = functools.partial(Frames, channels_first=channels_first)
         self.encoding: Codec | Stored | None = None
         self._has_quantiles: bool | None = None
         self._last_coding: tuple[object, Any] = (None, None)
+        self._encoded: Statistics | None = None
+        self._has_copied = False
+        self._places: list[Mapping[str, float]] = []
+        self._summaries: list[Summary] = []
 
-    def video(self, frames: Frames) -> tuple[Mapping[str, float], Summary]:
-        """Write an episode, and return where it is and its statistics."""
+    def video(self, column: Column, start: int, stop: int) -> None:
+        """Write an episode."""
+        frames = self._frames(column, np.arange(start, stop))
         if frames.stored and self._is_as_asked(frames.stored):
-            self.encoding = self.encoding or frames.stored
-            return self._videos.copy(frames.stored, self._rate), self._of_copied(frames)
-        codec = codec_for(self._compression)
-        self.encoding, statistics = self.encoding or codec, Statistics(camera=True)
-        blocks = _counted(frames.blocks(), statistics)
-        place = self._videos.encode(blocks, len(frames), frames.shape[:2], self._rate, codec)
-        return place, self._conformed(statistics.summary())
+            self.encoding, self._has_copied = self.encoding or frames.stored, True
+            place = self._videos.copy(frames.stored, self._rate)
+        else:
+            codec, blocks = codec_for(self._compression), map(self._counted, frames.blocks())
+            self.encoding = self.encoding or codec
+            place = self._videos.encode(blocks, len(frames), frames.shape[:2], self._rate, codec)
+        self._places.append(place)
+        self._end(frames)
 
-    def images(self, frames: Frames) -> tuple[list[bytes], Summary]:
-        """An episode's image files, and its statistics."""
-        jpeg, statistics = self._compression == "jpeg", Statistics(camera=True)
-        files, copied = image_files(frames, statistics, jpeg=jpeg)
-        return files, self._of_copied(frames) if copied else self._conformed(statistics.summary())
+    def images(self, column: Column, rows: slice) -> list[bytes]:
+        """The image files of an episode's next rows."""
+        frames = self._frames(column, np.arange(rows.start, rows.stop))
+        files, copied = frames.image_files(self._counted, jpeg=self._compression == "jpeg")
+        self._has_copied |= copied
+        return files
+
+    def end_images(self, column: Column, start: int, stop: int) -> None:
+        """End the episode whose rows `images` was given."""
+        self._end(self._frames(column, np.arange(start, stop)))
+
+    def records(self) -> tuple[dict[str, NDArray[Any]], Summary]:
+        """Where each episode since the last call is in the videos, and its statistics."""
+        found, self._places, self._summaries = (self._places, self._summaries), [], []
+        places, summaries = (
+            {k: np.array([x[k] for x in xs]) for k in xs and xs[0]} for xs in found
+        )
+        return places, summaries
+
+    def _counted(self, block: NDArray[Any]) -> NDArray[Any]:
+        self._encoded = self._encoded or Statistics(camera=True)
+        self._encoded.add(block)
+        return block
+
+    def _end(self, frames: Frames) -> None:
+        """Every episode has quantiles, or none has. Sets of v2.1 state none."""
+        encoded = None if self._has_copied else self._encoded
+        found = encoded.summary() if encoded else self._of_copied(frames)
+        self._encoded, self._has_copied = None, False
+        if self._has_quantiles is None:
+            self._has_quantiles = found.keys() >= QUANTILES.keys()
+        keys = (*MOMENTS, "count", *(QUANTILES if self._has_quantiles else ()))
+        self._summaries.append({key: found[key] for key in keys})
 
     def _is_as_asked(self, stored: Stored) -> bool:
         """With `compression`, only a video that is just what the encoder would make is copied."""
@@ -125,25 +173,4 @@ class Camera:
             for block in frames.blocks((2 * np.arange(count) + 1) * len(frames) // (2 * count)):
                 statistics.add(block)
             found = statistics.summary() | {"count": np.array([len(frames)])}
-        return self._conformed(found)
-
-    def _conformed(self, summary: Summary) -> Summary:
-        """Every episode has quantiles, or none has. Sets of v2.1 state none."""
-        if self._has_quantiles is None:
-            self._has_quantiles = summary.keys() >= QUANTILES.keys()
-        return {k: x for k, x in summary.items() if self._has_quantiles or k not in QUANTILES}
-
-
-def image_files(frames: Frames, statistics: Statistics, *, jpeg: bool) -> tuple[list[bytes], bool]:
-    """Each frame's file, and whether any was copied. `statistics` counts the others."""
-    files = frames.files(jpeg=jpeg)
-    lacking = np.flatnonzero([x is None for x in files])
-    blocks = _counted(frames.blocks(lacking), statistics)
-    encoded = (encode_image(x, "lerobot", jpeg=jpeg) for block in blocks for x in block)
-    return [x or next(encoded) for x in files], len(lacking) < len(files)
-
-
-def _counted(blocks: Iterator[NDArray[Any]], statistics: Statistics) -> Iterator[NDArray[Any]]:
-    for block in blocks:
-        statistics.add(block)
-        yield block
+        return found

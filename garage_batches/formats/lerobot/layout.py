@@ -21,7 +21,7 @@ from garage_batches.core.table import Table
 from garage_batches.core.unknown import ENDINGS, REWARDS
 from garage_batches.files.containers.video_copy import coding_of
 from garage_batches.formats.lerobot.depth import depth_levels, is_depth
-from garage_batches.formats.lerobot.endings import FLAGS, flags_to_write
+from garage_batches.formats.lerobot.endings import FLAGS, flags_to_write, suffice
 from garage_batches.formats.lerobot.folder import COUNTERS, REWARD, TASK
 from garage_batches.formats.lerobot.frames import Frames
 from garage_batches.formats.lerobot.tasks import ANNOTATION, TEXT
@@ -73,8 +73,8 @@ class Layout:
         # A column that is named like a flag, but has NaN or text, is no flag.
         flags = [name for name in self.stated if _is_flag(self._infos.get(name, np.zeros(0, bool)))]
         self.flags = flags_to_write(flags, ENDINGS not in export.unknown)
-        if fixed:
-            self.flags = [name for name in FLAGS.values() if name in self.stated]
+        if fixed or (self.stated and suffice(flags, export.source.table().index.endings)):
+            self.flags = [name for name in FLAGS.values() if name in flags]
         self.annotations = [key for key in self._infos if _is_annotation(key, self._infos)]
         self.fields = {
             field.argument: self._names(field, (), arrays[field.name])

@@ -1,11 +1,12 @@
 """The numbered files of a folder that is being written."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.errors import require
@@ -18,7 +19,7 @@ from garage_batches.files.paths import exists, size_of
 FILES_IN_CHUNK, DATA_MB, VIDEO_MB = 1000, 100, 200
 # lerobot looks a frame up by its time in float32, which misses its tolerance after 1,024 seconds.
 _VIDEO_SECONDS = 400
-_GROUP_MB = 1
+_GROUP_BYTES, _MOST_WAITING = 1 << 20, 128
 _COLUMN_BYTES = 512  # what arrow keeps beside the values
 
 
@@ -42,9 +43,6 @@ class Series:
         self._opened.close()
         self._file = None
 
-    def _is_over(self, megabytes: int) -> bool:
-        return exists(self.path) and size_of(self.path) > megabytes * 2**20
-
     def _next_path(self) -> Path:
         self.close()
         self._number += 1
@@ -56,23 +54,69 @@ class Series:
 class Tables(Series):
     """Parquet files. Small tables wait for others, with which they make a row group."""
 
-    def write(self, table: Any, megabytes: int = 1 << 40) -> None:
-        """Append rows, in a new file if this one has passed a size."""
-        if self._file is None or (not self._waiting and self._is_over(megabytes)):
+    _waiting: tuple[Any, ...] = ()
+    _waiting_bytes = 0
+
+    def turn(self, megabytes: float) -> None:
+        """Have the next rows begin a new file, if this one has passed a size."""
+        if self._file and size_of(self.path) + self._waiting_bytes > megabytes * 2**20:
+            self.close()
+
+    def write(self, table: Any) -> None:
+        """Append rows."""
+        if self._file is None:
             created = parquet.create(self._next_path(), table.schema, "lerobot")
             self._file = self._opened.enter_context(created)
-            self._waiting: list[Any] = []
-            self._waiting_bytes = 0
-            self._opened.callback(self._flush)
-        self._waiting.append(table)
+            self._opened.push(lambda error, *_: None if error else self._write_group())
+        self._waiting += (table,)
         self._waiting_bytes += table.get_total_buffer_size() + _COLUMN_BYTES * table.num_columns
-        if self._waiting_bytes > min(_GROUP_MB, megabytes) * 2**20:
-            self._flush()
+        if self._waiting_bytes > _GROUP_BYTES or len(self._waiting) == _MOST_WAITING:
+            self._write_group()
 
-    def _flush(self) -> None:
-        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
+    def _write_group(self) -> None:
+        waiting, self._waiting, self._waiting_bytes = self._waiting, (), 0
         if waiting:
             self._file.write_table(require("pyarrow", "lerobot").concat_tables(waiting))
+
+
+class Records(Tables):
+    """meta/episodes, in one file. Its columns are many, so their rows wait as arrays."""
+
+    _parts: tuple[dict[str, Any], ...] = ()
+    _parts_bytes = 0
+
+    def add(self, columns: Mapping[str, Any], data: Mapping[str, int]) -> None:
+        """Append episodes whose rows are in one data file. An array's axes become lists."""
+        count = len(columns["length"])
+        self._parts += ({**columns, **{f"data/{k}": np.full(count, x) for k, x in data.items()}},)
+        self._parts_bytes += sum(getattr(x, "nbytes", 0) for x in columns.values())
+        if self._parts_bytes > _GROUP_BYTES or len(self._parts) == _MOST_WAITING:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write what waits."""
+        pa, parts, self._parts, self._parts_bytes = (
+            require("pyarrow", "lerobot"),
+            self._parts,
+            (),
+            0,
+        )
+        if parts:
+            columns = {key: _joined([part[key] for part in parts], pa) for key in parts[0]}
+            own = divmod(self._number + (self._file is None), FILES_IN_CHUNK)
+            for key, number in zip(self.place, own, strict=True):
+                columns[f"meta/episodes/{key}"] = np.full(len(columns["length"]), number)
+            self.write(pa.table(columns))
+
+
+def _joined(parts: Sequence[Any], pa: Any) -> Any:
+    if isinstance(parts[0], list):
+        return pa.array([row for part in parts for row in part])
+    x = np.concatenate(parts)
+    column = pa.array(x.reshape(-1))
+    for size in reversed(x.shape[1:]):
+        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, size, np.int32), column)
+    return column
 
 
 class Videos(Series):
@@ -87,7 +131,7 @@ class Videos(Series):
         codec: Codec,
     ) -> dict[str, float]:
         """Encode `count` frames of one size, which come in blocks."""
-        goes_on = isinstance(self._file, Encoder) and not self._is_over(VIDEO_MB)
+        goes_on = isinstance(self._file, Encoder) and not self._is_large()
         # To delete an episode, lerobot encodes the rest of its file again, with some loss.
         if not goes_on or codec is LOSSLESS or self._file.count + count > _VIDEO_SECONDS * rate:
             self._file = Encoder(self._next_path(), size, rate, codec)
@@ -105,6 +149,9 @@ class Videos(Series):
             self._opened.push(lambda error, *_: None if error else copy.close())
         self._file.add(stored.frames)
         return self._span(count, rate)
+
+    def _is_large(self) -> bool:
+        return exists(self.path) and size_of(self.path) > VIDEO_MB * 2**20
 
     def _span(self, count: int, rate: Fraction) -> dict[str, float]:
         stop = self._file.count

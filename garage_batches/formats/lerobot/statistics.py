@@ -1,5 +1,6 @@
 """The statistics by which lerobot's policies normalise each feature."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.core.arrays import Rows, offsets_of
+
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 MOMENTS = ("min", "max", "mean", "std")
 
+_EXTREMES = (("min", np.fmin), ("max", np.fmax))
 _SHARES = np.array([*QUANTILES.values()])
 _SAMPLE_VALUES, _MIN_SAMPLE_ROWS = 1 << 20, 100
 _BLOCK_VALUES = 1 << 20
@@ -43,34 +47,31 @@ class Statistics:
         self._sample: list[_Values] = []
         self._sampled, self._chance = 0, 1.0
 
-    def add(self, rows: NDArray[Any]) -> Summary:
-        """Count some rows in, and return their own statistics."""
+    def add(self, rows: NDArray[Any], lengths: Rows | None = None) -> Summary:
+        """Count in the rows of some episodes, or of one. Each has a row in what is returned."""
+        lengths = np.array([len(rows)]) if lengths is None else lengths
         size = max(_BLOCK_VALUES // rows[0].size, 1)
-        if len(rows) > size and not self._is_camera:
+        if len(lengths) == 1 and len(rows) > size and not self._is_camera:
             own = Statistics(self._name)
             for block in np.split(rows, range(size, len(rows), size)):
                 own.add(block)
                 self.add(block)
-            return own.summary()
-        x, shape = rows, self._shape(rows.shape[1:])
+            return {key: x[None] for key, x in own.summary().items()}
+        x, shape, each = rows, self._shape(rows.shape[1:]), 1
         if self._is_camera or shape != rows.shape[1:]:
-            is_first = not self._is_camera and shape[0] > 1
-            x = np.moveaxis(rows, 1, -1) if is_first else rows
+            x = np.moveaxis(x, 1, -1) if shape[0] > 1 and not self._is_camera else x
             x = x[..., None] if math.prod(shape) != x.shape[-1] else x
-            numbers = np.arange(len(x)).repeat(_PIXELS_OF_FRAME)
+            numbers = np.arange(len(x)).repeat(each := _PIXELS_OF_FRAME)
             places = (self._rng.integers(side, size=len(numbers)) for side in x.shape[1:-1])
             values = x[numbers, *places].reshape(-1, *shape).astype(np.float64)
             values /= 255 if self._is_camera and x.dtype == np.uint8 else 1
         else:
             values = rows.astype(np.float64)
-        with np.errstate(all="ignore"):
-            found = _summary(values, len(rows))
-        if x is not rows and not self._is_camera:
-            axes = tuple(range(x.ndim - 1))
-            found["min"], found["max"] = (
-                f(x, axes).reshape(shape).astype(np.float64) for f in (np.min, np.max)
-            )
-        self._added = _pooled(self._added, {key: found[key] for key in (*MOMENTS, "count")})
+        found = _summaries(values, lengths * each) | {"count": lengths[:, None]}
+        for key, f in _EXTREMES if each > 1 and not self._is_camera else ():
+            by_row = f.reduce(x, tuple(range(1, x.ndim - 1))).astype(np.float64)
+            found[key] = f.reduceat(by_row, offsets_of(lengths)[:-1]).reshape(-1, *shape)
+        self._added = _pooled(self._added, total({key: found[key] for key in (*MOMENTS, "count")}))
         self._keep(values)
         return found
 
@@ -82,9 +83,8 @@ class Statistics:
         """The statistics so far."""
         if not self._added:
             return self._merged
-        with np.errstate(all="ignore"):
-            quantiles = _quantiles(np.sort(np.concatenate(self._sample), 0))
-        return _pooled(self._merged, self._added | quantiles)
+        found = _summaries(np.concatenate(self._sample), np.array([self._sampled]))
+        return _pooled(self._merged, self._added | {q: found[q][0] for q in QUANTILES})
 
     def _shape(self, row: tuple[int, ...]) -> tuple[int, ...]:
         """That of the statistics. But for a camera's, it broadcasts against a row."""
@@ -109,35 +109,35 @@ class Statistics:
             self._sample, self._sampled, self._chance = [kept], len(kept), self._chance / 2
 
 
-def _summary(x: _Values, count: int) -> Summary:
-    ordered, mean = np.sort(x, 0), x.sum(0) / len(x)
-    deviation = np.sqrt(np.square(x - mean).sum(0) / len(x))
-    found = {"min": ordered[0].copy(), "max": ordered[-1].copy(), "mean": mean, "std": deviation}
-    return found | {"count": np.array([count])} | _quantiles(ordered)
+@np.errstate(all="ignore")
+def _summaries(x: _Values, lengths: Rows) -> Summary:
+    """Those of consecutive groups of rows, but for the count. Quantiles are as `np.quantile`'s."""
+    offsets, sizes = offsets_of(lengths), lengths.reshape(-1, *(1,) * (x.ndim - 1))
+    starts, lasts, ordered = offsets[:-1], offsets[1:] - 1, x.copy()
+    mean = np.add.reduceat(x, starts) / sizes
+    variance = np.add.reduceat(np.square(x - mean.repeat(lengths, 0)), starts) / sizes
+    for start, stop in itertools.pairwise(offsets.tolist()):
+        ordered[start:stop].sort(0)
+    places = _SHARES[:, None] * (lengths - 1)
+    below = starts + places.astype(np.intp)
+    low, high = ordered[below], ordered[np.minimum(below + 1, lasts)]
+    quantiles = low + ((high - low).T * (places % 1).T).T
+    found = {"min": ordered[starts], "max": ordered[lasts], "mean": mean, "std": np.sqrt(variance)}
+    return found | dict(zip(QUANTILES, quantiles, strict=True))
 
 
-def _quantiles(ordered: _Values) -> Summary:
-    """As `np.quantile` gives them, at a fifth of its cost for an episode."""
-    places = _SHARES * (len(ordered) - 1)
-    below = places.astype(np.intp)
-    low, high = ordered[below], ordered[np.minimum(below + 1, len(ordered) - 1)]
-    return dict(zip(QUANTILES, low + ((high - low).T * (places - below)).T, strict=True))
+@np.errstate(all="ignore")
+def total(parts: Summary) -> Summary:
+    """The statistics of sets of rows together, from a row for each. Quantiles are averaged."""
+    counts = parts["count"]
+    shares = (counts / counts.sum()).reshape(-1, *(1,) * (parts["mean"].ndim - 1))
+    found = {key: f.reduce(parts[key]) for key, f in _EXTREMES}
+    found["mean"] = mean = (shares * parts["mean"]).sum(0)
+    found["std"] = np.sqrt((shares * (parts["std"] ** 2 + (parts["mean"] - mean) ** 2)).sum(0))
+    found["count"] = counts.sum(0)
+    return found | {q: (shares * parts[q]).sum(0) for q in QUANTILES if q in parts}
 
 
 def _pooled(a: Summary, b: Summary) -> Summary:
-    """The statistics of two sets of rows together. The first may be empty."""
-    if not a:
-        return b
-    count = a["count"] + b["count"]
-    share = b["count"].item() / count.item()
-    with np.errstate(all="ignore"):
-        step = b["mean"] - a["mean"]
-        variance = (a["std"] ** 2 + share * step**2) * (1 - share) + share * b["std"] ** 2
-        return {
-            "min": np.fmin(a["min"], b["min"]),
-            "max": np.fmax(a["max"], b["max"]),
-            "mean": a["mean"] + share * step,
-            "std": np.sqrt(variance),
-            "count": count,
-            **{q: a[q] + share * (b[q] - a[q]) for q in QUANTILES if q in a and q in b},
-        }
+    """`total` of two. The first may be empty."""
+    return total({k: np.array(np.broadcast_arrays(a[k], b[k])) for k in a if k in b}) if a else b

@@ -1,6 +1,8 @@
 """Columns of text that hold each distinct value once, and lerobot's language columns as JSON."""
 
+import contextlib
 import copy
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +16,9 @@ from garage_batches.core.errors import StorageError, require
 
 LANGUAGE = ("language_persistent", "language_events")
 """The columns whose rows lerobot takes for lists of messages, whatever their features state."""
+
+TIMED = LANGUAGE[0]
+"""The one whose messages have times, in seconds since their episode began."""
 
 
 class Texts(Column):
@@ -75,11 +80,25 @@ def _with_parsed_calls(row: Any) -> Any:
     return row
 
 
+def shifted(texts: NDArray[np.str_], starts: NDArray[Any]) -> NDArray[np.str_]:
+    """Rows of `TIMED`, for episodes that now begin at these times. An earlier time is negative."""
+
+    @functools.cache
+    def shift(text: str, start: float) -> str:
+        # What is not a list of messages is refused when it is written.
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            messages = json.loads(text)
+            return json.dumps([x | {"timestamp": x["timestamp"] - start} for x in messages])
+        return text
+
+    return np.array(list(map(shift, texts.tolist(), starts.tolist())))
+
+
 def language_column(name: str, texts: NDArray[np.str_]) -> Any:
     """The arrow array for one of `LANGUAGE`, from JSON. Empty text is a row with no messages."""
     pa = require("pyarrow", "lerobot")
     words = [(key, pa.string()) for key in ("role", "content", "style")]
-    time = [("timestamp", pa.float32())] * (name == LANGUAGE[0])
+    time = [("timestamp", pa.float32())] * (name == TIMED)
     fields = [*words, *time, ("camera", pa.string()), ("tool_calls", pa.list_(pa.string()))]
     distinct, codes = np.unique(texts, return_inverse=True)
     try:

@@ -1,6 +1,7 @@
 """Writing a LeRobot v3.0 folder, an episode at a time."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import take
+from garage_batches.core.columns import row_bytes
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import EMPTY, Nest, member
 from garage_batches.core.run_index import RunIndex
@@ -22,7 +24,7 @@ from garage_batches.formats.lerobot import series
 from garage_batches.formats.lerobot.endings import flag_column, restored
 from garage_batches.formats.lerobot.features import array_feature, camera_feature, stored_shape
 from garage_batches.formats.lerobot.folder import INFO, MODALITY, TASK, TASKS, TEMPLATES
-from garage_batches.formats.lerobot.frames import Camera, Frames, image_files
+from garage_batches.formats.lerobot.frames import Camera, Frames
 from garage_batches.formats.lerobot.layout import Layout, Places, may_be_camera
 from garage_batches.formats.lerobot.own import (
     OWN_LAYOUT,
@@ -32,16 +34,17 @@ from garage_batches.formats.lerobot.own import (
     default_task,
     fingerprints,
 )
-from garage_batches.formats.lerobot.statistics import Statistics
+from garage_batches.formats.lerobot.statistics import Statistics, total
 from garage_batches.formats.lerobot.tasks import TEXT, TaskTable
-from garage_batches.formats.lerobot.texts import LANGUAGE, language_column
+from garage_batches.formats.lerobot.texts import LANGUAGE, TIMED, language_column, shifted
 from garage_batches.store.spec_json import spec_to_json
+from garage_batches.tables.columns import is_numbers
 from garage_batches.tables.errors import check_interrupt
 from garage_batches.tables.export import Export
 
 _MIN_FPS, _MAX_FPS = 0.01, 1000
 _EPISODES = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_WAITING_EPISODES = 128
+_IMAGE_BYTES = 1 << 24
 _COUNTED = ("total_episodes", "total_frames", "total_tasks", "splits")
 
 _Arrays = dict[str, NDArray[Any]]
@@ -106,13 +109,12 @@ class Writer:
         self._export, self._start = export, (start := start or Start())
         self._stack = stack.enter_context(contextlib.ExitStack())
         self._data = self._series(series.Tables, TEMPLATES["data_path"], "data")
-        self._episodes = self._series(series.Tables, _EPISODES, "episodes")
+        self._episodes = self._series(series.Records, _EPISODES, "episodes")
         self._runs = self._series(series.Tables, OWN_RUNS, "own")
         self._steps = self._series(series.Tables, OWN_STEPS, "own")
         self._cameras: dict[str, Camera] = {}
         self.statistics: dict[str, Statistics] = {}
         self._features: dict[str, dict[str, Any]] = {}
-        self._waiting: list[dict[str, Any]] = []
         # Another format's metadata may have entries of the same names.
         self._source = export.metadata if "codebase_version" in export.metadata else {}
         tasks: Any = start.tasks or self._source.get("tasks")
@@ -131,11 +133,17 @@ class Writer:
             for name, (field, _) in layout.steps.items()
             if field in ("observations", "actions") and name not in layout.cameras
         ]
-        for name in layout.cameras.keys() & layout.steps.keys():
+        whole = self._export.source.table()
+        times = whole.steps["env_infos"].get("timestamp")
+        is_timed = TIMED in layout.steps.keys() - layout.private and is_numbers(times)
+        self._shifts_language = is_timed and take(times, whole.index.firsts).any()
+        for name in filter(layout.cameras.__contains__, layout.steps):
             template = TEMPLATES["video_path"].replace("{video_key}", name)
             compression = self._export.compression if name in layout.colour else None
             videos = self._series(series.Videos, template, name)
-            self._cameras[name] = Camera(videos, self._rate, compression)
+            self._cameras[name] = Camera(
+                videos, self._rate, compression, layout.channels_first[name]
+            )
 
     def add(self, table: Table) -> None:
         """Append one run or more. Frames are read a few at a time, or copied as they are stored."""
@@ -145,7 +153,13 @@ class Writer:
         fields = self._export.fields(table, may_be_camera)
         steps, runs = self._arrays(fields, layout.steps), self._arrays(fields, layout.runs)
         tasks = self._task_texts(fields, steps.pop(TASK, None), runs.pop(TASK, None))
-        self._steps.write(self._table({n: steps.pop(n) for n in [*steps] if n in layout.private}))
+        private = {name: steps.pop(name) for name in [*steps] if name in layout.private}
+        kept = self._table(private)
+        if self._shifts_language:  # our reader gives the source's times, so also its messages
+            kept = kept.append_column(TIMED, self._pa.array(steps[TIMED].tolist()))
+            starts = np.ravel(fields["env_infos"]["timestamp"])[index.offsets[:-1]]
+            steps[TIMED] = shifted(steps[TIMED], starts.repeat(index.lengths))
+        self._steps.write(kept)
         steps |= self._flags(index, fields["env_infos"])
         steps |= self._counters(index, fields["env_infos"], tasks)
         for name in layout.annotations:
@@ -155,17 +169,19 @@ class Writer:
         missing = missing_finals(fields["episode_infos_by_episode"])
         runs |= {n: self._finals(n, x, missing) for n, x in runs.items() if n in layout.cameras}
         self._runs.write(self._table(runs | {"lengths": fields["lengths"], "fingerprint": digests}))
-        images: dict[str, list[bytes]] = {n: [] for n in steps if layout.cameras.get(n) == "image"}
-        episodes = [
-            self._episode(steps, rows, tasks[rows].tolist(), images)
-            for rows in map(slice, index.offsets[:-1].tolist(), index.offsets[1:].tolist())
-        ]
+        self._data.turn(series.DATA_MB)
+        records = self._records(index, tasks) | self._write_frames(steps, index)
+        if "image" not in map(layout.cameras.get, steps):
+            self._data.write(self._table(steps))
+        for name, x in steps.items():
+            if x.dtype.kind != "U" and name not in self._cameras:
+                rows = x.reshape(len(x), *stored_shape(x))
+                found = self._statistics_of(name).add(rows, index.lengths)
+                records |= {f"stats/{name}/{key}": x for key, x in found.items()}
+        self._episodes.add(records, self._data.place)
         self._features = self._features or {n: self._feature(n, x) for n, x in steps.items()}
-        self._data.write(self._table(steps | images), series.DATA_MB)
-        place = {f"data/{key}": number for key, number in self._data.place.items()}
-        self._waiting += [row | place for row in episodes]
-        if len(self._waiting) >= _WAITING_EPISODES:
-            self._write_episodes()
+        self._num_episodes += len(index)
+        self._num_rows += index.num_steps
 
     def _arrays(self, fields: Mapping[str, Nest], places: Places) -> dict[str, Any]:
         """Arrays by name, and a column for each camera."""
@@ -178,7 +194,7 @@ class Writer:
         files: list[bytes | None] = [None] * column.shape[0]
         for run in range(len(files)) if missing is None else np.flatnonzero(~missing).tolist():
             frames = Frames(column, np.array([run]), self._layout.channels_first[name])
-            (files[run],), _ = image_files(frames, Statistics(camera=True), jpeg=False)
+            (files[run],), _ = frames.image_files()
         return files
 
     def _task_texts(
@@ -239,58 +255,53 @@ class Writer:
             column = pa.FixedSizeListArray.from_arrays(column, size)
         return column
 
-    def _episode(
-        self,
-        steps: Mapping[str, Any],
-        rows: slice,
-        tasks: list[str],
-        images: dict[str, list[bytes]],
-    ) -> dict[str, Any]:
-        """Write an episode's videos, add to `images`, and return its row of metadata."""
-        check_interrupt()
-        row: dict[str, Any] = {
-            "episode_index": self._num_episodes,
-            "tasks": list(dict.fromkeys(tasks)),
-            "length": len(tasks),
-            "dataset_from_index": self._num_rows,
-            "dataset_to_index": self._num_rows + len(tasks),
+    def _records(self, index: RunIndex, tasks: NDArray[np.str_]) -> dict[str, Any]:
+        """The first columns of meta/episodes."""
+        is_new = np.append(True, tasks[1:] != tasks[:-1])
+        is_new[index.offsets[:-1]] = True
+        changes = np.flatnonzero(is_new)
+        texts, bounds = tasks[changes].tolist(), changes.searchsorted(index.offsets).tolist()
+        return {
+            "episode_index": self._num_episodes + np.arange(len(index)),
+            "tasks": [[*dict.fromkeys(texts[a:b])] for a, b in itertools.pairwise(bounds)],
+            "length": index.lengths,
+            "dataset_from_index": self._num_rows + index.offsets[:-1],
+            "dataset_to_index": self._num_rows + index.offsets[1:],
         }
-        for name, x in steps.items():
-            if x.dtype.kind == "U":
-                continue
-            statistics = self.statistics.get(name) or self._new_statistics(name)
-            if camera := self._cameras.get(name):
-                is_first = self._layout.channels_first[name]
-                frames = Frames(x, np.arange(rows.start, rows.stop), is_first)
-                if name in images:
-                    files, found = camera.images(frames)
-                    images[name] += files
-                else:
-                    where, found = camera.video(frames)
-                    row |= {f"videos/{name}/{key}": value for key, value in where.items()}
-                statistics.merge(found)
-            else:
-                found = statistics.add(x[rows].reshape(len(tasks), *stored_shape(x)))
-            row |= {f"stats/{name}/{key}": value for key, value in found.items()}
-        self._num_episodes, self._num_rows = self._num_episodes + 1, self._num_rows + len(tasks)
-        return row
 
-    def _new_statistics(self, name: str) -> Statistics:
-        statistics = self._start.statistics.get(name) or Statistics(name)
-        if not isinstance(statistics, Statistics):
-            before, statistics = statistics, Statistics(name)
-            statistics.merge(before)
-        return self.statistics.setdefault(name, statistics)
+    def _write_frames(self, steps: Mapping[str, Any], index: RunIndex) -> dict[str, Any]:
+        """Write the cameras, and return their columns of meta/episodes.
 
-    def _write_episodes(self) -> None:
-        """Write the rows of metadata that wait, which all go in one file."""
-        rows, self._waiting = self._waiting, []
-        columns = {key: _nested_lists([row[key] for row in rows]) for key in rows[0]}
-        chunk, file = divmod(self._start.files.get("episodes", 0), series.FILES_IN_CHUNK)
-        place = {"meta/episodes/chunk_index": chunk, "meta/episodes/file_index": file}
-        self._episodes.write(
-            self._pa.table(columns | {k: [x] * len(rows) for k, x in place.items()})
-        )
+        Images are among the rows, so those are written with them, a few at a time.
+        """
+        images = [name for name in self._cameras if self._layout.cameras[name] == "image"]
+        size = max(_IMAGE_BYTES // max(sum(row_bytes(steps[name]) for name in images), 1), 1)
+        arrays = {name: x for name, x in steps.items() if name not in self._cameras}
+        for start, stop in itertools.pairwise(index.offsets.tolist() if self._cameras else ()):
+            check_interrupt()
+            for first in range(start, stop, size) if images else ():
+                rows = slice(first, min(first + size, stop))
+                block = {n: self._cameras[n].images(steps[n], rows) for n in images}
+                block |= {name: x[rows] for name, x in arrays.items()}
+                self._data.write(self._table({n: block[n] for n in steps if n in block}))
+            for name, camera in self._cameras.items():
+                (camera.end_images if name in images else camera.video)(steps[name], start, stop)
+        records: dict[str, Any] = {}
+        for name, camera in self._cameras.items():
+            places, found = camera.records()
+            self._statistics_of(name).merge(total(found))
+            records |= {f"videos/{name}/{key}": x for key, x in places.items()}
+            records |= {f"stats/{name}/{key}": x for key, x in found.items()}
+        return records
+
+    def _statistics_of(self, name: str) -> Statistics:
+        if name not in self.statistics:
+            statistics = self._start.statistics.get(name) or Statistics(name)
+            if not isinstance(statistics, Statistics):
+                before, statistics = statistics, Statistics(name)
+                statistics.merge(before)
+            self.statistics[name] = statistics
+        return self.statistics[name]
 
     def _feature(self, name: str, x: Any) -> dict[str, Any]:
         stated, fps = self._layout.stated.get(name, {}), self._export.metadata["fps"]
@@ -301,11 +312,11 @@ class Writer:
 
     def finish(self) -> None:
         """Close the files, and write what is known only at the end. The last is info.json."""
-        if self._waiting:
-            self._write_episodes()
+        self._episodes.flush()
         self._stack.close()
         metadata, source, tasks = self._export.metadata, self._source, self._tasks.texts()
         self._write_tasks(tasks)
+        has_video = "video" in self._layout.cameras.values()
         info = {
             "codebase_version": "v3.0",
             "robot_type": metadata.get("robot_type"),
@@ -318,9 +329,7 @@ class Writer:
             "fps": metadata["fps"],
             "splits": self._splits(),
             "data_path": TEMPLATES["data_path"],
-            "video_path": TEMPLATES["video_path"]
-            if "video" in self._layout.cameras.values()
-            else None,
+            "video_path": TEMPLATES["video_path"] if has_video else None,
             "features": self._features,
         }
         info |= {"tools": source["tools"]} if "tools" in source else {}
@@ -367,15 +376,3 @@ class Writer:
         return all(
             shapes.get(name) == self._features[name]["shape"] for name in self._fingerprinted
         )
-
-
-def _nested_lists(values: list[Any]) -> Any:
-    """An arrow array, in which an array of numbers is lists within lists."""
-    pa = require("pyarrow", "lerobot")
-    if not isinstance(values[0], np.ndarray):
-        return pa.array(values)
-    x = np.array(values)
-    column = pa.array(x.reshape(-1))
-    for size in reversed(x.shape[1:]):
-        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, size, np.int32), column)
-    return column
