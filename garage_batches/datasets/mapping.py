@@ -1,5 +1,6 @@
 """The view whose observations or actions go through the caller's functions as they are read."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -12,9 +13,9 @@ from numpy.typing import NDArray
 from garage_batches.core.arguments import type_of
 from garage_batches.core.arrays import Rows, is_tensor, take_rows, to_host
 from garage_batches.core.casts import always_holds
-from garage_batches.core.columns import Column, is_encoded, join_rows
+from garage_batches.core.columns import Column, is_encoded, is_remote, join_rows, prefetch
 from garage_batches.core.errors import BatchError, KeyPath, place
-from garage_batches.core.images import is_image_like
+from garage_batches.core.images import is_image, is_image_like
 from garage_batches.core.layout import RowType, layout_of
 from garage_batches.core.nest import (
     MAX_DEPTH,
@@ -70,8 +71,9 @@ def mapped(edit: Edit, table: Table) -> Table:
     specs, given = leaf_specs(space), member(_layout(table, field), path)
 
     def with_outputs(fields: Mapping[str, Nest], name: str) -> dict[str, Nest]:
-        outputs = _Outputs(edit, specs, given, member(fields[name], path)).columns()
-        return {**fields, name: _replaced(fields[name], path, outputs)}
+        outputs = _Outputs(edit, specs, given, member(fields[name], path))
+        columns = map_with_paths(functools.partial(_Output, outputs), edit.layout, specs)
+        return {**fields, name: _replaced(fields[name], path, columns)}
 
     steps = with_outputs(table.steps, field)
     runs = with_outputs(table.runs, "last_observations") if field == "observations" else table.runs
@@ -91,18 +93,6 @@ class _Outputs:
         self._rows_in_call = max(1, _CALL_BYTES // max(size, 1))
         self._last = threading.local()
 
-    def columns(self) -> Nest:
-        """A column for each leaf."""
-        inputs = [x for _, x in leaves(self.inputs)]
-        size, has_frames = inputs[0].shape[0], any(map(is_encoded, inputs))
-
-        def column(path: KeyPath, row: RowType, leaf: Leaf) -> Column:
-            dtype = np.dtype(str) if leaf.kind == "Text" else row.dtype
-            encoded = has_frames and is_image_like(leaf)
-            return _Output(self, path, (size, *row.shape), dtype, encoded)
-
-        return map_with_paths(column, self._edit.layout, self._specs)
-
     def take(self, path: KeyPath, rows: Rows) -> NDArray[Any]:
         """These rows of one leaf, in a new array."""
         known, unclaimed = getattr(self._last, "result", (None, {}))
@@ -116,6 +106,7 @@ class _Outputs:
 
     def _compute(self, rows: Rows) -> Nest:
         field, start, function, layout = self._edit
+        prefetch(self.inputs, rows)
         inputs = map_leaves(RowType.cast, self._given, take_rows(self.inputs, rows))
 
         def checked(path: KeyPath, row: RowType, x: Any) -> NDArray[Any]:
@@ -139,19 +130,19 @@ class _Outputs:
 class _Output(Column):
     """One leaf of what a function gives."""
 
-    def __init__(
-        self,
-        outputs: _Outputs,
-        path: KeyPath,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        encoded: bool,
-    ) -> None:
+    def __init__(self, outputs: _Outputs, path: KeyPath, row: RowType, leaf: Leaf) -> None:
         self._outputs, self._path = outputs, path
-        self.shape, self.dtype, self.encoded = shape, dtype, encoded
+        inputs = [x for _, x in leaves(outputs.inputs)]
+        self.shape = (inputs[0].shape[0], *row.shape)
+        self.dtype = np.dtype(str) if leaf.kind == "Text" else row.dtype
+        self.remote, self.any_order = any(map(is_remote, inputs)), not any(map(is_image, inputs))
+        self.encoded = any(map(is_encoded, inputs)) and is_image_like(leaf)
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         return self._outputs.take(self._path, rows)
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        prefetch(self._outputs.inputs, rows)
 
 
 def _layout(table: Table, field: str) -> Nest:

@@ -13,14 +13,19 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Array, Rows, offsets_of, ranges, take
-from garage_batches.core.columns import Column, is_encoded, origin, stored_forms
+from garage_batches.core.columns import (
+    Column,
+    is_encoded,
+    is_remote,
+    origin,
+    prefetch,
+    stored_forms,
+)
 from garage_batches.core.errors import KeyPath, place
-from garage_batches.core.layout import RowType
 from garage_batches.core.nest import FrozenDict, map_leaves, map_with_paths
-from garage_batches.core.nodes import Map
-from garage_batches.core.run_index import RunIndex
+from garage_batches.core.run_index import Ending, RunIndex
 from garage_batches.core.spaces import Leaf
-from garage_batches.core.step_type import MID
+from garage_batches.core.step_type import FIRST, MID, TERMINAL, TIMEOUT
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import BOUNDARIES, require_known
 from garage_batches.datasets.edits import run_columns
@@ -31,6 +36,7 @@ Merge = Literal["first", "last", "sum"]
 
 # The infos that say when a step began. The others say how it turned out.
 _CLOCKS = ("timestamp", "frame_index", "index")
+_MOST_REMEMBERED = 1 << 16
 
 
 def checked_rates(metadata: Metadata, fps: Any) -> tuple[float, float]:
@@ -71,8 +77,7 @@ def resampled(old_fps: float, fps: float, actions: Merge, table: Table) -> Table
             for key, nest in old["env_infos"].items()
         }
     )
-    types = old["step_types"]
-    steps["step_types"] = Map(_merged_types, RowType.of(types), first(types), last(types))
+    steps["step_types"] = _StepTypes(groups.index, old["step_types"].dtype)
 
     spec, index = table.env_spec, groups.index
     limit = spec.max_episode_length and groups.count(spec.max_episode_length)
@@ -96,6 +101,7 @@ class _Groups:
 
     def __init__(self, old: RunIndex, ratio: Fraction) -> None:
         self._old, self.ratio = old, ratio
+        self._last: tuple[object, Any] = (None, None)
         lengths = self.count(old.lengths)
         self.index = attrs.evolve(
             old, firsts=offsets_of(lengths)[:-1], lengths=lengths, run_rows=np.arange(len(old))
@@ -107,22 +113,26 @@ class _Groups:
 
     def firsts(self, rows: Rows) -> Rows:
         """The first old row of each new one."""
-        return self._starts(rows, 0)
+        return self._bounds(rows)[0]
 
     def lasts(self, rows: Rows) -> Rows:
         """The last."""
-        return self._starts(rows, 1) - 1
+        return self._bounds(rows)[1] - 1
 
     def all(self, rows: Rows) -> Rows:
         """Every old row of these, in order."""
-        return ranges(self.firsts(rows), self._starts(rows, 1))
+        return ranges(*self._bounds(rows))
 
-    def _starts(self, rows: Rows, ahead: int) -> Rows:
-        runs = self.index.offsets[1:].searchsorted(rows, "right")
-        steps = rows - self.index.firsts[runs] + ahead
-        old_steps = -(-steps * self.ratio.numerator // self.ratio.denominator)
-        starts: Rows = self._old.firsts[runs] + np.minimum(old_steps, self._old.lengths[runs])
-        return starts
+    def _bounds(self, rows: Rows) -> tuple[Rows, Rows]:
+        """The starts and the stops. Samplers ask for one leaf after another."""
+        known, bounds = self._last
+        if (key := (rows.dtype, rows.tobytes())) != known:
+            runs = self.index.lasts.searchsorted(rows)
+            steps = rows - self.index.firsts[runs] + [[0], [1]]
+            old_steps = -(-steps * self.ratio.numerator // self.ratio.denominator)
+            bounds = tuple(self._old.firsts[runs] + np.minimum(old_steps, self._old.lengths[runs]))
+            self._last = (key, bounds) if len(rows) <= _MOST_REMEMBERED else (None, None)
+        return bounds  # type: ignore[no-any-return]
 
 
 class _Chosen(Column):
@@ -132,10 +142,15 @@ class _Chosen(Column):
 
     def __init__(self, groups: _Groups, choose: Callable[[Rows], Rows], column: Any) -> None:
         self.shape, self.dtype = (groups.index.num_steps, *column.shape[1:]), column.dtype
-        self._choose, self._column, self.encoded = choose, column, is_encoded(column)
+        self._choose, self._column = choose, column
+        self.encoded, self.remote = is_encoded(column), is_remote(column)
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         return take(self._column, self._choose(rows))  # type: ignore[no-any-return]
+
+    def prefetch(self, rows: slice | Rows) -> None:
+        rows = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        prefetch(self._column, self._choose(rows))
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         return stored_forms(self._column, self._choose(rows))
@@ -160,6 +175,25 @@ class _Summed(_Chosen):
     stored_forms, origin = Column.stored_forms, Column.origin
 
 
+class _StepTypes(Column):
+    """`RunIndex.step_types`, of runs that lie end to end, for the rows that are asked for."""
+
+    any_order = True
+
+    def __init__(self, index: RunIndex, dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype, self._index = (index.num_steps,), dtype, index
+        self._ends = np.select(
+            [index.endings == Ending.TERMINATED, index.ended], [TERMINAL, TIMEOUT]
+        )
+
+    def gather(self, rows: Rows) -> NDArray[Any]:
+        index = self._index
+        runs = index.lasts.searchsorted(rows)
+        starts = np.where((rows == index.firsts[runs]) & index.from_reset[runs], FIRST, MID)
+        ends = self._ends[runs] * (rows == index.lasts[runs])
+        return np.where(ends, ends, starts).astype(self.dtype)
+
+
 def _dtype_of_sum(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.promote_types(dtype, np.float32) if dtype.kind == "f" else np.dtype(np.int64)
 
@@ -181,7 +215,3 @@ def _summed_box(most: int, path: KeyPath, leaf: Leaf) -> spaces.Box:
 
     low, high = bound(leaf.low, np.minimum), bound(leaf.high, np.maximum)
     return spaces.Box(low, high, leaf.shape, dtype.type)
-
-
-def _merged_types(first: NDArray[Any], last: NDArray[Any]) -> NDArray[Any]:
-    return np.where(last == MID, first, last)

@@ -211,6 +211,16 @@ def test_an_empty_set_takes_every_edit(dataset):
     assert (view[:].num_steps, view.observations.shape) == (0, (0,))
 
 
+def test_many_edits_deep_each_row_is_read_once(dataset):
+    view, calls = dataset.with_metadata(fps=99), []
+    view = view.map(observations=lambda x: calls.append(len(x)) or x)
+    for fps in range(98, 68, -1):
+        view = view.resample(fps, actions="last").map(observations=np.negative).crop(0, 9)
+    calls.clear()
+    assert view[:].step_types.tolist() == [TERMINAL, TIMEOUT]
+    assert calls == [2, 2]
+
+
 def test_edits_still_check_checksums(dataset):
     view = dataset.resample(15, actions="first").map(observations=np.negative).crop(0, 1)
     (stored,) = dataset.path.glob("*/observations*.npy")
