@@ -15,7 +15,7 @@ import torch
 import garage_batches as gb
 from benchmarks import launches, peers
 from benchmarks.harness import Row, best_times, report
-from benchmarks.rollouts import CONSTANTS, as_segment, rollout
+from benchmarks.rollouts import CONSTANTS, as_segment, generalisations, rollout
 
 AGAINST_COMPILED, AGAINST_COPY = (4096, 128), (8192, 4096)
 SHAPES = [(64, 2048), (4096, 32), (1000, 1000), (1, 1_000_000), AGAINST_COMPILED, AGAINST_COPY]
@@ -79,6 +79,12 @@ def measure(shape, device):
         yield Row(
             f"{work}, {name}: memory", device_peak_bytes(function), "the result", size, 4, "B"
         )
+    if shape in (AGAINST_COMPILED, AGAINST_COPY):
+        convert = functools.partial(torch.tensor, device=device)
+        gae = functools.partial(gb.functional.gae, backend="triton")
+        for name, ours, peer_name, peer, target in generalisations(gae, arrays, convert):
+            mine, theirs = device_times(ours, peer)
+            yield Row(f"{work}, {name}", mine, peer_name, theirs, target)
     if shape == AGAINST_COPY:
         moved = size + sum(x.nbytes for x in tensors)
         source, target = torch.empty((2, moved // 2), dtype=torch.uint8, device=device)

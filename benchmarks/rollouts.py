@@ -1,5 +1,7 @@
 """Random rollouts for the GAE benchmarks."""
 
+import functools
+
 import numpy as np
 from gymnasium import spaces
 
@@ -16,6 +18,21 @@ def rollout(envs, length):
     goes_on = draws[:, :-1] >= 0.005
     next_values[:, :-1][goes_on] = values[:, 1:][goes_on]
     return rewards, values, next_values, draws < 0.0025, (draws >= 0.0025) & (draws < 0.005)
+
+
+def generalisations(gae, arrays, convert=np.asarray):
+    """For each: its name, a call of `gae`, the name of its peer, the peer, and the target."""
+    floats, flags = arrays[:3], [convert(x) for x in arrays[3:]]
+
+    def call(floats, **changes):
+        return functools.partial(gae, *map(convert, floats), *flags, **CONSTANTS | changes)
+
+    gammas = convert(np.full_like(floats[0], CONSTANTS["gamma"]))
+    yield "a gamma for each step", call(floats, gamma=gammas), "one gamma", call(floats), 1.5
+    for count in (2, 8):
+        together = call([np.stack([x] * count, -1) for x in floats])
+        apart = [call([x.copy() for x in floats]) for _ in range(count)]
+        yield f"{count} rewards", together, "each in turn", lambda a=apart: [f() for f in a], 1
 
 
 def as_segment(rewards, values, next_values, terminated, truncated):

@@ -20,8 +20,8 @@ import torch
 
 import garage_batches as gb
 from benchmarks import launches, peers
-from benchmarks.harness import Row, best_times, median_round, peak_bytes, report
-from benchmarks.rollouts import CONSTANTS, as_segment, rollout
+from benchmarks.harness import Row, best_times, median_round, peak_bytes, race, report
+from benchmarks.rollouts import CONSTANTS, as_segment, generalisations, rollout
 
 SHAPES = [(64, 2048), (4096, 32), (1000, 1000), (1, 1_000_000)]
 FIRST_CALL = """
@@ -115,6 +115,9 @@ def run():
         yield Row(f"GAE, {name}: geometric mean", mean, "the fastest peers", 1, 0.5, "")
     for name in peaks[0]:
         yield Row(f"GAE, {name}: memory", max(p[name] for p in peaks), "the result", 1, 4, "")
+    for shape in (SHAPES[0], SHAPES[2]):
+        for name, *contest in generalisations(gb.functional.gae, rollout(*shape)):
+            yield race(f"GAE {shape[0]:,} x {shape[1]:,}, {name}", *contest)
     rounds = [(first_call("gb.functional.gae"), first_call("loop")) for _ in range(3)]
     yield median_round("GAE, numba: first call, cold cache", rounds, "a ten-line loop", 5)
     yield from launches.host_rows("cpu")

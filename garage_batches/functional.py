@@ -1,6 +1,9 @@
 """The estimators on numpy arrays, tensors or JAX arrays, for buffers of your own.
 
-All arguments have one shape, with time along `axis`: -1 for [N, T] and 0 for [T, N].
+The flags have an entry for each step, with time along `axis`: -1 for [N, T] and 0 for [T, N].
+Rewards may add trailing axes, and values more, as for an ensemble. `gamma` and lambda are numbers,
+or arrays that broadcast to the result, which is shaped like the values.
+
 `next_values[t]` is the value of what step t led to, so at a time-out that of the final observation
 and not of the reset. It is ignored, even if NaN, where `terminated` is set. Either flag stops the
 sum, and so does the end of the axis. Flags may be bools or numbers, but not fractions.
@@ -14,11 +17,18 @@ from garage_batches.core.types import ArrayLike
 from garage_batches.targets import estimators
 from garage_batches.targets.backends import Backend
 from garage_batches.targets.estimators import VTrace, discounted_sum
-from garage_batches.targets.inputs import factor
 from garage_batches.targets.problems import from_arrays
-from garage_batches.targets.types import Numbers, ResultT
+from garage_batches.targets.types import Factor, Numbers, ResultT
 
-__all__ = ["bootstrapped_returns", "gae", "lambda_returns", "returns_to_go", "td_errors", "vtrace"]
+__all__ = [
+    "bootstrapped_returns",
+    "gae",
+    "lambda_returns",
+    "retrace",
+    "returns_to_go",
+    "td_errors",
+    "vtrace",
+]
 
 
 def returns_to_go(
@@ -26,7 +36,7 @@ def returns_to_go(
     terminated: ArrayLike,
     truncated: ArrayLike,
     *,
-    gamma: float,
+    gamma: Factor,
     axis: int = -1,
     backend: Backend | None = None,
 ) -> ResultT:
@@ -42,7 +52,7 @@ def bootstrapped_returns(
     terminated: ArrayLike,
     truncated: ArrayLike,
     *,
-    gamma: float,
+    gamma: Factor,
     axis: int = -1,
     backend: Backend | None = None,
 ) -> ResultT:
@@ -59,7 +69,7 @@ def td_errors(
     terminated: ArrayLike,
     truncated: ArrayLike,
     *,
-    gamma: float,
+    gamma: Factor,
     axis: int = -1,
     backend: Backend | None = None,
 ) -> ResultT:
@@ -78,8 +88,8 @@ def gae(
     terminated: ArrayLike,
     truncated: ArrayLike,
     *,
-    gamma: float,
-    gae_lambda: float,
+    gamma: Factor,
+    gae_lambda: Factor,
     axis: int = -1,
     backend: Backend | None = None,
 ) -> ResultT:
@@ -87,7 +97,7 @@ def gae(
     problem = from_arrays(
         rewards, terminated, truncated, axis, values=values, next_values=next_values
     )
-    result: ResultT = discounted_sum(problem, gamma, factor("gae_lambda", gae_lambda), backend)
+    result: ResultT = discounted_sum(problem, gamma, gae_lambda, backend)
     return result
 
 
@@ -98,8 +108,8 @@ def lambda_returns(
     terminated: ArrayLike,
     truncated: ArrayLike,
     *,
-    gamma: float,
-    td_lambda: float,
+    gamma: Factor,
+    td_lambda: Factor,
     axis: int = -1,
     backend: Backend | None = None,
 ) -> ResultT:
@@ -111,6 +121,39 @@ def lambda_returns(
     return result
 
 
+def retrace(
+    rewards: ArrayLike,
+    q_values: ResultT | Numbers,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    log_rhos: ArrayLike,
+    *,
+    gamma: Factor,
+    td_lambda: Factor = 1.0,
+    axis: int = -1,
+    backend: Backend | None = None,
+) -> ResultT:
+    """Off-policy targets for action values (Munos et al., 2016).
+
+        G[t] = r[t] + gamma * (V'[t] + lambda * min(1, exp(log_rhos[t+1])) * (G - Q)[t+1])
+
+    `q_values` are the values of the actions taken, and `log_rhos` their log(target / behaviour).
+    `next_values` are the next observation's action values, averaged under the target policy.
+    """
+    problem = from_arrays(
+        rewards,
+        terminated,
+        truncated,
+        axis,
+        q_values=q_values,
+        next_values=next_values,
+        log_rhos=log_rhos,
+    )
+    result: ResultT = estimators.retrace(problem, log_rhos, gamma, td_lambda, backend)
+    return result
+
+
 def vtrace(
     rewards: ArrayLike,
     values: ResultT | Numbers,
@@ -119,7 +162,7 @@ def vtrace(
     truncated: ArrayLike,
     log_rhos: ArrayLike,
     *,
-    gamma: float,
+    gamma: Factor,
     rho_clip: float = 1.0,
     c_clip: float = 1.0,
     axis: int = -1,

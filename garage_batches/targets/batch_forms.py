@@ -5,7 +5,10 @@
 `timeout_observations`. Any may carry a last axis of 1. A bootstrap that is needed and not given is
 an error; one that is not needed is ignored, even if NaN.
 
-A result is shaped like `rewards` and has no gradient. It has the library, device and float dtype
+Values have the rewards' shape, and may add trailing axes, as for an ensemble. `gamma` and lambda
+are numbers, or arrays that broadcast to the result.
+
+A result is shaped like the values and has no gradient. It has the library, device and float dtype
 of `values`, else of `last_values`, else of the rewards (float32 for integers). A JAX array counts
 as a numpy array here.
 
@@ -21,15 +24,14 @@ from garage_batches.core.types import ArrayLike, ArrayT
 from garage_batches.targets import estimators
 from garage_batches.targets.backends import Backend
 from garage_batches.targets.estimators import VTrace, discounted_sum
-from garage_batches.targets.inputs import factor
 from garage_batches.targets.problems import from_batch
-from garage_batches.targets.types import BatchArrayT, JaxArray, Numbers, ValuesT
+from garage_batches.targets.types import BatchArrayT, Factor, JaxArray, Numbers, ValuesT
 
 Ordered: TypeAlias = RunSource[Any, Any, ArrayT] | SegmentBatch[Any, Any, ArrayT]
 
 
 def returns_to_go(
-    batch: Ordered[ArrayT], *, gamma: float, backend: Backend | None = None
+    batch: Ordered[ArrayT], *, gamma: Factor, backend: Backend | None = None
 ) -> ArrayT:
     """The discounted sum of each run's remaining rewards, with no bootstrap.
 
@@ -44,7 +46,7 @@ def returns_to_go(
 def bootstrapped_returns(
     batch: Ordered[BatchArrayT],
     *,
-    gamma: float,
+    gamma: Factor,
     last_values: ValuesT | Numbers | JaxArray | None,
     timeout_values: ArrayLike | None = None,
     backend: Backend | None = None,
@@ -64,7 +66,7 @@ def td_errors(
     batch: Ordered[BatchArrayT],
     values: ValuesT | Numbers | JaxArray,
     *,
-    gamma: float,
+    gamma: Factor,
     last_values: ArrayLike | None = None,
     timeout_values: ArrayLike | None = None,
     backend: Backend | None = None,
@@ -86,8 +88,8 @@ def gae(
     batch: Ordered[BatchArrayT],
     values: ValuesT | Numbers | JaxArray,
     *,
-    gamma: float,
-    gae_lambda: float,
+    gamma: Factor,
+    gae_lambda: Factor,
     last_values: ArrayLike | None = None,
     timeout_values: ArrayLike | None = None,
     backend: Backend | None = None,
@@ -102,7 +104,7 @@ def gae(
     problem = from_batch(
         batch, values=values, last_values=last_values, timeout_values=timeout_values
     )
-    result: ValuesT = discounted_sum(problem, gamma, factor("gae_lambda", gae_lambda), backend)
+    result: ValuesT = discounted_sum(problem, gamma, gae_lambda, backend)
     return result
 
 
@@ -110,8 +112,8 @@ def lambda_returns(
     batch: Ordered[BatchArrayT],
     values: ValuesT | Numbers | JaxArray,
     *,
-    gamma: float,
-    td_lambda: float,
+    gamma: Factor,
+    td_lambda: Factor,
     last_values: ArrayLike | None = None,
     timeout_values: ArrayLike | None = None,
     backend: Backend | None = None,
@@ -135,7 +137,7 @@ def vtrace(
     values: ValuesT | Numbers | JaxArray,
     log_rhos: ArrayLike,
     *,
-    gamma: float,
+    gamma: Factor,
     last_values: ArrayLike | None = None,
     timeout_values: ArrayLike | None = None,
     rho_clip: float = 1.0,

@@ -24,14 +24,14 @@ def as_flags(name: str, x: Array) -> Array:
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(x, jax.core.Tracer):
         # The check is part of the result, or the compiler would drop it.
-        return (x != 0) | _jax_check(name)(_unclear(x).any())
+        return (x != 0) | jax_check(name, f"has a fraction or NaN, but {_RULE}")(_unclear(x).any())
     torch: Any = sys.modules.get("torch")
     if is_tensor(x) and torch.compiler.is_compiling():
         if torch._C._are_functorch_transforms_active():  # an assertion has no rule for vmap
             message = f"Under both compile and vmap, {name} must be bools: pass {name} > 0."
             raise BatchError(message, name)
         values = x
-    elif not is_asserted(values := _unwrapped(x)):
+    elif not is_asserted(values := unwrapped(x)):
         require_flags(name, values)
         return x != 0
     torch._assert_async(~_unclear(values).any(), f"{name} has a fraction or NaN, but {_RULE}")
@@ -50,22 +50,22 @@ def _unclear(x: Array) -> Array:
     return ~((x <= 0) | (x >= 1))
 
 
-def _unwrapped(x: Array) -> Array:
+def unwrapped(x: Array) -> Array:
     """Under torch's `vmap` or `grad`, the tensor that has the values."""
     if is_tensor(x):
         functorch = sys.modules["torch"]._C._functorch
         while functorch.is_functorch_wrapped_tensor(x):
-            x = functorch.get_unwrapped(x)
+            x = functorch.getunwrapped(x)
     return x
 
 
 @functools.cache
-def _jax_check(name: str) -> Any:
+def jax_check(name: str, fault: str) -> Any:
     """A function of a traced bool, which gives false, or else raises when the program runs."""
     jax = sys.modules["jax"]
 
     def refuse(_: object) -> NoReturn:
-        raise BatchError(f"{name} has a fraction or NaN, but {_RULE}", name)
+        raise BatchError(f"{name} {fault}", name)
 
     def on_host(found: Array) -> Array:
         return jax.pure_callback(refuse, jax.ShapeDtypeStruct((), bool), found)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from garage_batches.core.arguments import fraction
 from garage_batches.core.arrays import Array, dtype_name, is_tensor, to_device, to_host
 from garage_batches.core.casts import real_array
 from garage_batches.core.errors import BatchError
@@ -42,13 +41,6 @@ def namespace(x: Array) -> Any:
     if is_tensor(x):
         return sys.modules["torch"]
     return sys.modules["jax"].numpy if is_jax(x) else np
-
-
-def factor(name: str, value: Any, most: float = 1.0) -> Any:
-    """A float from 0 to `most`. A scalar that JAX is tracing has no value to check."""
-    if type(value) is not float and _is_jax_tracer(value) and not value.ndim:
-        return sys.modules["jax"].lax.stop_gradient(value)
-    return fraction(name, value, most)
 
 
 class Placement:
@@ -109,6 +101,12 @@ class Placement:
             x = as_flags(name, x) if _is_floating(x) else x != 0
         return self.move(x)
 
+    def spread(self, x: Array, shape: tuple[int, ...]) -> Array:
+        """`x`, whose axes are the first of `shape`, repeated along the others."""
+        if x.ndim == len(shape):
+            return x
+        return self.move(self.xp.broadcast_to(x[(..., *[None] * (len(shape) - x.ndim))], shape))
+
     def move(self, x: Array) -> Array:
         """`x` in this library and on this device: contiguous, and with no gradient."""
         if self.xp is np:
@@ -134,6 +132,13 @@ def as_array(name: str, x: Any) -> Array:
     if is_jax(x) and (x.dtype.kind in "iub" or _is_floating(x)):
         return x
     return real_array(name, x)
+
+
+def shape_of(name: str, x: Any) -> tuple[int, ...]:
+    """The shape of an argument. None has (), and is refused once its right shape is known."""
+    if x is None:
+        return ()
+    return tuple(x.shape if hasattr(x, "shape") else as_array(name, x).shape)
 
 
 def _is_floating(x: Array) -> bool:

@@ -16,7 +16,7 @@ from garage_batches.core.schema import stored
 from garage_batches.core.step_type import TERMINAL, TIMEOUT
 from garage_batches.core.table import RunSource
 from garage_batches.core.unknown import BOUNDARIES, NAMES, REWARDS, require_known
-from garage_batches.targets.inputs import Placement, as_array, is_jax, is_traced
+from garage_batches.targets.inputs import PER_STEP, Placement, as_array, is_jax, is_traced, shape_of
 from garage_batches.targets.recurrence import Recurrence
 
 
@@ -28,22 +28,61 @@ class Problem(NamedTuple):
 
 
 def from_arrays(rewards: Any, terminated: Any, truncated: Any, axis: int, **floats: Any) -> Problem:
-    """From arrays of one shape. `floats` are those of values, next_values and log_rhos in use."""
+    """From bare arrays. `floats` are those of (q_)values, next_values and log_rhos in use."""
     rewards = as_array("rewards", rewards)
-    shape = tuple(rewards.shape)
-    if not -len(shape) <= axis < len(shape):
-        raise ValueError(f"axis is {axis}, but rewards has shape {shape}.")
-    axis %= len(shape)
     placement = Placement(**floats, rewards=rewards, terminated=terminated, truncated=truncated)
     floats.pop("log_rhos", None)
+    own = tuple(rewards.shape)
+    shape = own + _added_axes(_first_shape(floats), own)
+    steps, axis = _steps(shape_of("terminated", terminated), own, shape, axis)
+    rule = PER_STEP if shape == own else f"that of {next(iter(floats))}"
     recurrence = Recurrence(
-        (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])),
-        placement.floats("rewards", rewards, shape),
-        placement.flags("terminated", terminated, shape),
-        placement.flags("truncated", truncated, shape),
-        **{name: placement.floats(name, x, shape) for name, x in floats.items()},
+        (math.prod(steps[:axis]), steps[axis], math.prod(steps[axis + 1 :])),
+        placement.spread(placement.floats("rewards", rewards, own), shape),
+        placement.flags("terminated", terminated, steps, "one for each step"),
+        placement.flags("truncated", truncated, steps, "one for each step"),
+        **{
+            name.removeprefix("q_"): placement.floats(name, x, shape, rule)
+            for name, x in floats.items()
+        },
+        width=math.prod(shape[len(steps) :]),
     )
     return Problem(recurrence, placement)
+
+
+def _added_axes(given: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes that `given` has after those of `shape`. A lone axis of 1 is none."""
+    added = given[len(shape) :]
+    return added if added != (1,) and given[: len(shape)] == shape else ()
+
+
+def _first_shape(floats: dict[str, Any]) -> tuple[int, ...]:
+    for name, x in floats.items():
+        if x is not None:
+            return shape_of(name, x)
+    return ()
+
+
+def _steps(
+    flags: tuple[int, ...], rewards: tuple[int, ...], result: tuple[int, ...], axis: int
+) -> tuple[tuple[int, ...], int]:
+    """Those first axes of the rewards that the flags have, and which of them is time."""
+    steps, rank = rewards, len(rewards)
+    if flags and flags != rewards:
+        rank = min(len(flags), rank)
+        steps = rewards[: rank - (rank > 1 and flags[rank - 1] == 1 != rewards[rank - 1])]
+        if steps != flags[: len(steps)]:
+            steps, rank = rewards, len(rewards)
+    if not -rank <= axis < rank or axis % rank >= len(steps):
+        raise ValueError(
+            f"axis is {axis}, but rewards has shape {rewards}, and terminated has shape {flags}."
+        )
+    if axis < -1 and rank < len(result):
+        raise ValueError(
+            f"axis is {axis}, which may count from the end of the flags' shape, {flags}, or of the "
+            f"result's, {result}. Count it from the front."
+        )
+    return steps, axis % rank
 
 
 def from_batch(batch: Any, **floats: Any) -> Problem:
@@ -63,23 +102,29 @@ def from_batch(batch: Any, **floats: Any) -> Problem:
         require_known(source.unknown, "A bootstrapped target", *NAMES)
     require_known(source.unknown, "A return", REWARDS, BOUNDARIES)
     rewards = source.rewards
-    placement, shape = Placement(**floats, rewards=rewards), tuple(rewards.shape)
-    rewards = placement.floats("rewards", rewards, shape)
+    placement, own = Placement(**floats, rewards=rewards), tuple(rewards.shape)
+    steps = own[: 2 if isinstance(batch, SegmentBatch) else 1]
+    given = _first_shape(floats)  # of the values, or else of a bootstrap, which has one row axis
+    if "values" not in floats:
+        given = steps + given[1:]
+    shape = own + _added_axes(given, own)
+    rewards, entry = placement.floats("rewards", rewards, own), shape[len(steps) :]
+    rewards = placement.spread(rewards, shape)
     cached = isinstance(batch, (RunBatch, SegmentBatch)) and not is_traced(rewards)
     endings = (_cached_endings if cached else _find_endings)(batch, placement)
     values = placement.floats("values", floats["values"], shape) if "values" in floats else None
     next_values = None
     if "last_values" in floats:
         _require_bootstraps(batch, floats["last_values"], floats["timeout_values"])
-        next_values = placement.xp.empty_like(rewards).reshape(-1)
+        next_values = placement.xp.empty_like(rewards).reshape(math.prod(steps), *entry)
         # In this order, so that timeout_values win in a segment's last column.
-        for name, steps in (("last", endings.lasts), ("timeout", endings.timeouts)):
+        for name, rows in (("last", endings.lasts), ("timeout", endings.timeouts)):
             if (x := floats[f"{name}_values"]) is not None:
                 rule = f"one for each of {name}_observations"
-                next_values[steps] = placement.floats(f"{name}_values", x, (len(steps),), rule)
+                next_values[rows] = placement.floats(f"{name}_values", x, (len(rows), *entry), rule)
         next_values = next_values.reshape(shape)
     recurrence = Recurrence(
-        (math.prod(shape[:-1]), shape[-1], 1),
+        (math.prod(steps[:-1]), steps[-1], 1),
         rewards,
         endings.terminated,
         endings.truncated,
@@ -87,12 +132,13 @@ def from_batch(batch: Any, **floats: Any) -> Problem:
         next_values,
         sparse=next_values is not None,
         valids=endings.valids,
+        width=math.prod(entry),
     )
     return Problem(recurrence, placement)
 
 
 class _Endings(NamedTuple):
-    """Flags shaped like the rewards, and the flat positions that bootstraps belong to."""
+    """Flags for each step, and the flat positions that bootstraps belong to."""
 
     terminated: Array
     truncated: Array
@@ -122,7 +168,7 @@ def _find_endings(batch: Any, placement: Placement) -> _Endings:
 
 def _segment_endings(segment: Any) -> _Endings:
     flags, (envs, length) = segment._flags, segment.shape
-    timed_out = flags.step_types == TIMEOUT if is_tensor(segment.rewards) else segment.timeouts
+    timed_out = flags.step_types == TIMEOUT if is_tensor(segment.step_types) else segment.timeouts
     return _Endings(
         segment.terminals,
         segment.timeouts,

@@ -28,6 +28,9 @@ class JaxArray(Protocol):
 Numbers: TypeAlias = Sequence[object]
 """A list or tuple of numbers, which may nest."""
 
+Factor: TypeAlias = float | Shaped | Numbers
+"""gamma or lambda: a number, or an array that broadcasts to the result."""
+
 if TYPE_CHECKING:  # typing has no defaults for type variables before Python 3.13
     from torch import Tensor
     from typing_extensions import TypeVar

@@ -15,45 +15,78 @@ from garage_batches.core.arrays import to_host
 from garage_batches.core.types import ArrayLike
 from garage_batches.targets.estimators import VTrace
 from garage_batches.targets.flags import require_flags
+from garage_batches.targets.types import Factor
 
-__all__ = ["bootstrapped_returns", "gae", "lambda_returns", "returns_to_go", "td_errors", "vtrace"]
+__all__ = [
+    "bootstrapped_returns",
+    "gae",
+    "lambda_returns",
+    "retrace",
+    "returns_to_go",
+    "td_errors",
+    "vtrace",
+]
 
 Index = tuple[int, ...]
+Floats = NDArray[np.float64]
 
 
-def _floats(*arrays: Any) -> list[NDArray[np.float64]]:
-    """The arrays in float64. Each has the first one's shape, and may add a last axis of 1."""
-    floats = [to_host(x).astype(np.float64) for x in arrays]
-    shape = floats[0].shape
-    if any(x.shape not in (shape, (*shape, 1)) for x in floats):
-        raise ValueError(f"The arrays must have one shape, but have {[x.shape for x in floats]}.")
-    return [x.reshape(shape) for x in floats]
+class _Steps:
+    """The entries of a result, whose shape is that of the values, or else of the rewards."""
+
+    def __init__(
+        self, rewards: Any, values: Any, terminated: Any, truncated: Any, axis: int
+    ) -> None:
+        rewards, values, terminated, truncated = map(
+            _floats, (rewards, values, terminated, truncated)
+        )
+        require_flags("terminated", terminated)
+        require_flags("truncated", truncated)
+        self.shape = rewards.shape if values.shape == (*rewards.shape, 1) else values.shape
+        self.axis = range(min(terminated.ndim, rewards.ndim))[axis]
+        self.rewards, self.values = self.spread(rewards), self.spread(values)
+        self.terminated, self.truncated = self.spread(terminated), self.spread(truncated)
+
+    def spread(self, x: Any) -> Floats:
+        """`x` has the result's first axes, and may add one of 1. It repeats along the rest."""
+        x = _floats(x)
+        own = x.shape[:-1] if x.shape[-1:] == (1,) else x.shape
+        if own != self.shape[: len(own)]:
+            raise ValueError(f"An array has shape {x.shape}, but the result has {self.shape}.")
+        return np.broadcast_to(x.reshape(own + (1,) * (len(self.shape) - len(own))), self.shape)
+
+    def factor(self, x: Any) -> Floats:
+        x = _floats(x)
+        return np.broadcast_to(x[..., 0] if x.shape == (*self.shape, 1) else x, self.shape)
+
+    def backwards(self) -> Iterator[tuple[Index, Index | None]]:
+        """Each index, later steps first, with the next step's, or None where the run stops."""
+        for t in reversed(list(np.ndindex(self.shape))):
+            following = list(t)
+            following[self.axis] += 1
+            last = following[self.axis] == self.shape[self.axis]
+            yield t, None if self.terminated[t] or self.truncated[t] or last else tuple(following)
+
+
+def _floats(x: Any) -> Floats:
+    return np.asarray(to_host(x), np.float64)
 
 
 def _times(factor: float, x: float) -> float:
     return factor * x if factor else 0.0
 
 
-def _backwards(terminated: Any, truncated: Any, axis: int) -> Iterator[tuple[Index, Index | None]]:
-    """Each step's index, later steps first, with the next step's, or None where the run stops."""
-    require_flags("terminated", terminated)
-    require_flags("truncated", truncated)
-    for t in reversed(list(np.ndindex(terminated.shape))):
-        following = list(t)
-        following[axis] += 1
-        stops = terminated[t] or truncated[t] or following[axis] == terminated.shape[axis]
-        yield t, None if stops else tuple(following)
-
-
 def returns_to_go(
-    rewards: ArrayLike, terminated: ArrayLike, truncated: ArrayLike, *, gamma: float, axis: int = -1
-) -> NDArray[np.float64]:
+    rewards: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    *,
+    gamma: Factor,
+    axis: int = -1,
+) -> Floats:
     """G[t] = r[t] + gamma * G[t+1], and r[t] at a run's last step."""
-    r, terminated, truncated = _floats(rewards, terminated, truncated)
-    returns = np.zeros(r.shape)
-    for t, following in _backwards(terminated, truncated, axis):
-        returns[t] = r[t] if following is None else r[t] + _times(gamma, returns[following])
-    return returns
+    zeros = np.zeros_like(_floats(rewards))
+    return bootstrapped_returns(rewards, zeros, terminated, truncated, gamma=gamma, axis=axis)
 
 
 def bootstrapped_returns(
@@ -62,15 +95,15 @@ def bootstrapped_returns(
     terminated: ArrayLike,
     truncated: ArrayLike,
     *,
-    gamma: float,
+    gamma: Factor,
     axis: int = -1,
-) -> NDArray[np.float64]:
+) -> Floats:
     """G[t] = r[t] + gamma * G[t+1], and r[t] + gamma * V'[t] at a run's last step."""
-    r, after, terminated, truncated = _floats(rewards, next_values, terminated, truncated)
-    returns = np.zeros(r.shape)
-    for t, following in _backwards(terminated, truncated, axis):
-        future = 0.0 if terminated[t] else after[t] if following is None else returns[following]
-        returns[t] = r[t] + _times(gamma, future)
+    steps = _Steps(rewards, next_values, terminated, truncated, axis)
+    gammas, returns = steps.factor(gamma), np.zeros(steps.shape)
+    for t, following in steps.backwards():
+        future = steps.values[t] if following is None else returns[following]
+        returns[t] = steps.rewards[t] + _times(gammas[t], 0.0 if steps.terminated[t] else future)
     return returns
 
 
@@ -81,16 +114,15 @@ def td_errors(
     terminated: ArrayLike,
     truncated: ArrayLike,
     *,
-    gamma: float,
+    gamma: Factor,
     axis: int = -1,
-) -> NDArray[np.float64]:
+) -> Floats:
     """delta[t] = r[t] + gamma * V'[t] - V[t], where V' is 0 at a termination."""
-    r, v, after, terminated, truncated = _floats(
-        rewards, values, next_values, terminated, truncated
-    )
-    errors = np.zeros(r.shape)
-    for t, _ in _backwards(terminated, truncated, axis):
-        errors[t] = r[t] + _times(gamma, 0.0 if terminated[t] else after[t]) - v[t]
+    steps = _Steps(rewards, values, terminated, truncated, axis)
+    after, gammas, errors = steps.spread(next_values), steps.factor(gamma), np.zeros(steps.shape)
+    for t, _ in steps.backwards():
+        future = 0.0 if steps.terminated[t] else after[t]
+        errors[t] = steps.rewards[t] + _times(gammas[t], future) - steps.values[t]
     return errors
 
 
@@ -101,13 +133,15 @@ def gae(
     terminated: ArrayLike,
     truncated: ArrayLike,
     *,
-    gamma: float,
-    gae_lambda: float,
+    gamma: Factor,
+    gae_lambda: Factor,
     axis: int = -1,
-) -> NDArray[np.float64]:
+) -> Floats:
     """A[t] = delta[t] + gamma * lambda * A[t+1], and delta[t] at a run's last step."""
+    steps = _Steps(rewards, values, terminated, truncated, axis)
     errors = td_errors(rewards, values, next_values, terminated, truncated, gamma=gamma, axis=axis)
-    return returns_to_go(errors, terminated, truncated, gamma=gamma * gae_lambda, axis=axis)
+    trace = steps.factor(gamma) * steps.factor(gae_lambda)
+    return returns_to_go(errors, steps.terminated, steps.truncated, gamma=trace, axis=steps.axis)
 
 
 def lambda_returns(
@@ -117,20 +151,41 @@ def lambda_returns(
     terminated: ArrayLike,
     truncated: ArrayLike,
     *,
-    gamma: float,
-    td_lambda: float,
+    gamma: Factor,
+    td_lambda: Factor,
     axis: int = -1,
-) -> NDArray[np.float64]:
+) -> Floats:
     """G[t] = r[t] + gamma * (V'[t] + lambda * d), where d is (G - V)[t+1], or 0 at a run's end."""
-    r, v, after, terminated, truncated = _floats(
-        rewards, values, next_values, terminated, truncated
-    )
-    returns = np.zeros(r.shape)
-    for t, following in _backwards(terminated, truncated, axis):
-        future = 0.0 if terminated[t] else after[t]
+    on_policy = np.zeros_like(_floats(terminated))
+    arrays = (rewards, values, next_values, terminated, truncated, on_policy)
+    return retrace(*arrays, gamma=gamma, td_lambda=td_lambda, axis=axis)
+
+
+def retrace(
+    rewards: ArrayLike,
+    q_values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    log_rhos: ArrayLike,
+    *,
+    gamma: Factor,
+    td_lambda: Factor = 1.0,
+    axis: int = -1,
+) -> Floats:
+    """G[t] = r[t] + gamma * (V'[t] + lambda * d), where d is 0 at a run's last step.
+
+    Elsewhere d is min(1, exp(log_rhos[t+1])) * (G - Q)[t+1].
+    """
+    steps = _Steps(rewards, q_values, terminated, truncated, axis)
+    after, ratios = steps.spread(next_values), np.exp(np.minimum(steps.spread(log_rhos), 0))
+    gammas, lambdas, returns = steps.factor(gamma), steps.factor(td_lambda), np.zeros(steps.shape)
+    for t, following in steps.backwards():
+        future = 0.0 if steps.terminated[t] else after[t]
         if following is not None:
-            future += _times(td_lambda, returns[following] - v[following])
-        returns[t] = r[t] + _times(gamma, future)
+            d = _times(ratios[following], returns[following] - steps.values[following])
+            future += _times(lambdas[t], d)
+        returns[t] = steps.rewards[t] + _times(gammas[t], future)
     return returns
 
 
@@ -142,23 +197,24 @@ def vtrace(
     truncated: ArrayLike,
     log_rhos: ArrayLike,
     *,
-    gamma: float,
+    gamma: Factor,
     rho_clip: float = 1.0,
     c_clip: float = 1.0,
     axis: int = -1,
-) -> VTrace[NDArray[np.float64]]:
+) -> VTrace[Floats]:
     """The targets v and the advantages A, where d is (v - V)[t+1], or 0 at a run's last step.
 
     v[t] = V[t] + rho[t] * delta[t] + gamma * c[t] * d, and A[t] = rho[t] * (delta[t] + gamma * d)
     """
+    steps = _Steps(rewards, values, terminated, truncated, axis)
     delta = td_errors(rewards, values, next_values, terminated, truncated, gamma=gamma, axis=axis)
-    _, v, terminated, truncated, log_rhos = _floats(delta, values, terminated, truncated, log_rhos)
-    targets, advantages = np.zeros(v.shape), np.zeros(v.shape)
-    for t, following in _backwards(terminated, truncated, axis):
-        with np.errstate(over="ignore"):
-            ratio = np.exp(log_rhos[t])
-        rho, c = min(ratio, rho_clip), min(ratio, c_clip)
+    with np.errstate(over="ignore"):
+        ratios = np.exp(steps.spread(log_rhos))
+    v, gammas = steps.values, steps.factor(gamma)
+    targets, advantages = np.zeros(steps.shape), np.zeros(steps.shape)
+    for t, following in steps.backwards():
+        rho, c = min(ratios[t], rho_clip), min(ratios[t], c_clip)
         d = 0.0 if following is None else targets[following] - v[following]
-        targets[t] = v[t] + _times(rho, delta[t]) + _times(_times(gamma, c), d)
-        advantages[t] = _times(rho, delta[t] + _times(gamma, d))
+        targets[t] = v[t] + _times(rho, delta[t]) + _times(_times(gammas[t], c), d)
+        advantages[t] = _times(rho, delta[t] + _times(gammas[t], d))
     return VTrace(targets, advantages)

@@ -22,6 +22,8 @@ def builds():
         gb.functional.gae(*[x] * 5, **OPTIONS)
         gb.functional.vtrace(*[x.double()] * 6, axis=0, **options)
         gb.functional.lambda_returns(*[x] * 5, td_lambda=1, **options)
+        vectors = x.new_empty(128, 4096, 3)
+        gb.functional.retrace(*[vectors] * 3, x, x, x, **options | {"gamma": vectors})
         gb.functional.returns_to_go(*[x.new_empty(2**31 + 5)] * 3, **options)
     for kernel, arguments in found.values():
         named = dict(zip(kernel.arg_names, arguments, strict=True))

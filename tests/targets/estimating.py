@@ -15,8 +15,11 @@ each_backend = pytest.mark.parametrize("backend", ["numpy", "numba", "torch"])
 def estimate(module, **arguments):
     """Every estimator's results by name. Each gets those of the arguments that it takes."""
     results = {}
+    if "values" in arguments:
+        arguments["q_values"] = arguments["values"]
     for name in reference.__all__:
-        fn = getattr(module, name)
+        if not (fn := getattr(module, name, None)):  # retrace has no batch form
+            continue
         taken = inspect.signature(fn).parameters.keys() & arguments.keys()
         results[name] = fn(**{key: arguments[key] for key in taken})
     results["vtrace targets"], results["vtrace advantages"] = results.pop("vtrace")
@@ -24,9 +27,10 @@ def estimate(module, **arguments):
 
 
 def assert_close(results, expected, dtype):
-    for name, wanted in expected.items():
+    assert results.keys() | {"retrace"} == expected.keys()
+    for name, got in results.items():
         # Returns with no values take the dtype of the rewards, which may be as narrow as float16.
-        got = results[name]
+        wanted = expected[name]
         assert got.shape == wanted.shape
         assert got.dtype == dtype or name == "returns_to_go"
         tolerance = np.finfo(got.dtype).eps * (2 if got.itemsize == 2 else 200)
@@ -34,18 +38,18 @@ def assert_close(results, expected, dtype):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale, err_msg=name)
 
 
-def critic(batch, rng, dtype=np.float64):
+def critic(batch, rng, dtype=np.float64, ensemble=()):
     """Random arguments for a batch's estimators."""
-    shapes = dict.fromkeys(["values", "log_rhos"], batch.rewards.shape)
-    shapes["last_values"] = len(batch)
+    steps, entry = batch.step_types.shape, batch.env_spec.reward_shape + ensemble
+    shapes = {"values": steps + entry, "log_rhos": steps, "last_values": (len(batch), *entry)}
     if isinstance(batch, gb.SegmentBatch):
-        shapes["timeout_values"] = int(batch.timeouts.sum())
+        shapes["timeout_values"] = (int(batch.timeouts.sum()), *entry)
     return {name: rng.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
 
 
 def as_arrays(batch, values, log_rhos, last_values, timeout_values=None):
     """The same problem as the reference takes it."""
-    next_values = np.roll(values, -1, -1)
+    next_values = np.roll(values, -1, batch.step_types.ndim - 1)
     truncated = batch.step_types == TIMEOUT
     if isinstance(batch, gb.SegmentBatch):
         next_values[:, -1] = last_values

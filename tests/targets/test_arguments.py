@@ -23,7 +23,7 @@ GOOD = {"values": np.ones(7), "gamma": 0.5, "gae_lambda": 0.5, "last_values": np
         ],
         *[
             ("values", x)
-            for x in (np.ones(8), np.ones((1, 7)), np.ones((7, 2)), 1.0, None, ["a"] * 7)
+            for x in (np.ones(8), np.ones((1, 7)), np.ones((2, 7)), 1.0, None, ["a"] * 7)
         ],
         *[("last_values", x) for x in (np.ones(1), 0.0, None, np.ones(2, complex), [1, [2]])],
         ("backend", "cuda"),
@@ -144,7 +144,7 @@ def test_nothing_gives_nothing(on_backend):
     assert on_backend(gb.functional.vtrace, *np.ones((6, 3, 0)), gamma=1).shape == (2, 3, 0)
 
 
-def test_array_forms_broadcast_nothing():
+def test_values_and_flags_are_not_broadcast():
     arrays = dict.fromkeys(
         ("rewards", "values", "next_values", "terminated", "truncated"), np.ones((2, 3))
     )

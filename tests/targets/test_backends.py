@@ -15,6 +15,7 @@ ESTIMATORS = {
     "td_errors": (("rewards", "values", "next_values", *FLAGS), {}),
     "gae": (("rewards", "values", "next_values", *FLAGS), {"gae_lambda": 0.99}),
     "lambda_returns": (("rewards", "values", "next_values", *FLAGS), {"td_lambda": 0.99}),
+    "retrace": (("rewards", "values", "next_values", *FLAGS, "log_rhos"), {"td_lambda": 0.9}),
     "vtrace": (
         ("rewards", "values", "next_values", *FLAGS, "log_rhos"),
         {"rho_clip": 1.2, "c_clip": 1.01},
@@ -31,9 +32,10 @@ def rollout(shape, ends=0.1, dtype=np.float64):
     return data | {name: rng.random(shape) < ends / 2 for name in FLAGS}
 
 
-def compare(on_backend, name, data, axis=-1, tolerance=1e-9):
+def compare(on_backend, name, data, axis=-1, tolerance=1e-9, **factors):
     names, options = ESTIMATORS[name]
     arrays, options = [data[key] for key in names], options | {"gamma": 0.999, "axis": axis}
+    options |= {key: x for key, x in factors.items() if key in options}
     result = on_backend(getattr(gb.functional, name), *arrays, **options)
     with np.errstate(all="ignore"):
         expected = np.asarray(getattr(reference, name)(*arrays, **options))

@@ -16,6 +16,7 @@ FLOATS = ("rewards", "values", "next_values", "log_rhos")
 
 
 def taken_by(estimator, **arguments):
+    arguments["q_values"] = arguments["values"]
     return {k: x for k, x in arguments.items() if k in inspect.signature(estimator).parameters}
 
 
@@ -111,6 +112,15 @@ SPOILED = [
     ("lambda_returns", {}, "next_values", "012"),
     ("lambda_returns", {"td_lambda": 0}, "values", ""),
     ("lambda_returns", {"gamma": 0}, "values", ""),
+    ("gae", {"gamma": np.array([[1, 0, 1, 1]] * 2)}, "rewards", "2"),
+    ("gae", {"gamma": np.array([[1, 1, 0, 1]] * 2)}, "next_values", ""),
+    ("gae", {"gae_lambda": np.array([[0, 1, 1, 1]] * 2)}, "rewards", "12"),
+    ("lambda_returns", {"td_lambda": np.array([[1, 0, 1, 1]] * 2)}, "values", ""),
+    ("retrace", {}, "log_rhos", "01"),
+    ("retrace", {"td_lambda": 0}, "log_rhos", ""),
+    ("retrace", {"gamma": np.array([[1, 0, 1, 1]] * 2)}, "log_rhos", ""),
+    ("retrace", {"log_rhos": np.array([[0, 0, -np.inf, 0]] * 2)}, "rewards", "2"),
+    ("vtrace", {"gamma": np.array([[1, 0, 1, 1]] * 2)}, "rewards", "2 2"),
     ("vtrace", {}, "log_rhos", "012 012"),
     ("vtrace", {"gamma": 0}, "rewards", "2 2"),
     ("vtrace", {"c_clip": 0}, "rewards", "2 12"),

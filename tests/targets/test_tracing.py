@@ -18,6 +18,14 @@ FACTORS = {"gamma": 0.9, "gae_lambda": 0.8, "td_lambda": 0.7, "rho_clip": 1.5, "
 ARRAYS = random_arrays(np.random.default_rng(0), (3, 7), np.float32, 0.15)
 # For `vmap`, which then meets rewards that are not batched beside arguments that are.
 ONE_ROW_OF_REWARDS = ARRAYS | {"rewards": np.tile(ARRAYS["rewards"][0], (3, 1))}
+VECTORS = random_arrays(np.random.default_rng(0), (3, 7, 2), np.float32, 0.15) | {
+    name: ARRAYS[name] for name in ("terminated", "truncated", "log_rhos")
+}
+VECTORS["next_values"] = np.nan_to_num(VECTORS["next_values"])
+PER_STEP = {
+    name: np.random.default_rng(1).random(shape, np.float32)
+    for name, shape in {"gamma": (3, 7, 1), "gae_lambda": 2, "td_lambda": (3, 7, 2)}.items()
+}
 
 
 @pytest.fixture
@@ -48,9 +56,27 @@ def test_jax_jit_may_trace_the_factors_too(jax):
     assert_like_the_reference(compiled(arrays, FACTORS | {"gamma": 0.0}), arrays, gamma=0)
 
 
-def test_a_traced_jax_factor_must_be_a_scalar(jax):
-    with pytest.raises(ValueError, match="gamma must be a number"):
-        jax.jit(gb.functional.returns_to_go)(*np.ones((3, 2)), gamma=np.ones(2))
+def test_jax_traces_vector_rewards_and_factors_for_each_step(jax):
+    results = jax.jit(everything)(VECTORS, FACTORS | PER_STEP)
+    assert_like_the_reference(results, VECTORS, **PER_STEP)
+
+
+def test_a_traced_jax_factor_outside_0_to_1_is_refused(jax):
+    returns = jax.jit(gb.functional.returns_to_go)
+    with pytest.raises(Exception, match=r"gamma must be in \[0, 1\]"):
+        returns(*np.zeros((3, 2)), gamma=np.array([1, 1.5])).block_until_ready()
+
+
+@pytest.mark.real_device
+def test_torch_compiles_vector_rewards_and_factors_for_each_step(torch, device):
+    names = ("rewards", "values", "next_values", "terminated", "truncated", "log_rhos")
+    factors = {name: PER_STEP[name] for name in ("gamma", "td_lambda")}
+    compiled = torch.compile(gb.functional.retrace, backend="eager", fullgraph=True)
+    result = compiled(
+        *[torch.tensor(VECTORS[name], device=device) for name in names],
+        **{name: torch.tensor(x, device=device) for name, x in factors.items()},
+    )
+    assert_allclose(result.cpu(), reference.retrace(*map(VECTORS.get, names), **factors), atol=1e-5)
 
 
 def test_large_jax_ratios_that_the_discount_cancels_do_not_overflow(jax):

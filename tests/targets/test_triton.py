@@ -23,7 +23,7 @@ def test_the_kernel_compiles_for_sm_80_and_sm_90_with_64_bit_offsets():
         Path(__file__).parents[2],
     )
     builds = json.loads(subprocess.check_output(command, env=environment, cwd=root))
-    assert [build["target"] for build in builds] == [".target sm_80", ".target sm_90a"] * 5
+    assert [build["target"] for build in builds] == [".target sm_80", ".target sm_90a"] * 6
     for build in builds:
         assert build["bytes"] > 1000
         # The flags are indexed by the offset that every other array shares.

@@ -49,5 +49,5 @@ def test_signatures_are_those_of_functional_less_the_backend(name):
 
 
 def test_arrays_of_different_shapes_are_refused():
-    with pytest.raises(ValueError, match="one shape"):
+    with pytest.raises(ValueError, match=r"has shape \(3, 2\), but the result has \(2, 3\)"):
         reference.returns_to_go(np.ones((2, 3)), np.ones((3, 2)), np.ones((2, 3)), gamma=1)

@@ -11,6 +11,7 @@ from garage_batches.core.arguments import choose
 from garage_batches.core.arrays import Array, is_tensor, to_device, to_host
 from garage_batches.core.errors import require, warn
 from garage_batches.targets.backends import arrays, traced
+from garage_batches.targets.factors import assert_fractions
 from garage_batches.targets.inputs import is_jax, is_traced, namespace
 from garage_batches.targets.recurrence import LONG_TRACE, Recurrence
 
@@ -36,8 +37,10 @@ def solve(problem: Recurrence, backend: Backend | None) -> Array:
         backend = backend or _fastest(problem)
         solver = _load(backend) if backend in ("numba", "triton") else arrays.solve
         native = tensor if backend in _ON_TENSORS else type(rewards) is np.ndarray
-    if 0 in problem.shape:
+    if 0 in problem.shape or not problem.width:
         return namespace(rewards).empty_like(rewards)
+    if tensor and backend != "triton":  # whose kernel asserts, at no cost
+        assert_fractions(problem.gammas, problem.decays)
     if native:
         return solver(problem)
 

@@ -19,14 +19,12 @@ def _solve(problem: Recurrence) -> Array:
     if problem.trace:
         # A long trace stays out of c, so that its powers are taken in Python's float64.
         inside, apart = (1.0, problem.trace) if problem.trace > LONG_TRACE else (problem.trace, 1.0)
-        if problem.ratios is None:
-            c = library(x).full_like(x, inside)
-        else:
-            c = problem.ratios.clip(max=problem.c_clip)
-            c *= inside
-        _zero_where(c, stop)
+        c = _coefficients(problem, stop, inside)
         del stop
-        _scan(x, c, apart, problem.ratios is None and _stays_finite(x))
+        if problem.values is not None and problem.add_values:
+            _add_product(x[:, :-1], c[:, :-1], problem.values[:, 1:], -apart, False)
+        bounded = problem.ratios is None and problem.decays is None
+        _scan(x, c, apart, bounded and _stays_finite(x))
     if problem.valids is not None:
         _zero_where(x, ~problem.valids)
     return x
@@ -44,19 +42,34 @@ def _increments(problem: Recurrence, stop: Array) -> Array:
         _zero_where(x, problem.terminated)
     else:
         x = xp.where(problem.terminated, 0, x)
-    x *= problem.gamma
+    if problem.gammas is None:
+        x *= problem.gamma
+    else:
+        _multiply(x, problem.gammas)
     x += problem.rewards
     if values is not None and not problem.add_values:
         x -= values
-    elif values is not None and problem.trace:
-        baseline = problem.trace * values[:, 1:]
-        _zero_where(baseline, stop[:, :-1])
-        x[:, :-1] -= baseline
     if problem.ratios is not None:
-        rho = problem.ratios.clip(max=problem.rho_clip)
-        x *= rho
-        _zero_where(x, rho == 0)
+        _multiply(x, problem.ratios.clip(max=problem.rho_clip))
     return x
+
+
+def _coefficients(problem: Recurrence, stop: Array, trace: float) -> Array:
+    if problem.ratios is None:
+        c = library(stop).full_like(problem.rewards, trace)
+    else:
+        c = problem.ratios.clip(max=problem.c_clip)
+        c *= trace
+    for factors in (problem.decays, problem.gammas):
+        if factors is not None:
+            _multiply(c, factors)
+    _zero_where(c, stop)
+    return c
+
+
+def _multiply(x: Array, factors: Array) -> None:
+    x *= factors
+    _zero_where(x, factors == 0)
 
 
 def _stays_finite(x: Array) -> bool:

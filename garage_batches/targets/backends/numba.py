@@ -15,12 +15,14 @@ import numpy as np
 
 from garage_batches.core.arrays import Array
 from garage_batches.core.errors import require
-from garage_batches.targets.backends.numba_lanes import LANES, scan_lanes
-from garage_batches.targets.recurrence import Recurrence
+from garage_batches.targets.backends.numba_lanes import LANES, PAIRS, scan_lanes, scan_pairs
+from garage_batches.targets.recurrence import LONG_TRACE, Recurrence
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 TILE = 1 << 14
+_ENDED = np.uint8(2)
+"""The bit that a termination sets in `stop`. Any other reason to stop sets 1."""
 
 
 def compiled(fn: F) -> F:
@@ -37,12 +39,16 @@ def compiled(fn: F) -> F:
 
 def solve(problem: Recurrence) -> Array:
     """Compute y in one pass over the arrays."""
-    rewards, (_, length, inner) = problem.rewards, problem.shape
+    rewards, (_, length, inner), width = problem.rewards, problem.shape, problem.width
     out: Array = problem.next_values if problem.sparse else np.empty_like(rewards)
-    real = rewards.dtype.type
-    unit = LANES if inner == 1 else inner
-    tile = unit * (1 + min(TILE, rewards.size) // unit)
-    stop = np.empty(tile, np.uint8)
+    real, lag = rewards.dtype.type, inner * width
+    plain = lag == 1 and not problem.varies
+    paired = inner == 1 and width < PAIRS and not plain
+    c_is_constant = not (paired or problem.varies)
+    unit = lag * (LANES if plain else PAIRS if paired else 1)
+    tile = unit * (1 + min(TILE if c_is_constant else TILE // 8, rewards.size) // unit)
+    stop = np.empty(tile + LANES - tile % LANES, np.uint8)
+    wide = LONG_TRACE < problem.trace < 1
     _solve(
         out.ravel(),
         _read_only(rewards),
@@ -51,21 +57,28 @@ def solve(problem: Recurrence) -> Array:
         _read_only(problem.values),
         _read_only(problem.next_values),
         _read_only(problem.ratios),
+        _read_only(problem.gammas),
+        _read_only(problem.decays),
         problem.sparse or None,
+        problem.add_values or None,
+        width > 1 or None,
         length,
-        inner,
+        lag,
+        (0,) * width if width < PAIRS else np.empty(width),
         real(problem.gamma),
         problem.trace,
-        real(problem.trace) if problem.add_values else None,
         real(problem.rho_clip),
-        problem.c_clip,
+        real(problem.c_clip),
         np.empty(tile, real),
+        None if c_is_constant else np.empty(tile, np.float64 if wide else real),
         stop,
-        stop.view("<u8") if inner == 1 and problem.ratios is None else None,
-        np.zeros(inner) if inner > 1 else None,
+        stop.view("<u8"),
+        plain or None,
+        np.zeros(PAIRS) if paired else None,
+        None if plain or paired else np.zeros(lag),
     )
     if problem.valids is not None:
-        np.copyto(out, 0, where=~problem.valids)
+        np.copyto(out.reshape(-1, width), 0, where=~problem.valids.reshape(-1, 1))
     return out
 
 
@@ -87,58 +100,97 @@ def _solve(
     values: Array | None,
     next_values: Array | None,
     ratios: Array | None,
+    gammas: Array | None,
+    decays: Array | None,
     sparse: bool | None,
+    add_values: bool | None,
+    several: bool | None,
     length: int,
-    inner: int,
+    lag: int,
+    components: Any,
     gamma: Any,
     trace: float,
-    baseline_trace: Any,
     rho_clip: Any,
-    c_clip: float,
+    c_clip: Any,
     x: Array,
+    c: Array | None,
     stop: Array,
-    words: Array | None,
+    words: Array,
+    plain: bool | None,
+    pair_carries: Array | None,
     carries: Array | None,
 ) -> None:
-    """`x` and `stop` hold a tile. `words` views `stop` as one integer for each block of lanes."""
-    zero, carry, period = gamma - gamma, 0.0, length * inner
+    """An entry's next step lies `lag` entries on. `x`, `c` and `stop` hold a tile.
+
+    `words` views `stop` as one integer for each block of lanes.
+
+    `components` has the width as its length, which a tuple makes known to the compiler. Of `plain`,
+    `pair_carries` and `carries`, the one that is given chooses the way to sum.
+    """
+    zero, carry, period, width = gamma - gamma, 0.0, length * lag, np.uint64(len(components))
     # The very last step is a tile of its own, because it has no next one to read.
-    first, end, ahead = len(out) - inner, len(out), 0
+    first, end, ahead = len(out) - lag, len(out), 0
     while end:
         start, count = np.uint64(first), np.uint64(end - first)
-        for k in range(count):
-            stop[k] = terminated[start + k] | truncated[start + k]
+        for k in range(count // width):
+            step = start // width + k
+            stop[k] = _ENDED * terminated[step] | truncated[step]
+        if several is not None:
+            _repeat(stop, words, (end - first) // len(components), len(components))
         for row_end in range(period - first % period, end - first + 1, period):
-            for j in range(1 if carries is None else inner):
-                stop[np.uint64(row_end - 1 - j)] = 1
+            for j in range(len(components) if carries is None else lag):
+                stop[np.uint64(row_end - 1 - j)] |= 1
         for k in range(count):
             i = start + k
-            following, baseline, later = zero, zero, zero
+            following, baseline, later, discount = zero, zero, zero, gamma
             if values is not None:
                 baseline, later = values[i], values[i + np.uint64(ahead)]
             if next_values is not None:
                 following = next_values[i]
             if sparse is not None or values is None:
                 following = _select(stop[k], following, later)
-            if baseline_trace is not None:
-                baseline = _select(stop[k] | (trace == 0), zero, baseline_trace * later)
-            x[k] = rewards[i] + gamma * _select(terminated[i], zero, following) - baseline
+            factor = x.dtype.type(trace) if c is None else c.dtype.type(trace)
+            if gammas is not None:
+                discount, factor = gammas[i], factor * gammas[i]
+                following = _select(discount == 0, zero, following)
+            if decays is not None:
+                factor = _select(factor == 0, factor, factor * decays[i])
+            if ratios is not None:
+                clipped = c_clip if ratios[i] > c_clip else ratios[i]
+                factor = _select(factor == 0, factor, factor * clipped)
+            if c is not None:
+                c[k] = _select(stop[k], zero, factor)
+            if add_values is not None:
+                baseline = _select(stop[k] | (factor == 0), zero, x.dtype.type(factor) * later)
+            x[k] = rewards[i] + discount * _select(stop[k] >= _ENDED, zero, following) - baseline
             if ratios is not None:
                 rho = rho_clip if ratios[i] > rho_clip else ratios[i]
                 x[k] = _select(rho == 0, zero, rho * x[k])
         if trace == 0:
             for k in range(count):
                 out[start + k] = x[k]
-        elif carries is not None:
-            _sum_across(out, first, end - first, x, stop, ratios, trace, c_clip, carries)
-        elif words is not None:
+        elif plain is not None:
             carry = _sum_in_blocks(out, first, end - first, x, stop, words, trace, carry)
-        elif ratios is not None:
-            for t in range(end - first - 1, -1, -1):
-                i, at = np.uint64(first + t), np.uint64(t)
-                c = trace * (c_clip if ratios[i] > c_clip else ratios[i])
-                out[i] = carry = _select(stop[at] | (c == 0), x[at], x[at] + c * carry)
-        first, end, ahead = (first - 1) // len(x) * len(x), first, inner
+        elif pair_carries is not None:
+            _sum_in_pairs(out, first, end - first, x, c, components, pair_carries)
+        elif carries is not None:
+            _sum_across(out, first, end - first, x, c, stop, trace, carries)
+        first, end, ahead = (first - 1) // len(x) * len(x), first, lag
+
+
+@compiled
+def _repeat(flags: Array, words: Array, count: int, width: int) -> None:
+    """Make `width` of each of the first `count` flags, by moving the few that are set."""
+    for k in range(np.uint64(count * (width - 1))):
+        flags[np.uint64(count) + k] = 0
+    for block in range((count - 1) // LANES, -1, -1):
+        if words[np.uint64(block)]:
+            for k in range(min(count, (block + 1) * LANES) - 1, block * LANES - 1, -1):
+                flag = flags[k]
+                if flag:
+                    flags[k] = 0
+                    for j in range(width):
+                        flags[k * width + j] = flag
 
 
 @compiled
@@ -171,25 +223,40 @@ def _sum_in_blocks(
 
 
 @compiled
+def _sum_in_pairs(
+    out: Array, first: int, count: int, x: Array, c: Array, components: Any, carries: Array
+) -> None:
+    """A step has few entries. `carries` begins with the y of the step after those being summed."""
+    blocks, width = count // PAIRS, len(components)
+    for k in range(count - 1, blocks * PAIRS - 1, -1):
+        y = _select(c[k] == 0, x[k], x[k] + c[k] * carries[width - 1])
+        for j in range(width - 1, 0, -1):
+            carries[j] = carries[j - 1]
+        out[first + k] = carries[0] = y
+    for k in range((blocks - 1) * PAIRS, -1, -PAIRS):
+        scan_pairs(out, first + k, x, c, k, components, carries)
+
+
+@compiled
 def _sum_across(
     out: Array,
     first: int,
     count: int,
     x: Array,
+    c: Array | None,
     stop: Array,
-    ratios: Array | None,
     trace: float,
-    c_clip: float,
     carries: Array,
 ) -> None:
     """The next step lies `len(carries)` entries on, so that many entries advance together."""
     for end in range(count, 0, -len(carries)):
         start = max(0, end - len(carries))  # without `max`, LLVM leaves the loop below scalar
         for j in range(np.uint64(len(carries))):
-            i, k, c = np.uint64(first + start) + j, np.uint64(start) + j, trace
-            if ratios is not None:
-                c *= c_clip if ratios[i] > c_clip else ratios[i]
-            out[i] = carries[j] = _select(stop[k] | (c == 0), x[k], x[k] + c * carries[j])
+            i, k = np.uint64(first + start) + j, np.uint64(start) + j
+            stops, factor = stop[k] != 0, trace
+            if c is not None:
+                stops, factor = c[k] == 0, c[k]
+            out[i] = carries[j] = _select(stops, x[k], x[k] + factor * carries[j])
 
 
 @compiled

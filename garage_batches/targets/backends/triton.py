@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from garage_batches.core.arrays import Array
 from garage_batches.core.errors import require
-from garage_batches.targets.recurrence import LONG_TRACE, Recurrence
+from garage_batches.targets.recurrence import FLAGS, FLOATS, LONG_TRACE, Recurrence
 
 torch = require("torch", "torch")
 triton = require("triton", "triton")
@@ -24,6 +24,7 @@ TILE = 1024
 """The number of elements that a program holds at once."""
 ENOUGH_PROGRAMS = 256
 """With fewer row tiles than this, long rows are cut into chunks."""
+_ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
 class Plan(NamedTuple):
@@ -66,11 +67,13 @@ def solve(problem: Recurrence) -> Array:
         raise ValueError(
             f"The triton back end needs CUDA tensors, but these are on {rewards.device}."
         )
-    layout = plan(*problem.shape)
+    outer, length, inner = problem.shape
+    inner *= problem.width
+    layout = plan(outer, length, inner)
     out = torch.empty_like(rewards)
     programs, chunked = layout.row_tiles * layout.chunks, layout.chunks > 1
     pairs = rewards.new_empty(2 * programs * layout.rows) if chunked else out  # else never read
-    time_last = problem.shape[2] == 1
+    time_last = inner == 1
     kernel = time_last_kernel if time_last else time_major_kernel
     with torch.cuda.device(rewards.device) if rewards.is_cuda else contextlib.nullcontext():
         for reduce in (1, 0) if chunked else (0,):
@@ -81,10 +84,14 @@ def solve(problem: Recurrence) -> Array:
                 problem.values,
                 problem.next_values,
                 problem.ratios,
+                problem.gammas,
+                problem.decays,
                 problem.terminated,
                 problem.truncated,
                 problem.valids,
-                *problem.shape,
+                outer,
+                length,
+                inner,
                 layout.chunks,
                 layout.chunk_length,
                 int(problem.sparse),
@@ -96,8 +103,10 @@ def solve(problem: Recurrence) -> Array:
                 ADD_VALUES=problem.add_values,
                 WIDE=problem.trace > LONG_TRACE,
                 TIME_LAST=time_last,
+                WIDTH=problem.width,
                 ROWS=layout.rows,
                 BLOCK=layout.block,
+                **({} if problem.gammas is None and problem.decays is None else _ASSERTING),
             )
     return out
 
@@ -119,6 +128,13 @@ def _scan(
     return tl.sum(tl.where(earliest, c, 0), 1), tl.sum(tl.where(earliest, y, 0), 1), y
 
 
+@triton.jit
+def _load_fractions(pointers: tl.tensor, mask: tl.tensor) -> Any:
+    x = tl.load(pointers, mask, 0)
+    tl.device_assert(~((x < 0) | (x > 1)), "gamma and lambda must be in [0, 1].")
+    return x
+
+
 def _kernel(
     out: tl.tensor,
     pairs: tl.tensor,
@@ -126,6 +142,8 @@ def _kernel(
     values: tl.tensor,
     next_values: tl.tensor,
     ratios: tl.tensor,
+    gammas: tl.tensor,
+    decays: tl.tensor,
     terminated: tl.tensor,
     truncated: tl.tensor,
     valids: tl.tensor,
@@ -143,6 +161,7 @@ def _kernel(
     ADD_VALUES: tl.constexpr,
     WIDE: tl.constexpr,
     TIME_LAST: tl.constexpr,
+    WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -176,9 +195,16 @@ def _kernel(
         t = end - 1 - column
         mask = present[:, None] & (t >= start)
         at = base[:, None] + t * inner
-        ended = tl.load(terminated + at, mask, 0) != 0
-        stop = ended | (tl.load(truncated + at, mask, 0) != 0) | (t == length - 1)
+        step = at if WIDTH == 1 else (base // WIDTH)[:, None] + t * (inner // WIDTH)
+        ended = tl.load(terminated + step, mask, 0) != 0
+        stop = ended | (tl.load(truncated + step, mask, 0) != 0) | (t == length - 1)
         x = tl.load(rewards + at, mask, 0)
+        discount, c = tl.full([], gamma, real), tl.full([ROWS, BLOCK], trace, dtype)
+        if gammas is not None:
+            discount = _load_fractions(gammas + at, mask)
+            ended, c = ended | (discount == 0), c * discount
+        if decays is not None:
+            c = tl.where(c == 0, c, c * _load_fractions(decays + at, mask))
         if next_values is not None:
             if values is None:
                 following = tl.load(next_values + at, mask & stop, 0)
@@ -187,11 +213,10 @@ def _kernel(
                 following = tl.where(stop, following, tl.load(values + at + inner, mask & ~stop, 0))
             else:
                 following = tl.load(next_values + at, mask, 0)
-            x += tl.full([], gamma, real) * tl.where(ended, 0, following)
-        c = tl.full([ROWS, BLOCK], trace, dtype)
+            x += discount * tl.where(ended, 0, following)
         stop = stop | (c == 0)
         if ADD_VALUES:
-            x -= tl.full([], trace, real) * tl.load(values + at + inner, mask & ~stop, 0)
+            x -= tl.where(stop, 0, c.to(real) * tl.load(values + at + inner, mask & ~stop, 0))
         elif values is not None:
             x -= tl.load(values + at, mask, 0)
         if ratios is not None:
@@ -204,7 +229,7 @@ def _kernel(
         carry_c, carry_x, y = _scan(carry_c, carry_x, c, x.to(dtype), BLOCK)
         if reduce == 0:
             if valids is not None:
-                y = tl.where(tl.load(valids + at, mask, 0) != 0, y, 0)
+                y = tl.where(tl.load(valids + step, mask, 0) != 0, y, 0)
             tl.store(out + at, y.to(real), mask)
         end -= BLOCK
     if reduce != 0:
@@ -215,7 +240,7 @@ def _kernel(
 # Triton compiles anew when an integer becomes 1 or a multiple of 16, or a pointer loses its
 # alignment, as an episode's slice of a batch does. Only loads across `inner` gain from knowing.
 _SIZES = ["outer", "length", "chunks", "chunk_length", "sparse", "reduce"]
-_INPUTS = ["rewards", "values", "next_values", "ratios", "terminated", "truncated", "valids"]
+_INPUTS = [*FLOATS, *FLAGS]
 time_major_kernel = triton.jit(_kernel, do_not_specialize=_SIZES)
 time_last_kernel = triton.jit(
     _kernel, do_not_specialize=_SIZES, do_not_specialize_on_alignment=_INPUTS
