@@ -55,7 +55,7 @@ def unwrapped(x: Array) -> Array:
     if is_tensor(x):
         functorch = sys.modules["torch"]._C._functorch
         while functorch.is_functorch_wrapped_tensor(x):
-            x = functorch.getunwrapped(x)
+            x = functorch.get_unwrapped(x)
     return x
 
 

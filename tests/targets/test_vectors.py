@@ -21,6 +21,11 @@ FACTORS = ("gamma", "gae_lambda", "td_lambda")
 NO_ENDS = np.zeros(3, bool), np.zeros(3, bool)
 
 
+def estimators(quick):
+    """Each is compiled apart for each layout, so only the `quick` ones run every time."""
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in ESTIMATORS]
+
+
 def vectors(steps, rewards, ensemble=(), ends=0.1):
     data = rollout(steps + rewards + ensemble) | {"rewards": rollout(steps + rewards)["values"] * 2}
     return data | {name: rollout(steps, ends)[name] for name in (*FLAGS, "log_rhos")}
@@ -54,7 +59,7 @@ def test_retrace_by_hand(on_backend):
     assert_allclose(reference.retrace(*arrays, gamma=0.5, td_lambda=0.5), expected)
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("name", estimators(quick=["retrace", "vtrace"]))
 @pytest.mark.parametrize(
     ("steps", "axis", "rewards", "ensemble"),
     [((3, 13), -1, (), ()), ((3, 13), -1, (3,), ()), ((7, 2), 0, (2,), (2,))],
@@ -66,14 +71,14 @@ def test_every_estimator_with_factors_for_each_entry(
     compare(on_backend, name, vectors(steps, rewards, ensemble), axis, **fractions(shape))
 
 
-@pytest.mark.parametrize("width", [1, 3, 17])
+@pytest.mark.parametrize("width", [1, 3, pytest.param(17, marks=pytest.mark.slow)])
 def test_long_rows_that_straddle_blocks(on_backend, width):
     steps = (2, max(block_size(on_backend) // 3 // width, 150) + 3)
     data = vectors(steps, (width,), ends=0.01)
     compare(on_backend, "gae", data, **{k: x**0.01 for k, x in fractions((*steps, width)).items()})
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("name", estimators(quick=["gae"]))
 def test_each_component_is_the_scalar_result(on_backend, name):
     names, options = ESTIMATORS[name]
     data, estimator = vectors((2, 11), (3,)), getattr(gb.functional, name)
