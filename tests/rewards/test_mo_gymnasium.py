@@ -104,6 +104,14 @@ def test_a_linear_reward_is_a_scalar():
         assert episodes.total_rewards.tolist() == (-2 * episodes.lengths).tolist()
 
 
+def test_any_other_wrapper_must_state_a_new_shape():
+    env = gymnasium.wrappers.TransformReward(make(), lambda rewards: rewards[1])
+    with pytest.raises(gb.BatchError, match="give it a reward_space of its own"):
+        gb.Collector(env, random_policy(env), seed=0).episodes(1)
+    env.reward_space = gymnasium.spaces.Box(-1, 0, ())
+    assert set(gb.Collector(env, random_policy(env), seed=0).episodes(2).rewards) == {-1}
+
+
 def test_minari_loads_ours_and_we_read_what_it_records(tmp_path, monkeypatch):
     minari = pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
