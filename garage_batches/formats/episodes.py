@@ -232,7 +232,8 @@ def _fields(named: dict[str, Nest], options: Options) -> tuple[dict[str, Nest], 
 
 def _split_scalars(infos: Mapping[str, Nest]) -> tuple[dict[str, Nest], dict[str, Nest]]:
     """The infos with rows, and the single values, which are the episode's. None is no value."""
-    of_steps, of_episode = {}, {}
+    of_steps: dict[str, Nest] = {}
+    of_episode: dict[str, Nest] = {}
     for key, x in infos.items():
         if isinstance(x, dict):
             rows, values = _split_scalars(x)
