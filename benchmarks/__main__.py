@@ -2,7 +2,7 @@
 
 python -m benchmarks [NAME ...]
 
-With no names it runs all but those that need 25 GB of disk, or lerobot.
+With no names it runs all but those that need 25 GB of disk, ten minutes, or lerobot.
 """
 
 import re
@@ -16,6 +16,7 @@ USUAL = ["batches", "targets", "collecting", "sampling", "feeding", "replay"]
 USUAL += ["sequences", "storage", "images", "converting", "opening", "ray_data"]
 BY_NAME = {
     "lerobot": "lerobot",
+    "recording": "recording",
     "images_20gb": "images --gigabytes 20",
     "converting_10gb": "converting --gigabytes 10",
     "ray_10gb": "ray_data --large",

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from garage_batches.batches.open_table import HeldRuns
 from garage_batches.cli.inputs import find_policy, make_env, open_reader, size_on_disk
 from garage_batches.cli.terminal import (
     WrongCall,
@@ -28,7 +29,7 @@ from garage_batches.core.nest import leaves, member
 from garage_batches.datasets.reading import Reader
 from garage_batches.datasets.streaming import Streamed
 from garage_batches.datasets.writer import DatasetWriter
-from garage_batches.datasets.writing import HeldRuns, check_compression, write_table
+from garage_batches.datasets.writing import check_compression, write_table
 from garage_batches.files import writing
 from garage_batches.files.paths import resolve
 from garage_batches.files.staging import is_vacant

@@ -64,7 +64,7 @@ class Recorder(
         reward_dtype: The float dtype of the stored rewards.
         writer: Where to store each run as it ends, instead of keeping it for `drain`. A single
             environment's steps go straight to it, and a vector one's runs wait in memory until
-            they end. `close` gives it the open runs, and does not close it.
+            they end. Closing either of the two stores the open runs.
     """
 
     @overload

@@ -68,6 +68,7 @@ class _Forwarded(_Held):
         super().__init__(steps)
         self._writer = writer
         self._refused: TrajectoryBatch | None = None  # to try again, as after a full disk
+        writer._feeders.append(self)
 
     def reset(self, observations: Nest, infos: Any, mask: Any = None) -> None:
         super().reset(observations, infos, mask)
@@ -81,7 +82,9 @@ class _Forwarded(_Held):
         raise RuntimeError(_NOTHING_KEPT)
 
     def close(self) -> None:
-        self._forward(cut=True)
+        if self in self._writer._feeders and not self._writer._closed:
+            self._forward(cut=True)
+            self._writer._feeders.remove(self)
 
     def _forward(self, cut: bool = False) -> None:
         while runs := self._refused or super().drain(cut):

@@ -111,7 +111,8 @@ class ShardAppender(Appender):
         draft.check_spec(batch.env_spec)
         if len(batch):
             if recorded and draft.layout and batch.step_types[-1] >= TERMINAL:
-                cls = EpisodeBatch if len(batch) == 1 and batch.from_reset[0] else cls
+                is_whole = len(batch) == 1 and batch._table.index.from_reset[0]
+                cls = EpisodeBatch if is_whole else cls
             part = Part.of(batch)._replace(codecs=self._codecs)
             self.accept(cls, part, fill_missing=recorded or self._fill_missing)
 

@@ -75,6 +75,7 @@ class DatasetWriter(Sealed):
         self._run: StreamedRun | None = None
         self._runs_before: int | None = None  # from when the open run begins to be stored
         self._has_stored = False  # whether the latest run was
+        self._feeders: list[Any] = []  # the recordings of vector environments, with their open runs
         self._user, self._entered = (os.getpid(), threading.current_thread()), False
         path = destination(path, storage_options)
         arguments: Any = path, env_spec, compression, check_metadata(metadata)
@@ -90,6 +91,8 @@ class DatasetWriter(Sealed):
             from garage_batches.formats.lerobot.appending import LeRobotAppender
 
             self._appender = LeRobotAppender(*arguments)
+        elif compression in ("h264", "av1"):
+            raise ValueError(f"compression={compression!r} is for LeRobot. Pass format='lerobot'.")
         else:
             self._appender = self._shards = ShardAppender(
                 *arguments, overwrite=overwrite, fill_missing=fill_missing, shard_bytes=shard_bytes
@@ -136,6 +139,7 @@ class DatasetWriter(Sealed):
         self._use()
         steps = self._steps = self._steps or SingleSteps(self._env_spec)
         first = steps.see(observation, reset=True)
+        self._appender.check_infos({"episode_infos": episode_infos})
         self.end()
         self._run = StreamedRun(steps, first, episode_infos, self._appender.sink)
         self._has_stored = False
@@ -178,7 +182,7 @@ class DatasetWriter(Sealed):
 
     def _observe(self, outcome: tuple[Any, ...], agent_infos: Any) -> None:
         assert self._run is not None
-        self._appender.check_infos(outcome[4], agent_infos)
+        self._appender.check_infos({"env_infos": outcome[4], "agent_infos": agent_infos})
         self._run.observe(outcome, agent_infos)
         if self._run.is_over:
             self.end()
@@ -297,6 +301,8 @@ class DatasetWriter(Sealed):
         if flush and not self._closed:
             self.flush()  # first, so that a run that cannot be stored takes nothing with it
             self.end()
+            while self._feeders:
+                self._feeders[0].close()
         self._closed = True
         self._drop_run()
         self._appender.close()

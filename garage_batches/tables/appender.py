@@ -1,5 +1,6 @@
 """What a format gives a `DatasetWriter`, so that its folders can grow."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,8 @@ class Appender:
     def release_sinks(self) -> None:
         """Delete what the sinks so far have written, once their run is stored or dropped."""
 
-    def check_infos(self, infos: Any, agent_infos: Any) -> None:
-        """Refuse a step's infos at once, if its run could not be stored with them."""
+    def check_infos(self, infos: Mapping[str, Any]) -> None:
+        """Refuse at once the infos of a step or a reset, by field, if they could not be stored."""
 
     def append(self, batch: RunBatch[Any, Any, Any], *, recorded: bool = False) -> None:
         """Add the runs of a numpy batch: all, or none if it raises.

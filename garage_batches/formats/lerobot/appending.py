@@ -26,12 +26,12 @@ from garage_batches.files.errors import as_storage_error, failing_as
 from garage_batches.files.journal import COMMITTED, Journal
 from garage_batches.files.paths import PathLike, exists, names_in, resolve
 from garage_batches.formats.lerobot import FORMAT, continuing
-from garage_batches.formats.lerobot.continuing import EPISODES, STATISTICS
-from garage_batches.formats.lerobot.declared import with_info
+from garage_batches.formats.lerobot.continuing import COPY_IT, EPISODES, STATISTICS
+from garage_batches.formats.lerobot.declared import require_writable, with_info
 from garage_batches.formats.lerobot.endings import FLAGS
 from garage_batches.formats.lerobot.folder import INFO, Folder
 from garage_batches.formats.lerobot.frames import codec_for
-from garage_batches.formats.lerobot.own import own_layout
+from garage_batches.formats.lerobot.own import missing_own_file, own_layout
 from garage_batches.formats.lerobot.sinks import ImageSink, VideoSink
 from garage_batches.formats.lerobot.trial import Trial
 from garage_batches.formats.lerobot.writer import Start, Writer, rate_of
@@ -86,6 +86,8 @@ class LeRobotAppender(Appender):
         with contextlib.ExitStack() as stack, as_storage_error(self.folder):
             continuing.require_whole(folder := Folder(self.folder, stack))
             own, info = own_layout(folder), folder.info
+            if own and (name := missing_own_file(folder, own)):
+                raise StorageError(f"{name} is gone. {COPY_IT}")
             spec = spec_from_json(own["env_spec"]) if own else self._env_spec
         if difference := spec_difference(spec, self._env_spec):
             raise BatchError(f"{self.folder} can hold only one spec: {difference}.", "env_spec")
@@ -137,10 +139,11 @@ class LeRobotAppender(Appender):
             self._videos = None
             self._journal.sweep(videos)
 
-    def check_infos(self, infos: Any, agent_infos: Any) -> None:
-        """Each feature needs a value."""
-        for declared in self._trial.declared:
-            declared.rows({"env_infos": infos, "agent_infos": agent_infos})
+    def check_infos(self, infos: Mapping[str, Any]) -> None:
+        """They must be numbers or text, and a step needs a value for each feature."""
+        require_writable(infos, ())
+        for declared in self._trial.declared if "env_infos" in infos else ():
+            declared.rows(infos)
 
     def append(self, batch: RunBatch[Any, Any, Any], *, recorded: bool = False) -> None:
         """Commit the runs. Infos that are no features may differ from those of any other batch."""
@@ -183,8 +186,8 @@ class LeRobotAppender(Appender):
         needed += [ENDINGS] * (not features.keys().isdisjoint(FLAGS.values()))
         require_known(batch.unknown, f"Adding it to {self.folder}", *needed)
         fields = self._trial.in_dtypes(contents(batch), features)
-        for declared in self._trial.declared:
-            fields = with_info(fields, declared.path, declared.rows(fields, batch.num_steps))
+        for path, x in [(x.path, x.rows(fields, batch.num_steps)) for x in self._trial.declared]:
+            fields = with_info(fields, path, x)
         self._info = self._info | {"features": features}
         return trusted(TrajectoryBatch, self._env_spec, fields)
 

@@ -2,13 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from garage_batches.core.casts import holds
 from garage_batches.core.errors import StorageError, require
 from garage_batches.files import writing
 from garage_batches.files.containers import parquet
+from garage_batches.files.containers.arrow import from_arrow
 from garage_batches.files.containers.video import Video
 from garage_batches.files.containers.video_copy import coding_of
 from garage_batches.files.file import File, read_json
@@ -22,27 +26,27 @@ from garage_batches.tables.own_fields import OWN
 STATISTICS, EPISODES = "meta/stats.json", "meta/episodes"
 _NUMBERED = re.compile(r"chunk-([0-9]{1,9})/file-([0-9]{1,9})\.\w+$")
 _NUMBER_TYPE = re.compile(r"bool|u?int[0-9]+|halffloat|float|double")
-_COPY_IT = "Continue a copy, made with write(Dataset(folder), copy, format='lerobot')."
+COPY_IT = "Continue a copy, made with write(Dataset(folder), copy, format='lerobot')."
 
 
 def require_whole(folder: Folder) -> None:
     """Refuse a folder in which new episodes would take the numbers or the files of others."""
     info, episodes = folder.info, folder.episodes
     if info.get("codebase_version") != "v3.0" or OWN in info:
-        raise StorageError(f"It is in an earlier layout than the one that is written. {_COPY_IT}")
+        raise StorageError(f"It is in an earlier layout than the one that is written. {COPY_IT}")
     for name, template in TEMPLATES.items():
         if info.get(name) not in (None, template):
-            raise StorageError(f"Its {name} is not lerobot's usual one. {_COPY_IT}")
+            raise StorageError(f"Its {name} is not lerobot's usual one. {COPY_IT}")
     rows = sum(episode.get("length") or 0 for episode in episodes.values())
     counted = (len(episodes), rows) == (info.get("total_episodes"), info.get("total_frames"))
     if not counted or sorted(episodes) != [*range(len(episodes))]:
         raise StorageError(
             f"{INFO} states {info.get('total_episodes')!r:.20} episodes of "
             f"{info.get('total_frames')!r:.20} frames, but {EPISODES} does not list just those. A "
-            f"recording or a download may have been cut short. {_COPY_IT}"
+            f"recording or a download may have been cut short. {COPY_IT}"
         )
     if sorted(folder.tasks) != [*range(len(folder.tasks))]:
-        raise StorageError(f"Its tasks are not numbered from 0 on. {_COPY_IT}")
+        raise StorageError(f"Its tasks are not numbered from 0 on. {COPY_IT}")
     for name in ("data", *(f"videos/{camera}" for camera in video_keys(folder.features))):
         stated = {
             (episode.get(f"{name}/chunk_index"), episode.get(f"{name}/file_index"))
@@ -53,7 +57,7 @@ def require_whole(folder: Folder) -> None:
         if stated - found or (name == "data" and found - stated):
             raise StorageError(
                 f"The files in {name} are not those that {EPISODES} lists. A recording or a "
-                f"download may have been cut short. {_COPY_IT}"
+                f"download may have been cut short. {COPY_IT}"
             )
 
 
@@ -117,7 +121,7 @@ def _fitted(table: Any, field: Any) -> Any:
             return table[field.name].cast(field.type, safe=not field.name.startswith("stats/"))
         except pa.ArrowException as error:
             if not field.name.startswith("stats/"):
-                message = f"{field.name} is of {field.type} in {EPISODES}. {_COPY_IT}"
+                message = f"{field.name} is of {field.type} in {EPISODES}. {COPY_IT}"
                 raise StorageError(message) from error
     return pa.nulls(len(table), field.type)
 
@@ -130,10 +134,12 @@ def join_own_files(folder: Path, staged: Path, start: Start) -> None:
     part = {"first": start.episodes, "files": 1, "fields": new["fields"]}
     schemas, number, is_alike = _own_schemas(staged, 0), 0, False
     for earlier in parts:
-        number += earlier["files"]
+        numbers = range(number, number := number + earlier["files"])
         theirs = _own_schemas(folder, number - 1)
-        for pair in zip(theirs, schemas, strict=True):
-            _require_joinable(*pair)
+        for name, before, now in zip((OWN_RUNS, OWN_STEPS), theirs, schemas, strict=True):
+            _require_joinable(before, now)
+            _require_exact(before, (folder / own_file(name, n) for n in numbers), now)
+            _require_exact(now, [staged / name], before)
         is_alike = theirs == schemas and earlier["fields"] == part["fields"]
     if is_alike and parts[-1].get("stop") == start.episodes:
         part = parts.pop()
@@ -166,7 +172,22 @@ def _require_joinable(old: Any, new: Any) -> None:
             is_padded = f"{parent}{dot}_{key}_shape" in (*old.names, *new.names)
             clashes = len({x.replace("element", "item") for x in types}) > 1 and not is_padded
         if clashes:
-            raise StorageError(
-                f"The info {name} has another type or shape than in the folder's earlier episodes. "
-                "Give it another name."
-            )
+            raise _clash(name)
+
+
+def _require_exact(schema: Any, paths: Iterable[Path], other: Any) -> None:
+    """Likewise for integers in these files, if another schema has floats that would round them."""
+    floats = {field.name for field in other if re.search("float|double", str(field.type))}
+    names = {field.name for field in schema if "int64" in str(field.type)} & floats
+    for path in paths if names else ():
+        table = parquet.read_table(File(path), "lerobot", lambda field: field.name in names)
+        for field in table.schema:
+            if not holds(np.dtype(np.float64), from_arrow(table[field.name], field)):
+                raise _clash(field.name)
+
+
+def _clash(name: str) -> StorageError:
+    return StorageError(
+        f"The info {name} has another type or shape than in the folder's earlier episodes. Give it "
+        "another name."
+    )

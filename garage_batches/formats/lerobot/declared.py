@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 
 from garage_batches.core.arrays import is_tensor, to_host
 from garage_batches.core.casts import holds
-from garage_batches.core.errors import BatchError, KeyPath, place
+from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
 from garage_batches.core.layout import is_mark
 from garage_batches.core.nest import Nest
 from garage_batches.formats.lerobot.texts import LANGUAGE
 
 _TEXT = ("string", "language")
+_TYPED = (np.ndarray, np.generic, bytes, complex)
+_NUMBERS = tuple(np.dtype(code).name for code in "?bhiqBHIQefd")
 
 
 class Declared(NamedTuple):
@@ -89,12 +91,34 @@ def declared_infos(features: Mapping[str, Any], fields: Mapping[str, Nest]) -> l
         infos = ("env_infos", "agent_infos")
         return [x for field in infos for x in walk(nests.get(field, {}), (field,), False)]
 
+    for name, feature in features.items():
+        shape = feature.get("shape")
+        is_shape = isinstance(shape, list | tuple) and all(type(n) is int and n > 0 for n in shape)
+        if not (is_shape and feature.get("dtype") in (*_TEXT, *_NUMBERS)):
+            raise StorageError(
+                f'The feature {name} needs a dtype and a shape, such as "float32" and [1]. As '
+                "the spec has no member of that name, it is taken for an info."
+            )
     found = known(fields)
     shapes = {
         name: features[name]["shape"] for name in features if name not in (x.name for x in found)
     }
-    others = {name: [name, [] if [*shape] == [1] else shape] for name, shape in shapes.items()}
+    others: Nest = {
+        name: [name, [] if [*shape] == [1] else shape] for name, shape in shapes.items()
+    }
     return found + known({"env_infos": others})
+
+
+def require_writable(infos: Any, path: KeyPath) -> None:
+    """Refuse a value in the infos of a step or a reset for which there is no kind of column."""
+    if isinstance(infos, Mapping):
+        for key, x in infos.items():
+            require_writable(x, (*path, key))
+    elif isinstance(infos, list | tuple) and infos:
+        require_writable(infos[0], path)
+    elif isinstance(infos, _TYPED) and np.asarray(infos).dtype.kind in "cmMSV":
+        problem = "is neither real numbers nor text, which are all that LeRobot holds."
+        raise BatchError(f"{place(str(path[0]), path[1:])} {problem}", str(path[0]), path[1:])
 
 
 def with_info(infos: Mapping[str, Nest], path: KeyPath, x: NDArray[Any]) -> dict[Any, Nest]:

@@ -306,13 +306,20 @@ def own_layout(folder: Folder) -> dict[str, Any]:
     return dict(stated)
 
 
+def missing_own_file(folder: Folder, stated: Mapping[str, Any]) -> str | None:
+    """The first of the files that a layout calls for which is not there, if any."""
+    kinds = [OWN_RUNS, OWN_STEPS] if "version" in stated else [OWN_RUNS]
+    count = sum(expect(part["files"], int) for part in parts_in(stated))
+    names = (own_file(kind, number) for number in range(count) for kind in kinds)
+    return next((name for name in names if not exists(folder.path / name)), None)
+
+
 def open_own(
     folder: Folder, episodes: Episodes, cameras: Cameras, findings: list[Finding]
 ) -> Own | None:
     """None for a folder that another program wrote."""
     stated = own_layout(folder)
-    files = [OWN_RUNS, OWN_STEPS] if "version" in stated else [OWN_RUNS]
-    if stated and all(exists(folder.path / name) for name in files):
+    if stated and not missing_own_file(folder, stated):
         own = Own(folder, stated, episodes, cameras)
         findings += own.findings(episodes)
         return own

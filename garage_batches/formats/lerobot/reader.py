@@ -44,7 +44,7 @@ def open_lerobot(location: Location, options: Options) -> RawData:
 
     # An episode whose video is at fault is a part of its own, so that it can be skipped.
     faulty = np.flatnonzero(np.isin(episodes.ids, cameras.faulty()))
-    parts_of = own and np.where(own.numbers == UNRECOGNISED, UNRECOGNISED, own.part_of)
+    parts_of = np.where(own.numbers == UNRECOGNISED, UNRECOGNISED, own.part_of) if own else None
     changes = faulty if parts_of is None else np.flatnonzero(np.diff(parts_of))
     bounds = np.unique([0, *faulty, *(faulty + 1), *(changes + 1), len(episodes.ids)]).tolist()
     parts = [

@@ -92,8 +92,8 @@ class Trial:
                     f"has {theirs} under that name.{remedy}"
                 )
         # lerobot joins a camera's videos, which takes one codec.
-        for name, ours in self._compressions.items():
-            if (found := compression_of(folder, name)) not in (None, ours):
+        for name, asked in self._compressions.items():
+            if (found := compression_of(folder, name)) not in (None, asked):
                 raise StorageError(
                     f"The videos of {name} in {folder} are {found}, so new ones must be too. "
                     + (
