@@ -40,7 +40,7 @@ test-windows: .venv-windows/ready
 	$(WINE) "$(WINDOWS)/python/python.exe" -m pytest $(TESTS) </dev/null 2>&1 | cat
 
 bench-lerobot: .venv-lerobot/ready
-	$(WITH_LEROBOT) -m benchmarks lerobot
+	$(WITH_LEROBOT) -m benchmarks lerobot curating
 
 bench: $(BIN)/tox
 	$(BIN)/tox run -e bench

@@ -16,6 +16,7 @@ USUAL = ["batches", "targets", "collecting", "sampling", "feeding", "replay"]
 USUAL += ["sequences", "storage", "images", "converting", "opening", "ray_data"]
 BY_NAME = {
     "lerobot": "lerobot",
+    "curating": "curating",
     "recording": "recording",
     "images_20gb": "images --gigabytes 20",
     "converting_10gb": "converting --gigabytes 10",

@@ -1,7 +1,8 @@
 """Dropping episodes, relabelling and merging LeRobot sets, against lerobot 0.6.1's own tools.
 
-The set repeats two episodes of a real arm, 412 frames of 640 x 480 in AV1, and lerobot's merge
-joins them in one video. Each time includes opening the source, and each edit makes a new folder.
+Each set repeats a few real episodes in AV1, which lerobot's merge joins in one video: 24 of an arm
+at 640 x 480 (53 MB), and 192 of PushT at 96 x 96 (11 MB). Each time includes opening the source,
+and each edit makes a new folder.
 
 - Dropping removes every fourth episode. lerobot encodes the rest of their video again, with loss.
 - Relabelling gives one episode another task. lerobot only does that in place, so its folder is
@@ -12,7 +13,7 @@ The peer is half of lerobot's time or three times a plain copy of the source's f
 more. Both leave their files in the page cache, while ours are flushed to the disk. So the plain
 copy is flushed too, and the last row shows it unflushed.
 
-It needs `make bench-lerobot` and GARAGE_BATCHES_REAL_DATA. EPISODES sets the size.
+It needs `make bench-lerobot` and GARAGE_BATCHES_REAL_DATA. REPEATS scales both sets.
 """
 
 import importlib.util
@@ -28,7 +29,9 @@ from benchmarks.harness import Row, peak_bytes, report
 from garage_batches.files.writing import sync
 from tests.lerobot import reference
 
-EPISODES = int(os.environ.get("EPISODES", 24))
+REPEATS = int(os.environ.get("REPEATS", 4))
+SETS = {"640 x 480": ("v21-cr5-part", 3), "96 x 96": ("derived-v30-video", 16)}
+"""By the size of the frames, the real set and its copies in each repeat."""
 
 
 def least_time(function, out, rounds=5):
@@ -49,20 +52,21 @@ def plain_copy(sources, out):
         sync(path)
 
 
-def edits(real, scratch):
+def edits(size, real, copies, scratch):
     from lerobot.datasets import dataset_tools as tools
 
-    pair, a, b, out = (scratch / name for name in ("pair", "a", "b", "out"))
-    gb.write(gb.Dataset(real / "lerobot/v21-cr5-part", on_invalid="skip"), pair, format="lerobot")
-    tools.merge_datasets([reference.load(pair)] * (EPISODES // 2), "local/a", a)
+    few, some, a, b, out = (scratch / name for name in ("few", "some", "a", "b", "out"))
+    gb.write(gb.Dataset(real, on_invalid="skip"), few, format="lerobot")
+    repeat = tools.merge_datasets([reference.load(few)] * copies, "local/some", some)
+    count = tools.merge_datasets([repeat] * REPEATS, "local/a", a).num_episodes
     shutil.copytree(a, b)
-    dropped = list(range(1, EPISODES, 4))
+    dropped = list(range(1, count, 4))
 
     def write(dataset):
         gb.write(dataset, out, format="lerobot")
 
     def drop():
-        write(gb.Dataset(a).select([i for i in range(EPISODES) if i not in dropped]))
+        write(gb.Dataset(a).select([i for i in range(count) if i not in dropped]))
 
     def relabel():
         dataset = gb.Dataset(a)
@@ -83,9 +87,9 @@ def edits(real, scratch):
         tools.merge_datasets([reference.load(a), reference.load(b)], "local/both", out)
 
     for work, ours, theirs, sources in (
-        (f"Drop {len(dropped)} of {EPISODES} episodes", drop, their_drop, [a]),
-        (f"Relabel one of {EPISODES} episodes", relabel, their_relabel, [a]),
-        (f"Merge two sets of {EPISODES} episodes", merge, their_merge, [a, b]),
+        (f"Drop {len(dropped)} of {count} episodes at {size}", drop, their_drop, [a]),
+        (f"Relabel one of {count} episodes at {size}", relabel, their_relabel, [a]),
+        (f"Merge two sets of {count} episodes at {size}", merge, their_merge, [a, b]),
     ):
         mine, copy = least_time(ours, out), least_time(lambda x=sources: plain_copy(x, out), out)
         peer = least_time(theirs, out, 1 if theirs is their_drop else 5)
@@ -97,12 +101,14 @@ def edits(real, scratch):
 
     def peak(times):
         with gb.Dataset(a) as dataset:
-            view = dataset.select([i for i in range(EPISODES) if i not in dropped] * times)
-            size = peak_bytes(lambda: write(view))
+            view = dataset.select([i for i in range(count) if i not in dropped] * times)
+            most = peak_bytes(lambda: write(view))
         shutil.rmtree(out)
-        return size
+        return most
 
-    yield Row("Memory to write ten times as much", peak(20), "the smaller set", peak(2), None, "B")
+    yield Row(
+        f"Memory to write ten times as much at {size}", peak(20), "a tenth", peak(2), None, "B"
+    )
 
 
 def run():
@@ -111,7 +117,8 @@ def run():
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
             warnings.simplefilter("ignore", gb.DataWarning)
             os.environ |= {"HF_HOME": scratch, "SVT_LOG": "1"}
-            yield from edits(Path(real), Path(scratch))
+            for size, (name, copies) in SETS.items():
+                yield from edits(size, Path(real, "lerobot", name), copies, Path(scratch, name))
 
 
 if __name__ == "__main__":

@@ -87,6 +87,10 @@ class OpenTable:
             fields = _read_run(table, runs.start)
         else:
             fields = table.select(runs).read()
+        return self.batch_of(fields)
+
+    def batch_of(self, fields: dict[str, Nest]) -> Any:
+        """A checked batch of what was read from its table."""
         fields["lengths"] = fields["lengths"].astype(self.lengths_dtype)
         return checked(self.path or "The data set", self.batch_type, self.env_spec, fields, [])
 

@@ -21,7 +21,7 @@ from garage_batches.files.paths import PathLike, is_path
 from garage_batches.files.remote.urls import StorageOptions
 from garage_batches.files.staging import destination
 from garage_batches.store.codecs import Compression, codecs_for
-from garage_batches.store.frames import parts_as_stored
+from garage_batches.store.frames import blanked, parts_as_stored, records_in
 from garage_batches.store.manifest import TYPES
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.parts import Part
@@ -102,10 +102,10 @@ def save_table(
     with DatasetWriter(
         path, source.env_spec, compression=compression, metadata=metadata, overwrite=True
     ) as writer:
-        start = 0
-        for batch in source.batches():
-            table = source.table().select(slice(start, start + len(batch)))
-            for part in parts_as_stored(batch, table, compression):
+        for runs in source.spans():
+            table = source.table().select(runs)
+            copied = records_in(table, compression)
+            batch = source.batch_of(blanked(table, copied).read())
+            for part in parts_as_stored(batch, table, compression, copied):
                 writer._accept(type(batch), part)
-            start += len(batch)
-            del batch, part  # before the next is read
+            del batch, part, copied  # before the next is read

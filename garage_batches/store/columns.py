@@ -16,7 +16,7 @@ from garage_batches.files.errors import failing_as
 from garage_batches.files.file import File
 from garage_batches.store.access import Access, ShardAxis, access_to
 from garage_batches.store.blocks import check_size
-from garage_batches.store.codecs import JPEG, TEXT
+from garage_batches.store.codecs import JPEG, TEXT, Codec
 from garage_batches.store.fetching import prefetch
 from garage_batches.store.files import ArrayFile
 from garage_batches.store.records import RecordFile
@@ -130,6 +130,19 @@ class RecordColumn(Column):
             elif file and file.codec is not TEXT:
                 forms[at] = True
         return forms
+
+    def records(self, rows: Rows) -> tuple[Codec, NDArray[np.object_]] | None:
+        """The codec and the checked bytes of rows of one shard, if each is one frame's record."""
+        number, *others = np.unique(self._axis.owners(rows)).tolist()
+        file = self._files[number]
+        if others or not file or not file.codec or file.codec is TEXT or file.outer_axes:
+            return None
+        if not file.stored == file.row_type == RowType.of(self):
+            return None
+        records = self._records.get(number) or self._open(number, file)
+        return file.codec, records.contents(
+            rows - self._axis.bounds[number], self._spans.take(rows)
+        )
 
     def _open(self, number: int, file: ArrayFile) -> RecordFile:
         folder = self._axis.folder / self._axis.shards[number].name

@@ -1,16 +1,18 @@
 """Copying frames as they are stored, so that a copy is neither larger nor lossier than need be."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, offsets_of
-from garage_batches.core.columns import is_encoded, stored_forms
+from garage_batches.core.columns import is_encoded, origin, stored_forms
 from garage_batches.core.errors import KeyPath
-from garage_batches.core.nest import Nest, leaves, member, with_leaves
+from garage_batches.core.layout import RowType
+from garage_batches.core.nest import Nest, leaves, map_with_paths, member, with_leaves
+from garage_batches.core.nodes import Fill
 from garage_batches.core.schema import stored
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Table
@@ -23,25 +25,79 @@ from garage_batches.store.codecs import (
     codecs_for,
     is_8_bit_image,
 )
+from garage_batches.store.columns import RecordColumn
 from garage_batches.store.parts import Part
 
 _FIELDS = ("observations", "last_observations")
 
 
-def parts_as_stored(batch: Any, table: Table, compression: Compression) -> Iterator[Part]:
+class Records(NamedTuple):
+    """A leaf of the observations as it is stored: its codec, and the bytes of each of `_FIELDS`."""
+
+    codec: Codec
+    rows: tuple[NDArray[np.object_], ...]
+
+
+def records_in(table: Table, compression: Compression) -> dict[KeyPath, Records]:
+    """The leaves whose every frame is an unchanged record of ours, in the codec it is to have."""
+    index, specs = table.index, table.env_spec._observation_leaves
+    asked, found = codecs_for(compression, table.env_spec), {}
+    for path, leaf in leaves(specs):
+        seen, finals = member(table.steps[_FIELDS[0]], path), member(table.runs[_FIELDS[1]], path)
+        if is_encoded(seen) and leaf.floor <= 0 <= leaf.ceiling:
+            each = itertools.chain(
+                (_records(seen, rows) for rows in map(np.arange, index.firsts, index.lasts + 1)),
+                (_records(finals, row) for row in index.run_rows[:, None]),
+            )
+            pairs: list[Any] = list(itertools.takewhile(bool, each))
+            codecs = {codec for codec, _ in pairs} | ({member(asked, path)} - {None})
+            if len(pairs) == 2 * len(index) and len(codecs) == 1:
+                rows = np.split(np.concatenate([x for _, x in pairs]), [index.num_steps])
+                found[path] = Records(codecs.pop(), tuple(rows))
+    return {path: x for path, x in found.items() if not _is_uncompressed(compression, path)}
+
+
+def _records(column: Any, rows: Rows) -> tuple[Codec, NDArray[np.object_]] | None:
+    leaf, rows = origin(column, rows)
+    is_same = isinstance(leaf, RecordColumn) and RowType.of(leaf) == RowType.of(column)
+    return leaf.records(rows) if is_same else None
+
+
+def blanked(table: Table, paths: Collection[KeyPath]) -> Table:
+    """The table with zeros in these leaves of the observations, so that they are not decoded."""
+
+    def blank(path: KeyPath, x: Any) -> Any:
+        return Fill(x.shape, x.dtype) if path in paths else x
+
+    steps, runs = (
+        {**fields, name: map_with_paths(blank, fields[name])}
+        for name, fields in zip(_FIELDS, (table.steps, table.runs), strict=True)
+    )
+    return Table(table.env_spec, table.index, steps, runs) if paths else table
+
+
+def parts_as_stored(
+    batch: Any, table: Table, compression: Compression, copied: Mapping[KeyPath, Records]
+) -> Iterator[Part]:
     """A batch that was read from `table`, in parts that each have one codec for each leaf.
 
     A leaf that `compression` says nothing of stays as it is stored, run by run. A frame that is
-    stored as a JPEG, and is to be one, is copied.
+    stored as a JPEG, and is to be one, is copied. So are the leaves in `copied`.
     """
     specs, asked = batch.env_spec._observation_leaves, codecs_for(compression, batch.env_spec)
     rows = table.index.rows()
     rows = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
     bounds = offsets_of(batch.lengths)
     by_leaf: list[list[Codec | None]] = []
-    jpegs: dict[KeyPath, NDArray[np.object_]] = {}
+    encoded: dict[KeyPath, NDArray[np.object_]] = {}
     for path, leaf in leaves(specs):
         codec = member(asked, path)
+        if path in copied:
+            by_leaf.append([copied[path].codec] * len(batch))
+            encoded |= {
+                (name, *path): x for name, x in zip(_FIELDS, copied[path].rows, strict=True)
+            }
+            continue
         columns = member(table.steps[_FIELDS[0]], path), member(table.runs[_FIELDS[1]], path)
         if (
             codec is ZSTD
@@ -54,8 +110,10 @@ def parts_as_stored(batch: Any, table: Table, compression: Compression) -> Itera
         finals = _forms(batch, leaf, path, _FIELDS[1], table.runs, table.index.run_rows)
         by_leaf.append([codec] * len(batch) if codec else _codecs_of_runs(forms, finals, bounds))
         if JPEG in by_leaf[-1]:
-            jpegs |= {(_FIELDS[0], *path): forms, (_FIELDS[1], *path): finals}
-    whole, start = Part.of(batch)._replace(jpegs=jpegs), 0
+            others = np.array([x is not JPEG for x in by_leaf[-1]])
+            forms[others.repeat(batch.lengths)], finals[others] = None, None
+            encoded |= {(_FIELDS[0], *path): forms, (_FIELDS[1], *path): finals}
+    whole, start = Part.of(batch)._replace(encoded=encoded), 0
     by_run = zip(*by_leaf, strict=True) if by_leaf else [()] * len(batch)
     for codecs, alike in itertools.groupby(by_run):
         stop = start + len(list(alike))

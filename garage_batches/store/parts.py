@@ -23,7 +23,8 @@ class Part(NamedTuple):
 
     Codecs come later, so sizes are those before compression. `text_bytes` is about the size of the
     strings that no fixed width accounts for. `codecs` are for the observations, in a nest like
-    theirs. `jpegs` has, by field and keys, an object for each row: bytes, if it is a JPEG already.
+    theirs. `encoded` has, by field and keys, an object for each row: bytes, if it has them in
+    its codec already. The batch may then have only zeros there.
     """
 
     batch: Any
@@ -31,7 +32,7 @@ class Part(NamedTuple):
     rows: dict[str, int]
     text_bytes: int = 0
     codecs: Nest = None
-    jpegs: Mapping[KeyPath, NDArray[np.object_]] = EMPTY
+    encoded: Mapping[KeyPath, NDArray[np.object_]] = EMPTY
 
     @classmethod
     def of(cls, batch: Any) -> Self:
@@ -59,8 +60,8 @@ class Part(NamedTuple):
             return self
         first, last = self.batch._offsets[[start, stop]]
         rows = {"observations": slice(first, last), "last_observations": slice(start, stop)}
-        jpegs = {path: x[rows[str(path[0])]] for path, x in self.jpegs.items()}
-        return self.of(self.batch[start:stop])._replace(codecs=self.codecs, jpegs=jpegs)
+        encoded = {path: x[rows[str(path[0])]] for path, x in self.encoded.items()}
+        return self.of(self.batch[start:stop])._replace(codecs=self.codecs, encoded=encoded)
 
     def arrays(self, files: FileSet) -> list[Any]:
         """Its rows for each of these files, or a bool to fill with where it lacks an info."""

@@ -18,7 +18,7 @@ from garage_batches.core.layout import RowType
 from garage_batches.files import writing
 from garage_batches.files.file import File
 from garage_batches.files.paths import is_url
-from garage_batches.store.codecs import JPEG, TEXT, RecordError, is_sound
+from garage_batches.store.codecs import TEXT, RecordError, is_sound
 from garage_batches.store.fetching import Range, read_ranges
 from garage_batches.store.files import ArrayFile
 from garage_batches.store.spooled import SpooledFrames
@@ -28,17 +28,17 @@ _READ_BYTES = 1 << 22
 
 
 def write_records(
-    path: Path, file: ArrayFile, arrays: Iterable[NDArray[Any]], jpegs: Iterable[Any]
+    path: Path, file: ArrayFile, arrays: Iterable[NDArray[Any]], encoded: Iterable[Any]
 ) -> Rows:
     """Encode the rows of these arrays into a durable file, one at a time, and give the spans.
 
-    `jpegs` has an entry of a `Part`'s for each array, or None.
+    `encoded` has an entry of a `Part`'s for each array, or None.
     """
     sizes: list[int] = []
 
     def pieces() -> Iterator[bytes]:
-        for x, ready in zip(arrays, jpegs, strict=True):
-            for record in _records_of(file, x, len(sizes), ready if file.codec is JPEG else None):
+        for x, ready in zip(arrays, encoded, strict=True):
+            for record in _records_of(file, x, len(sizes), ready):
                 sizes.append(len(record))
                 yield record
 
@@ -47,7 +47,7 @@ def write_records(
     return np.stack([offsets[:-1], offsets[1:]], 1)
 
 
-def _records_of(file: ArrayFile, x: Any, first: int, jpegs: Any) -> Iterator[bytes]:
+def _records_of(file: ArrayFile, x: Any, first: int, encoded: Any) -> Iterator[bytes]:
     """The records of some rows of a file, the first of which has the number `first`."""
     assert file.codec
     if isinstance(x, SpooledFrames):
@@ -58,8 +58,8 @@ def _records_of(file: ArrayFile, x: Any, first: int, jpegs: Any) -> Iterator[byt
         indices = np.ndindex(x.shape[: 1 + file.outer_axes])
         values = (np.asarray(x[index], file.stored.dtype) for index in indices)
     for row, value in enumerate(values):
-        if jpegs is not None and isinstance(jpegs[row], bytes):
-            yield file.codec.record_of(jpegs[row], first + row)
+        if encoded is not None and isinstance(encoded[row], bytes):
+            yield file.codec.record_of(encoded[row], first + row)
         else:
             yield file.codec.encode(value, first + row)
 

@@ -90,8 +90,8 @@ def write_shard(folder: Path, parts: Sequence[Part], codecs: Nest = None) -> Sha
         paths = (path for f, nest in files.by_field() for path, _ in leaves(nest, (f.name,)))
         for (field, file), path, arrays in zip(files, paths, columns, strict=True):
             if file.codec:
-                jpegs = [part.jpegs.get(path) for part in parts]
-                spans = write_records(target / file.records_name, file, arrays, jpegs)
+                encoded = [part.encoded.get(path) for part in parts]
+                spans = write_records(target / file.records_name, file, arrays, encoded)
                 shard.sizes[file.records_name] = int(spans.max(initial=0))
                 arrays = [spans]
             shard.crc32[file.name] = _write_array(target, file.npy, rows[field.axis], arrays)

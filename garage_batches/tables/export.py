@@ -109,7 +109,7 @@ def _widen(row_type: RowType, x: NDArray[Any]) -> NDArray[Any]:
 def _plain(fields: dict[str, Nest]) -> dict[str, Nest]:
     """Fields in dtypes that every format has. Arrays with no such dtype are refused by name."""
 
-    def convert(field: Field, path: KeyPath, x: NDArray[Any]) -> NDArray[Any]:
+    def convert(field: Field, path: KeyPath, x: Any) -> Any:
         where, kind = place(field.argument, path), x.dtype.kind
         if kind in "UT" or (kind == "O" and field.holds != "infos"):
             texts = x.ravel().tolist()

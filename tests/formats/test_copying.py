@@ -10,6 +10,7 @@ from garage_batches.cli import main
 from garage_batches.core.columns import InMemory, stored_forms
 from garage_batches.datasets import streaming
 from garage_batches.files.containers.images import Images
+from garage_batches.store.codecs import Codec
 from tests.store.samples import codecs_of, noisy_pictures
 
 pytest.importorskip("simplejpeg")
@@ -42,6 +43,24 @@ def test_a_dataset_that_was_opened_with_options_keeps_its_jpegs(source, tmp_path
     dataset = gb.Dataset(source, unknown_ending="timeout")
     gb.save(dataset, tmp_path / "b", compression="jpeg")
     assert gb.read(tmp_path / "b") == gb.read(source)
+
+
+@pytest.mark.parametrize("compression", [None, "jpeg"])
+def test_edits_copy_our_records_and_decode_none(source, tmp_path, monkeypatch, compression):
+    dataset = gb.Dataset(source)
+    view = gb.Dataset.concatenate(dataset.select([1, 0]).crop(0, 1), gb.Dataset(source))
+    with monkeypatch.context() as patch:
+        patch.delattr(Codec, "decode_into")
+        patch.delattr(Codec, "gives")
+        gb.save(view, tmp_path / "b", compression=compression)
+    assert codecs_of(tmp_path / "b") == [["jpeg", None, "zstd"]]
+    assert gb.load(tmp_path / "b") == view[:]
+
+
+def test_frames_that_an_edit_changed_are_not_copied(source, tmp_path):
+    view = gb.Dataset(source).map(observations=lambda seen: {k: x // 2 for k, x in seen.items()})
+    gb.save(view, tmp_path / "b")
+    assert gb.load(tmp_path / "b") == view[:]
 
 
 def test_another_librarys_jpegs_are_offered_and_its_pngs_are_not():

@@ -107,9 +107,15 @@ class Video:
                 self._timeline = (
                     _indexed_timeline(self._index, stream)
                     or _steady_timeline(stream)
+                    or _indexed_timeline(self._local_index(), stream)
                     or _scanned_timeline(container, stream)
                 )
         return self._timeline
+
+    def _local_index(self) -> mp4.Index | None:
+        """That of a file on disk, if all the frames that it lists are there."""
+        index = None if self.is_remote else mp4.read_index(self._file)
+        return index if index and index.stops.max() <= self._file.size else None
 
     def prefetch(self, frames: Rows) -> None:
         """Start to fetch what it takes to decode these frames, if it is remote."""
@@ -132,7 +138,7 @@ def _av_version() -> int:
 
 
 def _indexed_timeline(index: mp4.Index | None, stream: Any) -> Timeline | None:
-    """The timeline by our own reading of the index, which spares a remote file a pass over it."""
+    """The timeline by our own reading of the index, which spares a pass over the file."""
     if index is None or not index.is_whole or len(index.ticks) != stream.frames:
         return None
     if not np.diff(ticks := np.sort(index.ticks)).all():

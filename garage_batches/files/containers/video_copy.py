@@ -296,7 +296,8 @@ class _Source:
 
 def _headers(codec: str, context: Any) -> tuple[int, bytes]:
     """The bytes in the size of a NAL unit, and a stream's parameter sets as such units."""
-    record, units = context.extradata or b"", list[bytes]()
+    record: bytes = context.extradata or b""
+    units: list[bytes] = []
 
     def read(at: int, count: int) -> int:
         for _ in range(count):

@@ -36,6 +36,7 @@ def camera_feature(
 ) -> dict[str, Any]:
     """That of channel-last frames: in a video that is encoded or copied, or else as images."""
     height, width, channels = shape
+    feature: dict[str, Any]
     feature = {"dtype": "video" if encoding else "image", "shape": [*shape], "names": _AXES}
     names, info = stated.get("names"), camera_info(stated)
     is_last = isinstance(names, list) and names[2:] in (["channel"], ["channels"])  # as in lerobot

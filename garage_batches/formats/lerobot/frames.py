@@ -1,7 +1,7 @@
 """Writing a camera's frames, and finding their statistics. What can be copied is not decoded."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -132,11 +132,9 @@ class Camera:
 
     def records(self) -> tuple[dict[str, NDArray[Any]], Summary]:
         """Where each episode since the last call is in the videos, and its statistics."""
-        found, self._places, self._summaries = (self._places, self._summaries), [], []
-        places, summaries = (
-            {k: np.array([x[k] for x in xs]) for k in xs and xs[0]} for xs in found
-        )
-        return places, summaries
+        found = _stacked(self._places), _stacked(self._summaries)
+        self._places, self._summaries = [], []
+        return found
 
     def _counted(self, block: NDArray[Any]) -> NDArray[Any]:
         self._encoded = self._encoded or Statistics(camera=True)
@@ -174,3 +172,7 @@ class Camera:
                 statistics.add(block)
             found = statistics.summary() | {"count": np.array([len(frames)])}
         return found
+
+
+def _stacked(rows: Sequence[Mapping[str, Any]]) -> dict[str, NDArray[Any]]:
+    return {key: np.array([row[key] for row in rows]) for key in (rows[0] if rows else ())}

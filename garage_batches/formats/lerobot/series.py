@@ -115,7 +115,9 @@ def _joined(parts: Sequence[Any], pa: Any) -> Any:
     x = np.concatenate(parts)
     column = pa.array(x.reshape(-1))
     for size in reversed(x.shape[1:]):
-        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, size, np.int32), column)
+        column = pa.ListArray.from_arrays(
+            np.arange(0, len(column) + 1, size, dtype=np.int32), column
+        )
     return column
 
 
