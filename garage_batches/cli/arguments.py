@@ -54,6 +54,13 @@ def _by_key(text: str) -> dict[str, Any]:
     return {key: x if len(x) > 1 else x[0] or None for key, x in lists.items()}
 
 
+def _options(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(options := json.loads(text), dict):
+            return options
+    raise argparse.ArgumentTypeError("needs a JSON object")  # which is not shown: it may be secret
+
+
 def _compression(text: str) -> str | dict[str, Any]:
     return _by_key(text) if "=" in text or "{" in text else text
 
@@ -88,8 +95,10 @@ def parser() -> argparse.ArgumentParser:
         add(
             "path",
             metavar="SRC" if command is convert else "PATH",
-            help="a file, a folder or a local Minari id",
+            help="a file, a folder, a URL or a local Minari id",
         )
+        add("--cache", metavar="FOLDER", help="where what is fetched from a URL is kept")
+        add("--no-cache", dest="cache", action="store_const", const=False, help="keep none of it")
         add("--format", choices=FORMATS, help="the format to read (default: detected)")
         add("--env", metavar="ENV_ID", help="take spaces and time limit from this environment")
         add(
@@ -159,6 +168,12 @@ def parser() -> argparse.ArgumentParser:
         )
         add("--fps", type=_rate, help="steps a second, for the metadata; lerobot needs it")
     for command in subparsers:
+        command.add_argument(
+            "--storage-options",
+            type=_options,
+            metavar="JSON",
+            help="""for a URL, its file system's arguments, as in '{"anon": true}'""",
+        )
         command.add_argument(
             "--max-episode-length", type=positive, metavar="T", help="the time limit"
         )

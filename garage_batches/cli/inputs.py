@@ -14,7 +14,7 @@ import gymnasium
 from garage_batches.cli.terminal import WrongCall, as_wrong_call, progress
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.datasets.reading import Reader
-from garage_batches.files.paths import versions_in
+from garage_batches.files.paths import opened_anew, versions_in
 
 # The arguments of `read` that are options of the same name.
 _OPTIONS = (
@@ -39,7 +39,8 @@ def open_reader(arguments: Namespace) -> Iterator[Reader]:
             env_spec = EnvSpec.from_env(env)
     options = {name: getattr(arguments, name) for name in _OPTIONS}
     with as_wrong_call():
-        reader = Reader(arguments.path, env_spec=env_spec, **options)
+        path = opened_anew(arguments.path, arguments.storage_options, arguments.cache)
+        reader = Reader(path, env_spec=env_spec, **options)
     with reader, progress(reader.episodes) as reader.on_progress:
         yield reader
 

@@ -30,6 +30,8 @@ from garage_batches.core.nest import leaves
 from garage_batches.core.schema import schema, trusted
 from garage_batches.core.unknown import ADVICE, FAULTS
 from garage_batches.datasets.loading import Piece, never
+from garage_batches.files.paths import is_url
+from garage_batches.files.remote.requests import without_secrets
 from garage_batches.formats import dataset
 from garage_batches.store.manifest import read_manifest
 from garage_batches.tables.errors import InvalidData
@@ -120,7 +122,8 @@ def _audit(piece: Piece) -> Audit:
 
 def check(arguments: Namespace) -> int:
     """Report everything that is wrong or suspicious. Exits with 1 if there is an error."""
-    report: dict[str, Any] = {"path": arguments.path, "format": None, "episodes": 0, "steps": 0}
+    name = without_secrets(arguments.path) if is_url(arguments.path) else arguments.path
+    report: dict[str, Any] = {"path": name, "format": None, "episodes": 0, "steps": 0}
     try:
         with open_reader(arguments) as reader:
             audit = Audit.merge(map(_audit, reader.pieces(never)))
@@ -147,5 +150,5 @@ def check(arguments: Namespace) -> int:
             print(f"{finding.severity} [{finding.kind}] {one_line(text)}")
         tally = {name: report[name] for name in ("episodes", "steps")} | counts
         words = (f"{n:,} {name if n != 1 else name[:-1]}" for name, n in tally.items())
-        print(f"{one_line(arguments.path)}: {', '.join(words)}")
+        print(f"{one_line(name)}: {', '.join(words)}")
     return int(counts["errors"] > 0)

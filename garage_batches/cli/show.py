@@ -19,7 +19,7 @@ from garage_batches.datasets.reading import Reader
 from garage_batches.files.containers.images import encode_image
 from garage_batches.files.containers.video import Encoder
 from garage_batches.files.errors import as_storage_error
-from garage_batches.files.paths import resolve
+from garage_batches.files.paths import locate, resolve
 from garage_batches.files.staging import staging
 from garage_batches.files.writing import write_file
 from garage_batches.tables.errors import check_interrupt
@@ -42,7 +42,7 @@ def show(arguments: Namespace) -> int:
     with open_reader(arguments) as reader, staging(out, folder=False) as staged:
         episode = _find(reader, number)
         _limit(episode)
-        sheet = Sheet(f"{shortened(resolve(reader.path).name, 40)}, episode {number}", episode)
+        sheet = Sheet(f"{shortened(locate(reader.path).name, 40)}, episode {number}", episode)
         with as_storage_error(reader.path):
             if kind == ".png":
                 _strips(sheet, episode, staged)

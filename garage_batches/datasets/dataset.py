@@ -29,14 +29,14 @@ from garage_batches.core.types import ActT, ArrayLike, Index, Infos, NestLike, O
 from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
 from garage_batches.datasets import edits, mapping, resampling, views
 from garage_batches.datasets.mapping import Functions
-from garage_batches.files.paths import PathLike, is_path, resolve
+from garage_batches.files.paths import PathLike, is_path, locate, opened_anew
 from garage_batches.store.folder import StoredFolder, reopen
 from garage_batches.store.manifest import is_stored
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.tables.joining import joined
 
 if TYPE_CHECKING:
-    from garage_batches.files.containers.memory import DataFrame
+    from garage_batches.files.containers.memory import Data
 
 # Rewards are summed so many steps at a time.
 _STEPS = 1 << 20
@@ -63,13 +63,20 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
 
     Args:
         path: A stored folder, or anything else that `read` takes.
+        storage_options: For a URL, the arguments of its fsspec file system, such as credentials.
+        cache: For a URL, the folder in which what is fetched is kept, or False for none.
         options: Those of `read`.
     """
 
     def __init__(
-        self, path: "PathLike | Mapping[str, object] | DataFrame", **options: object
+        self,
+        path: "PathLike | Data",
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: PathLike | Literal[False] | None = None,
+        **options: object,
     ) -> None:
-        self._hold(_open(path, options))
+        self._hold(_open(opened_anew(path, storage_options, cache), options))
 
     def _hold(self, source: OpenTable) -> None:
         self._source = source
@@ -87,7 +94,7 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
 
     @property
     def path(self) -> Path:
-        """The folder or file, as an absolute path. Data from several, or from memory, has none."""
+        """The folder or file, as an absolute path or a URL. Data from several has none."""
         if self._source.path is None:
             raise AttributeError("This Dataset has no path: its runs are not from one place.")
         return self._source.path
@@ -411,7 +418,7 @@ class _Members(Mapping[Any, Any]):
 
 def _open(path: Any, options: dict[str, object]) -> OpenTable:
     implied = all(option in _IMPLIED_OPTIONS for option in options.items())
-    if implied and is_path(path) and is_stored(resolve(path)):
+    if implied and is_path(path) and is_stored(locate(path)):
         return StoredFolder(path)
     from garage_batches.datasets.in_place import open_in_place  # which loads every format
 

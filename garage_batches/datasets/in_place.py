@@ -144,8 +144,8 @@ def _absolute(path: Any) -> Any:
 
 
 def _files(path: Path | None) -> list[tuple[str, int, int]]:
-    """The name, size and time of change of a file, or of each in a folder."""
-    found = versions_in(path) if path else {}
+    """The name, size and time of change of a file, or of each in a folder, if it is local."""
+    found = versions_in(path) if path and not is_url(path) else {}
     return sorted((name, x.size, x.modified) for name, x in found.items() if x != UNREADABLE)
 
 

@@ -1,7 +1,7 @@
 """Reading any format: its episodes are loaded, repaired and checked a piece at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -18,6 +18,7 @@ from garage_batches.core.errors import (
     BatchError,
     BoundsWarning,
     DataWarning,
+    StorageError,
     warn,
 )
 from garage_batches.core.images import is_image
@@ -39,7 +40,19 @@ from garage_batches.datasets.loading import (
 from garage_batches.datasets.repair import Report, repair
 from garage_batches.files.containers.memory import Data, held, is_data
 from garage_batches.files.errors import as_storage_error
-from garage_batches.files.paths import PathLike, exists, is_folder, resolve
+from garage_batches.files.paths import (
+    PathLike,
+    can_list,
+    exists,
+    is_folder,
+    is_url,
+    locate,
+    opened_anew,
+    require_reached,
+    resolve,
+)
+from garage_batches.files.remote.web import NO_LISTING
+from garage_batches.files.staging import require_finished
 from garage_batches.formats import minari
 from garage_batches.formats.registry import FORMATS, detect
 from garage_batches.store.metadata import SEEDS, check_metadata
@@ -85,6 +98,8 @@ def read(
     split: str | None = None,
     pairing: Literal["before", "after"] | None = None,
     missing_chunks: Literal["fill"] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: PathLike | Literal[False] | None = None,
 ) -> TrajectoryBatch[ObsT, ActT]:
     """Read a data set into memory. Each row dropped or reinterpreted is in a `DataWarning`.
 
@@ -92,9 +107,9 @@ def read(
     Nothing is unpickled, and nothing that a file names is imported, opened or downloaded.
 
     Args:
-        path: A local file or folder, the id of a local Minari data set, a dict of arrays or a
-            DataFrame, or an iterable with one of those for each episode. An episode of T steps has
-            T or T + 1 observations.
+        path: A file or a folder, by its path or URL, the id of a local Minari data set, a dict of
+            arrays or a DataFrame, or an iterable with one of the last two for each episode. An
+            episode of T steps has T or T + 1 observations.
         format: "minari", "d4rl", "d3rlpy", "imitation", "sb2", "parquet", "lerobot", "robomimic",
             "maniskill", "aloha", "rlds", "zarr", "episode_npz", "ogbench", "pymarl", "dm_env",
             "episodes", "table", or
@@ -118,6 +133,8 @@ def read(
             which is LIBERO's default, each observation is paired with the next row's action.
         missing_chunks: "fill" reads the absent chunks of a zarr array of observations or actions
             as its fill value, instead of refusing them.
+        storage_options: For a URL, the arguments of its fsspec file system, such as credentials.
+        cache: For a URL, the folder in which what is fetched is kept, or False for none.
 
     Raises:
         StorageError: The file is missing, damaged or of no known format. If its contents are
@@ -126,7 +143,7 @@ def read(
     with (
         interruptible(),
         Reader(
-            path,
+            opened_anew(path, storage_options, cache),
             format,
             env_spec,
             max_episode_length,
@@ -222,6 +239,7 @@ class Reader:
             _check_options(options, found)
             with as_storage_error(self.path):
                 source = found.open(location, options)
+                require_reached(self.path)
                 if only is not None:  # it would be found to lack the others
                     source = source._replace(findings=())
                 self.is_inferred = not (env_spec or source.env_spec)
@@ -378,6 +396,7 @@ class Reader:
             for piece, pairing in _gathered(loaded):
                 done = int(piece.origins[:, 0].max(initial=-1)) + 1
                 with _reporting_shapes(report, piece.origins):
+                    require_reached(self.path)
                     piece = repair(piece, self._options, self._format, pairing, report)
                     yield piece
                 del piece  # before the next is read
@@ -459,6 +478,12 @@ def _check_options(options: Options, format: Format) -> None:
 
 def _find(path: PathLike) -> Path:
     """The file or folder at `path`, or else the local Minari data set of that id."""
+    if is_url(path):
+        if exists(url := locate(path)):
+            require_finished(url)
+            return url
+        unlisted = "" if can_list(url) else f", or is a folder. {NO_LISTING}"
+        raise StorageError(f"{url} does not exist{unlisted}.")
     # The path stays as it was given, since the name of a link may tell the format.
     given = Path(path).expanduser()
     if exists(resolve(path)):

@@ -223,12 +223,12 @@ def files_at(paths: Sequence[Path], stack: contextlib.ExitStack | None = None) -
     return [File(path, stack) for path in paths]
 
 
-def with_ends_fetched(paths: Iterable[Path]) -> Iterator[Path]:
-    """Each path, for a caller that opens one after another.
+def with_ends_fetched(paths: Iterable[T]) -> Iterator[T]:
+    """Each path, or whatever else these are, for a caller that opens one after another.
 
     Meanwhile the two ends of the next remote files are fetched, which is where indexes lie.
     """
-    waiting = collections.deque[Path]()
+    waiting = collections.deque[T]()
     for path in paths:
         if isinstance(path, Url) and isinstance(version := path.find(), Version):
             ends = [(0, _END_BYTES), (max(version.size - _END_BYTES, 0), version.size)]

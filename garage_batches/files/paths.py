@@ -157,7 +157,8 @@ def is_clutter(name: str) -> bool:
 def versions_in(path: Path) -> dict[str, Version]:
     """Every file at any depth in a folder, by its relative path, or a file itself, as ".".
 
-    Hidden folders, such as .git, and macOS's clutter are left out. Other hidden files are not.
+    Hidden folders, such as .git, and macOS's clutter are left out. Other hidden files are not. Of
+    a folder on a web server, only the files that have been looked up are known.
     """
     if isinstance(path, Url):
         return dict(_remote_versions(path, "."))
@@ -187,6 +188,6 @@ def versions_in(path: Path) -> dict[str, Version]:
 def _remote_versions(url: Url, name: str) -> Iterator[tuple[str, Version]]:
     if isinstance(found := url.find(), Version):
         yield name, found
-    for inner in url.names():
+    for inner in url.names() if url.can_list else url.names_seen():
         if not is_clutter(inner) and (inner[0] != "." or is_file(url / inner)):
             yield from _remote_versions(url / inner, f"{name}/{inner}".removeprefix("./"))

@@ -1,6 +1,6 @@
 """Every format. Reading, writing, detection and the command's choices all follow from this list."""
 
-from garage_batches.files.paths import is_folder, names_in
+from garage_batches.files.paths import can_list, is_folder, names_in
 from garage_batches.formats import (
     aloha,
     d3rlpy,
@@ -65,7 +65,7 @@ def detect(location: Location) -> Format:
     """The format of a file or a folder, by its contents."""
     if isinstance(location.data, list):
         return episodes.FORMAT
-    names = sorted(names_in(location.path))
+    names = sorted(names_in(location.path)) if can_list(location.path) else []
     formats = list(FORMATS.values())
     if minari.METADATA in names and not {"0", "data", "main_data.hdf5"}.intersection(names):
         formats.sort(key=lambda format: format is minari.FORMAT)  # any folder may have such a file
@@ -73,5 +73,6 @@ def detect(location: Location) -> Format:
         if format.detect(location):
             return format
     if is_folder(location.path):
+        names_in(location.path)  # which says so if it cannot be listed
         raise unknown_folder(location.path)
     raise unknown_file(location.path, location.start)

@@ -238,6 +238,8 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
             lasts = index.lasts.take(runs) - index.cannot_bootstrap.take(runs)
             np.minimum(rows + (self._n_steps - 1), lasts, out=lasts)
             spans = lasts - rows + 1
+        if table.is_remote:
+            self._prefetch(table, runs, rows, lasts)
         if FINALS in self._unknown:  # so no next observation is read
             fields = table.take(self._copied, rows) | {"next_observations": None}
             if self._stacks is not None:
@@ -260,6 +262,12 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         fields["episode_infos"] = table.episode_infos(runs, rows.shape)
         fields["discounts"] = None
         return self._discounted(fields, spans)
+
+    def _prefetch(self, table: Table, runs: NDArray[Any], rows: Rows, lasts: Rows) -> None:
+        fields = [(name,) for name in (*self._copied, "episode_infos")]
+        table.prefetch(table.index.clip(runs, rows), fields)
+        if FINALS not in self._unknown:
+            table.prefetch(table.following(runs, lasts), [("observations",)])
 
     def _discounted(self, fields: Fields, spans: Any) -> Fields:
         if self._gamma is not None:

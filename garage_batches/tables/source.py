@@ -14,7 +14,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError
 from garage_batches.core.nest import EMPTY, Nest, nested
 from garage_batches.files.containers import hdf5, memory, npz, parquet, zips
-from garage_batches.files.file import File
+from garage_batches.files.file import File, with_ends_fetched
 from garage_batches.files.paths import is_file, is_folder
 from garage_batches.store.metadata import NO_METADATA, Metadata
 from garage_batches.tables import refusals
@@ -142,7 +142,8 @@ class RawData(NamedTuple):
     ) -> "RawData":
         """A data set with a file, a group or a record for each episode, which `read` opens."""
         ids = list(filter(options.wants, range(len(episodes))))
-        return cls(lambda: (read(episodes[i]) for i in ids), len(ids), ids=ids)
+        chosen = [episodes[i] for i in ids]
+        return cls(lambda: map(read, with_ends_fetched(chosen)), len(ids), ids=ids)
 
     @classmethod
     def of(cls, table: RawTable, env_spec: EnvSpec | None = None) -> "RawData":

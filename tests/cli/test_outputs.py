@@ -140,7 +140,6 @@ def test_a_format_that_cannot_hold_the_spaces_fails_at_once(run, tmp_path):
     "line",
     [
         "convert a.npz s3://bucket/run",
-        "convert s3://bucket/run out",
         "collect CartPole-v1 --episodes 1 --out s3://bucket/run",
         "info a.npz --plot s3://bucket/a.png",
     ],

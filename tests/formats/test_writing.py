@@ -210,8 +210,6 @@ def test_a_url_is_refused(tmp_path, monkeypatch, format):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(gb.StorageError, match="is a URL"):
         gb.write(two_episodes(), "s3://bucket/run", format=format)
-    with pytest.raises(gb.StorageError, match="is a URL"):
-        gb.read("s3://bucket/run", format=format)
     assert not list(tmp_path.iterdir())
 
 

@@ -14,7 +14,7 @@ import shutil
 import struct
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -26,13 +26,11 @@ DEFAULT_GIGABYTES = 10
 SPARE_BYTES = 1 << 30
 """Nothing is cached on a disk that has less than this free."""
 
-_ROW = struct.Struct("<II")  # a block's position in its entry, in blocks, and its checksum
-_BLOCKS = BLOCK_BYTES // _ROW.size  # to an entry, so that the table is one block
+_ROW_BYTES = 8  # a block's position in its entry, in blocks, and its checksum
+_BLOCKS = BLOCK_BYTES // _ROW_BYTES  # to an entry, so that the table is one block
 _ENTRY = re.compile(r"[0-9a-f]{32}-\d+\.blocks")
 _COUNT = "garage_batches.count"
 _PATIENCE_SECONDS = 2
-
-Block = bytes | memoryview
 
 
 class Cache(NamedTuple):
@@ -58,47 +56,47 @@ class Cache(NamedTuple):
             raise ValueError(f"GARAGE_BATCHES_CACHE_GB must be a number, not {stated!r}.") from None
         return cls(os.path.abspath(os.path.expanduser(folder)), limit)
 
-    def get(self, file: str, numbers: Iterable[int]) -> dict[int, Block]:
-        """Those that it has of some blocks of a file, whose numbers ascend."""
-        found: dict[int, Block] = {}
-        for path, wanted in self._entries(file, numbers):
+    def get(self, file: str, blocks: range) -> list[tuple[int, bytes]]:
+        """What it has of some blocks of a file, in runs: the number of the first, and the bytes."""
+        found, seed = [], zlib.crc32(file.encode())
+        for path, part in self._entries(file, blocks):
             with contextlib.suppress(OSError, struct.error), FileIO(path) as entry:
-                table, seed = entry.read(BLOCK_BYTES), zlib.crc32(file.encode())
-                rows = [(n, *_ROW.unpack_from(table, n % _BLOCKS * _ROW.size)) for n in wanted]
-                for run in _side_by_side([row for row in rows if row[1]]):
-                    entry.seek(run[0][1] * BLOCK_BYTES)
-                    data = memoryview(entry.read(len(run) * BLOCK_BYTES))
-                    for i, (number, _, checksum) in enumerate(run):
-                        block = data[i * BLOCK_BYTES : (i + 1) * BLOCK_BYTES]
-                        if zlib.crc32(block, seed + number) == checksum and len(block):
-                            found[number] = block
+                entry.seek(part.start % _BLOCKS * _ROW_BYTES)
+                rows = struct.unpack(f"<{2 * len(part)}I", entry.read(len(part) * _ROW_BYTES))
+                places, checksums = rows[::2], list(rows[1::2])
+                breaks = [i for i in range(1, len(part)) if places[i] != places[i - 1] + 1]
+                for start, stop in itertools.pairwise([0, *breaks, len(part)]):
+                    if places[start]:
+                        entry.seek(places[start] * BLOCK_BYTES)
+                        data = entry.read((stop - start) * BLOCK_BYTES)
+                        if _checksums(data, seed + part[start]) == checksums[start:stop]:
+                            found.append((part[start], data))
         return found
 
-    def put(self, files: Mapping[str, Mapping[int, Block]]) -> None:
-        """Keep some blocks of some files, in place of those that were written longest ago."""
-        if self.limit < 3 * BLOCK_BYTES:
+    def put(self, runs: Iterable[tuple[str, int, bytes]]) -> None:
+        """Keep runs of blocks, each with its file and number, in place of the oldest entries."""
+        parts, room = [], self.limit - BLOCK_BYTES  # less the count's own file
+        for file, first, data in runs:
+            count = -(-len(data) // BLOCK_BYTES)
+            view = memoryview(data.ljust(count * BLOCK_BYTES, b"\0"))
+            for path, part in self._entries(file, range(first, first + count)):
+                span = slice((part.start - first) * BLOCK_BYTES, (part.stop - first) * BLOCK_BYTES)
+                parts.append((path, zlib.crc32(file.encode()), part.start, view[span]))
+        totals = itertools.accumulate(len(part[-1]) + BLOCK_BYTES for part in parts)
+        if not (fitting := [total for total in totals if total <= room]):
             return
         with contextlib.suppress(OSError):
             os.makedirs(self.folder, 0o700, exist_ok=True)
-            if shutil.disk_usage(self.folder).free < SPARE_BYTES:
-                return
-            entries = [
-                (file, path, numbers)
-                for file, blocks in files.items()
-                for path, numbers in self._entries(file, sorted(blocks))
-            ]
-            with self._turn() as count:
-                sizes = [(len(numbers) + 1) * BLOCK_BYTES for _, _, numbers in entries]
-                room = self.limit - BLOCK_BYTES  # less the count's own file
-                fitting = [x for x in itertools.accumulate(sizes) if x <= room]
-                used = self._reserve(count, max(fitting, default=0), room)
-                for file, path, numbers in entries[: len(fitting)]:
-                    used += _append(path, file, {n: files[file][n] for n in numbers})
-                _note(count, used)
+            if shutil.disk_usage(self.folder).free >= SPARE_BYTES:
+                with self._turn() as counter:
+                    used = self._reserve(counter, fitting[-1], room)
+                    _note(counter, used + sum(_append(*part) for part in parts[: len(fitting)]))
 
-    def _entries(self, file: str, numbers: Iterable[int]) -> Iterator[tuple[str, list[int]]]:
-        for stretch, group in itertools.groupby(numbers, lambda number: number // _BLOCKS):
-            yield f"{self.folder}/{file}-{stretch}.blocks", list(group)
+    def _entries(self, file: str, blocks: range) -> Iterator[tuple[str, range]]:
+        for number in range(blocks.start // _BLOCKS, -(-blocks.stop // _BLOCKS)):
+            start, stop = number * _BLOCKS, (number + 1) * _BLOCKS
+            part = range(max(start, blocks.start), min(stop, blocks.stop))
+            yield f"{self.folder}/{file}-{number}.blocks", part
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[FileIO]:
@@ -141,28 +139,24 @@ def _note(count: FileIO, used: int) -> None:
     count.write(b"%d" % used)
 
 
-def _append(path: str, file: str, blocks: Mapping[int, Block]) -> int:
-    """Add blocks to an entry. Returns by how much it grew."""
-    with FileIO(
-        path, "r+", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o600)
-    ) as entry:
-        table = bytearray(entry.read(BLOCK_BYTES).ljust(BLOCK_BYTES, b"\0"))
-        size, seed = entry.seek(0, os.SEEK_END), zlib.crc32(file.encode())
-        first = max(size // BLOCK_BYTES, 1)
-        for position, (number, block) in enumerate(blocks.items(), first):
-            checksum = zlib.crc32(block, seed + number)
-            _ROW.pack_into(table, number % _BLOCKS * _ROW.size, position, checksum)
-        entry.seek(first * BLOCK_BYTES)
-        entry.write(b"".join(blocks.values()))
-        entry.seek(0)
-        entry.write(table)
-    return (first + len(blocks)) * BLOCK_BYTES - size
+def _append(path: str, seed: int, first: int, data: memoryview) -> int:
+    """Add consecutive blocks to an entry. Returns by how much it grew."""
+    with FileIO(path, "r+", opener=_creating) as entry:
+        size = entry.seek(0, os.SEEK_END)
+        place = max(size // BLOCK_BYTES, 1)
+        rows = [x for row in enumerate(_checksums(data, seed + first), place) for x in row]
+        entry.seek(place * BLOCK_BYTES)
+        entry.write(data)
+        entry.seek(first % _BLOCKS * _ROW_BYTES)
+        entry.write(struct.pack(f"<{len(rows)}I", *rows))
+    return place * BLOCK_BYTES + len(data) - size
 
 
-def _side_by_side(rows: Sequence[tuple[int, ...]]) -> Iterator[Sequence[tuple[int, ...]]]:
-    """Rows of a table, in runs whose blocks follow one another in the entry."""
-    first = 0
-    for end in range(1, len(rows) + 1):
-        if end == len(rows) or rows[end][1] != rows[end - 1][1] + 1:
-            yield rows[first:end]
-            first = end
+def _creating(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+def _checksums(data: bytes | memoryview, seed: int) -> list[int]:
+    """That of each whole block. The seed tells its file and its number."""
+    view, blocks = memoryview(data), range(len(data) // BLOCK_BYTES)
+    return [zlib.crc32(view[i * BLOCK_BYTES : (i + 1) * BLOCK_BYTES], seed + i) for i in blocks]

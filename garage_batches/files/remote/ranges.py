@@ -11,13 +11,12 @@ import hashlib
 import io
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from garage_batches.core.errors import StorageError
 from garage_batches.files.remote import requests
-from garage_batches.files.remote.cache import BLOCK_BYTES, Block, Cache
+from garage_batches.files.remote.cache import BLOCK_BYTES, Cache
 from garage_batches.files.remote.services import IgnoredRange
 from garage_batches.files.remote.urls import Url
 from garage_batches.files.version import Version
@@ -32,53 +31,67 @@ _LEAST_AHEAD, _MOST_AHEAD = 1 << 14, 1 << 24
 Span = tuple[int, int]
 
 
-class _Request:
-    """Consecutive blocks on their way."""
+class _Piece:
+    """Consecutive blocks of a file: their bytes, or the request that will bring those."""
 
-    def __init__(self, first: int, future: Future[bytes]) -> None:
-        self.first, self.future = first, future
+    def __init__(self, blocks: range, source: bytes | Future[bytes]) -> None:
+        self.blocks, self.source = blocks, source
 
-    def block(self, number: int) -> Block:
-        start = (number - self.first) * BLOCK_BYTES
-        return memoryview(self.future.result())[start : start + BLOCK_BYTES]
+    def between(self, start: int, stop: int) -> memoryview:
+        """What it has of these bytes of the file, once they are here."""
+        if isinstance(source := self.source, Future):
+            source = self.source = source.result()
+        offset = self.blocks.start * BLOCK_BYTES
+        return memoryview(source)[start - offset : stop - offset]
 
     def has_failed(self) -> bool:
-        return self.future.done() and self.future.exception() is not None
+        source = self.source
+        return isinstance(source, Future) and source.done() and source.exception() is not None
 
 
 class _Memory:
-    """The process's latest blocks, by file and number, and those that are yet to be cached."""
+    """The process's latest pieces.
+
+    Attributes:
+        files: The piece that has each block, by file and number.
+        arrived: What is yet to be cached.
+        ahead: How many blocks have been asked for since the last read.
+    """
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
         """Forget everything. A forked child must, since it would wait for requests in vain."""
-        self.blocks: dict[tuple[str, int], Block | _Request] = {}
-        self.arrived = collections.deque[tuple[Cache, str, int, bytes]]()
-        self._order = collections.deque[tuple[str, int]]()
-        self._lock = threading.RLock()
+        self.files: dict[str, dict[int, _Piece]] = {}
+        self.arrived = collections.deque[tuple[Cache, tuple[str, int, bytes]]]()
+        self._order = collections.deque[tuple[str, _Piece]]()
+        self._lock, self._count, self.ahead = threading.Lock(), 0, 0
 
-    def add(self, file: str, blocks: dict[int, Any]) -> None:
-        keyed = {(file, number): block for number, block in blocks.items()}
+    def add(self, file: str, piece: _Piece) -> None:
         with self._lock:
-            self._order.extend(key for key in keyed if key not in self.blocks)
-            self.blocks.update(keyed)
-            for _ in range(len(self._order) - MEMORY_BYTES // BLOCK_BYTES):
-                del self.blocks[self._order.popleft()]
+            self.files.setdefault(file, {}).update(dict.fromkeys(piece.blocks, piece))
+            self._order.append((file, piece))
+            self._count += len(piece.blocks)
+            while self._count * BLOCK_BYTES > MEMORY_BYTES:
+                name, oldest = self._order.popleft()
+                self._count -= len(oldest.blocks)
+                held = self.files.get(name, {})
+                for number in oldest.blocks:
+                    if held.get(number) is oldest:
+                        del held[number]
+                if not held:
+                    self.files.pop(name, None)
 
     def save(self) -> None:
         """Cache what has arrived. Readers do, so that no request waits for the disk."""
-        caches: dict[Cache, dict[str, dict[int, Block]]] = {}
+        runs = collections.defaultdict(list)
         with contextlib.suppress(IndexError):
             while True:
-                cache, file, first, data = self.arrived.popleft()
-                blocks, view = caches.setdefault(cache, {}).setdefault(file, {}), memoryview(data)
-                for number, start in enumerate(range(0, len(data), BLOCK_BYTES), first):
-                    block = view[start : start + BLOCK_BYTES]
-                    blocks[number] = block if len(block) == BLOCK_BYTES else _padded(block)
-        for cache, files in caches.items():
-            cache.put(files)
+                cache, run = self.arrived.popleft()
+                runs[cache].append(run)
+        for cache, some in runs.items():
+            cache.put(some)
 
 
 MEMORY = _Memory()
@@ -97,73 +110,96 @@ class Contents:
 
     def prefetch(self, spans: Iterable[Span]) -> None:
         """Start to fetch these bytes, or as many of them as are sure to stay in memory."""
-        self._blocks(self._numbers(spans)[: MEMORY_BYTES // BLOCK_BYTES // 2], keep=True)
+        pieces: dict[int, _Piece] = {}
+        for run in self._lacking(spans, pieces):
+            if (room := MEMORY_BYTES // BLOCK_BYTES // 2 - MEMORY.ahead) <= 0:
+                return
+            MEMORY.ahead += len(run[:room])
+            self._obtain(run[:room], pieces, keep=True)
 
     def read(self, spans: Sequence[Span], *, keep: bool = True) -> list[bytes]:
         """These bytes. Unless they are to be kept, they go to neither the cache nor memory."""
-        numbers = self._numbers(spans)
-        blocks = self._blocks(numbers, keep)
-        if waiting := [n for n in numbers if type(blocks[n]) is _Request]:
+        MEMORY.ahead = 0
+        try:
+            found = self._read(spans, keep)
+        except Exception as error:
             with self._url.failing("read"):
-                try:
-                    blocks |= {n: blocks[n].block(n) for n in waiting}
-                except IgnoredRange:  # which is known now
-                    for n in waiting:
-                        blocks[n].future.exception()
-                    blocks = self._blocks(numbers, keep)
-                    blocks |= {n: x.block(n) for n, x in blocks.items() if type(x) is _Request}
+                if not isinstance(error, IgnoredRange):
+                    raise
+                found = self._read(spans, keep)  # whole, this time
         if MEMORY.arrived:
             MEMORY.save()
-        return [_joined(blocks, start, min(stop, self.size)) for start, stop in spans]
+        return found
 
     def at_hand(self, start: int, stop: int) -> int:
         """Up to where the bytes from `start` on are in memory or on their way, `stop` at most."""
-        number = start // BLOCK_BYTES
-        while number * BLOCK_BYTES < stop and (self._name, number) in MEMORY.blocks:
-            number += 1
-        return max(start, min(number * BLOCK_BYTES, stop))
+        held = MEMORY.files.get(self._name, {})
+        while start < stop and (piece := held.get(start // BLOCK_BYTES)):
+            start = min(piece.blocks.stop * BLOCK_BYTES, stop)
+        return start
 
-    def _numbers(self, spans: Iterable[Span]) -> list[int]:
-        numbers: set[int] = set()
+    def _read(self, spans: Sequence[Span], keep: bool) -> list[bytes]:
+        pieces: dict[int, _Piece] = {}  # which may leave memory meanwhile
+        for run in self._lacking(spans, pieces):
+            self._obtain(run, pieces, keep)
+        found = []
         for start, stop in spans:
-            if start < (stop := min(stop, self.size)):
-                numbers.update(range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)))
-        return sorted(numbers)
+            parts, stop = [], min(stop, self.size)
+            while start < stop:
+                parts.append(pieces[start // BLOCK_BYTES].between(start, stop))
+                start += len(parts[-1])
+            found.append(b"".join(parts))
+        return found
 
-    def _blocks(self, numbers: list[int], keep: bool) -> dict[int, Any]:
-        """Each block, or the request that will bring it."""
-        held, name = MEMORY.blocks, self._name
-        found: dict[int, Any] = {n: held.get((name, n)) for n in numbers}
-        lacking = [
-            n for n, x in found.items() if x is None or (type(x) is _Request and x.has_failed())
-        ]
-        if not lacking:
-            return found
-        new: dict[int, Any] = self._cache.get(name, lacking) if self._cache else {}
-        for run in self._runs([n for n in lacking if n not in new]):
-            with self._url.failing("read"):
-                _ = self._service.client
-            request = _Request(run.start, requests.start(self._fetch(run, keep)))
-            new |= dict.fromkeys(run, request)
-        if keep:
-            MEMORY.add(name, new)
-        return found | new
+    def _lacking(self, spans: Iterable[Span], pieces: dict[int, _Piece]) -> list[range]:
+        """The runs of these bytes' blocks that are not in memory. The others go in `pieces`."""
+        held, runs = MEMORY.files.get(self._name, {}), list[range]()
+        is_whole, number = self._url.parts in self._service.whole, 0
+        for start, stop in sorted(spans):
+            stop = min(stop, self.size)
+            number, end = max(number, start // BLOCK_BYTES), -(-stop // BLOCK_BYTES)
+            while start < stop and number < end:
+                piece = held.get(number)
+                if piece and is_whole and isinstance(piece.source, Future):
+                    piece = piece if len(piece.blocks) * BLOCK_BYTES >= self.size else None
+                if piece and not piece.has_failed():
+                    first, number = number, min(piece.blocks.stop, end)
+                    pieces.update(dict.fromkeys(range(first, number), piece))
+                    continue
+                first = runs.pop().start if runs and runs[-1].stop == number else number
+                number = next(filter(held.__contains__, range(number + 1, end)), end)
+                runs.append(range(first, number))
+        return runs
 
-    def _runs(self, numbers: list[int]) -> Iterator[range]:
-        """The blocks of each request."""
-        if numbers and not self._service.serves_ranges:
-            if self.size > MAX_WHOLE_BYTES:
-                raise StorageError(
-                    f"The server of {self._url} ignores requests for ranges of bytes, and so only "
-                    f"files of up to {MAX_WHOLE_BYTES:,} bytes are read from it. Download this one."
-                )
-            yield range(-(-self.size // BLOCK_BYTES))
+    def _obtain(self, run: range, pieces: dict[int, _Piece], keep: bool) -> None:
+        """Put these blocks in `pieces`: from the cache, or else as requests."""
+        if run.start in pieces and run[-1] in pieces:  # the whole file is on its way
             return
-        first = 0
-        for end, number in enumerate(numbers, 1):
-            if end == len(numbers) or numbers[end] != number + 1 or end - first == _REQUEST_BLOCKS:
-                yield range(numbers[first], number + 1)
-                first = end
+        new, number = [], run.start
+        cached = self._cache.get(self._name, run) if self._cache else []
+        for first, data in [*cached, (run.stop, b"")]:
+            for blocks in self._requests(range(number, first)):
+                with self._url.failing("read"):
+                    _ = self._service.client
+                new.append(_Piece(blocks, requests.start(self._fetch(blocks, keep))))
+            number = first + len(data) // BLOCK_BYTES
+            new += [_Piece(range(first, number), data)] if data else []
+        for piece in new:
+            pieces.update(dict.fromkeys(piece.blocks, piece))
+            if keep:
+                MEMORY.add(self._name, piece)
+
+    def _requests(self, run: range) -> list[range]:
+        """The blocks of each request for these."""
+        if not run or self._url.parts not in self._service.whole:
+            return [run[i : i + _REQUEST_BLOCKS] for i in range(0, len(run), _REQUEST_BLOCKS)]
+        if self.size > MAX_WHOLE_BYTES:
+            with self._url.failing("read"):
+                raise requests.Refused(
+                    "Its server ignores requests for ranges of bytes, and so only files of up to "
+                    f"{MAX_WHOLE_BYTES:,} bytes are read from it. Download this one"
+                )
+        return [range(-(-self.size // BLOCK_BYTES))]
 
     async def _fetch(self, run: range, keep: bool) -> bytes:
         start, stop = run.start * BLOCK_BYTES, min(run.stop * BLOCK_BYTES, self.size)
@@ -177,22 +213,8 @@ class Contents:
         async with self._service.client.turns:
             data = await requests.retrying(attempt)
         if keep and self._cache:
-            MEMORY.arrived.append((self._cache, self._name, run.start, data))
+            MEMORY.arrived.append((self._cache, (self._name, run.start, data)))
         return data
-
-
-def _padded(block: Block) -> bytes:
-    return bytes(block).ljust(BLOCK_BYTES, b"\0")
-
-
-def _joined(blocks: dict[int, Block], start: int, stop: int) -> bytes:
-    if stop <= start:
-        return b""
-    first, last = start // BLOCK_BYTES, (stop - 1) // BLOCK_BYTES
-    pieces = [blocks[n] for n in range(first, last + 1)]
-    pieces[-1] = pieces[-1][: stop - last * BLOCK_BYTES]
-    pieces[0] = pieces[0][start - first * BLOCK_BYTES :]
-    return b"".join(pieces)
 
 
 class Stream(io.RawIOBase):

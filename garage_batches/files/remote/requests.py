@@ -25,7 +25,7 @@ RETRY_SECONDS = 30.0
 MAX_THROTTLED_SECONDS = 330.0  # the hub counts requests in windows of 300
 
 _QUERY = re.compile(r"(?<=[^\s?])\?[^\s'\"]+")
-_USER = re.compile(r"(?<=://)[^\s/]*@")
+_USER = re.compile(r"(:[/\\]+)[^\s/\\]*@")
 _PUBLIC_OPTIONS = ("endpoint", "region", "host", "protocol", "profile", "project")
 
 T = TypeVar("T")
@@ -101,7 +101,7 @@ def explaining(verb: str, name: object, options: Mapping[str, Any]) -> Iterator[
 
 def without_secrets(text: str) -> str:
     """A text whose URLs have no query, user or password."""
-    return _USER.sub("", _QUERY.sub("", text))
+    return _USER.sub(r"\1", _QUERY.sub("", text))
 
 
 def _secrets(value: object) -> Iterator[str]:

@@ -19,9 +19,9 @@ Found = Version | Literal["folder"] | None
 # What file systems call a file's version, the most telling first.
 _TAGS = ("ETag", "etag", "generation", "sha", "mtime", "last_modified", "updated", "created")
 
-# Each client, with the process that made it. None is ever collected in a forked child, where
-# closing its connections would take them from the parent.
-_INHERITED: list[object] = []
+# fsspec keeps its file systems for good, except in a forked child, where collecting one would close
+# the connections that the parent still uses.
+_KEPT: dict[int, object] = {}
 
 
 class Service:
@@ -31,20 +31,20 @@ class Service:
         url: The place that was named, whole.
         parts: Those of `url`.
         options: The file system's arguments.
+
+    Attributes:
+        whole: The files of which the server sends all, whatever range is asked for.
     """
 
     can_list = is_writable = True
-    serves_ranges = True
 
     def __init__(self, url: str, parts: Parts, options: Mapping[str, Any]) -> None:
         self.url, self.parts, self.options = url, parts, options
+        self.whole: set[Parts] = set()
         self._clients: dict[int, Client] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_clients": {}}
-
-    def __del__(self) -> None:
-        _INHERITED.extend(x for pid, x in self._clients.items() if pid != os.getpid())
 
     @property
     def client(self) -> "Client":
@@ -96,6 +96,11 @@ class Service:
             raise Changed
         return data
 
+    def _require_range(self, parts: Parts, sent: tuple[int, int], wanted: tuple[int, int]) -> None:
+        if sent != wanted:
+            self.whole.add(parts)
+            raise IgnoredRange("Its server ignores requests for ranges of bytes")
+
     async def _info(self, parts: Parts) -> Any:
         self.client.fs.invalidate_cache()
         return await self.call("info", self.key(parts))
@@ -114,6 +119,8 @@ class Client:
 
     def __init__(self, fs: Any, key: str) -> None:
         self.fs, self.key = fs, key
+        if fs.cachable:
+            _KEPT[id(fs)] = fs
         self.turns = asyncio.Semaphore(requests.MAX_AT_ONCE)
         self.redirects: dict[Parts, str] = {}
         self._locks: dict[object, asyncio.Lock] = {}
@@ -158,7 +165,7 @@ class S3(Service):
             first, size = content_range(reply.get("ContentRange"), reply["ContentLength"])
             if size != version.size or version.tag not in ("", reply.get("ETag", "").strip('"')):
                 raise Changed
-            require_range(self, (first, first + reply["ContentLength"]), (start, stop))
+            self._require_range(parts, (first, first + reply["ContentLength"]), (start, stop))
             return await reply["Body"].read()  # type: ignore[no-any-return]
         finally:
             reply["Body"].close()
@@ -174,13 +181,6 @@ def content_range(header: str | None, length: int | None) -> tuple[int, int | No
         return 0, length
     span, _, size = header.split()[-1].partition("/")
     return int(span.partition("-")[0].strip("*") or 0), int(size) if size.isdigit() else None
-
-
-def require_range(service: Service, sent: tuple[int, int], wanted: tuple[int, int]) -> None:
-    """Refuse other bytes than those that are wanted, and remember to ask for whole files."""
-    if sent != wanted:
-        service.serves_ranges = False
-        raise IgnoredRange("Its server ignores requests for ranges of bytes")
 
 
 def _version(info: Mapping[str, Any]) -> Version:

@@ -46,6 +46,9 @@ class Place:
         self.seen: dict[Parts, Found] = {}
         self.children: dict[Parts, list[str]] = {}  # of each folder that is listed
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"failure": None}
+
     def known(self, parts: Parts) -> bool:
         """Whether no request is needed to tell what is at a path."""
         above = (parts[:end] for end in range(len(parts)))
@@ -134,6 +137,8 @@ class Url(_Path):
         return hash(str(self))
 
     def __truediv__(self, name: str | os.PathLike[str]) -> Self:
+        if isinstance(name, type(self)):  # as an absolute path does
+            return name
         parts = (name if isinstance(name, PurePath) else PurePosixPath(name)).parts
         return type(self)(self.place, self._names + parts)
 
@@ -198,6 +203,11 @@ class Url(_Path):
         if self._names not in place.children and self.find() == "folder":
             place.add_listing(self._names, self.run("list", place.service.list(self._names)))
         return list(place.children.get(self._names, ()))
+
+    def names_seen(self) -> set[str]:
+        """The names in it under which a file has been found."""
+        depth, seen = len(self._names), list(self.place.seen.items())
+        return {x[depth] for x, found in seen if found and x[:-1][:depth] == self._names != x}
 
     def run(self, verb: str, work: Coroutine[Any, Any, T]) -> T:
         """The result of some requests."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import os
 import re
 from collections.abc import AsyncIterator, Mapping
@@ -18,7 +17,6 @@ from garage_batches.files.remote.services import (
     Parts,
     Service,
     content_range,
-    require_range,
 )
 from garage_batches.files.version import Version
 
@@ -30,6 +28,7 @@ NO_LISTING = (
     "that can be listed, such as hf://datasets/OWNER/NAME or s3://BUCKET/KEY, or download it"
 )
 
+_UNQUOTED = "%/:=&?~+!$,;'@()*[]"
 _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HUB = "https://huggingface.co"
@@ -64,7 +63,7 @@ class Web(Service):
         """A file's URL. A signature holds only for the path as it was spelt."""
         named = urlsplit(self.url)._replace(fragment="")
         if parts == self.parts:
-            return quote(named.geturl(), safe="%/:=&?~+!$,;'@()*[]")
+            return quote(named.geturl(), safe=_UNQUOTED)
         return named._replace(path="/".join(["", *map(quote, parts)])).geturl()
 
     def identity(self, parts: Parts) -> object:
@@ -96,12 +95,14 @@ class Web(Service):
                 if reply.content_type == "text/html":  # a folder's index, or a page to log in at
                     return None
                 _, size = content_range(reply.headers.get("Content-Range"), reply.content_length)
+                if reply.status == 416:  # not even one byte
+                    return Version(0, 0, _tag(reply))
                 if size is None:
                     raise Refused("Its server does not state its size")
                 if reply.status == 206:
                     await reply.read()  # which keeps the connection
-                elif size:
-                    self.serves_ranges = False
+                else:
+                    self.whole.add(parts)
                 return Version(size, 0, _tag(reply))
 
         async with self.client.turns:
@@ -115,22 +116,29 @@ class Web(Service):
 
     async def fetch(self, parts: Parts, version: Version, start: int, stop: int) -> bytes:
         """One attempt at some bytes of one version of a file."""
-        return await self._fetch(self.key(parts), version, start, stop)
+        return await self._fetch(self.key(parts), parts, version, (start, stop))
 
-    async def _fetch(self, url: str, version: Version, start: int, stop: int) -> bytes:
+    async def _fetch(
+        self, url: str, parts: Parts, version: Version, span: tuple[int, int]
+    ) -> bytes:
+        start, stop = span
         async with self._request(url, Range=f"bytes={start}-{stop - 1}") as reply:
             first, size = content_range(reply.headers.get("Content-Range"), reply.content_length)
-            if reply.status == 416 or size != version.size or version.tag not in ("", _tag(reply)):
+            is_same = size in (None, version.size) and version.tag in ("", _tag(reply))
+            if reply.status == 416 or not is_same:
                 raise Changed
-            length = reply.content_length or stop - start
-            require_range(self, (first, first + length), (start, stop))
+            length = stop - start if reply.status == 206 else version.size
+            self._require_range(parts, (first, first + length), span)
             return await reply.content.readexactly(length)  # type: ignore[no-any-return]
 
     @contextlib.asynccontextmanager
     async def _request(
         self, url: str, method: str = "GET", form: Mapping[str, str] | None = None, **headers: str
     ) -> AsyncIterator[Any]:
-        """The reply at the end of any redirects. Credentials go only to the host that was named."""
+        """The reply at the end of any redirects, which a HEAD does not follow to another host.
+
+        Credentials go only to the host that was named.
+        """
         fs, exact = self.client.fs, require("yarl", "remote").URL
         session, home = await fs.set_session(), urlsplit(self._home())[:2]
         for _ in range(_MAX_REDIRECTS):
@@ -140,14 +148,17 @@ class Web(Service):
                 fs.kwargs | private | {"headers": sent, "data": form, "allow_redirects": False}
             )
             async with session.request(method, exact(url, encoded=True), **options) as reply:
-                if reply.status not in _REDIRECTS:
+                scheme = urlsplit(url).scheme
+                if reply.status in _REDIRECTS:
+                    url = urljoin(url, quote(reply.headers["Location"], safe=_UNQUOTED))
+                    if urlsplit(url).scheme not in ("https", scheme):
+                        raise Refused("Its server redirects to a connection that is not encrypted")
+                    if method != "HEAD" or urlsplit(url)[:2] == home:
+                        continue
+                else:
                     self._check(reply)
-                    yield reply
-                    return
-                following = urljoin(url, reply.headers["Location"])
-            if urlsplit(following).scheme not in ("https", urlsplit(url).scheme):
-                raise Refused("Its server redirects to a connection that is not encrypted")
-            url = following
+                yield reply
+                return
         raise Refused(f"Its server redirects more than {_MAX_REDIRECTS} times")
 
     def _home(self) -> str:
@@ -277,16 +288,14 @@ class Hub(Web):
 
     async def fetch(self, parts: Parts, version: Version, start: int, stop: int) -> bytes:
         """One attempt at some bytes of a file."""
-        fetch = functools.partial(
-            self._fetch, version=version._replace(tag=""), start=start, stop=stop
-        )
+        rest = parts, version._replace(tag=""), (start, stop)  # which the commit holds it to
         if stop - start == version.size and parts not in self.client.redirects:
-            return await fetch(self.key(parts))
+            return await self._fetch(self.key(parts), *rest)
         url = await self._located(parts)
         try:
-            return await fetch(url)
+            return await self._fetch(url, *rest)
         except PermissionError:  # its signature has expired
-            return await fetch(await self._located(parts, expired=url))
+            return await self._fetch(await self._located(parts, expired=url), *rest)
 
     async def _located(self, parts: Parts, expired: str | None = None) -> str:
         redirects = self.client.redirects
@@ -294,7 +303,7 @@ class Hub(Web):
             if redirects.get(parts, expired) == expired:
                 # With no range, which the signature could be tied to.
                 async with self._request(self.key(parts), "HEAD") as reply:
-                    redirects[parts] = str(reply.url)
+                    redirects[parts] = urljoin(str(reply.url), reply.headers.get("Location", ""))
         return redirects[parts]
 
 
