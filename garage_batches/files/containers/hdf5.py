@@ -17,6 +17,7 @@ from garage_batches.core.columns import GAP_BYTES, RangeColumn, as_rows, row_byt
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import MAX_DEPTH, Nest
 from garage_batches.files.file import File, merged
+from garage_batches.files.remote import garbage
 
 SIGNATURE = b"\x89HDF"
 _METADATA_CACHE_BYTES = 1 << 21
@@ -64,6 +65,16 @@ class _Handle:
             del self._arrays[next(iter(self._arrays))]
 
 
+def _opened(file: File) -> contextlib.AbstractContextManager[_Handle]:
+    return _opened_remote(file) if file.is_remote else file.opened(_Handle)
+
+
+@contextlib.contextmanager
+def _opened_remote(file: File) -> Iterator[_Handle]:
+    with garbage.paused(), file.opened(_Handle) as handle:
+        yield handle
+
+
 class Hdf5(Mapping[str, Nest]):
     """The top-level keys of a file. Each gives a column, or a dict for a group."""
 
@@ -75,7 +86,7 @@ class Hdf5(Mapping[str, Nest]):
     def _enter(self, prefix: str) -> None:
         self._prefix = prefix
         self.attributes: Mapping[str, Any] = _Attributes(self._file, f"/{prefix}")
-        with self._file.opened(_Handle) as handle:
+        with _opened(self._file) as handle:
             self._names = dict.fromkeys(handle.root[f"/{prefix}"])
 
     def __iter__(self) -> Iterator[str]:
@@ -90,7 +101,7 @@ class Hdf5(Mapping[str, Nest]):
     def __getitem__(self, name: str) -> Nest:
         if name not in self:
             raise KeyError(name)
-        with self._file.opened(_Handle) as handle:
+        with _opened(self._file) as handle:
             where = self._checked(handle, name)
             return self._open(handle, handle.id, where.encode(), where, set())
 
@@ -98,7 +109,7 @@ class Hdf5(Mapping[str, Nest]):
         """One of its groups, of which nothing is opened yet."""
         if name not in self:
             raise KeyError(name)
-        with self._file.opened(_Handle) as handle:
+        with _opened(self._file) as handle:
             where = self._checked(handle, name)
             member = self._h5py.h5o.open(handle.id, where.encode())
             if not isinstance(member, self._h5py.h5g.GroupID):
@@ -109,7 +120,7 @@ class Hdf5(Mapping[str, Nest]):
 
     def attribute(self, name: str, key: str) -> Any:
         """An attribute of one of the top-level entries, or None."""
-        with self._file.opened(_Handle) as handle:
+        with _opened(self._file) as handle:
             h5a, where = self._h5py.h5a, self._checked(handle, name)
             if not h5a.exists(handle.id, key.encode(), obj_name=where.encode()):
                 return None
@@ -173,14 +184,14 @@ class _Attributes(Mapping[str, Any]):
         self._file, self._name = file, name
 
     def __iter__(self) -> Iterator[str]:
-        with self._file.opened(_Handle) as handle:
+        with _opened(self._file) as handle:
             return iter(list(handle.root[self._name].attrs))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __getitem__(self, key: str) -> Any:
-        with self._file.opened(_Handle) as handle:
+        with _opened(self._file) as handle:
             if key in (attributes := handle.root[self._name].attrs):
                 return attributes[key]
         raise KeyError(key)
@@ -202,7 +213,7 @@ class _Column(RangeColumn):
 
     def prefetch(self, rows: slice | Rows) -> None:
         rows = as_rows(rows)
-        with self._file.opened(_Handle) as handle:
+        with _opened(self._file) as handle:
             array = handle.array(self._name)
             if (offset := array.get_offset()) is not None:
                 starts = offset + rows.astype(np.int64) * (size := row_bytes(self))
@@ -223,7 +234,7 @@ class _Column(RangeColumn):
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         rows = slice(start, stop) if self.shape else ()
-        with self._file.opened(_Handle) as handle:
+        with _opened(self._file) as handle:
             h5py, array = handle.h5py, handle.array(self._name)
             if self._text:
                 return np.array(h5py.Dataset(array).asstr("utf-8")[rows], str)

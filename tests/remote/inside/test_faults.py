@@ -1,6 +1,7 @@
 """Servers and disks that fail, and the secrets that must not be told."""
 
 import errno
+import gc
 import multiprocessing
 import time
 import traceback
@@ -242,3 +243,17 @@ def test_offline_means_offline(tmp_path, server, monkeypatch):
     with pytest.raises(gb.StorageError, match="HF_HUB_OFFLINE is set"):
         gb.read(server.put(tmp_path, "hf"))
     assert server.log == []
+
+
+def test_h5py_and_the_garbage_collector_do_not_wait_for_each_other(tmp_path, server, monkeypatch):
+    """A collection in the thread of requests would, if it freed one of h5py's objects."""
+    path, fetch, enabled = SETS["d4rl"](tmp_path), ranges.Contents._fetch, []
+
+    def noting(*arguments):
+        if any("/h5py/" in frame.filename for frame in traceback.extract_stack()):
+            enabled.append(gc.isenabled())
+        return fetch(*arguments)
+
+    monkeypatch.setattr(ranges.Contents, "_fetch", noting)
+    assert gb.read(server.put(path, "http")) == gb.read(path)
+    assert (set(enabled), gc.isenabled()) == ({False}, True)
