@@ -1,7 +1,7 @@
 """A table with what holds it open: a stored folder, a file in another format, or a view."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import Rows, take_fields
 from garage_batches.core.conventions import Conventions, conventions_in
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import BatchError, StorageError
-from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.errors import BatchError, KeyPath, StorageError
+from garage_batches.core.nest import Nest, leaves, member
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.schema import schema
 from garage_batches.core.table import Table
@@ -94,9 +94,9 @@ class OpenTable:
         fields["lengths"] = fields["lengths"].astype(self.lengths_dtype)
         return checked(self.path or "The data set", self.batch_type, self.env_spec, fields, [])
 
-    def spans(self) -> Iterator[slice]:
-        """The runs of each of `batches`."""
-        return spans_of(self.table(), BATCH_BYTES)
+    def spans(self, unread: Collection[KeyPath] = ()) -> Iterator[slice]:
+        """The runs of each of `batches`. They may be more if some observations stay `unread`."""
+        return spans_of(self.table(), BATCH_BYTES, unread)
 
     def batches(self) -> Iterator[Any]:
         """All the runs in order, fully checked, in batches of a bounded size and of one layout."""
@@ -143,12 +143,13 @@ def _read_run(table: Table, run: int) -> dict[str, Nest]:
     }
 
 
-def spans_of(table: Table, limit: int) -> Iterator[slice]:
+def spans_of(table: Table, limit: int, unread: Collection[KeyPath] = ()) -> Iterator[slice]:
     """Slices of a table's runs, each of one run or at most `limit` bytes once it is read."""
     step, run = (
         sum(x.row_bytes for name in fields for _, x in leaves(table.layout[name]) if x)
         for fields in (table.steps, table.runs)
     )
+    step -= sum(member(table.layout["observations"], path).row_bytes for path in unread)
     sizes = table.index.lengths * step + run
     return RunIndex.end_to_end(sizes, table.index.endings).spans(limit)
 

@@ -1,7 +1,7 @@
 """A table over a data set that may be larger than memory, for a writer's one pass."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +83,7 @@ class Streamed(OpenTable):
         """The runs."""
         return self._table
 
-    def spans(self) -> Iterator[slice]:
+    def spans(self, unread: Collection[KeyPath] = ()) -> Iterator[slice]:
         """None reaches into two pieces."""
         start = 0
         for table in self._pieces:
@@ -153,7 +153,7 @@ class InTurn(OpenTable):
         """The runs."""
         return self._view.table()
 
-    def spans(self) -> Iterator[slice]:
+    def spans(self, unread: Collection[KeyPath] = ()) -> Iterator[slice]:
         """Those of the streams, split again where the view has made them large."""
         done = 0
         for stream in self._streams:

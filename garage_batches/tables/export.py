@@ -1,7 +1,7 @@
 """What a writer is given: a table, whose layout, unknowns and metadata are known beforehand."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ from garage_batches.tables.errors import check_interrupt
 
 CHUNK_BYTES = 16 << 20
 """Streaming reads and writes about this much at a time, or one episode if that is larger."""
+
+_CHUNK_STEPS = 1 << 14  # for what a writer adds to each, such as the text of its task
 
 
 class Export(NamedTuple):
@@ -64,13 +66,13 @@ class Export(NamedTuple):
                 yield trusted(TrajectoryBatch, self.env_spec, fields)
             del batch, runs, fields  # before the next is read
 
-    def tables(self) -> Iterator[Table]:
-        """The runs a few at a time, unread."""
-        for span in self.source.spans():
+    def tables(self, unread: Collection[KeyPath]) -> Iterator[Table]:
+        """The runs a few at a time, for a writer that reads all but some observations at once."""
+        for span in self.source.spans(unread):
             table = self.source.table().select(span)
-            for runs in spans_of(table, CHUNK_BYTES) if len(table.index) > 1 else [slice(1)]:
+            for part in map(table.select, table.index.spans(_CHUNK_STEPS)):
                 check_interrupt()
-                yield table.select(runs)
+                yield from map(part.select, spans_of(part, CHUNK_BYTES, unread))
 
     def fields(self, table: Table, unread: Callable[[Any], bool]) -> dict[str, Nest]:
         """Those of some runs, as in `batches`. Observations that pass a test stay columns."""

@@ -139,7 +139,10 @@ def _with_row_numbers(named: Mapping[str, Nest], example: Columns) -> Columns:
 def _advice(
     named: Mapping[str, Nest], given: Columns, unsure: Mapping[str, list[str]], is_table: bool
 ) -> str:
-    example: Columns = {**given, **{field: (names or ["NAME"])[0] for field, names in unsure.items()}}
+    example: Columns = {
+        **given,
+        **{field: (names or ["NAME"])[0] for field, names in unsure.items()},
+    }
     if unsure.get("episode") == [] and "actions" not in unsure:
         example = _with_row_numbers(named, example)
     said = [listing(named)]

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding, Severity
+from garage_batches.core.arrays import offsets_of
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError
 from garage_batches.core.messages import Blank, Message
@@ -125,7 +126,9 @@ class Cameras:
         }
         for name, column in columns.items():
             stated = self._stated[name].of_rows
-            column.statistics = functools.partial(stated, episodes.ids, episodes.lengths)
+            column.statistics = functools.partial(
+                stated, episodes.ids, offsets_of(episodes.lengths)
+            )
         return columns
 
     def images(self, name: str, encoded: Column) -> Column:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from garage_batches.core.arrays import Rows, offsets_of
+from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError
 from garage_batches.files.containers.parquet import read_table
 from garage_batches.files.file import read_json_lines
@@ -22,9 +22,8 @@ class StatedStatistics:
         self._folder, self._camera = folder, camera
         self._episodes: dict[int, Summary] | None = None
 
-    def of_rows(self, ids: Rows, lengths: Rows, start: int, stop: int) -> Summary | None:
-        """`Column.statistics`, for a column of these episodes."""
-        offsets = offsets_of(lengths)
+    def of_rows(self, ids: Rows, offsets: Rows, start: int, stop: int) -> Summary | None:
+        """`Column.statistics`, for a column of these episodes, which begin at these rows."""
         number = int(offsets.searchsorted(start))
         if offsets[number : number + 2].tolist() != [start, stop]:
             return None

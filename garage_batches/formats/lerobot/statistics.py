@@ -15,7 +15,7 @@ MOMENTS = ("min", "max", "mean", "std")
 
 _EXTREMES = (("min", np.fmin), ("max", np.fmax))
 _SHARES = np.array([*QUANTILES.values()])
-_SAMPLE_VALUES, _MIN_SAMPLE_ROWS = 1 << 20, 100
+_SAMPLE_VALUES, _MIN_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 1 << 20, 100, 1 << 15
 _BLOCK_VALUES = 1 << 20
 _PIXELS_OF_FRAME = 256
 # A row with more values than this, on one axis or on several, has statistics by channel.
@@ -32,7 +32,7 @@ class Statistics:
 
     A camera's are by channel and of a sample of its pixels, with bytes scaled to run from 0 to 1.
     Any other large array's are of a sample too, but for the minimum and the maximum. So are the
-    quantiles of any feature, past a million values.
+    quantiles of any feature, past 32,768 rows or a million values.
 
     Args:
         name: The feature's.
@@ -104,7 +104,8 @@ class Statistics:
         kept = x if self._chance == 1 else x[self._rng.random(len(x)) < self._chance]
         self._sample += [kept] * bool(len(kept))
         self._sampled += len(kept)
-        while self._sampled > max(_SAMPLE_VALUES // math.prod(x.shape[1:]), _MIN_SAMPLE_ROWS):
+        most = min(max(_SAMPLE_VALUES // x[0].size, _MIN_SAMPLE_ROWS), _MOST_SAMPLE_ROWS)
+        while self._sampled > most:
             kept = np.concatenate(self._sample)[self._rng.random(self._sampled) < 0.5]
             self._sample, self._sampled, self._chance = [kept], len(kept), self._chance / 2
 

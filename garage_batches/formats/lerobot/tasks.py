@@ -56,6 +56,11 @@ def annotation_texts(folder: Folder, arrays: Mapping[str, Nest]) -> dict[str, Te
     return found
 
 
+def changes_in(texts: NDArray[np.str_]) -> Rows:
+    """The first row, and each whose text is not that of the row before."""
+    return np.flatnonzero(np.append(True, texts[1:] != texts[:-1]))
+
+
 class TaskTable:
     """The table of a folder that is being written. It starts as that of the source."""
 
@@ -66,12 +71,13 @@ class TaskTable:
 
     def numbers(self, texts: NDArray[np.str_], former: NDArray[Any] | None = None) -> Rows:
         """The number of each row's text. It keeps its `former` one, unless another has that."""
-        _, firsts, rows = np.unique(texts, return_index=True, return_inverse=True)
-        numbers = np.empty(len(firsts), np.int64)
+        changes = changes_in(texts)
+        _, firsts, rows = np.unique(texts[changes], return_index=True, return_inverse=True)
+        firsts, numbers = changes[firsts], np.empty(len(firsts), np.int64)
         for i in np.argsort(firsts).tolist():
             wanted = -1 if former is None else int(former[firsts[i]].item())
             numbers[i] = self._number(str(texts[firsts[i]]), wanted)
-        return numbers[rows]
+        return numbers[rows].repeat(np.diff(changes, append=len(texts)))
 
     def _number(self, text: str, wanted: int) -> int:
         if self._texts.get(wanted) == text:

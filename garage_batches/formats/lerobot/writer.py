@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from garage_batches.core.arrays import take
 from garage_batches.core.columns import row_bytes
-from garage_batches.core.errors import StorageError, require
+from garage_batches.core.errors import KeyPath, StorageError, require
 from garage_batches.core.nest import EMPTY, Nest, member
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.table import Table, missing_finals
@@ -35,7 +35,7 @@ from garage_batches.formats.lerobot.own import (
     fingerprints,
 )
 from garage_batches.formats.lerobot.statistics import Statistics, total
-from garage_batches.formats.lerobot.tasks import TEXT, TaskTable
+from garage_batches.formats.lerobot.tasks import TEXT, TaskTable, changes_in
 from garage_batches.formats.lerobot.texts import LANGUAGE, TIMED, language_column, shifted
 from garage_batches.store.spec_json import spec_to_json
 from garage_batches.tables.columns import is_numbers
@@ -59,7 +59,8 @@ def write_lerobot(export: Export) -> None:
             raise StorageError(
                 "There are no runs to write, and lerobot cannot load an empty data set."
             )
-        for table in export.tables():
+        cameras = writer.begin(export.source.table())
+        for table in export.tables(cameras):
             writer.add(table)
         writer.finish()
 
@@ -126,7 +127,8 @@ class Writer:
     def _series(self, kind: type[S], template: str, name: str) -> S:
         return kind(self._export.path, template, self._start.files.get(name, 0), self._stack)
 
-    def _begin(self, table: Table) -> None:
+    def begin(self, table: Table) -> list[KeyPath]:
+        """Choose the layout by a table's first run, and return the paths of its cameras."""
         self._layout = layout = Layout(table, self._export, fixed=bool(self._start.info))
         self._fingerprinted = [
             name
@@ -144,11 +146,12 @@ class Writer:
             self._cameras[name] = Camera(
                 videos, self._rate, compression, layout.channels_first[name]
             )
+        return [layout.steps[name][1] for name in self._cameras]
 
     def add(self, table: Table) -> None:
         """Append one run or more. Frames are read a few at a time, or copied as they are stored."""
-        if not self._features:
-            self._begin(table)
+        if "_layout" not in vars(self):
+            self.begin(table)
         layout, index = self._layout, table.index
         fields = self._export.fields(table, may_be_camera)
         steps, runs = self._arrays(fields, layout.steps), self._arrays(fields, layout.runs)
@@ -257,9 +260,7 @@ class Writer:
 
     def _records(self, index: RunIndex, tasks: NDArray[np.str_]) -> dict[str, Any]:
         """The first columns of meta/episodes."""
-        is_new = np.append(True, tasks[1:] != tasks[:-1])
-        is_new[index.offsets[:-1]] = True
-        changes = np.flatnonzero(is_new)
+        changes = np.union1d(changes_in(tasks), index.offsets[:-1])
         texts, bounds = tasks[changes].tolist(), changes.searchsorted(index.offsets).tolist()
         return {
             "episode_index": self._num_episodes + np.arange(len(index)),
