@@ -143,7 +143,8 @@ def _shared_features(parts: Sequence[Any]) -> dict[str, Any]:
     if not all(isinstance(part, dict) for part in parts):
         return {}
     stated = {key: [part.get(key) for part in parts] for key in parts[0]}
-    return {k: _agreed(xs) for k, xs in stated.items() if all(isinstance(x, dict) for x in xs)}
+    dicts = {k: xs for k, xs in stated.items() if all(isinstance(x, dict) for x in xs)}
+    return {k: _agreed(xs) | _shared_features(xs) for k, xs in dicts.items()}
 
 
 def _seeds(metadata: Metadata, count: int) -> list[Any] | None:

@@ -66,7 +66,7 @@ class Export(NamedTuple):
                 yield trusted(TrajectoryBatch, self.env_spec, fields)
             del batch, runs, fields  # before the next is read
 
-    def tables(self, unread: Collection[KeyPath]) -> Iterator[Table]:
+    def tables(self, unread: Collection[KeyPath] = ()) -> Iterator[Table]:
         """The runs a few at a time, for a writer that reads all but some observations at once."""
         for span in self.source.spans(unread):
             table = self.source.table().select(span)

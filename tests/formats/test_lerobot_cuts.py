@@ -13,6 +13,7 @@ from tests.formats.lerobot_files import (
     CAMERA,
     EPISODES,
     depth_set,
+    edit_info,
     edit_table,
     filmed_runs,
     frames_of,
@@ -232,6 +233,22 @@ def test_depths_stay_video(tmp_path, start):
     assert len(packets_in(copy)) == 3
     before, after = (meta(x, "info")["features"][CAMERA]["info"] for x in (source, copy))
     assert after.items() >= before.items()
+
+
+def test_depths_of_sets_that_were_encoded_differently_stay_depths(tmp_path):
+    first, second = (depth_set(tmp_path / name, [1000, 1100], "m") for name in "ab")
+    edit_info(second, lambda x: x["features"][CAMERA]["info"].update({"video.g": 5}))
+    copy = copied(gb.Dataset.concatenate(opened(first), opened(second)), tmp_path / "c")
+    assert packets_in(copy) == packets_in(first) + packets_in(second)
+    assert meta(copy, "info")["features"][CAMERA]["info"]["depth_unit"] == "m"
+
+
+def test_a_video_that_is_replaced_meanwhile_is_refused(tmp_path):
+    source = opened(filmed_set(tmp_path / "a"))
+    save_video(video_file(tmp_path / "a", 0), range(37), size=SIZE)
+    with pytest.raises(gb.StorageError, match="has changed"):
+        gb.write(source, tmp_path / "b", format="lerobot")
+    assert not (tmp_path / "b").exists()
 
 
 def test_a_video_of_uneven_rate_gets_the_times_by_which_lerobot_looks(tmp_path):
