@@ -8,10 +8,14 @@ LEROBOT := $(CURDIR)/.venv-lerobot
 # torchcodec loads FFmpeg's shared libraries.
 WITH_LEROBOT := HF_HUB_OFFLINE=1 LD_LIBRARY_PATH="$(LEROBOT)/lib" "$(LEROBOT)/bin/python"
 WINDOWS := $(CURDIR)/.venv-windows
-# Wine's own C runtime lacks functions that numpy 2 calls. Z: is Wine's drive for /.
+# Wine lacks functions that numpy 2 calls in the C runtime, and that torch calls to place its
+# threads. Z: is Wine's drive for /.
 WINE := WINEPREFIX="$(WINDOWS)/wine" WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b" \
-	WINEPATH="Z:$(WINDOWS)/python/Library/bin" PYTHONPATH="Z:$(CURDIR)" OMP_NUM_THREADS=1 \
+	WINEPATH="Z:$(WINDOWS)/python/Library/bin" KMP_AFFINITY=disabled OMP_NUM_THREADS=1 \
 	GARAGE_BATCHES_REAL_DATA="$(GARAGE_BATCHES_REAL_DATA:%=Z:%)" wine
+WINDOWS_PYTEST := $(WINE) "$(WINDOWS)/python/python.exe" -m pytest
+WINDOWS_PIP := $(BIN)/python -m pip install --quiet --no-compile --platform win_amd64 \
+	--python-version 3.11 --only-binary :all:
 
 .PHONY: demo test test-slow test-pythons test-gpu test-lerobot test-windows bench bench-lerobot
 
@@ -34,10 +38,12 @@ test-gpu: $(BIN)/tox
 test-lerobot: .venv-lerobot/ready
 	$(WITH_LEROBOT) -m pytest tests/lerobot tests/formats/test_video.py tests/formats/test_lerobot*.py
 
-# Python does not start under Wine if its output is a file, so it writes to a pipe.
+# Python does not start under Wine if its output is a file, so it writes to a pipe. Only the
+# README's examples get torch.
 test-windows: SHELL := bash -o pipefail
 test-windows: .venv-windows/ready
-	$(WINE) "$(WINDOWS)/python/python.exe" -m pytest $(TESTS) </dev/null 2>&1 | cat
+	PYTHONPATH="Z:$(CURDIR)" $(WINDOWS_PYTEST) $(TESTS) </dev/null 2>&1 | cat
+	PYTHONPATH="Z:$(CURDIR);Z:$(WINDOWS)/torch" $(WINDOWS_PYTEST) tests/test_docs.py -k readme </dev/null 2>&1 | cat
 
 bench-lerobot: .venv-lerobot/ready
 	$(WITH_LEROBOT) -m benchmarks lerobot curating
@@ -69,8 +75,9 @@ $(BIN)/tox: | $(BIN)/python
 	rm -rf .venv-windows
 	CONDA_SUBDIR=win-64 $(CONDA) create --yes --quiet --prefix "$(WINDOWS)/python" \
 		--override-channels --channel conda-forge python=3.11
-	$(BIN)/python -m pip install --quiet --no-compile --target "$(WINDOWS)/python/Lib/site-packages" \
-		--platform win_amd64 --python-version 3.11 --only-binary :all: \
+	$(WINDOWS_PIP) --target "$(WINDOWS)/torch" torch==2.13.0 --no-deps \
+		filelock jinja2 markupsafe mpmath networkx setuptools sympy
+	$(WINDOWS_PIP) --target "$(WINDOWS)/python/Lib/site-packages" \
 		attrs av colorama fsspec google-crc32c gymnasium h5py hypothesis matplotlib numba numpy pandas \
 		pillow pyarrow pytest simplejpeg tqdm tzdata zarr zstandard
 	$(WINE) winecfg -v win10

@@ -27,7 +27,7 @@ class Interrupt:
 
     def __init__(self, n, *within):
         self.n, self.place = n, None
-        self._prefixes = tuple(_PACKAGE + path for path in within) or _PACKAGE
+        self._prefixes = tuple(_PACKAGE + path.replace("/", os.sep) for path in within) or _PACKAGE
         self._lines = 0
 
     def __repr__(self):

@@ -2,14 +2,18 @@
 
 import importlib.util
 import re
+import shlex
 import sys
 import types
 from pathlib import Path
 
 import pytest
 
+from garage_batches.cli import main
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"^garage-batches (.*)", re.MULTILINE)
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))
@@ -51,6 +55,9 @@ def test_page_runs(page, tmp_path, monkeypatch):
         if name := absent_dependency(error):
             pytest.skip(f"{name} is not installed")
         raise
+    if page == ROOT / "README.md":  # its commands take the files that its Python has made
+        for line in COMMAND.findall(page.read_text(encoding="utf-8")):
+            assert "://" in line or main(shlex.split(line, comments=True)) == 0
 
 
 def test_a_broken_block_fails_at_its_own_line(tmp_path):

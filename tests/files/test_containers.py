@@ -8,6 +8,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import garage_batches as gb
 from garage_batches.files import pool
 from garage_batches.files.containers import arrow, hdf5, npz, parquet, tfrecord, video, zarr_store
 from garage_batches.files.file import File
+from tests.files.changes import change_or_skip
 from tests.formats import builders
 
 X = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), np.uint8)
@@ -140,7 +142,7 @@ def reads_right(take, seed=0):
 
 
 def open_files(folder):
-    if not os.path.isdir("/proc/self/fd"):
+    if sys.platform != "linux":
         pytest.skip("needs /proc")
     links = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
     return sum(link.startswith(str(folder)) for link in links)
@@ -181,7 +183,7 @@ def test_closing_leaves_nothing_open_and_reads_no_more(kind, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (Path.unlink, "is missing"),
+        pytest.param(Path.unlink, "is missing", marks=pytest.mark.posix("deleting of open files")),
         (lambda path: path.write_bytes(b""), "has changed"),
         (lambda path: os.utime(path, (1, 1)), "has changed"),
     ],
@@ -191,7 +193,7 @@ def test_a_file_that_changes_is_refused(kind, change, message, was_read):
     path, open_, _ = kind
     take = open_()
     assert not was_read or reads_right(take)
-    change(path)
+    change_or_skip(change, path)
     with pytest.raises(gb.StorageError, match=f"{path.name} {message}"):
         reads_right(take)
 
@@ -204,6 +206,7 @@ def test_a_pointer_says_how_to_fetch_the_file(kind, advice):
         reads_right(open_())
 
 
+@pytest.mark.posix("symbolic links without a privilege")
 @pytest.mark.parametrize(
     ("target", "message"), [("blob", "is a link to"), (".git/annex/objects/x", "git annex get")]
 )

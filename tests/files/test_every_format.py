@@ -9,8 +9,10 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
+from garage_batches.files.pool import POOL
 from garage_batches.formats.registry import FORMATS
 from garage_batches.testing import assert_batches_equal
+from tests.files.changes import change_or_skip
 from tests.formats import builders
 from tests.formats.files import save_keys
 from tests.formats.lerobot_files import lerobot_set
@@ -119,6 +121,15 @@ def test_no_format_is_left_out():
     assert {name.partition("-")[0] for name in SETS} == FORMATS.keys() - {"dataset"}
 
 
+def test_no_file_stays_open_after_reading_or_closing(data):
+    folder, path, format = data
+    batch = gb.read(path, format=format)
+    with gb.Dataset(path, format=format) as dataset:
+        assert dataset[:] == batch
+    assert not [x for x in POOL._idle.values() if x.file.path.is_relative_to(folder)]
+    shutil.rmtree(folder)  # which Windows would refuse
+
+
 def rewrite(folder):
     for path in files_of(folder):
         later = path.stat().st_mtime_ns + 10**9
@@ -131,11 +142,12 @@ def test_files_that_change_under_a_dataset_are_refused(data, change):
     folder, path, format = data
     with gb.Dataset(path, format=format) as dataset:
         assert len(dataset[:]) == len(dataset) > 0
-        change(folder)
+        change_or_skip(change, folder)
         with pytest.raises(gb.StorageError, match=r"is missing|has changed"):
             dataset[:]
 
 
+@pytest.mark.posix("symbolic links without a privilege")
 def test_links_and_a_macs_hidden_files_change_nothing(data, tmp_path):
     folder, path, format = data
     wanted = gb.read(path, format=format)
@@ -174,6 +186,7 @@ def test_a_zarr_array_that_has_lost_its_description_is_refused(tmp_path, version
     assert states.ravel().tolist() == [0, 1, 2, 10, 11]
 
 
+@pytest.mark.posix("symbolic links without a privilege")
 def test_a_zarr_array_behind_a_broken_link_is_refused(tmp_path):
     path = builders.zarr_store(tmp_path)
     shutil.rmtree(path / "data/img")
@@ -190,6 +203,6 @@ def test_our_own_folder_gives_its_old_rows_or_an_error(tmp_path, compression):
     with gb.Dataset(tmp_path / "a") as rewritten, gb.Dataset(tmp_path / "a") as renamed:
         gb.save(RUNS[1], tmp_path / "a")
         assert rewritten[:] == RUNS
-        (tmp_path / "a").rename(tmp_path / "b")
+        change_or_skip(lambda path: path.rename(tmp_path / "b"), tmp_path / "a")
         with pytest.raises(gb.StorageError):
             renamed[:]

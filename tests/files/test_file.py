@@ -62,6 +62,7 @@ def test_a_pickle_has_the_path_and_the_version(file, monkeypatch):
         copy.read()
 
 
+@pytest.mark.posix("mkfifo")
 def test_a_folder_or_a_pipe_is_not_a_file(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for path in (tmp_path, tmp_path / "pipe"):
@@ -159,6 +160,7 @@ def test_suffixes_fit_in_any_case_and_hidden_files_never(tmp_path):
     assert paths.matching(tmp_path, "*/*.npz") == ["in/e5.Npz"]
 
 
+@pytest.mark.posix("symbolic links without a privilege")
 def test_a_tree_is_listed_through_links_but_not_in_circles(tmp_path):
     touch(tmp_path, "a/.zarray", "a/._x", "a/.DS_Store", "a/.git/x", "b/0", "beside")
     for link, target in [("a/b", "../b"), ("a/up", ".."), ("b/a", "../a"), ("a/gone", "nowhere")]:

@@ -55,8 +55,9 @@ def test_what_is_no_data_set_is_named(tmp_path):
     refused(tmp_path / "a.pkl", "Pickles are never loaded")
     (tmp_path / "a.h5").write_text("version https://git-lfs.github.com/spec/v1\n")
     refused(tmp_path / "a.h5", "Git LFS pointer")
-    os.mkfifo(tmp_path / "pipe")
-    refused(tmp_path / "pipe", "neither a file nor a folder")
+    if os.name == "posix":
+        os.mkfifo(tmp_path / "pipe")
+        refused(tmp_path / "pipe", "neither a file nor a folder")
 
 
 @pytest.mark.parametrize(("rewards", "words"), [(1.0, "one number"), (np.ones((2, 0)), "positive")])

@@ -28,6 +28,7 @@ def test_in_place_it_is_what_read_gives(tmp_path, name):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("name", ["aloha-jpeg", "rlds", "zarr-zip", "episode_npz"])
+@pytest.mark.posix("fork")
 def test_threads_and_forks_sample_at_once(tmp_path, name):
     path = BUILDERS[name](tmp_path)
     expected = gb.TransitionSampler(gb.read(path), seed=0).sample(8)

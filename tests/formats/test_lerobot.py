@@ -448,6 +448,7 @@ def test_a_pointer_in_place_of_any_file_says_how_to_fetch_it(tmp_path, version):
         path.write_bytes(data)
 
 
+@pytest.mark.posix("symbolic links without a privilege")
 def test_a_cache_of_links_is_ordinary(tmp_path):
     folder = lerobot_set(tmp_path / "snap[shot]")
     for number, path in enumerate([path for path in folder.rglob("*") if path.is_file()]):

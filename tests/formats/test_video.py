@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from fractions import Fraction
 
 import numpy as np
@@ -26,7 +27,7 @@ def column_of(*paths, count=40):
 
 
 def open_files(folder):
-    if not os.path.isdir("/proc/self/fd"):
+    if sys.platform != "linux":
         pytest.skip("needs /proc")
     links = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
     return sum(link.startswith(str(folder)) for link in links)

@@ -28,9 +28,10 @@ RUNS = gb.EpisodeBatch(
     terminals=np.arange(3 * STEPS) % STEPS == STEPS - 1,
     lengths=np.array([STEPS] * 3),
 )
+MAPPED = pytest.param("Mapped", marks=pytest.mark.posix("maps side by side"))
 
 
-@pytest.fixture(params=["Mapped", "Copied", "Access"])
+@pytest.fixture(params=[MAPPED, "Copied", "Access"])
 def way(request, monkeypatch):
     """Each way to a column's rows, by leaving no room for the others."""
     if request.param != "Mapped":
@@ -136,7 +137,7 @@ def test_an_older_folder_is_appended_to(folder, way):
     assert gb.Dataset(folder)[:] == gb.load(folder) == RUNS[[0, 1, 2, 0]]
 
 
-@pytest.mark.parametrize("way", ["Mapped", "Copied"], indirect=True)
+@pytest.mark.parametrize("way", [MAPPED, "Copied"], indirect=True)
 def test_checking_ends(folder, way, monkeypatch):
     sizes, checked = [], blocks.StoredArray.checked
 

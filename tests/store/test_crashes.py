@@ -8,6 +8,7 @@ import itertools
 import os
 import random
 import shutil
+import subprocess
 import sys
 from unittest import mock
 
@@ -28,7 +29,7 @@ def before_each_system_call(action):
     def hook(frame, event, function):
         if event == "c_call" and function.__name__ in CHANGING:
             on_file = isinstance(function.__self__, io.IOBase)
-            if on_file or function.__module__ == "posix":
+            if on_file or function.__module__ == os.name:
                 action()
 
     sys.setprofile(hook)
@@ -87,8 +88,32 @@ def test_a_full_disk_at_any_call_leaves_the_old_data_or_the_new(job, tmp_path, q
 
 @each_job
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.posix("fork")
 def test_a_writer_resumes_after_a_real_kill(job, tmp_path):
     kill_at_random(job, tmp_path / "data", 3, random.Random(0))
+
+
+def test_a_killed_writer_holds_its_lock_no_longer_and_keeps_what_it_flushed(tmp_path):
+    code = """
+import sys, garage_batches as gb
+batch = gb.load(sys.argv[1])
+writer = gb.DatasetWriter(sys.argv[1], batch.env_spec)
+writer.append(batch)
+writer.flush()
+writer.append(batch)
+print(flush=True)
+input()
+"""
+    gb.save(EPISODES[0], tmp_path)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], **pipes) as process:
+        process.stdout.readline()
+        with pytest.raises(gb.StorageError, match="in use by another writer"):
+            gb.save(EPISODES, tmp_path)
+        process.kill()
+    with gb.DatasetWriter(tmp_path, EPISODES.env_spec) as writer:
+        writer.append(EPISODES[1])
+    assert gb.load(tmp_path) == EPISODES[[0, 0, 1]]
 
 
 def test_everything_is_synced_before_the_manifest_is_replaced(tmp_path, monkeypatch):
@@ -105,6 +130,8 @@ def test_everything_is_synced_before_the_manifest_is_replaced(tmp_path, monkeypa
     before, after = events[: events.index("replace")], events[events.index("replace") + 1 :]
     for file in [folder / "manifest.json", *folder.glob("*/*.npy")]:
         assert (file.stat().st_ino, file.stat().st_size) in before
+    if sys.platform == "win32":  # which syncs no folder
+        return
     for parent in [tmp_path, folder.parent, folder, *folder.glob("shard-*")]:
         assert parent.stat().st_ino in dict(before)
     assert folder.stat().st_ino in dict(after)

@@ -47,7 +47,8 @@ def test_a_file_that_is_cut_longer_or_missing(folder):
             assert_refused(folder, f"{file} is damaged")
         file.unlink()
         assert_refused(folder, file)
-        for make, remove in ((os.mkfifo, os.unlink), (os.mkdir, os.rmdir)):
+        pipes = [(os.mkfifo, os.unlink)] if os.name == "posix" else []
+        for make, remove in (*pipes, (os.mkdir, os.rmdir)):
             make(file)
             assert_refused(folder, file)
             remove(file)
@@ -158,7 +159,7 @@ def test_a_newer_version_is_neither_read_nor_replaced(folder):
 
 
 def test_what_is_not_a_stored_folder(folder):
-    assert_refused(folder / "absent", "absent: No such file", [gb.load])
+    assert_refused(folder / "absent", f"Cannot read {folder / 'absent'}: ", [gb.load])
     assert_refused(folder / "manifest.json", "manifest.json is not a folder", [gb.load])
     assert_refused(folder.parent, "is not a folder with a manifest.json", [gb.load])
     for path in (folder / "absent", folder / "manifest.json", folder.parent):

@@ -58,8 +58,10 @@ def test_indexing_is_that_of_a_batch(folder, limits):
 
 @given(gbst.trajectory_batches(min_size=1))
 def test_any_runs_are_read_across_shards(batch):
-    with tempfile.TemporaryDirectory() as path:
-        dataset = gb.Dataset(write_shards(path, batch.split()))
+    with (
+        tempfile.TemporaryDirectory() as path,
+        gb.Dataset(write_shards(path, batch.split())) as dataset,
+    ):
         assert dataset[::-1] == batch[::-1]
 
 
@@ -105,6 +107,7 @@ def test_a_data_loader_sees_each_step_once(folder, torch):
     assert sorted(seen) == EPISODES.observations.tolist()
 
 
+@pytest.mark.posix("/dev/fd")
 def test_many_shards_keep_one_descriptor_open(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     batch = runs([[i, i + 0.5] for i in range(300)], [TERMINAL, TIMEOUT] * 150)

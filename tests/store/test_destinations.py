@@ -79,7 +79,7 @@ def test_a_folder_of_ours_may_have_any_name(tmp_path):
 @pytest.mark.parametrize("name", [name for name in WRITES if name != "buffer"])
 def test_a_buffer_and_a_data_set_do_not_replace_each_other(tmp_path, name):
     for first, second in ((WRITES[name], save_buffer), (save_buffer, WRITES[name])):
-        first(folder := tmp_path / first.__name__)
+        first(folder := tmp_path / str(first is save_buffer))
         before = files_in(folder)
         with pytest.raises(gb.StorageError, match="which is not replaced by"):
             second(folder)
@@ -118,6 +118,7 @@ def write_and_die(format, batch, folder, moves):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 @pytest.mark.parametrize(("format", "entries"), [("lerobot", 3), ("minari", 1)])
+@pytest.mark.posix("fork")
 def test_a_kill_while_an_empty_folder_is_filled_leaves_nothing_readable(tmp_path, format, entries):
     batch = pictures(shape=(64, 64, 3))
     write_as(format, batch, tmp_path / "whole")

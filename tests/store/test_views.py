@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import tempfile
 
 import numpy as np
@@ -74,7 +75,7 @@ def test_values_follow_the_order_of_a_selection_even_where_it_repeats(dataset):
 @settings(max_examples=15)
 @given(batch=gbst.trajectory_batches(min_size=1), data=st.data())
 def test_any_chain_of_views_is_that_of_batches(batch, data):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # it is still open
         view = saved(batch, folder)
         for _ in range(2):
             picks = data.draw(st.lists(st.integers(0, len(batch) - 1), max_size=3))
@@ -188,7 +189,7 @@ def test_a_view_does_not_pass_damage_on(dataset, tmp_path):
     file.write_bytes(file.read_bytes()[:-2] + b"\1\1")
     view = gb.Dataset.concatenate(dataset.select([0]), dataset.select([2]).with_rewards([0] * 4))
     for read in (gb.Dataset.verify, list, lambda x: gb.save(x, tmp_path / "copy")):
-        with pytest.raises(gb.StorageError, match=f"{file} is damaged"):
+        with pytest.raises(gb.StorageError, match=re.escape(f"{file} is damaged")):
             read(view)
     dataset.select([1, 0]).verify()
 

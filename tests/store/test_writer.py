@@ -160,9 +160,10 @@ from tests.store.crashes import EPISODES
 
 writer = gb.DatasetWriter(sys.argv[1], EPISODES.env_spec)
 writer.append(EPISODES[:2])
-if not os.fork():
-    sys.exit()
-os.wait()
+if hasattr(os, "fork"):
+    if not os.fork():
+        sys.exit()
+    os.wait()
 assert not len(gb.Dataset(sys.argv[1]))
 threading.Thread(target=writer.append, args=[EPISODES[2:]]).start()
 """
