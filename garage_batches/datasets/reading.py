@@ -232,9 +232,11 @@ class Reader:
         given: Any = path
         self.path = Path(f"<{type(path).__name__}>") if self.in_memory else _find(given)
         data = held(path) if self.in_memory else None
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as on_failure:
+            # Each pass may open more files, so it must stay the stack that the location has.
+            self._stack = on_failure.enter_context(contextlib.ExitStack())
             with as_storage_error(self.path):
-                location = Location(self.path, stack, data)
+                location = Location(self.path, self._stack, data)
                 found = FORMATS[format] if format else _detect(location, columns)
             _check_options(options, found)
             with as_storage_error(self.path):
@@ -251,7 +253,7 @@ class Reader:
                 found_seeds = source.seeds() if seeds and source.seeds else []
                 known = {SEEDS: found_seeds} if any(x is not None for x in found_seeds) else {}
                 self.metadata = check_metadata({**source.metadata, **known})
-            self._stack = stack.pop_all()
+            on_failure.pop_all()
         self.format, self.env_spec, self.episodes = found.name, env_spec, source.episodes
         self._source, self._format = source, found
         self._options = options._replace(stated_limit=env_spec.max_episode_length)

@@ -107,6 +107,10 @@ def names_in(folder: Path | str) -> list[str]:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
+    except OSError as error:
+        if getattr(error, "winerror", None) == 123:  # a name that no folder can have on Windows
+            return []
+        raise
 
 
 def in_order(names: Iterable[str]) -> list[str]:
