@@ -114,7 +114,7 @@ def _write(export: Export) -> None:
         if (kind := space_kind(space)) in ("Dict", "Tuple", "Text"):
             raise StorageError(
                 f"D4RL's layout holds one array of numbers for each space, not a {kind}. "
-                "Write 'minari' or 'parquet', or flatten the space first."
+                "Write 'minari' or 'parquet' instead."
             )
     count, lacks_finals = 0, False
     with hdf5.create(export.path) as file:

@@ -46,6 +46,12 @@ def _refuse_batched(named: Mapping[str, Nest], fields: Mapping[str, Nest]) -> No
             "It seems to be a TorchRL rollout of several environments. Pass rollout.reshape(-1), "
             "which puts them one after another."
         )
+    flags = (fields[name] for name in ("terminals", "timeouts", "dones") if name in fields)
+    if any(getattr(x, "shape", ())[1:2] > (1,) for x in flags):
+        raise StorageError(
+            "Its flags have more than one number in each row. If the first axis counts episodes, "
+            "pass a dict for each: [dict(zip(data, x)) for x in zip(*data.values())]."
+        )
 
 
 def _refuse_rllib(named: Mapping[str, Nest]) -> None:
@@ -60,7 +66,8 @@ def refuse_odd_cells(fields: Mapping[str, Nest]) -> None:
         if x.dtype.kind == "O":
             raise StorageError(
                 f"The cells of {name} are missing, differ in shape, or are objects, which are "
-                "never unpickled."
+                "never unpickled. If each row of a table is an episode, pass the rows, as in "
+                "frame.to_dict('records')."
             )
         is_text = x.dtype.kind == "U" and len(x.shape) == 1 and x.shape[0]
         if is_text and take(x, slice(0, 1))[0].startswith(("[", "array(", "tensor(")):

@@ -21,7 +21,7 @@ import garage_batches as gb
 from garage_batches.cli import main
 from garage_batches.core.messages import spell
 from tests.formats import builders
-from tests.formats.files import d4rl_keys, flags, read_warned, save_keys, seen
+from tests.formats.files import d4rl, d4rl_keys, flags, read_warned, save_keys, seen
 from tests.formats.lerobot_files import CAMERA, edit_info, lerobot_set, row_numbers
 from tests.formats.test_home_made import (
     ACTIONS,
@@ -223,7 +223,68 @@ def test_transitions_that_span_steps_are_loaded(tmp_path):
     assert gb.load(tmp_path).rewards.tolist() == [2, 3.5]
 
 
+def test_time_outs_that_the_observations_go_on_from_are_passed_over(tmp_path, capsys):
+    path = d4rl(tmp_path / "a.npz", range(6), range(1, 7), [5], [1, 3])
+    main(["check", str(path)])
+    assert "read the file with --ends terminals" in capsys.readouterr().out
+    assert seen(gb.read(path, ends="terminals")) == [list(range(7))]
+
+
+def test_a_lerobot_set_with_other_names_or_uneven_rows_is_read_by_name(tmp_path):
+    pa = pytest.importorskip("pyarrow")
+
+    def rows(_, n):
+        uneven = pa.array([[0.0] * (x % 2) for x in n])
+        return {"action": None, "push": np.float32(n), "observation.contacts": uneven}
+
+    lerobot_set(tmp_path, camera=None, rows=rows)
+    assert """Pass columns={"actions": ...}""" in refusal(tmp_path) and "'push'" in refusal(
+        tmp_path
+    )
+    columns = {"actions": "push"}
+    (option,) = options_in(refusal(tmp_path, columns=columns))
+    batch, _ = read_warned(tmp_path, columns=columns, **option)
+    assert batch.actions.ravel().tolist() == row_numbers([5, 3, 4])
+
+
+def test_what_a_format_cannot_hold_is_written_as_advised(tmp_path):
+    for module in ("h5py", "pyarrow", "av"):
+        pytest.importorskip(module)
+    batch = gb.read(episodes(obs=lambda s: {"x": s}))
+    with pytest.raises(gb.StorageError, match="Write 'minari' or 'parquet' instead"):
+        gb.write(batch, tmp_path / "a", format="d4rl")
+    with pytest.raises(gb.StorageError, match=r"Leave out the suffix, or use write\("):
+        gb.save(batch, tmp_path / "a.parquet")
+    with pytest.raises(
+        (gb.StorageError, ValueError), match=r'in the metadata, such as {"fps": 30}'
+    ):
+        gb.write(batch, tmp_path / "a", format="lerobot")
+    for format in ("minari", "parquet", "lerobot"):
+        gb.write(batch, tmp_path / format, format=format, metadata={"fps": 30})
+        assert gb.read(tmp_path / format) == batch
+
+
 # Files that another library must load
+
+
+def test_a_table_with_a_row_for_each_episode(pandas):
+    frame = pandas.DataFrame(episodes())
+    assert_whole(gb.read(run(refusal(frame), "frame.to_dict('records')", frame=frame)))
+
+
+def test_arrays_with_an_axis_of_episodes():
+    data = {key: np.stack([x, x]) for key, x in episodes()[0].items()}
+    code = "[dict(zip(data, x)) for x in zip(*data.values())]"
+    assert seen(gb.read(run(refusal(data), code, data=data))) == SEEN[:1] * 2
+
+
+def test_another_huggingface_data_set(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_list(episodes()).save_to_disk(tmp_path / "episodes")
+    datasets.Dataset.from_dict(STEPS).save_to_disk(tmp_path / "steps")
+    assert "datasets.load_from_disk" in refusal(tmp_path / "steps")
+    assert_whole(gb.read(datasets.load_from_disk(tmp_path / "episodes")))
+    assert_whole(gb.read(datasets.load_from_disk(tmp_path / "steps").to_dict()))
 
 
 @pytest.mark.parametrize(("separator", "argument"), [(",", ""), ("\t", ", sep='\\t'")])
