@@ -17,8 +17,9 @@ from garage_batches.core.unknown import NAMES, require_known
 from garage_batches.datasets.dataset import Dataset
 from garage_batches.datasets.iterables import Batches, is_batches, with_runs
 from garage_batches.datasets.saving import save, save_table
-from garage_batches.files.paths import PathLike, resolve
-from garage_batches.files.staging import staging
+from garage_batches.files.paths import PathLike, is_url, locate
+from garage_batches.files.remote.urls import StorageOptions
+from garage_batches.files.staging import destination, require_vacant, staging
 from garage_batches.formats import dataset
 from garage_batches.formats.registry import FORMATS, writable
 from garage_batches.store.codecs import can_compress
@@ -40,17 +41,20 @@ def write(
     format: str,
     metadata: Metadata | None = None,
     compression: Literal["jpeg", "h264", "av1"] | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write runs for another library to read. `read` gives them back equal, as a `TrajectoryBatch`.
 
     Args:
         batch: Runs, or a segment, whose valid steps become runs. A `Dataset` is streamed, and so
             is any iterable of run batches, through a temporary folder beside `path`.
-        path: A file, which is replaced if it exists, or else a new or empty folder.
+        path: A file, which is replaced if it exists, or else a new or empty folder. For a URL
+            it is written whole in the temporary folder, and then uploaded.
         format: "minari", "lerobot" (folders), "d4rl" (flat HDF5) or "parquet" (one row per step).
         metadata: Strict JSON, for `Dataset.metadata`. It is added to a `Dataset`'s own. LeRobot
             needs `{"fps": ...}`.
         compression: For LeRobot, a lossy codec for the cameras. By default every value is exact.
+        storage_options: For a URL, the arguments of its fsspec file system, such as credentials.
 
     Raises:
         UnknownError: The format would have to state something that is unknown.
@@ -59,6 +63,7 @@ def write(
     """
     choose("format", format, *(name for name in writable() if name != dataset.FORMAT.name))
     metadata = check_metadata(metadata)
+    path = destination(path, storage_options) if is_url(path) else path
     if isinstance(batch, Dataset):
         source = batch._open_source
     elif isinstance(batch, TrajectoryBatch | EpisodeBatch | SegmentBatch):
@@ -77,15 +82,18 @@ def write_table(
     source: OpenTable, path: PathLike, format: str, added: Metadata, compression: Any = None
 ) -> None:
     """Write runs in any format, with their own metadata and these entries."""
-    chosen, destination = FORMATS[format], resolve(path)
+    chosen, target = FORMATS[format], locate(path)
     _check(source, chosen, compression)
     metadata = check_metadata({**source.metadata, **added})
+    if chosen.write is None and is_url(target):  # shard by shard, with no room for all of it here
+        require_vacant(target)
+        return save_table(source, target, compression, metadata)
     # An interrupt that is raised at the end of `interruptible` still discards what is staged.
-    with staging(destination, folder=chosen.is_folder) as staged, interruptible():
+    with staging(target, folder=chosen.is_folder) as staged, interruptible():
         if chosen.write is None:
             save_table(source, staged, compression, metadata)
         else:
-            chosen.write(Export(source, staged, destination, metadata, compression))
+            chosen.write(Export(source, staged, target, metadata, compression))
 
 
 def try_out(batch: Any, path: Path, format: str, metadata: Metadata, compression: Any) -> None:
@@ -99,7 +107,7 @@ def _write_batches(
     batches: Batches, path: PathLike, format: str, metadata: Metadata, compression: Any
 ) -> None:
     """A writer must know every column and what is unknown beforehand, so they are saved first."""
-    chosen, destination = FORMATS[format], resolve(path)
+    chosen, target = FORMATS[format], locate(path)
     assert chosen.write
 
     def checked() -> Iterator[RunBatch[Any, Any, Any]]:
@@ -109,11 +117,11 @@ def _write_batches(
                 try_out(batch, staged.with_name("trial"), format, metadata, compression)
             yield batch
 
-    with staging(destination, folder=chosen.is_folder) as staged, interruptible():
+    with staging(target, folder=chosen.is_folder) as staged, interruptible():
         folder = staged.with_name("batches")
         save(checked(), folder, compression="zstd" if can_compress() else None)
         with contextlib.closing(StoredFolder(folder)) as source:
-            chosen.write(Export(source, staged, destination, metadata, compression))
+            chosen.write(Export(source, staged, target, metadata, compression))
 
 
 def _held(runs: Any) -> HeldRuns:

@@ -34,6 +34,7 @@ _SMALL_FILE_BYTES = 1 << 13
 _WHOLE_AFTER = 8
 # At a URL that also fetches it, so it takes one in two, but for a file of only a few blocks.
 _FETCHED_AFTER, _FEW_BLOCKS = 2, 8
+_MANY_SHARDS = 8  # more than one in so many
 
 
 class ShardAxis:
@@ -107,8 +108,8 @@ class Access:
         for shard, at in positions(owners) if not self._stored.all() else ():
             self._fill(shard, x, order[at])
         for start, found in self._read(self._blocks_of(ordered, owners)):
-            at = slice(*ordered.searchsorted((start, start + len(found))))
-            x[order[at]] = self._row_type.cast(found[ordered[at] - start])
+            low, high = ordered.searchsorted((start, start + len(found)))
+            x[order[low:high]] = self._row_type.cast(found[ordered[low:high] - start])
         return shaped_like(rows, x)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
@@ -205,14 +206,23 @@ class _Kept(Access):
 
     def _lacking(self, blocks: Rows) -> Rows:
         """Those that are not checked, and all of each file that is due to be checked whole."""
-        shards = np.unique(self._shards_of(blocks))
-        due = shards[(self._patience[shards] <= 0) & ~self._whole[shards]].tolist()
+        due = self._due(np.unique(self._shards_of(blocks))).tolist()
         wholes = (np.arange(*self._firsts[shard : shard + 2]) for shard in due)
         return np.unique(np.concatenate([blocks[~self._sound[blocks]], *wholes]))
 
+    def _due(self, shards: Rows) -> Rows:
+        """The files to check whole, for a draw from these shards.
+
+        At a URL, a draw from many takes every small file, so that later ones wait for none.
+        """
+        if self._axis.is_remote and len(shards) * _MANY_SHARDS >= len(self._whole) + _MANY_SHARDS:
+            shards = np.union1d(shards, np.flatnonzero(self._counts <= _FEW_BLOCKS))
+        due: Rows = shards[(self._patience[shards] <= 0) & ~self._whole[shards]]
+        return due
+
     def _check(self, blocks: Rows) -> None:
         shards, asked = np.unique(self._shards_of(blocks), return_counts=True)
-        due = shards[self._patience[shards] <= 0]
+        due = self._due(shards)
         if len(blocks := self._lacking(blocks)):
             self._keep(blocks)
             self._sound[blocks] = True
