@@ -17,7 +17,7 @@ from garage_batches.files.file import File
 from garage_batches.store.access import Access, ShardAxis, access_to
 from garage_batches.store.blocks import check_size
 from garage_batches.store.codecs import JPEG, TEXT, Codec
-from garage_batches.store.fetching import prefetch
+from garage_batches.store.fetching import prefetch, read_ranges
 from garage_batches.store.files import ArrayFile
 from garage_batches.store.records import RecordFile
 
@@ -85,12 +85,16 @@ class RecordColumn(Column):
     def gather(self, rows: Rows) -> NDArray[Any]:
         """These rows."""
         axis, shape = self._axis, (len(rows), *self.shape[1:])
-        self.prefetch(rows)
         x = self._others.take(rows) if self._others else np.empty(shape, self.dtype)
         distinct, slots, inverse = np.unique(rows, return_index=True, return_inverse=True)
         spans = self._spans.take(distinct)
-        for number, records, at in self._by_file(distinct):
-            records.decode(distinct[at] - axis.bounds[number], spans[at], x, slots[at])
+        files, fetched = list(self._by_file(distinct)), None
+        if self.remote:  # so that the records of all the files are asked for together
+            fetched = read_ranges(
+                [y for _, records, at in files for y in records.ranges(spans[at])]
+            )
+        for number, records, at in files:
+            records.decode(distinct[at] - axis.bounds[number], spans[at], x, slots[at], fetched)
         if len(distinct) < len(rows):
             firsts = slots[inverse]
             repeats = np.flatnonzero(firsts != np.arange(len(rows)))

@@ -26,7 +26,7 @@ def prefetch(ranges: Iterable[Range]) -> None:
 def read_ranges(ranges: Sequence[Range]) -> Iterator[bytes]:
     """The bytes in each range."""
     for some in rounds(ranges):
-        if some[0][0].is_remote:
+        if some[0][0].is_remote and any(file is not some[0][0] for file, _, _ in some):
             prefetch(some)
         for file, spans in _by_file(some):
             yield from file.read_ranges(spans)

@@ -78,23 +78,33 @@ class RecordFile:
         # No codec makes a frame nearly so much larger.
         self._longest = size if file.codec is TEXT else 16 * record_bytes + 4096
 
-    def decode(self, rows: Rows, spans: Rows, x: NDArray[Any], slots: Rows) -> None:
-        """Decode rows, whose records lie at these spans, into `x[slots]`. `x` is contiguous."""
+    def decode(
+        self,
+        rows: Rows,
+        spans: Rows,
+        x: NDArray[Any],
+        slots: Rows,
+        fetched: Iterator[bytes] | None = None,
+    ) -> None:
+        """Decode rows, whose records lie at these spans, into `x[slots]`. `x` is contiguous.
+
+        `fetched` gives the bytes of their `ranges` next, if the caller is reading those.
+        """
         file, count = self._file, self._per_row
         assert file.codec
         if RowType.of(x) != file.row_type:  # the data set's other shards need a wider one
             own = np.empty((len(rows), *file.stored.shape), file.row_type.dtype)
-            own_spans = spans[tuple(map(slice, own.shape[: 1 + file.outer_axes]))]
-            self.decode(rows, own_spans, own, np.arange(len(rows)))
+            self.decode(rows, self._own(spans), own, np.arange(len(rows)), fetched)
             x[slots] = RowType.of(x).cast(own)
             return
+        if self._remote and fetched is None:
+            fetched = read_ranges(self.ranges(spans))
         if file.outer_axes:
             x, spans = x.reshape(len(x) * count, *file.record_type.shape), spans.reshape(-1, 2)
             rows, slots = ((y[:, None] * count + np.arange(count)).ravel() for y in (rows, slots))
-        fetched = self._remote and read_ranges(self.ranges(spans))
         for first in range(0, len(rows), self._per_read):
             at = slice(first, first + self._per_read)
-            records = list(islice(fetched, self._per_read)) if fetched else self._read(spans[at])
+            records = list(islice(fetched, len(rows[at]))) if fetched else self._read(spans[at])
             try:
                 file.codec.decode_into(records, rows[at].tolist(), x, slots[at].tolist())
             except RecordError as error:
@@ -115,7 +125,11 @@ class RecordFile:
     def ranges(self, spans: Rows) -> list[Range]:
         """Where the records at these spans are, in a file at a URL."""
         assert self._remote
-        return [(self._remote, start, stop) for start, stop in self._possible(spans)]
+        return [(self._remote, start, stop) for start, stop in self._possible(self._own(spans))]
+
+    def _own(self, spans: Rows) -> Rows:
+        """Spans without the padding for other shards' wider rows."""
+        return spans[(slice(None), *map(slice, self._file.stored.shape[: self._file.outer_axes]))]
 
     def _read(self, spans: Rows) -> Sequence[bytes | memoryview]:
         if (mapped := self._mapped) is not None:

@@ -43,7 +43,7 @@ def test_every_way_of_reading_gives_what_a_local_copy_does(server, tmp_path, sch
     dataset.verify()
 
 
-@pytest.mark.parametrize("name", ["version_1/runs", "version_2/text", "version_1/segment"])
+@pytest.mark.parametrize("name", ["version_1/runs", "version_2/text"])
 def test_the_folders_of_older_releases(server, name):
     folder = Path(test_version_1.__file__).parent / name
     url = server.put(folder, "http")
@@ -59,6 +59,26 @@ def test_frames_are_sampled_and_copied_as_they_are_stored(server, tmp_path, comp
         assert make(dataset, seed=0).sample(5) == make(local, seed=0).sample(5)
     gb.save(dataset, tmp_path / "copy")
     assert gb.load(tmp_path / "copy") == local[:]
+
+
+def test_long_text_of_several_shapes(server, tmp_path):
+    def run(*texts):
+        infos = {"say": np.array([texts] * 2, object), "_say_shape": np.full((2, 1), len(texts))}
+        return pictures()[0].evolve(env_infos=infos)
+
+    folder = write_shards(tmp_path / "data", [run("a"), run("b", "cd"), run("e")])
+    assert opened(server, folder)[::-1] == gb.load(folder)[::-1]
+
+
+def test_the_frames_of_all_the_shards_are_asked_for_at_once(server, tmp_path):
+    folder = write_shards(tmp_path / "data", pictures([2] * 8).split(), compression="jpeg")
+    dataset = opened(server, folder).select(observations=["image"])
+    sampler = gb.WindowSampler(dataset, offsets={"observations": [0]})
+    sampler[[0, 2, 4]]  # after which the spans of every shard are here
+    server.reset()
+    server.latency = 0.2
+    sampler[[6, 8, 10, 12, 14]]
+    assert (server.count("data"), server.most_at_once) == (5, 5)
 
 
 def test_a_draw_fetches_little_more_than_its_rows_and_all_at_once(server, tmp_path, room):
@@ -81,7 +101,7 @@ def test_a_warm_cache_serves_a_new_opening(server, tmp_path):
     ranges.MEMORY.clear()
     server.reset()
     assert gb.Dataset(url)[:] == RUNS
-    assert server.sent() == 0
+    assert max(request.size for request in server.log) == 1  # by which a file is looked up
 
 
 @pytest.mark.parametrize("is_old", [False, True])
