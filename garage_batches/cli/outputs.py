@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from garage_batches.batches.open_table import HeldRuns
+from garage_batches.cli.destination import destination_of
 from garage_batches.cli.inputs import find_policy, make_env, open_reader, size_on_disk
 from garage_batches.cli.terminal import (
     WrongCall,
@@ -31,8 +32,8 @@ from garage_batches.datasets.streaming import Streamed
 from garage_batches.datasets.writer import DatasetWriter
 from garage_batches.datasets.writing import check_compression, write_table
 from garage_batches.files import writing
-from garage_batches.files.paths import resolve
-from garage_batches.files.staging import is_vacant
+from garage_batches.files.paths import is_url
+from garage_batches.files.staging import is_vacant, require_finished
 from garage_batches.formats import dataset
 from garage_batches.formats.registry import FORMATS, by_suffix
 from garage_batches.store.codecs import Compression, codecs_for
@@ -97,7 +98,8 @@ def _recording(out: Path, format: str, compression: Any) -> Iterator[Path]:
     if format == dataset.FORMAT.name:
         yield out
         return
-    folder = out.with_name(f"{out.name}.recording-{writing.random_name()[:8]}")
+    name = f"{out.name}.recording-{writing.random_name()[:8]}"
+    folder = Path(name) if is_url(out) else out.with_name(name)
     writing.make_folder(folder, parents=True)
     try:
         yield folder
@@ -113,8 +115,9 @@ def _recording(out: Path, format: str, compression: Any) -> Iterator[Path]:
 
 
 def _destination(arguments: Namespace) -> tuple[Path, str]:
-    out = Path(arguments.out).expanduser()
-    if not is_vacant(resolve(arguments.out)):
+    require_finished(found := destination_of(arguments.out, arguments))
+    out = found if is_url(found) else Path(arguments.out).expanduser()
+    if not is_vacant(found):
         raise WrongCall(f"{out} exists already. Remove it, or choose another name.")
     formats = by_suffix()
     format = arguments.to or formats.get(out.suffix.lower())

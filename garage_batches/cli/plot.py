@@ -10,7 +10,6 @@ from garage_batches.audit.statistics import ENDINGS, Statistics
 from garage_batches.cli.terminal import WrongCall
 from garage_batches.core.errors import require
 from garage_batches.core.run_index import Ending
-from garage_batches.files.paths import resolve
 from garage_batches.files.staging import staging
 from garage_batches.files.writing import write_file
 
@@ -20,16 +19,17 @@ _MAX_DOTS = 20_000
 _MAX_ROWS = 6
 
 
-def new_figure(path: str) -> Any:
+def new_figure(path: Path) -> Any:
     """A figure that can be saved as `path`, so that a wrong name fails before any reading."""
-    resolve(path)
     figure = require("matplotlib.figure", "plot").Figure(figsize=(12, 4), layout="constrained")
     if _kind(path) not in figure.canvas.get_supported_filetypes():
-        raise WrongCall(f"--plot needs the name of a picture, such as .png or .svg, not {path}.")
+        raise WrongCall(
+            f"--plot needs the name of a picture, such as .png or .svg, not {path.name}."
+        )
     return figure
 
 
-def plot(figure: Any, statistics: Statistics, title: str, path: str) -> None:
+def plot(figure: Any, statistics: Statistics, title: str, path: Path) -> None:
     """Draw the returns and lengths by ending, and the returns in the order of the episodes.
 
     Each of the first few components of a vector reward has a row.
@@ -69,12 +69,12 @@ def plot(figure: Any, statistics: Statistics, title: str, path: str) -> None:
         sizes += f", the first {len(rows)} of {len(components):,} rewards"
     figure.suptitle(f"{title}: {sizes}", parse_math=False)
     figure.savefig(drawn := io.BytesIO(), format=_kind(path), dpi=120)
-    with staging(resolve(path), folder=False) as staged:
+    with staging(path, folder=False) as staged:
         write_file(staged, [drawn.getbuffer()])
 
 
-def _kind(path: str) -> str:
-    return Path(path).suffix[1:].lower()
+def _kind(path: Path) -> str:
+    return path.suffix[1:].lower()
 
 
 def _bins(x: Any) -> Any:

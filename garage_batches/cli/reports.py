@@ -13,6 +13,7 @@ from garage_batches.audit.findings import Finding, Findings
 from garage_batches.audit.statistics import Statistics
 from garage_batches.audit.values import invalid_values
 from garage_batches.batches.runs import TrajectoryBatch
+from garage_batches.cli.destination import destination_of
 from garage_batches.cli.inputs import open_reader, size_on_disk
 from garage_batches.cli.plot import new_figure, plot
 from garage_batches.cli.terminal import (
@@ -41,7 +42,8 @@ _MOST_ENTRIES = 20
 
 def info(arguments: Namespace) -> int:
     """Show spaces, sizes, endings, returns, lengths and metadata."""
-    figure = new_figure(arguments.plot) if arguments.plot else None
+    picture = destination_of(arguments.plot, arguments) if arguments.plot else None
+    figure = new_figure(picture) if picture else None
     parts, infos = [], {}
     with open_reader(arguments) as reader:
         for piece in reader.pieces(is_image, mapped=True):
@@ -72,7 +74,7 @@ def info(arguments: Namespace) -> int:
         "bytes_by_field": read_manifest(reader.path).sizes_on_disk() if is_ours else None,
     }
     if figure:
-        plot(figure, statistics, one_line(reader.path.name), arguments.plot)
+        plot(figure, statistics, one_line(reader.path.name), picture)
     print(json.dumps(facts, indent=2) if arguments.json else _table(facts))
     return 0
 

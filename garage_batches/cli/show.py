@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.cli.destination import destination_of
 from garage_batches.cli.episode import Episode
 from garage_batches.cli.inputs import open_reader
 from garage_batches.cli.sheet import GAP, LEFT, LINE, RIGHT, Box, Sheet, paste
@@ -19,7 +20,7 @@ from garage_batches.datasets.reading import Reader
 from garage_batches.files.containers.images import encode_image
 from garage_batches.files.containers.video import Encoder
 from garage_batches.files.errors import as_storage_error
-from garage_batches.files.paths import locate, resolve
+from garage_batches.files.paths import locate
 from garage_batches.files.staging import staging
 from garage_batches.files.writing import write_file
 from garage_batches.tables.errors import check_interrupt
@@ -32,7 +33,7 @@ _BLOCK = 16
 
 def show(arguments: Namespace) -> int:
     """Draw one episode: its cameras above its actions and rewards."""
-    out, number = resolve(arguments.out), arguments.episode
+    out, number = destination_of(arguments.out, arguments), arguments.episode
     kind = Path(arguments.out).suffix.lower()
     if kind not in (".png", ".mp4"):
         raise WrongCall(f"--out needs a name that ends in .png or .mp4, not {arguments.out}.")

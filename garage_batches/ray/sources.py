@@ -47,7 +47,7 @@ def read_dataset(path: PathLike, **options: object) -> ray.data.Dataset:
             `concurrency`.
     """
     require_cluster()
-    of_read = {name: options.pop(name) for name in _READ_OPTIONS if name in options}
+    of_read: dict[str, Any] = {name: options.pop(name) for name in _READ_OPTIONS if name in options}
     dataset: Dataset = Dataset(path, **of_read)
     shape = dataset.env_spec.reward_shape
     if not isinstance(folder := dataset._source, StoredFolder):

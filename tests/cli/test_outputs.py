@@ -139,15 +139,15 @@ def test_a_format_that_cannot_hold_the_spaces_fails_at_once(run, tmp_path):
 @pytest.mark.parametrize(
     "line",
     [
-        "convert a.npz s3://bucket/run",
-        "collect CartPole-v1 --episodes 1 --out s3://bucket/run",
-        "info a.npz --plot s3://bucket/a.png",
+        "convert a.npz memory:/bucket/run",
+        "collect CartPole-v1 --episodes 1 --out memory:/bucket/run",
+        "info a.npz --plot memory:/bucket/a.png",
     ],
 )
-def test_a_url_is_refused(run, tmp_path, line):
+def test_a_url_that_has_lost_a_slash_is_no_local_path(run, tmp_path, line):
     d4rl(tmp_path / "a.npz", [0], [1], [0])
     status, _, err = run(line)
-    assert (status, "is a URL" in err) == (1, True)
+    assert (status, "lost a slash" in err) == (1, True)
     assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
 
 

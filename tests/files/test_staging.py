@@ -63,7 +63,7 @@ def hidden(folder):
 )
 def test_a_url_that_has_lost_a_slash_is_no_local_path(call, url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(gb.StorageError, match=r"lost a slash|is a URL"):
+    with pytest.raises(gb.StorageError, match="lost a slash"):
         call(url)
     assert os.listdir() == []
 

@@ -206,10 +206,10 @@ def test_a_stream_whose_values_fit_no_one_dtype_is_refused(tmp_path, format, ord
 
 
 @formats
-def test_a_url_is_refused(tmp_path, monkeypatch, format):
+def test_a_url_that_has_lost_a_slash_is_no_local_path(tmp_path, monkeypatch, format):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(gb.StorageError, match="is a URL"):
-        gb.write(two_episodes(), "s3://bucket/run", format=format)
+    with pytest.raises(gb.StorageError, match="lost a slash"):
+        gb.write(two_episodes(), "memory:/bucket/run", format=format)
     assert not list(tmp_path.iterdir())
 
 

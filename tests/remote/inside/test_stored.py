@@ -17,7 +17,7 @@ from tests.store.samples import assert_identical, everything, pictures, write_sh
 from tests.store.test_blocks import ROWS, RUNS, file_of
 
 
-@pytest.fixture(params=["copied", "read for each draw"])
+@pytest.fixture(params=["copied", pytest.param("read for each draw", marks=pytest.mark.slow)])
 def room(request, monkeypatch):
     if request.param != "copied":
         monkeypatch.setattr(access, "COPIED_BYTES", maps.Allowance(0))
@@ -28,7 +28,9 @@ def opened(server, path, scheme="http", **options):
     return gb.Dataset(url, storage_options=server.options(url), **options)
 
 
-@pytest.mark.parametrize("scheme", ["http", "hf", "s3"])
+@pytest.mark.parametrize(
+    "scheme", ["hf", *(pytest.param(x, marks=pytest.mark.slow) for x in ("http", "s3"))]
+)
 def test_every_way_of_reading_gives_what_a_local_copy_does(server, tmp_path, scheme, room):
     folder = write_shards(tmp_path / "data", test_version_1.shards(), fill_missing=True)
     url, whole = server.put(folder, scheme), gb.load(folder)

@@ -25,7 +25,7 @@ OLD, NEW = EPISODES[:2], EPISODES[2:]
 slow = pytest.mark.slow
 
 
-@pytest.fixture(params=["s3", "memory", pytest.param("local", marks=slow)])
+@pytest.fixture(params=["memory", *(pytest.param(x, marks=slow) for x in ("s3", "local"))])
 def url(request, tmp_path):
     if request.param == "s3":
         return request.getfixturevalue("s3").url()
@@ -71,6 +71,7 @@ def test_a_writer_continues_a_folder_and_readers_keep_their_runs(url):
     assert pickle.loads(pickle.dumps(early))[:] == early[:] == OLD
 
 
+@slow
 def test_a_folder_is_saved_over_itself(s3):
     gb.save(pictures(), url := s3.url(), compression="zstd")
     first, old = shards_at(s3, url), gb.Dataset(url, cache=False)
@@ -102,7 +103,7 @@ def test_the_second_writer_to_commit_is_refused(url, overwrite):
     assert gb.load(url) == OLD
 
 
-@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("exists", [pytest.param(False, marks=slow), True])
 def test_a_writer_that_commits_at_the_last_moment_is_not_overwritten(s3, proxy, exists):
     url = s3.url()
     if exists:
@@ -119,6 +120,7 @@ def test_a_writer_that_commits_at_the_last_moment_is_not_overwritten(s3, proxy, 
     assert gb.load(url) == OLD
 
 
+@slow
 def test_a_reader_that_opens_during_a_commit_gets_the_new_data(s3, proxy):
     gb.save(OLD, url := s3.url())
 
@@ -238,6 +240,7 @@ def test_every_export_is_read_as_a_local_one(url, tmp_path, format):
     assert gb.read(url + suffix) == gb.read(path)
 
 
+@slow
 def test_an_export_replaces_a_file_but_no_folder(s3):
     gb.write(OLD, file := s3.url("a.parquet"), format="parquet")
     export(file, "parquet")
@@ -246,7 +249,8 @@ def test_an_export_replaces_a_file_but_no_folder(s3):
         export(folder := file.rpartition("/")[0], "minari")
     with pytest.raises(gb.StorageError, match="is not a file"):
         export(folder, "parquet")
-    with pytest.raises(gb.StorageError, match="'parquet', which ours would hide"):
+    export(folder := s3.url("a-v0"), "minari")
+    with pytest.raises(gb.StorageError, match="'minari', which ours would hide"):
         gb.save(OLD, folder)
 
 
@@ -257,6 +261,7 @@ def test_an_export_that_fails_leaves_nothing(s3, proxy):
     assert s3.fs.find(url) == []
 
 
+@slow
 def test_two_exports_do_not_mix(s3, proxy):
     url, refusals = s3.url("a-v0"), []
 
@@ -286,6 +291,7 @@ def test_a_large_file_goes_in_parts_of_which_only_a_failed_one_is_repeated(s3, p
     assert (s3.fs.cat_file(url) == data, s3.fs.list_multipart_uploads("moto")) == (True, [])
 
 
+@slow
 def test_a_buffer_is_saved_and_loaded(s3, proxy):
     buffer, options = gb.TrajectoryBuffer(OLD.env_spec, 50), {"storage_options": proxy.options}
     buffer.extend(EPISODES)
@@ -296,6 +302,7 @@ def test_a_buffer_is_saved_and_loaded(s3, proxy):
         gb.save(OLD, url)
 
 
+@slow
 def test_steps_are_recorded_as_they_come(s3):
     run = pictures()[0]
     with gb.DatasetWriter(url := s3.url(), run.env_spec, compression="zstd") as writer:
@@ -308,16 +315,50 @@ def test_steps_are_recorded_as_they_come(s3):
 
 
 @slow
-def test_the_commands_outputs(s3, tmp_path, capsys):
+def test_the_commands_outputs(s3, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     ours, flat, picture = s3.url(), s3.url("a.parquet"), s3.url("a.png")
-    assert main(["collect", "CartPole-v1", ours, "--episodes", "2", "--seed", "0"]) == 0
-    assert main(["collect", "CartPole-v1", flat, "--episodes", "2", "--seed", "0"]) == 0
+    assert main(["collect", "CartPole-v1", "--out", ours, "--episodes", "2", "--seed", "0"]) == 0
+    assert main(["collect", "CartPole-v1", "--out", flat, "--episodes", "2", "--seed", "0"]) == 0
     assert main(["convert", flat, copy := s3.url()]) == 0
     assert np.array_equal(gb.load(copy).observations, gb.load(ours).observations)
     assert main(["convert", flat, copy]) != 0
     assert "exists already" in capsys.readouterr().err
-    assert main(["plot", ours, picture]) == 0
+    assert main(["info", ours, "--plot", picture]) == 0
     assert s3.fs.cat_file(picture).startswith(b"\x89PNG")
+    assert main(["show", ours, "--out", picture := s3.url("b.png")]) == 0
+    assert s3.fs.cat_file(picture).startswith(b"\x89PNG")
+    assert not list(tmp_path.iterdir())
+
+
+@slow
+def test_the_commands_options_go_to_the_destination_unless_they_are_for_the_source(
+    s3, proxy, server, tmp_path
+):
+    gb.save(OLD, tmp_path / "a")
+    server.token, on_hub = "hub-token", server.put(tmp_path / "a", "hf")
+    for source, options in ((on_hub, {"token": server.token}), (tmp_path / "a", proxy.options)):
+        assert proxy.log == []
+        assert (
+            main(
+                ["convert", str(source), url := s3.url(), "--storage-options", json.dumps(options)]
+            )
+            == 0
+        )
+        assert gb.read(url) == OLD.to_trajectories()
+    assert any(method == "PUT" for method, _ in proxy.log)
+
+
+def test_lerobot_is_not_recorded_at_a_url(s3):
+    with pytest.raises(gb.StorageError, match="Record in a local folder"):
+        gb.DatasetWriter(s3.url(), OLD.env_spec, format="lerobot", metadata=FPS)
+
+
+@slow
+def test_batches_are_streamed(url):
+    gb.save(iter([OLD, NEW]), url)
+    gb.write(iter([OLD, NEW]), f"{url}.parquet", format="parquet")
+    assert gb.read(f"{url}.parquet") == gb.load(url).to_trajectories() == EPISODES.to_trajectories()
 
 
 @pytest.mark.parametrize("scheme", ["http", "hf"])
@@ -331,6 +372,7 @@ def test_a_place_that_is_only_read_is_refused_at_once(server, scheme):
     assert server.log == []
 
 
+@slow
 def test_a_missing_bucket_is_named_and_no_secret_is(s3):
     options = {"key": "some-key", "secret": "some-secret"}
     with pytest.raises(gb.StorageError, match=r"Cannot write s3://absent/a.*bucket does not exist"):
