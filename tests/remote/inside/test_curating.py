@@ -1,0 +1,17 @@
+"""Copying the videos of a LeRobot set that is at a URL."""
+
+import pytest
+
+import garage_batches as gb
+from tests.formats.test_lerobot_copies import opened
+from tests.formats.test_lerobot_cuts import filmed_set, packets_in
+
+
+@pytest.mark.parametrize("starts", [0, 3])
+def test_a_copy_is_as_that_of_a_local_set(tmp_path, server, starts):
+    url = server.put(path := filmed_set(tmp_path / "set"), "hf")
+    with opened(url, storage_options=server.options(url), cache=False) as remote:
+        gb.write(remote.crop(starts), tmp_path / "a", format="lerobot")
+    gb.write(local := opened(path).crop(starts), tmp_path / "b", format="lerobot")
+    assert packets_in(tmp_path / "a") == packets_in(tmp_path / "b")
+    assert gb.read(tmp_path / "a") == local[:]
