@@ -165,7 +165,7 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
     def total_rewards(self) -> NDArray[np.float64]:
         """The undiscounted sum of each run's rewards. Only those are read, a part at a time."""
         require_known(self.unknown, "total_rewards", REWARDS, BOUNDARIES)
-        table, totals = self._table, np.empty(len(self))
+        table, totals = self._table, np.empty((len(self), *self.env_spec.reward_shape))
         for runs in table.index.spans(_STEPS):
             index = table.index.select(runs)
             rewards = take_rows(table.steps["rewards"], index.rows())
@@ -280,9 +280,12 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
                 view = view._view(mapping.mapped, edit)
         return view
 
-    def with_rewards(self, per_step: ArrayLike) -> Self:
-        """A view with other rewards, which it holds in memory."""
-        return self._with("rewards", per_step)
+    def with_rewards(
+        self, per_step: ArrayLike, *, reward_shape: tuple[int, ...] | None = None
+    ) -> Self:
+        """A view with other rewards, held in memory. `reward_shape` replaces that of the spec."""
+        values = views.checked_values("rewards", per_step, self._source, reward_shape)
+        return self._view(views.with_values, "rewards", values)
 
     def with_endings(self, endings: str | Iterable[str]) -> Self:
         """A view in which the runs end as stated: "terminated", "timeout" or "cut".

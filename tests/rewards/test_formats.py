@@ -1,6 +1,7 @@
 """Vector rewards in our folders, in other formats, and in the command."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def test_they_come_back(format, shape, tmp_path):
     write(batch := paying(shape), tmp_path / "a", format)
     assert gb.read(tmp_path / "a") == batch
     with gb.Dataset(tmp_path / "a") as dataset:
-        assert dataset.rewards.tolist() == batch.rewards.tolist()
+        assert dataset.total_rewards.tolist() == batch.total_rewards.tolist()
     zeros = gb.read(tmp_path / "a", columns={"rewards": None}).rewards
     assert np.array_equal(zeros, np.zeros((9, *shape)))
 
@@ -122,6 +123,20 @@ def test_rows_that_pandas_has_shuffled_keep_their_rewards(tmp_path):
     frame = pytest.importorskip("pandas").read_parquet(tmp_path / "a")
     batch = gb.read(frame.sample(frac=1, random_state=0))
     assert sorted(batch.total_rewards.tolist()) == sorted(PAIRS.total_rewards.tolist())
+
+
+def test_a_view_changes_the_shape_only_when_told(tmp_path):
+    gb.save(paying(()), tmp_path / "scalars")
+    gb.save(PAIRS, tmp_path / "pairs")
+    with gb.Dataset(tmp_path / "scalars") as scalars, gb.Dataset(tmp_path / "pairs") as pairs:
+        with pytest.raises(gb.BatchError, match=r"reward_shape is \(\)"):
+            scalars.with_rewards(PAIRS.rewards)
+        view = scalars.with_rewards(PAIRS.rewards.tolist(), reward_shape=(2,))
+        assert view[:] == PAIRS
+        assert pairs.with_rewards(np.ones(9), reward_shape=()).total_rewards.tolist() == [4, 3, 2]
+        both = gb.Dataset.concatenate(view, pairs).with_rewards(np.ones((18, 2)))
+        with pickle.loads(pickle.dumps(both)) as copy:
+            assert copy.total_rewards.tolist() == [[4, 4], [3, 3], [2, 2]] * 2
 
 
 def test_info_has_the_returns_of_each_component(run):
