@@ -5,6 +5,8 @@ import contextlib
 import functools
 import json
 import math
+import re
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import garage_batches
@@ -12,6 +14,8 @@ from garage_batches.cli import outputs, reports
 from garage_batches.cli.show import show
 from garage_batches.cli.terminal import complain
 from garage_batches.formats.registry import FORMATS, by_suffix, writable
+
+_LONGEST_SIDE = 4096
 
 
 class _Parser(argparse.ArgumentParser):
@@ -65,12 +69,56 @@ def _compression(text: str) -> str | dict[str, Any]:
     return _by_key(text) if "=" in text or "{" in text else text
 
 
+def _episodes(text: str) -> list[slice]:
+    parts = []
+    for item in text.split(","):
+        if re.fullmatch("[0-9]{1,18}", item):
+            item = f"{item}:{int(item) + 1}"
+        ends = re.fullmatch("([0-9]{0,18}):([0-9]{0,18})", item)
+        if not ends or (ends[2] and int(ends[1] or 0) >= int(ends[2])):
+            raise argparse.ArgumentTypeError(
+                f"needs numbers and ranges of them, such as 0:10,15 for 0 to 9 and 15, not {text!r}"
+            )
+        parts.append(_steps(item))
+    return parts
+
+
+def _steps(text: str) -> slice:
+    if not (ends := re.fullmatch("(-?[0-9]{1,18})?:(-?[0-9]{1,18})?", text)):
+        raise argparse.ArgumentTypeError(f"needs START:STOP, such as 10:-5 or :200, not {text!r}")
+    return slice(*(None if end is None else int(end) for end in ends.groups()))
+
+
+def _names(text: str) -> dict[str, Any]:
+    names = _by_key(text)
+    if not all(isinstance(new, str) for new in names.values()):
+        raise argparse.ArgumentTypeError(f"needs OLD=NEW for each key, not {text!r}")
+    return names
+
+
+def _size(text: Any) -> tuple[int, int]:
+    """The height and the width."""
+    sides = re.fullmatch("([1-9][0-9]{0,8})x([1-9][0-9]{0,8})", str(text))
+    if not sides or max(map(int, sides.groups())) > _LONGEST_SIDE:
+        raise argparse.ArgumentTypeError(
+            f"needs WIDTHxHEIGHT, such as 320x240, each up to {_LONGEST_SIDE}, not {text!r}"
+        )
+    return int(sides[2]), int(sides[1])
+
+
+def _sizes(text: str) -> tuple[int, int] | dict[str, Any]:
+    if "=" not in text and "{" not in text:
+        return _size(text)
+    return {key: _size(size) for key, size in _by_key(text).items()}
+
+
 class _Merge(argparse.Action):
     """An option by key may be given in several parts."""
 
     def __call__(self, _: Any, arguments: Any, value: Any, flag: str | None = None) -> None:
         if (before := getattr(arguments, self.dest)) is not None:
-            if isinstance(before, str) or isinstance(value, str) or before.keys() & value.keys():
+            by_key = isinstance(before, dict) and isinstance(value, dict)
+            if not by_key or before.keys() & value.keys():
                 raise argparse.ArgumentError(self, "can be repeated only with other keys")
             value = before | value
         setattr(arguments, self.dest, value)
@@ -93,7 +141,8 @@ def parser() -> argparse.ArgumentParser:
     for command in (info, check, draw, convert):
         add = command.add_argument
         add(
-            "path",
+            "paths" if command is convert else "path",
+            nargs="+" if command is convert else None,
             metavar="SRC" if command is convert else "PATH",
             help="a file, a folder, a URL or a local Minari id",
         )
@@ -147,6 +196,8 @@ def parser() -> argparse.ArgumentParser:
         help="stop at an invalid episode (default), or leave it out",
     )
 
+    _add_edits(convert.add_argument_group("edits, which are made in this order").add_argument)
+
     add = collect.add_argument
     add("env", metavar="ENV_ID", help="a gymnasium id, or module:id to import a module first")
     add("--episodes", type=positive, required=True, metavar="N", help="how many to record")
@@ -166,7 +217,7 @@ def parser() -> argparse.ArgumentParser:
             help="for frames: zstd (exact) or jpeg, also by key, as in top=jpeg,depth=zstd; "
             "for lerobot, which is exact by default, jpeg, h264 or av1",
         )
-        add("--fps", type=_rate, help="steps a second, for the metadata; lerobot needs it")
+        add("--fps", type=_rate, help="states the steps a second of the data; lerobot needs it")
     for command in subparsers:
         command.add_argument(
             "--storage-options",
@@ -178,3 +229,23 @@ def parser() -> argparse.ArgumentParser:
             "--max-episode-length", type=positive, metavar="T", help="the time limit"
         )
     return root
+
+
+def _add_edits(add: Callable[..., object]) -> None:
+    listed: dict[str, Any] = {"action": "extend", "default": []}
+    episodes = listed | {"type": _episodes, "metavar": "N,START:STOP,..."}
+    add("--episodes", **episodes, help="keep only these, counted from 0 through all the sources")
+    add("--drop-episodes", **episodes, help="leave these out")
+    add("--crop", type=_steps, metavar="START:STOP", help="the steps to keep, as a Python slice")
+    add("--resample", type=_rate, metavar="FPS", help="merge steps, down to so many a second")
+    add("--actions", choices=["first", "last", "sum"], help="the action of a merged step")
+    keys = functools.partial(str.split, sep=",")
+    add("--drop", **listed, type=keys, metavar="KEY,...", help="leave out these observations")
+    add("--rename", type=_names, action=_Merge, metavar="OLD=NEW,...", help="rename observations")
+    add(
+        "--resize",
+        type=_sizes,
+        action=_Merge,
+        metavar="WIDTHxHEIGHT",
+        help="resize every camera, or by key, as in top=320x240,wrist=128x128",
+    )

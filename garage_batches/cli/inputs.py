@@ -33,16 +33,21 @@ _OPTIONS = (
 @contextlib.contextmanager
 def open_reader(arguments: Namespace) -> Iterator[Reader]:
     """The data set that the arguments name, with a progress bar."""
+    reader = new_reader(arguments, arguments.path)
+    with reader, progress(reader.episodes) as reader.on_progress:
+        yield reader
+
+
+def new_reader(arguments: Namespace, source: str) -> Reader:
+    """A data set, opened with the options for reading."""
     env_spec = None
     if arguments.env:
         with make_env(arguments) as env:
             env_spec = EnvSpec.from_env(env)
     options = {name: getattr(arguments, name) for name in _OPTIONS}
     with as_wrong_call():
-        path = opened_anew(arguments.path, arguments.storage_options, arguments.cache)
-        reader = Reader(path, env_spec=env_spec, **options)
-    with reader, progress(reader.episodes) as reader.on_progress:
-        yield reader
+        path = opened_anew(source, arguments.storage_options, arguments.cache)
+        return Reader(path, env_spec=env_spec, **options)
 
 
 def size_on_disk(path: Path) -> int:

@@ -3,15 +3,14 @@
 import contextlib
 import json
 import time
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from garage_batches.batches.open_table import HeldRuns
 from garage_batches.cli.destination import destination_of
-from garage_batches.cli.inputs import find_policy, make_env, open_reader, size_on_disk
+from garage_batches.cli.editing import check_edits, read_edited
+from garage_batches.cli.inputs import find_policy, make_env, new_reader, size_on_disk
 from garage_batches.cli.terminal import (
     WrongCall,
     as_wrong_call,
@@ -23,14 +22,15 @@ from garage_batches.cli.terminal import (
 )
 from garage_batches.collect.collector import Collector
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import BatchError, DataWarning, StorageError
+from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.images import is_image_like
 from garage_batches.core.messages import Message
 from garage_batches.core.nest import leaves, member
+from garage_batches.datasets.dataset import Dataset
 from garage_batches.datasets.reading import Reader
-from garage_batches.datasets.streaming import Streamed
+from garage_batches.datasets.streaming import InTurn, Streamed
 from garage_batches.datasets.writer import DatasetWriter
-from garage_batches.datasets.writing import check_compression, write_table
+from garage_batches.datasets.writing import check_compression, try_out, write_table
 from garage_batches.files import writing
 from garage_batches.files.paths import is_url
 from garage_batches.files.staging import is_vacant, require_finished
@@ -48,19 +48,28 @@ _LEROBOT = "lerobot"
 
 
 def convert(arguments: Namespace) -> int:
-    """Write a data set in another format, a little at a time."""
+    """Edit or join data sets, or write one in another format, a little at a time."""
     out, format = _destination(arguments)
-    with open_reader(arguments) as reader:
-        added = _described(arguments, format, reader.env_spec, reader.metadata)
-        source, compression = Streamed(reader, arguments.on_invalid), arguments.compression
+    with contextlib.ExitStack() as stack:
+        readers = [stack.enter_context(new_reader(arguments, path)) for path in arguments.paths]
+        check_edits(arguments, readers)
+        for reader in readers:
+            _check_rate(arguments, format, reader.metadata)
+        streams, view = read_edited(arguments, readers)
+        _check_codecs(compression := arguments.compression, format, view.env_spec)
         is_ours = format == dataset.FORMAT.name
         # Frames stay as they are stored between our own folders, or where a codec is named.
-        may_copy = is_ours and (compression is not None or reader.format == format)
-        if format != _LEROBOT and not (may_copy and source.table().has_frames):
-            _warn_of_growth(source, format, compression)
-        write_table(source, out, format, added, "none" if is_ours and not may_copy else compression)
-    reader.warn(describe)
-    return _done(out, format, source.rows["run"], source.rows["step"])
+        may_copy = is_ours and (compression is not None or all(x.format == format for x in readers))
+        if format != _LEROBOT and not (may_copy and view._table.has_frames):
+            _warn_of_growth(view, [x.path for x in readers], format, compression)
+        with progress(len(view), "writing") as tell:
+            source = InTurn(view._open_source, streams, tell)
+            write_table(
+                source, out, format, {}, "none" if is_ours and not may_copy else compression
+            )
+    for reader in readers:
+        reader.warn(describe)
+    return _done(out, format, len(view), view.num_steps)
 
 
 def collect(arguments: Namespace) -> int:
@@ -72,20 +81,16 @@ def collect(arguments: Namespace) -> int:
         env.action_space.seed(None if arguments.seed is None else arguments.seed + 1)
         collector = Collector(env, policy or (lambda _: env.action_space.sample()), arguments.seed)
         spec = collector.env_spec
-        metadata = _provenance(env, arguments.seed) | _described(arguments, format, spec, {})
+        _check_codecs(arguments.compression, format, spec)
+        _check_rate(arguments, format, {})
+        metadata = _provenance(env, arguments.seed)
+        metadata |= {"fps": arguments.fps} if arguments.fps else {}
         stored = {"metadata": metadata, "compression": arguments.compression}
         recorded = stored if format == dataset.FORMAT.name else {"metadata": metadata}
         # A policy or a format that cannot work should fail at once, and leave nothing behind.
         first = _episode(collector, 0)
-        with writing.temporary_folder() as trial, warnings.catch_warnings():
-            warnings.simplefilter("ignore", DataWarning)  # the real write gives them
-            write_table(
-                HeldRuns(first.to_trajectories()),
-                trial / "a",
-                format,
-                metadata,
-                arguments.compression,
-            )
+        with writing.temporary_folder() as trial:
+            try_out(first, trial / "a", format, metadata, arguments.compression)
         # The inner block uses up an interrupt, so that the finished episodes are still converted.
         with _recording(out, format, arguments.compression) as folder, interruptible():
             sizes = _record(collector, first, arguments.episodes, folder, recorded)
@@ -131,18 +136,17 @@ def _destination(arguments: Namespace) -> tuple[Path, str]:
     return out, format
 
 
-def _described(arguments: Namespace, format: str, spec: EnvSpec, known: Metadata) -> dict[str, Any]:
-    """The metadata that the options add, once it is clear that they suit the data."""
-    if arguments.compression not in (None, "none") and format == dataset.FORMAT.name:
+def _check_codecs(compression: Compression, format: str, spec: EnvSpec) -> None:
+    if compression not in (None, "none") and format == dataset.FORMAT.name:
         with as_wrong_call():
-            codecs = codecs_for(arguments.compression, spec)
+            codecs = codecs_for(compression, spec)
         if not any(codec for _, codec in leaves(codecs)):
             complain("warning", "--compression has no effect, as no observation is like an image.")
-    if arguments.fps:
-        return {"fps": arguments.fps}
-    if format == _LEROBOT and not isinstance(known.get("fps"), (int, float)):
+
+
+def _check_rate(arguments: Namespace, format: str, known: Metadata) -> None:
+    if format == _LEROBOT and not (arguments.fps or isinstance(known.get("fps"), (int, float))):
         raise WrongCall("LeRobot needs the number of steps a second. Give it, as in --fps 30.")
-    return {}
 
 
 def _provenance(env: Any, seed: int | None) -> dict[str, Any]:
@@ -155,13 +159,15 @@ def _provenance(env: Any, seed: int | None) -> dict[str, Any]:
         return metadata
 
 
-def _warn_of_growth(runs: Streamed, format: str, compression: Compression) -> None:
+def _warn_of_growth(
+    runs: Dataset[Any, Any], sources: list[Path], format: str, compression: Compression
+) -> None:
     specs, codecs = runs.env_spec._observation_leaves, codecs_for(compression, runs.env_spec)
     raw = (leaf for path, leaf in leaves(specs) if not member(codecs, path))
     if not (frame_bytes := sum(leaf.low.nbytes for leaf in raw if is_image_like(leaf))):
         return
-    size = frame_bytes * runs.rows["step"]
-    if size >= _MANY_TIMES * (source := max(size_on_disk(runs.path), 1)):
+    size = frame_bytes * runs.num_steps
+    if size >= _MANY_TIMES * (source := max(sum(map(size_on_disk, sources)), 1)):
         where = "" if format == dataset.FORMAT.name else " in a folder of the format dataset"
         complain(
             "warning",

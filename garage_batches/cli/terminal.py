@@ -70,10 +70,11 @@ def complain(rank: str, message: object) -> None:
 
 
 @contextlib.contextmanager
-def progress(episodes: int) -> Iterator[Callable[[int], object]]:
+def progress(episodes: int, work: str | None = None) -> Iterator[Callable[[int], object]]:
     """A function to tell how many episodes are done. It draws a bar on a terminal, given tqdm."""
     if not sys.stderr.isatty() or importlib.util.find_spec("tqdm") is None:
         yield lambda done: None
         return
-    with require("tqdm", "progress").tqdm(total=episodes, unit="episode", leave=False) as bar:
+    tqdm = require("tqdm", "progress").tqdm
+    with tqdm(desc=work, total=episodes, unit="episode", leave=False) as bar:
         yield lambda done: bar.update(done - bar.n)
