@@ -39,7 +39,7 @@ _TF_AGENTS = (
     "It is a TFRecord of TF-Agents, whose types are in the .spec file beside it. Load it as steps "
     "= list(tf_agents.utils.example_encoding_dataset.load_tfrecord_dataset([path], "
     "as_trajectories=True, add_batch_dim=False).as_numpy_iterator()), and pass "
-    "pandas.DataFrame(steps).drop(columns='policy_info')."
+    "pandas.DataFrame(steps).drop('policy_info', axis=1)."
 )
 _TFRECORD = (
     "It is a TFRecord with no features.json or .spec file beside it, so its types are unknown. "

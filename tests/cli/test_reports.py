@@ -51,8 +51,8 @@ def test_info_describes_invalid_data_and_says_so(run, faulty):
 
 def test_plot_of_any_data_under_any_name(run, faulty, tmp_path):
     pytest.importorskip("matplotlib")
-    d4rl(tmp_path / r"$\x$.npz", [])
-    assert run("info a.npz --plot a.png")[0] == run(r"info $\x$.npz --plot b.svg")[0] == 0
+    d4rl(tmp_path / "$^$.npz", [])
+    assert run("info a.npz --plot a.png")[0] == run("info $^$.npz --plot b.svg")[0] == 0
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert run("info a.npz --plot a.txt")[0] == 2
 

@@ -513,7 +513,7 @@ def test_what_tf_agents_own_writer_wrote(tmp_path, pandas):
     message = refusal(path)
     code = message[message.index("list(tf_agents") : message.index(", and pass")]
     steps = run(message, code, tf_agents=tf_agents, path=path)
-    code = "pandas.DataFrame(steps).drop(columns='policy_info')"
+    code = "pandas.DataFrame(steps).drop('policy_info', axis=1)"
     assert_whole(gb.read(run(message, code, pandas=pandas, steps=steps)))
 
 
