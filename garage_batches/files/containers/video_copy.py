@@ -38,8 +38,8 @@ _PATCHES = {
         {"preset": "ultrafast", "x265-params": "lossless=1:keyint=1:annexb=0:log-level=none"},
     ),
 }
-# For the codecs that have NAL units: the types of IDR picture, by the first byte of a unit.
-_IS_IDR = {"h264": lambda x: x & 31 == 5, "hevc": lambda x: x >> 1 & 63 in (19, 20)}
+# For the codecs that have NAL units: the first bytes of those of an IDR picture.
+_IDR_BYTES = {"h264": range(5, 128, 32), "hevc": range(19 << 1, 21 << 1)}
 
 
 class Stored(NamedTuple):
@@ -226,7 +226,7 @@ class _Source:
                 stop = latest + 1
         # In other codecs a packet may hold, unshown, any later frame before the next key frame.
         ends_group = stop == len(self._ticks) or stop in self._keys
-        if count and self._codec not in _IS_IDR and not ends_group:
+        if count and self._codec not in _IDR_BYTES and not ends_group:
             stop = max(key for key in keys if key < stop) + 1
         return [
             _Piece(range(frames.start, first), True),
@@ -284,11 +284,11 @@ class _Source:
 
     def _starts_afresh(self, packet: Any) -> bool:
         """Whether this key frame can follow any other video. One of an open group cannot."""
-        if not packet.is_keyframe or self._codec not in _IS_IDR:
+        if not packet.is_keyframe or self._codec not in _IDR_BYTES:
             return bool(packet.is_keyframe)
         data, size, at = bytes(packet), self._length_bytes, 0
         while at + size < len(data):
-            if _IS_IDR[self._codec](data[at + size]):
+            if data[at + size] in _IDR_BYTES[self._codec]:
                 return True
             at += size + int.from_bytes(data[at : at + size])
         return False
