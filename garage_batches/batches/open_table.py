@@ -96,7 +96,15 @@ class OpenTable:
 
     def spans(self, unread: Collection[KeyPath] = ()) -> Iterator[slice]:
         """The runs of each of `batches`. They may be more if some observations stay `unread`."""
-        return spans_of(self.table(), BATCH_BYTES, unread)
+        for span in spans_of(self.table(), BATCH_BYTES, unread):
+            if span.start:
+                self.release()
+            yield span
+
+    def release(self) -> None:
+        """Give back the memory that reading has taken, as a pass does between its spans."""
+        for root in self.roots:
+            root.release()
 
     def batches(self) -> Iterator[Any]:
         """All the runs in order, fully checked, in batches of a bounded size and of one layout."""

@@ -59,7 +59,7 @@ def save(
         metadata = {**batch.metadata, **check_metadata(metadata)}
         return save_table(batch._open_source, path, compression, metadata)
     if is_batches(batch):
-        return _save_batches(batch, path, compression, check_metadata(metadata))
+        return save_batches(batch, path, compression, check_metadata(metadata), SHARD_BYTES)
     cls = next((cls for cls in TYPES.values() if isinstance(batch, cls)), None)
     if cls is None:
         raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.")
@@ -73,9 +73,10 @@ def save(
         transaction.commit(draft.add(write_shards(draft.folder, [part], limit)))
 
 
-def _save_batches(
-    batches: Batches, path: PathLike, compression: Compression, metadata: Metadata
+def save_batches(
+    batches: Batches, path: PathLike, compression: Compression, metadata: Metadata, shard_bytes: int
 ) -> None:
+    """`save`, for an iterable."""
     remaining = with_runs(batches)
     if not len(batch := next(remaining)):  # a writer would not learn its type and its infos
         return save(batch, path, compression=compression, metadata=metadata)
@@ -86,7 +87,7 @@ def _save_batches(
         metadata=metadata,
         overwrite=True,
         fill_missing=True,
-        shard_bytes=SHARD_BYTES,
+        shard_bytes=shard_bytes,
     ) as writer:
         writer.append(batch)
         for batch in remaining:

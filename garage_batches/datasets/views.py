@@ -62,7 +62,7 @@ class View(OpenTable):
         self.rows = {"step": table.index.num_steps, "run": len(table.index)}
         first, *others = parents
         self.path = first.path if all(x.path == first.path for x in others) else None
-        episodes = all(parent.batch_type is EpisodeBatch for parent in parents)
+        episodes = make is not cropped and all(x.batch_type is EpisodeBatch for x in parents)
         self.batch_type = EpisodeBatch if episodes and table.index.ended.all() else TrajectoryBatch
         dtypes = {parent.lengths_dtype for parent in parents}
         self.lengths_dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.int64)

@@ -16,7 +16,7 @@ from garage_batches.core.messages import Message
 from garage_batches.core.unknown import NAMES, require_known
 from garage_batches.datasets.dataset import Dataset
 from garage_batches.datasets.iterables import Batches, is_batches, with_runs
-from garage_batches.datasets.saving import save, save_table
+from garage_batches.datasets.saving import save_batches, save_table
 from garage_batches.files.paths import PathLike, is_url, locate
 from garage_batches.files.remote.urls import StorageOptions
 from garage_batches.files.staging import destination, require_vacant, staging
@@ -26,7 +26,7 @@ from garage_batches.store.codecs import can_compress
 from garage_batches.store.folder import StoredFolder
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.tables.errors import interruptible
-from garage_batches.tables.export import Export
+from garage_batches.tables.export import CHUNK_BYTES, Export
 from garage_batches.tables.source import Format
 
 
@@ -119,7 +119,7 @@ def _write_batches(
 
     with staging(target, folder=chosen.is_folder) as staged, interruptible():
         folder = staged.with_name("batches")
-        save(checked(), folder, compression="zstd" if can_compress() else None)
+        save_batches(checked(), folder, "zstd" if can_compress() else None, {}, CHUNK_BYTES)
         with contextlib.closing(StoredFolder(folder)) as source:
             chosen.write(Export(source, staged, target, metadata, compression))
 

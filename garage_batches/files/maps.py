@@ -1,5 +1,6 @@
 """Memory maps of files."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -50,8 +51,14 @@ class AddressSpace:
     def __init__(self, size: int) -> None:
         if sys.platform == "win32":
             raise OSError("Windows cannot map files side by side")
-        space = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
-        self.memory: NDArray[np.uint8] = np.frombuffer(space, np.uint8)
+        self._space = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        self.memory: NDArray[np.uint8] = np.frombuffer(self._space, np.uint8)
+
+    def release(self) -> None:
+        """Have its pages no longer count as the process's. They stay mapped, and in the cache."""
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):  # the process has locked its memory
+                self._space.madvise(mmap.MADV_DONTNEED)
 
     def place(self, file: IO[bytes], start: int, stop: int) -> None:
         """Map a file at `start`. It may be closed afterwards.

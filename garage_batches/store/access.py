@@ -130,6 +130,9 @@ class Access:
             blocks = self._blocks_of(rows, self._axis.owners(rows))
         prefetch(ranges_of(self._stretches(self._lacking(blocks)))[1])
 
+    def release(self) -> None:
+        """Let go of the pages that it has mapped."""
+
     def _lacking(self, blocks: Rows) -> Rows:
         """The blocks that a draw of these has to read."""
         return blocks
@@ -283,6 +286,11 @@ class Mapped(_Kept):
         alike = len(kinds) == len(self._regions) == 1 and sources[0].row_type == row_type
         self._only = self._regions[0] if alike else None
 
+    def release(self) -> None:
+        """Let go of the pages that it has mapped."""
+        for region in self._regions.values():
+            region.space.release()
+
     def take(self, rows: Rows) -> NDArray[Any]:
         """The rows at indices of any shape."""
         if not self._all_whole:
@@ -337,6 +345,7 @@ class _MappedRegion:
     """Address space for files like `file`, of so many rows each.
 
     Attributes:
+        space: The addresses.
         rows: A view of it.
         slots: Where each file's first row is in that view, and then its length.
     """
@@ -348,14 +357,14 @@ class _MappedRegion:
         spare = (header + 4 * (counts // block_rows(row_bytes) + 1)) // row_bytes + 1
         self.slots = offsets_of(-(-(counts + spare) // unit) * unit)
         self._row_bytes, size = row_bytes, self.slots.item(-1)
-        self._space = maps.AddressSpace(header + size * row_bytes)
+        self.space = maps.AddressSpace(header + size * row_bytes)
         shape = (size, *file.stored.shape)
-        self.rows: NDArray[Any] = np.ndarray(shape, file.stored.dtype, self._space.memory, header)
+        self.rows: NDArray[Any] = np.ndarray(shape, file.stored.dtype, self.space.memory, header)
 
     def place(self, array: StoredArray, slot: int) -> memoryview:
         """Map a file so that its first row is `rows[slot]`, and give its bytes."""
         start = slot * self._row_bytes
         stop = self.slots.item(self.slots.searchsorted(slot, "right")) * self._row_bytes
         with array.stream() as file:
-            self._space.place(file, start, stop)
-        return self._space.memory[start : start + array.size].data
+            self.space.place(file, start, stop)
+        return self.space.memory[start : start + array.size].data

@@ -53,6 +53,11 @@ class StoredColumn(Column):
         """Have every block checked again when it is next read."""
         vars(self).pop("_access", None)
 
+    def release(self) -> None:
+        """Let go of the pages that it has mapped."""
+        if access := vars(self).get("_access"):
+            access.release()
+
 
 class RecordColumn(Column):
     """As `StoredColumn`, where some shards have the leaf as records."""
@@ -123,6 +128,11 @@ class RecordColumn(Column):
         """As for a `StoredColumn`. A record is checked whenever it is decoded."""
         for column in filter(None, (self._spans, self._others)):
             column.forget_checks()
+
+    def release(self) -> None:
+        """As for a `StoredColumn`."""
+        for mapped in filter(None, (self._space, self._spans, self._others)):
+            mapped.release()
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         """How each of these rows is stored."""

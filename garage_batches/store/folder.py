@@ -156,6 +156,13 @@ class StoredFolder(OpenTable):
             if column is not None:
                 column.forget_checks()
 
+    def release(self) -> None:
+        """Let go of the pages that its columns have mapped."""
+        table = vars(self).get("_table")
+        for _, column in leaves({**table.steps, **table.runs} if table else {}):
+            if column is not None:
+                column.release()
+
     def close(self) -> None:
         """Release the maps, and let writers delete replaced shards."""
         self._pin.release()

@@ -1,19 +1,23 @@
 """What each edit of a Dataset gives, by hand, and what it refuses."""
 
 import pickle
+import re
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
+from garage_batches.batches import open_table
 from garage_batches.datasets import mapping
 from garage_batches.files.containers import video
 from garage_batches.store import codecs
 from tests.builders import FIRST, MID, TERMINAL, TIMEOUT, assert_frozen, two_episodes
 from tests.formats.lerobot_files import CAMERA, lerobot_set, numbers_in
-from tests.store.samples import pictures
+from tests.store.samples import pictures, write_shards
 
 
 def saved(batch, folder, **metadata):
@@ -50,6 +54,7 @@ def halved(frames):
 def test_a_crop_is_the_functions(dataset):
     view = dataset.crop([0, 1], [2, 3])
     assert view[:] == gb.crop(dataset, starts=[0, 1], stops=[2, 3])
+    assert dataset.crop(1)[:] == gb.crop(dataset, starts=1)
     assert view.observations.tolist() == [1, 2, 102, 103]
     assert view[:].last_observations.tolist() == [3, 104]
     assert view[:].step_types.tolist() == [FIRST, MID, MID, TIMEOUT]
@@ -219,6 +224,20 @@ def test_many_edits_deep_each_row_is_read_once(dataset):
     calls.clear()
     assert view[:].step_types.tolist() == [TERMINAL, TIMEOUT]
     assert calls == [2, 2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_pass_over_a_view_lets_go_of_the_pages_that_it_has_read(tmp_path, monkeypatch):
+    def resident():
+        maps = Path("/proc/self/smaps").read_text(encoding="utf-8")
+        return sum(map(int, re.findall(f"(?s){re.escape(str(tmp_path))}.*?Rss: *([0-9]+)", maps)))
+
+    batch = two_episodes(env_infos={"wide": np.ones((7, 1 << 14))})  # 896 kB
+    view = gb.Dataset(write_shards(tmp_path, [batch] * 6)).crop(1)
+    monkeypatch.setattr(open_table, "BATCH_BYTES", 1)
+    assert 0 < max(resident() for _ in view.iter_shards()) < 2000
+    assert view[:] == gb.crop(batch[[0, 1] * 6], starts=1)
+    assert resident() > 4000
 
 
 def test_edits_still_check_checksums(dataset):

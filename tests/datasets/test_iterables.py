@@ -47,6 +47,7 @@ def test_episodes_stay_episodes_and_may_come_from_the_folder_that_they_replace(t
 @pytest.mark.parametrize("format", [None, "parquet"])
 def test_batches_are_let_go_as_they_are_written(tmp_path, monkeypatch, format):
     monkeypatch.setattr("garage_batches.datasets.saving.SHARD_BYTES", 1)
+    monkeypatch.setattr("garage_batches.datasets.writing.CHUNK_BYTES", 1)
     arrays, alive = [], []
 
     def batches():
