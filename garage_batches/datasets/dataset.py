@@ -34,6 +34,7 @@ from garage_batches.store.folder import StoredFolder, reopen
 from garage_batches.store.manifest import is_stored
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.tables.joining import joined
+from garage_batches.transforms.crop import checked_bounds
 
 if TYPE_CHECKING:
     from garage_batches.files.containers.memory import Data
@@ -237,7 +238,10 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
             starts: An integer, or one for each run. By default 0.
             stops: Likewise. By default each run's length.
         """
-        starts, stops = (x if x is None else np.array(to_host(x)) for x in (starts, stops))
+        starts, stops = (
+            x if x is None else checked_bounds(name, x, len(self))
+            for name, x in (("starts", starts), ("stops", stops))
+        )
         return self._view(edits.cropped, starts, stops)
 
     def resample(self, fps: float, *, actions: Literal["first", "last", "sum"]) -> Self:

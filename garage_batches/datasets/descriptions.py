@@ -12,9 +12,9 @@ from garage_batches.core.errors import KeyPath
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import leaves, member
 from garage_batches.core.table import Table
-from garage_batches.datasets.edits import cropped_index
 from garage_batches.datasets.mapping import Edit
 from garage_batches.store.metadata import SEEDS
+from garage_batches.transforms.crop import cropped_index
 
 Entries = dict[str, Any]
 

@@ -14,16 +14,7 @@ from garage_batches.core.nest import FrozenDict, Nest, map_leaves
 from garage_batches.core.nodes import Concat, Ranges, Take
 from garage_batches.core.run_index import MISSING_FINAL, RunIndex
 from garage_batches.core.table import Table
-from garage_batches.transforms.crop import _bounds, _cut_short
-
-
-def cropped_index(index: RunIndex, starts: Any, stops: Any) -> RunIndex:
-    """The index of what a crop keeps, over the same columns."""
-    heads = _bounds("starts", 0 if starts is None else starts, index.lengths)
-    ends = _bounds("stops", index.lengths if stops is None else stops, index.lengths)
-    if (empty := heads >= ends).any():
-        raise ValueError(f"starts and stops leave no step of run {empty.argmax()}.")
-    return _cut_short(index.trimmed(heads, index.lengths - ends), heads > 0, ends < index.lengths)
+from garage_batches.transforms.crop import cropped_index
 
 
 def cropped(starts: Rows | None, stops: Rows | None, table: Table) -> Table:

@@ -35,15 +35,7 @@ def crop(
     """
     table = runs_of(batch, "crop()")._table
     index = table.index
-    heads = _bounds("starts", 0 if starts is None else starts, index.lengths)
-    ends = _bounds("stops", index.lengths if stops is None else stops, index.lengths)
-    if (empty := heads >= ends).any():
-        run = int(empty.argmax())
-        raise ValueError(
-            f"starts and stops leave no step of run {run}, which has {index.lengths[run]}: they "
-            f"give [{heads[run]}:{ends[run]}]. Leave out such runs first."
-        )
-    kept = _cut_short(index.trimmed(heads, index.lengths - ends), heads > 0, ends < index.lengths)
+    kept = cropped_index(index, starts, stops)
     fields = table.over(kept).read()
     fields["last_observations"] = table.next_observations(np.arange(len(kept)), kept.lasts)
     if index.missing_finals.any():
@@ -52,6 +44,19 @@ def crop(
             MISSING_FINAL: to_device(kept.missing_finals, table.device),
         }
     return trusted(TrajectoryBatch, table.env_spec, fields, kept.unknown)
+
+
+def cropped_index(index: RunIndex, starts: Any, stops: Any) -> RunIndex:
+    """The index of what `crop` keeps, over the same columns."""
+    heads = _bounds("starts", 0 if starts is None else starts, index.lengths)
+    ends = _bounds("stops", index.lengths if stops is None else stops, index.lengths)
+    if (empty := heads >= ends).any():
+        run = int(empty.argmax())
+        raise ValueError(
+            f"starts and stops leave no step of run {run}, which has {index.lengths[run]}: they "
+            f"give [{heads[run]}:{ends[run]}]. Leave out such runs first."
+        )
+    return _cut_short(index.trimmed(heads, index.lengths - ends), heads > 0, ends < index.lengths)
 
 
 def _cut_short(index: RunIndex, at_start: NDArray[np.bool_], at_end: NDArray[np.bool_]) -> RunIndex:
@@ -64,16 +69,21 @@ def _cut_short(index: RunIndex, at_start: NDArray[np.bool_], at_end: NDArray[np.
     )
 
 
-def _bounds(name: str, given: Any, lengths: Rows) -> Rows:
+def checked_bounds(name: str, given: Any, runs: int) -> Rows:
+    """An integer, or one for each of so many runs, in a new array."""
     bounds = to_host(real_array(name, given))
-    if (bounds.size and bounds.dtype.kind not in "iu") or bounds.shape not in ((), lengths.shape):
+    if (bounds.size and bounds.dtype.kind not in "iu") or bounds.shape not in ((), (runs,)):
         raise ValueError(
-            f"{name} must be an integer, or one for each of the {len(lengths)} runs, but is "
+            f"{name} must be an integer, or one for each of the {runs} runs, but is "
             f"{bounds.dtype}{list(bounds.shape)}."
         )
     if bounds.dtype == np.uint64:
         bounds = np.minimum(bounds, np.uint64(2**62))
-    bounds = bounds.astype(np.int64)
+    return np.array(bounds, np.int64)
+
+
+def _bounds(name: str, given: Any, lengths: Rows) -> Rows:
+    bounds = checked_bounds(name, given, len(lengths))
     clipped: Rows = np.clip(np.where(bounds < 0, bounds + lengths, bounds), 0, lengths)
     return clipped
 
