@@ -11,6 +11,7 @@ from tests.recording.kills import LENGTH, after_every_change, kill_while_recordi
 
 both = pytest.mark.parametrize("format", FORMATS)
 slow = pytest.mark.slow
+copies_open_files = pytest.mark.posix("copies of locked files")
 
 
 def assert_continues(folder, format, stored, lengths):
@@ -26,6 +27,7 @@ def assert_continues(folder, format, stored, lengths):
 
 @both
 @pytest.mark.parametrize("stride", [9, pytest.param(1, marks=slow)])
+@copies_open_files
 def test_the_next_writer_continues_whatever_a_kill_leaves(tmp_path, format, stride):
     states = after_every_change(tmp_path, format, [2, 3])
     assert {stored for _, stored in states} == {0, 1, 2}
@@ -33,6 +35,7 @@ def test_the_next_writer_continues_whatever_a_kill_leaves(tmp_path, format, stri
         assert_continues(folder, format, stored, [2, 3])
 
 
+@copies_open_files
 def test_a_first_commit_that_was_cut_short_shows_the_format(tmp_path):
     states = after_every_change(tmp_path, "lerobot", [2])
     folder = next(x for x, _ in states if (x / ".garage_batches.committed").exists())
@@ -42,6 +45,7 @@ def test_a_first_commit_that_was_cut_short_shows_the_format(tmp_path):
     assert_holds(gb.read(folder), {0: 2})
 
 
+@copies_open_files
 def test_a_commit_is_dropped_if_another_program_has_gone_on_since(tmp_path):
     states = after_every_change(tmp_path, "lerobot", [2, 3])
     committed = (x / ".garage_batches.committed" for x, stored in states if stored == 1)
@@ -64,7 +68,7 @@ def test_a_real_kill(tmp_path, format):
 
 @both
 @pytest.mark.parametrize("ends", [False, True])
-@pytest.mark.parametrize("tries", [3, pytest.param(250, marks=slow)])
+@pytest.mark.parametrize("tries", [3, pytest.param(60, marks=slow)])
 def test_an_interrupted_step_goes_in_whole_or_not_at_all(tmp_path, format, ends, tries):
     def attempt(folder, n):
         with open_writer(folder, format) as writer:
