@@ -218,3 +218,12 @@ def test_so_does_one_that_is_open_when_the_program_ends(tmp_path, format):
     done = subprocess.run([sys.executable, "-c", code, tmp_path, format], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     assert_holds(gb.read(tmp_path), {0: 3})
+
+
+def test_runs_are_recorded_at_a_url(tmp_path):
+    pytest.importorskip("fsspec")
+    url = f"memory://{tmp_path.name}/run"
+    for demo in range(2):
+        with open_writer(url, "dataset", compression="zstd") as writer:
+            record(writer, demo, 2)
+    assert_holds(gb.load(url), {0: 2, 1: 2})
