@@ -25,7 +25,7 @@ MEMORY_BYTES = 1 << 27
 MAX_WHOLE_BYTES = 1 << 26
 """The largest file that is read from a server that ignores ranges."""
 
-_REQUEST_BLOCKS = 1024
+_SMALL_BLOCKS, _REQUEST_BLOCKS = 256, 1024
 _LEAST_AHEAD, _MOST_AHEAD = 1 << 14, 1 << 24
 
 Span = tuple[int, int]
@@ -210,7 +210,8 @@ class Contents:
                 raise ConnectionError(f"{len(data):,} bytes came in place of {stop - start:,}")
             return data
 
-        async with self._service.client.turns:
+        client = self._service.client
+        async with client.large_turns if len(run) > _SMALL_BLOCKS else client.turns:
             data = await requests.retrying(attempt)
         if keep and self._cache:
             MEMORY.arrived.append((self._cache, (self._name, run.start, data)))

@@ -19,6 +19,8 @@ Found = Version | Literal["folder"] | None
 # What file systems call a file's version, the most telling first.
 _TAGS = ("ETag", "etag", "generation", "sha", "mtime", "last_modified", "updated", "created")
 
+_MOST_LARGE_AT_ONCE = 12
+
 # fsspec keeps its file systems for good, except in a forked child, where collecting one would close
 # the connections that the parent still uses.
 _KEPT: dict[int, object] = {}
@@ -122,6 +124,8 @@ class Client:
         if fs.cachable:
             _KEPT[id(fs)] = fs
         self.turns = asyncio.Semaphore(requests.MAX_AT_ONCE)
+        # Requests share the line, and on a slow one each must still end in time.
+        self.large_turns = asyncio.Semaphore(_MOST_LARGE_AT_ONCE)
         self.redirects: dict[Parts, str] = {}
         self._locks: dict[object, asyncio.Lock] = {}
 

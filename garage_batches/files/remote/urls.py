@@ -179,11 +179,11 @@ class Url(_Path):
         """Itself."""
         return self
 
-    def is_relative_to(self, other: Any) -> bool:
+    def is_relative_to(self, other: Any) -> bool:  # type: ignore[override]
         """As a path's."""
         return isinstance(other, Url) and other == Url(self.place, self._names[: len(other.parts)])
 
-    def relative_to(self, other: Any) -> Any:
+    def relative_to(self, other: Any) -> Any:  # type: ignore[override]
         """As a path's."""
         return PurePosixPath(*self._names[len(other.parts) :])
 

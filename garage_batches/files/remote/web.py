@@ -252,7 +252,7 @@ class Hub(Web):
         """The files at any depth in a folder."""
         folder = f"/{quote('/'.join(parts), safe='')}".rstrip("/")
         page: str | None = f"tree/{await self._pinned()}{folder}?recursive=true"
-        found = {}
+        found: dict[Parts, Version] = {}
         while page:
             entries, page = await self._ask(page)
             found |= {

@@ -79,6 +79,14 @@ def test_a_lasting_fault_is_an_error_and_leaves_no_trace(opener, server, fault, 
     assert file.read_ranges(SPANS) == WANTED
 
 
+def test_only_a_few_large_requests_share_the_line(opener, server, monkeypatch):
+    monkeypatch.setattr(ranges, "_SMALL_BLOCKS", 8)
+    monkeypatch.setattr(ranges, "_REQUEST_BLOCKS", 16)
+    file = opener()
+    server.latency = 0.03
+    assert (file.read(), 1 < server.most_at_once <= 12) == (DATA, True)
+
+
 def test_a_rate_limit_is_waited_for_only_so_long(opener, server, monkeypatch):
     monkeypatch.setattr(requests, "MAX_THROTTLED_SECONDS", 0.5)
     file = opener()

@@ -152,6 +152,28 @@ def test_a_draw_fetches_only_its_rows_and_all_at_once(name, sampler, noise, tmp_
     assert server.most_at_once == server.count("data")
 
 
+OTHER_DRAWS = {
+    "episodes": lambda x: gb.EpisodeSampler(x, seed=0),
+    "segments": lambda x: gb.SegmentSampler(x, 10, seed=0),
+    "sums": lambda x: gb.TransitionSampler(x, n_steps=3, gamma=0.9, seed=0),
+    "stacks": lambda x: gb.TransitionSampler(x, frames=gb.FrameStack(3), seed=0),
+    "padded": lambda x: gb.WindowSampler(x, 20, padding="zero", seed=0),
+    "views": lambda x: gb.TransitionSampler(gb.Dataset.concatenate(x.select([3, 0]), x), seed=0),
+    "mixture": lambda x: gb.Mixture(
+        [gb.TransitionSampler(x.select(i)) for i in (0, 2)], [1, 1], seed=0
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("draw", OTHER_DRAWS)
+@pytest.mark.parametrize("name", ["chunked hdf5", "zstd"])
+def test_every_sampler_draws_what_it_does_from_a_local_copy(name, draw, noise, tmp_path, server):
+    path = LARGE[name](tmp_path, noise)
+    datasets = (gb.Dataset(x, unknown_ending="cut") for x in (server.put(path, "http"), path))
+    assert_batches_equal(*(OTHER_DRAWS[draw](x).sample(4) for x in datasets))
+
+
 def test_a_second_opening_fetches_no_data_unless_there_is_no_cache(tmp_path, server):
     url = server.put(path := lerobot_set(tmp_path), "hf")
     for cache, fetches in [(tmp_path / ".c", True), (tmp_path / ".c", False), (False, True)]:
