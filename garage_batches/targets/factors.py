@@ -22,7 +22,9 @@ def number(name: str, value: Any, most: float = 1.0) -> Any:
 
 def factor(name: str, value: Any, placement: Placement, like: Array) -> tuple[Any, Array]:
     """A number and None, or else 1 and an array that is shaped and placed as `like` is."""
-    if type(value) is float or not (isinstance(value, (list, tuple)) or getattr(value, "ndim", 0)):
+    if type(value) is float or not (
+        isinstance(value, (list, tuple)) or getattr(value, "ndim", None)
+    ):
         return number(name, value), None
     x, shape = as_array(name, value), tuple(like.shape)
     if is_jax(x) and is_traced(x):
