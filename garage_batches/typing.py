@@ -32,7 +32,7 @@ from garage_batches.tables.mapping import Columns
 from garage_batches.targets.backends import Backend
 from garage_batches.targets.batch_forms import Ordered
 from garage_batches.targets.estimators import VTrace
-from garage_batches.targets.types import JaxArray, Numbers, Shaped
+from garage_batches.targets.types import Factor, JaxArray, Numbers, Shaped
 from garage_batches.transforms.normalizer import Axes
 from garage_batches.transforms.relabel import GoalFn
 
@@ -49,6 +49,7 @@ __all__ = [
     "Device",
     "Draw",
     "Environment",
+    "Factor",
     "Finding",
     "FloatDtype",
     "Functions",

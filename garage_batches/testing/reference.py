@@ -28,7 +28,6 @@ __all__ = [
 ]
 
 Index = tuple[int, ...]
-Floats = NDArray[np.float64]
 
 
 class _Steps:
@@ -47,7 +46,7 @@ class _Steps:
         self.rewards, self.values = self.spread(rewards), self.spread(values)
         self.terminated, self.truncated = self.spread(terminated), self.spread(truncated)
 
-    def spread(self, x: Any) -> Floats:
+    def spread(self, x: Any) -> NDArray[np.float64]:
         """`x` has the result's first axes, and may add one of 1. It repeats along the rest."""
         x = _floats(x)
         own = x.shape[:-1] if x.shape[-1:] == (1,) else x.shape
@@ -55,7 +54,7 @@ class _Steps:
             raise ValueError(f"An array has shape {x.shape}, but the result has {self.shape}.")
         return np.broadcast_to(x.reshape(own + (1,) * (len(self.shape) - len(own))), self.shape)
 
-    def factor(self, x: Any) -> Floats:
+    def factor(self, x: Any) -> NDArray[np.float64]:
         x = _floats(x)
         return np.broadcast_to(x[..., 0] if x.shape == (*self.shape, 1) else x, self.shape)
 
@@ -68,7 +67,7 @@ class _Steps:
             yield t, None if self.terminated[t] or self.truncated[t] or last else tuple(following)
 
 
-def _floats(x: Any) -> Floats:
+def _floats(x: Any) -> NDArray[np.float64]:
     return np.asarray(to_host(x), np.float64)
 
 
@@ -83,7 +82,7 @@ def returns_to_go(
     *,
     gamma: Factor,
     axis: int = -1,
-) -> Floats:
+) -> NDArray[np.float64]:
     """G[t] = r[t] + gamma * G[t+1], and r[t] at a run's last step."""
     zeros = np.zeros_like(_floats(rewards))
     return bootstrapped_returns(rewards, zeros, terminated, truncated, gamma=gamma, axis=axis)
@@ -97,7 +96,7 @@ def bootstrapped_returns(
     *,
     gamma: Factor,
     axis: int = -1,
-) -> Floats:
+) -> NDArray[np.float64]:
     """G[t] = r[t] + gamma * G[t+1], and r[t] + gamma * V'[t] at a run's last step."""
     steps = _Steps(rewards, next_values, terminated, truncated, axis)
     gammas, returns = steps.factor(gamma), np.zeros(steps.shape)
@@ -116,7 +115,7 @@ def td_errors(
     *,
     gamma: Factor,
     axis: int = -1,
-) -> Floats:
+) -> NDArray[np.float64]:
     """delta[t] = r[t] + gamma * V'[t] - V[t], where V' is 0 at a termination."""
     steps = _Steps(rewards, values, terminated, truncated, axis)
     after, gammas, errors = steps.spread(next_values), steps.factor(gamma), np.zeros(steps.shape)
@@ -136,7 +135,7 @@ def gae(
     gamma: Factor,
     gae_lambda: Factor,
     axis: int = -1,
-) -> Floats:
+) -> NDArray[np.float64]:
     """A[t] = delta[t] + gamma * lambda * A[t+1], and delta[t] at a run's last step."""
     steps = _Steps(rewards, values, terminated, truncated, axis)
     errors = td_errors(rewards, values, next_values, terminated, truncated, gamma=gamma, axis=axis)
@@ -154,7 +153,7 @@ def lambda_returns(
     gamma: Factor,
     td_lambda: Factor,
     axis: int = -1,
-) -> Floats:
+) -> NDArray[np.float64]:
     """G[t] = r[t] + gamma * (V'[t] + lambda * d), where d is (G - V)[t+1], or 0 at a run's end."""
     on_policy = np.zeros_like(_floats(terminated))
     arrays = (rewards, values, next_values, terminated, truncated, on_policy)
@@ -172,7 +171,7 @@ def retrace(
     gamma: Factor,
     td_lambda: Factor = 1.0,
     axis: int = -1,
-) -> Floats:
+) -> NDArray[np.float64]:
     """G[t] = r[t] + gamma * (V'[t] + lambda * d), where d is 0 at a run's last step.
 
     Elsewhere d is min(1, exp(log_rhos[t+1])) * (G - Q)[t+1].
@@ -201,7 +200,7 @@ def vtrace(
     rho_clip: float = 1.0,
     c_clip: float = 1.0,
     axis: int = -1,
-) -> VTrace[Floats]:
+) -> VTrace[NDArray[np.float64]]:
     """The targets v and the advantages A, where d is (v - V)[t+1], or 0 at a run's last step.
 
     v[t] = V[t] + rho[t] * delta[t] + gamma * c[t] * d, and A[t] = rho[t] * (delta[t] + gamma * d)
