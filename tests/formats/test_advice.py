@@ -3,6 +3,7 @@
 Unless a test says otherwise, the data is that of `test_home_made`.
 """
 
+import collections
 import gzip
 import json
 import pickle
@@ -493,6 +494,10 @@ def test_a_tfrecord_is_called_rlds_only_if_it_is(tmp_path, pandas):
     assert "its types are unknown" in refusal(path)
     (tmp_path / "steps.tfrecord.spec").touch()
     assert "TF-Agents" in refusal(tmp_path) and "RLDS" not in refusal(path)
+    Trajectory = collections.namedtuple("Trajectory", ["policy_info", *TRAJECTORY])
+    steps = [Trajectory((), *row) for row in zip(*TRAJECTORY.values(), strict=True)]
+    code = "pandas.DataFrame(steps).drop('policy_info', axis=1)"
+    assert_whole(gb.read(run(refusal(path), code, pandas=pandas, steps=steps)))
 
 
 @pytest.mark.slow
