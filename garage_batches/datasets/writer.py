@@ -84,7 +84,7 @@ class DatasetWriter(Sealed):
             if is_url(path):
                 raise StorageError(
                     f"{path} is a URL, where a LeRobot folder cannot change in one step. Record in "
-                    "a local folder, and then write(Dataset(folder), url, format='lerobot')."
+                    "a local folder, and upload that with write() or garage-batches convert."
                 )
             if overwrite:
                 raise ValueError("overwrite is for our own format. Remove the LeRobot folder.")

@@ -13,7 +13,7 @@ from gymnasium import spaces
 import garage_batches as gb
 from garage_batches.files import maps
 from garage_batches.store import access, blocks
-from tests.store.samples import manifest_of, rewrite_manifest, write_shards
+from tests.store.samples import manifest_of, pictures, rewrite_manifest, write_shards
 
 # An observation takes 1,000 bytes, so a block has 4 of them, and a run 50 blocks.
 STEPS = 200
@@ -196,6 +196,15 @@ def test_no_route_gives_a_changed_row(folder, read):
 def test_nor_of_another_field(folder, name):
     with flip(file_of(folder, 1, f"{name}.0.npy"), 129):
         gb.TransitionSampler(gb.Dataset(folder))[:]
+
+
+@pytest.mark.parametrize("compression", ["zstd", "jpeg"])
+def test_nor_a_frame_that_is_copied_as_it_is_stored(tmp_path, compression):
+    for module in ("zstandard", "simplejpeg"):
+        pytest.importorskip(module)
+    gb.save(pictures(), folder := tmp_path / "data", compression=compression)
+    with flip(file_of(folder, 0, "observations.0.bin"), -20):
+        gb.save(gb.Dataset(folder), tmp_path / "copy")
 
 
 def test_nor_of_a_saved_buffer(tmp_path):

@@ -116,7 +116,9 @@ class _Writer:
 
     async def send(self, key: str, file: Path) -> None:
         async def attempt() -> None:
-            await self._whole(key, lambda name: self._call("put_file", str(file), name))
+            parts = file.stat().st_size // PART_BYTES + 1
+            async with asyncio.timeout(requests.ATTEMPT_SECONDS * parts):
+                await self._whole(key, lambda name: self._call("put_file", str(file), name))
 
         async with self._turns:
             await retrying(attempt, timed=False)

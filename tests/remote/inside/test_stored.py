@@ -1,8 +1,10 @@
 """Reading our own format at a URL."""
 
+import multiprocessing
 import pickle
 import re
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -143,3 +145,23 @@ def test_faults_give_the_right_rows_or_an_error_after_which_it_goes_on(server, t
         dataset[1]
     server.faults = []
     assert dataset[1] == RUNS[1]
+
+
+def first_runs(dataset):
+    return dataset[:2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_read_what_was_opened(server, tmp_path, method):
+    folder = write_shards(tmp_path / "data", pictures().split(), compression="zstd")
+    dataset = opened(server, folder, "hf")
+    assert dataset[2] == pictures()[2]
+    gb.save(RUNS, tmp_path / "next")
+    server.commit(str(dataset.path).split("/")[-1], tmp_path / "next")
+    with (
+        warnings.catch_warnings(action="ignore"),
+        multiprocessing.get_context(method).Pool(1) as pool,
+    ):
+        assert pool.apply_async(first_runs, [dataset]).get(120) == pictures()[:2]
+    assert gb.Dataset(str(dataset.path))[:] == RUNS
