@@ -73,7 +73,7 @@ def info(arguments: Namespace) -> int:
         "bytes_on_disk": size_on_disk(reader.path),
         "bytes_by_field": read_manifest(reader.path).sizes_on_disk() if is_ours else None,
     }
-    if figure:
+    if picture:
         plot(figure, statistics, one_line(reader.path.name), picture)
     print(json.dumps(facts, indent=2) if arguments.json else _table(facts))
     return 0

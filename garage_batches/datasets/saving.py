@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from garage_batches.batches.base import BatchBase
@@ -18,7 +18,6 @@ from garage_batches.datasets.destination import begin
 from garage_batches.datasets.iterables import Batches, is_batches, with_runs
 from garage_batches.datasets.writer import DatasetWriter
 from garage_batches.files.paths import PathLike, is_path
-from garage_batches.files.remote.urls import StorageOptions
 from garage_batches.files.staging import destination
 from garage_batches.store.codecs import Compression, codecs_for
 from garage_batches.store.frames import blanked, parts_as_stored, records_in
@@ -33,7 +32,7 @@ def save(
     *,
     compression: Compression = None,
     metadata: Metadata | None = None,
-    storage_options: StorageOptions = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Store a batch of any type in the folder `path`, replacing the data that is stored there.
 

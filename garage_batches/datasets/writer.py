@@ -20,7 +20,6 @@ from garage_batches.core.types import ArrayLike, NestLike
 from garage_batches.datasets.appending import SHARD_BYTES, ShardAppender
 from garage_batches.datasets.destination import is_lerobot
 from garage_batches.files.paths import PathLike, is_url
-from garage_batches.files.remote.urls import StorageOptions
 from garage_batches.files.staging import destination
 from garage_batches.store.codecs import Compression
 from garage_batches.store.metadata import Metadata, check_metadata
@@ -64,7 +63,7 @@ class DatasetWriter(Sealed):
         overwrite: bool = False,
         fill_missing: bool = False,
         shard_bytes: int = SHARD_BYTES,
-        storage_options: StorageOptions = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         require_spec(env_spec)
         choose("format", format, None, "dataset", "lerobot")

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +18,6 @@ from garage_batches.datasets.dataset import Dataset
 from garage_batches.datasets.iterables import Batches, is_batches, with_runs
 from garage_batches.datasets.saving import save_batches, save_table
 from garage_batches.files.paths import PathLike, is_url, locate
-from garage_batches.files.remote.urls import StorageOptions
 from garage_batches.files.staging import destination, require_vacant, staging
 from garage_batches.formats import dataset
 from garage_batches.formats.registry import FORMATS, writable
@@ -41,7 +40,7 @@ def write(
     format: str,
     metadata: Metadata | None = None,
     compression: Literal["jpeg", "h264", "av1"] | None = None,
-    storage_options: StorageOptions = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write runs for another library to read. `read` gives them back equal, as a `TrajectoryBatch`.
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -19,7 +19,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.types import Seed
 from garage_batches.datasets.destination import begin
 from garage_batches.files.paths import PathLike
-from garage_batches.files.remote.urls import StorageOptions, afresh
+from garage_batches.files.remote.urls import afresh
 from garage_batches.files.staging import destination
 from garage_batches.ray.rows import join, to_batch, to_table
 from garage_batches.ray.stages import final_stage, map_stage, require_cluster
@@ -74,7 +74,7 @@ def write_dataset(
     env_spec: EnvSpec | None = None,
     compression: Compression = None,
     metadata: Metadata | None = None,
-    storage_options: StorageOptions = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Run `ds` and store its runs in order: the workers write a shard for each block.
 

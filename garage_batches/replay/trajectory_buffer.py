@@ -39,7 +39,6 @@ from garage_batches.core.transfer import resolve_device
 from garage_batches.core.types import ActT, ArrayLike, ArrayT, Device, NestLike, ObsT, Tensor
 from garage_batches.core.unknown import BOUNDARIES, REWARDS, require_known
 from garage_batches.files.paths import PathLike, locate
-from garage_batches.files.remote.urls import StorageOptions
 from garage_batches.files.staging import destination
 from garage_batches.replay.checkpoint import load_buffer, save_buffer
 from garage_batches.replay.ring import STEP_FIELDS, STEP_INFOS, Ring, Steps
@@ -381,7 +380,7 @@ class TrajectoryBuffer(Sealed, LiveSource[ObsT, ActT, ArrayT]):
             fields, unknown = ring.table.over(ring.index.all_runs()).read(), ring.index.unknown
         return trusted(TrajectoryBatch, self.env_spec, fields, unknown)
 
-    def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
+    def save(self, path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> None:
         """Store what is held, and where each environment stands, in a folder or at a URL.
 
         As with `save` of a batch, the folder holds the old data or the new whatever happens.
@@ -393,7 +392,11 @@ class TrajectoryBuffer(Sealed, LiveSource[ObsT, ActT, ArrayT]):
 
     @classmethod
     def load(
-        cls, path: PathLike, *, device: Device | None = None, storage_options: StorageOptions = None
+        cls,
+        path: PathLike,
+        *,
+        device: Device | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Self:
         """The buffer that was saved in `path`: where it was, or on `device`.
 

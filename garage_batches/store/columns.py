@@ -131,8 +131,9 @@ class RecordColumn(Column):
 
     def release(self) -> None:
         """As for a `StoredColumn`."""
-        for mapped in filter(None, (self._space, self._spans, self._others)):
-            mapped.release()
+        for mapped in (self._space, self._spans, self._others):
+            if mapped:
+                mapped.release()
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         """How each of these rows is stored."""

@@ -3,9 +3,9 @@
 import functools
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from garage_batches.core.unknown import FLAGS_FIELD
 from garage_batches.files import locks
 from garage_batches.files.errors import failing_as
 from garage_batches.files.paths import PathLike, exists, is_url, locate
-from garage_batches.files.remote.urls import CacheFolder, StorageOptions, afresh
+from garage_batches.files.remote.urls import afresh
 from garage_batches.store.access import ShardAxis
 from garage_batches.store.columns import RecordColumn, StoredColumn, has_codec
 from garage_batches.store.exactness import made_joinable
@@ -207,7 +207,10 @@ def reopen(path: PathLike, batch_type: type, count: int, identity: int) -> Store
 
 
 def load(
-    path: PathLike, *, storage_options: StorageOptions = None, cache: CacheFolder = None
+    path: PathLike,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: PathLike | Literal[False] | None = None,
 ) -> EpisodeBatch | TrajectoryBatch | TimeStepBatch | SegmentBatch:
     """Read a stored folder into memory, as a numpy batch of the type that was saved.
 
