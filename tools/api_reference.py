@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs/reference/api.md"
-MODULES = ["", ".functional", ".torch", ".jax", ".ray", ".sb3", ".strategies"]
+MODULES = ["", ".functional", ".torch", ".jax", ".pettingzoo", ".ray", ".sb3", ".strategies"]
 MODULES += [".testing", ".testing.reference", ".typing"]
 PROPERTIES = {"property", "derived", "functools.cached_property"}
 

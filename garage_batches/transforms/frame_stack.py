@@ -18,14 +18,17 @@ from garage_batches.core.arrays import (
     Rows,
     merge_leading,
     ranges,
+    take,
     take_rows,
     to_device,
+    to_host,
 )
 from garage_batches.core.casts import copy_to_numpy
 from garage_batches.core.errors import BatchError, place
 from garage_batches.core.frames import join_frames, stacked_space
 from garage_batches.core.layout import RowType, union
 from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.run_index import Window
 from garage_batches.core.schema import Field, contents, trusted
 from garage_batches.core.spaces import leaf_specs
 from garage_batches.core.table import Table, overwrite
@@ -125,7 +128,7 @@ class FrameStack:
 
     def _at_every_step(self, table: Table, stacks: "Stacks", observations: Nest) -> Nest:
         index = table.index
-        if table.device is not None:
+        if table.device is not None or _has_agents(table):
             return stacks.at(table, *index.locate(np.arange(index.num_steps)))
         # Only a run's first steps reach outside it. Elsewhere a stack is one block of memory,
         # which numpy copies faster than it gathers the frames.
@@ -221,4 +224,31 @@ class Stacks:
             stacks = map_leaves(RowType.cast, union(parts, "lookback", specs, leading=2), stacks)
             earlier = take_rows(map_leaves(merge_leading, self._lookback), known)
             overwrite(stacks, window, slots, earlier)
+        if _has_agents(table):
+            self._pad_lives(table, window, stacks)
         return self._frames._join(stacks)
+
+    def _pad_lives(self, table: Table, window: Window, stacks: Nest) -> None:
+        """Pad each agent's frames from before it joined, as `FrameStack.wrap` does."""
+        infos, slots = table.steps["env_infos"], np.arange(self._frames.size)
+        joined = to_host(take(infos["joined"], window.rows)).astype(bool)
+        for agent, frames in stacks.items():
+            if (places := infos["index"].get(str(agent))) is None:
+                continue
+            own = joined[np.arange(len(joined)), :, to_host(take(places, window.rows[:, -1]))]
+            firsts = (slots * (own & (window.overhang == 0))).max(1)
+            rows, early = np.nonzero(slots < firsts[:, None])
+            values = None
+            if self._frames.padding == "repeat":
+                values = take_rows(
+                    map_leaves(merge_leading, frames), rows * len(slots) + firsts[rows]
+                )
+            overwrite(frames, window, rows * len(slots) + early, values)
+
+
+def _has_agents(table: Table) -> bool:
+    """Whether its steps are a `JointEnv`'s."""
+    infos = table.steps["env_infos"]
+    return "joined" in infos and all(
+        isinstance(x, dict) for x in (infos.get("index"), table.steps["observations"])
+    )
