@@ -110,6 +110,13 @@ def test_a_failing_command_fails_its_page(tmp_path, monkeypatch):
         run_page(page, {})
 
 
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_no_code_escapes_under_another_name(page):
+    languages = {language for language, _, _ in blocks_of(page)}
+    signatures = {"py"} if page.name == "api.md" else set()
+    assert languages <= {"python", "sh", "text", "json", *signatures}
+
+
 def prose_of(page):
     return BLOCK.sub("", page.read_text(encoding="utf-8"))
 

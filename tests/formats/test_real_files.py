@@ -145,7 +145,7 @@ def test_the_manuals_recipe_reads_a_csv_file(real_data):
     with pytest.raises(gb.StorageError, match="CSV"):
         gb.read(path)
     manual = (Path(__file__).parents[2] / "docs/reference/formats.md").read_text()
-    (recipe,) = re.findall(r"```py\n(import pandas.*?)```", manual, re.DOTALL)
+    (recipe,) = re.findall(r"```python\n(import pandas.*?)```", manual, re.DOTALL)
     exec(recipe.replace('"steps.csv"', repr(str(path))), names := {"gb": gb, "np": np})
     batch = names["batch"]
     assert (len(batch), batch.num_steps, batch.rewards.sum()) == (100, 2427, 2427)

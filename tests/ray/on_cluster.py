@@ -348,7 +348,9 @@ def test_bad_arguments_are_refused_on_the_driver(source):
 
 def test_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/reference/ray.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/ray.md").read_text(), re.DOTALL
+    )
     assert "ray.init" in blocks[0]
     namespace = {"__name__": "__main__"}
     for block in blocks[1:]:
