@@ -198,8 +198,7 @@ class _Kept(Access):
         if not self._all_whole:
             super().prefetch(rows)
 
-    def _check_rows(self, rows: Rows) -> None:
-        owners = self._axis.owners(rows)
+    def _check_rows(self, rows: Rows, owners: Rows) -> None:
         if 0 in self._whole.take(owners).tobytes():  # which is faster than all()
             self._check(self._blocks_of(rows, owners))
 
@@ -250,7 +249,7 @@ class Copied(_Kept):
     def take(self, rows: Rows) -> NDArray[Any]:
         """The rows at indices of any shape."""
         if not self._all_whole:
-            self._check_rows(rows)
+            self._check_rows(rows, self._axis.owners(rows))
         return self._rows.take(rows, 0)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
@@ -293,13 +292,14 @@ class Mapped(_Kept):
 
     def take(self, rows: Rows) -> NDArray[Any]:
         """The rows at indices of any shape."""
-        if not self._all_whole:
-            self._check_rows(rows)
+        slots = rows
+        if len(self._sources) > 1 or not self._all_whole:
+            slots = rows + self._shifts.take(owners := self._axis.owners(rows))
+            if not self._all_whole:
+                self._check_rows(rows, owners)
         if self._only is None or not rows.size:
             return self._take_by_kind(rows)
-        if len(self._sources) > 1:
-            rows = rows + self._shifts.take(self._axis.owners(rows))
-        return self._only.file.restore(self._only.rows.take(rows, 0), self._axis.folder)
+        return self._only.file.restore(self._only.rows.take(slots, 0), self._axis.folder)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Consecutive rows."""
