@@ -40,7 +40,7 @@ class SegmentBuilder(Sealed, Parametrized, Generic[ObsT, ActT, ArrayT]):
         length: T.
         device: Where to keep the storage and the segments, as tensors. By default, in numpy.
         autoreset_mode: That of the vector environment. By default it is NEXT_STEP, until final
-            observations in the infos show SAME_STEP. Other evidence against it is a `DataWarning`.
+            observations in the infos show SAME_STEP. Other evidence against it is refused.
         reward_dtype: The float dtype of the stored rewards.
     """
 
