@@ -71,6 +71,7 @@ class _InPlace(OpenTable):
             self._arguments = (  # a Url has what it has seen, so a pickle holds the same revision
                 path if reader.in_memory or is_url(path) else str(reader.path.absolute()),
                 options
+                | {"format": reader.format}  # detecting it again might open other episodes
                 | {"on_invalid": on_invalid, "columns": copy.deepcopy(options.get("columns"))},
             )
             self._stack = stack.pop_all()

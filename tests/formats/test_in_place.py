@@ -145,6 +145,7 @@ def test_other_columns_are_checked_on_opening(file):
         gb.Dataset(d4rl(file, [0, np.nan, 2], terminals=[2]))
 
 
+@pytest.mark.posix("deleting of open files")
 def test_a_large_column_stays_in_its_file(file, monkeypatch):
     monkeypatch.setattr(reader, "HELD_BYTES", 100)
     wide = np.arange(60.0).reshape(3, 20)

@@ -1,7 +1,6 @@
 """The rollouts of the imitation library: its HuggingFace folders, and its older `.npz` files."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ def _detect(location: Location) -> bool:
 
 
 def _open(location: Location, _: Options) -> RawData:
-    return _open_folder(location.path) if is_folder(location.path) else _open_npz(location)
+    return _open_folder(location) if is_folder(location.path) else _open_npz(location)
 
 
 def _open_npz(location: Location) -> RawData:
@@ -56,9 +55,11 @@ def _open_npz(location: Location) -> RawData:
     return RawData.of(raw_table(lengths, endings, columns, extra_rows={"observations": "last"}))
 
 
-def _open_folder(folder: Path) -> RawData:
+def _open_folder(location: Location) -> RawData:
     """Arrow streams with a row for each episode. They are mapped, and not read."""
-    batches, findings = [], []
+    folder, findings = location.path, []
+    batches: list[tuple[File, Any]] = []
+    location.stack.callback(batches.clear)  # Windows lets nobody write to a file that is mapped
     for entry in read_json(folder / _STATE)["_data_files"]:
         if (name := entry["filename"]) not in names_in(folder):
             message = f"{_STATE} lists {name!r:.200}, which is not in the folder."
