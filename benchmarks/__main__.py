@@ -13,7 +13,7 @@ from pathlib import Path
 PAGE = Path(__file__).parents[1] / "docs/reference/benchmarks.md"
 TABLE = re.compile(r"^(\| Benchmark .*\n\|-.*\n)((?:\|.*\n)*)", re.MULTILINE)
 USUAL = ["batches", "targets", "collecting", "sampling", "feeding", "replay"]
-USUAL += ["sequences", "storage", "images", "converting", "opening", "ray_data"]
+USUAL += ["sequences", "storage", "images", "converting", "editing", "opening", "ray_data"]
 BY_NAME = {
     "lerobot": "lerobot",
     "curating": "curating",

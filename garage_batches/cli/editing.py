@@ -115,7 +115,7 @@ def _new_sizes(resize: Any, spec: EnvSpec) -> list[tuple[KeyPath, tuple[int, int
     """The height and width for each picture that does not have them already."""
     by_key = resize.items() if isinstance(resize, dict) else ()
     sizes = {(key,): size for key, size in by_key if key in _keys(spec)}
-    sizes |= {(): resize} if isinstance(resize, tuple) else {}  # type: ignore[dict-item]
+    sizes |= {(): resize} if isinstance(resize, tuple) else {}
     found = []
     for start, size in sizes.items():
         members = leaves(member(spec._observation_leaves, start), start)

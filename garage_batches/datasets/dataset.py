@@ -414,7 +414,7 @@ class _Members(Mapping[Any, Any]):
         return key in self._specs
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._specs)
+        return iter(list(self._specs))
 
     def __len__(self) -> int:
         return len(self._specs)

@@ -1,7 +1,7 @@
 """Storing any iterable of run batches, of which only the latest is held."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from garage_batches.files.paths import is_path
 Batches = Iterable[RunBatch[Any, Any, Any]]
 
 
-def is_batches(x: object) -> bool:
+def is_batches(x: object) -> TypeGuard[Batches]:
     """Whether `x` is an iterable, other than those that are passed for a batch by mistake."""
     return np.iterable(x) and not (is_path(x) or isinstance(x, BatchBase | Mapping | np.ndarray))
 

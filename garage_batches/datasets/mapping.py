@@ -95,7 +95,7 @@ class _Outputs:
 
     def take(self, path: KeyPath, rows: Rows) -> NDArray[Any]:
         """These rows of one leaf, in a new array."""
-        known, unclaimed = getattr(self._last, "result", (None, {}))
+        known, unclaimed = getattr(self._last, "result", (rows, {}))
         if path not in unclaimed or not np.array_equal(known, rows):
             step = self._rows_in_call
             parts = [self._compute(rows[i : i + step]) for i in range(0, len(rows), step)]

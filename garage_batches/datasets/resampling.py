@@ -66,7 +66,8 @@ def resampled(old_fps: float, fps: float, actions: Merge, table: Table) -> Table
     groups = _Groups(table.index, Fraction(min(old_fps / fps, 2**31)).limit_denominator(10**6))
     first, last = (functools.partial(_Chosen, groups, x) for x in (groups.firsts, groups.lasts))
     summed, old = functools.partial(_Summed, groups), table.steps
-    merges = {"actions": {"first": first, "last": last, "sum": summed}[actions], "rewards": summed}
+    merges: dict[str, Any] = {"first": first, "last": last, "sum": summed}
+    merges = {"actions": merges[actions], "rewards": summed}
     steps = {
         name: nest if nest is None else map_leaves(merges.get(name, first), nest)
         for name, nest in old.items()

@@ -60,7 +60,7 @@ def save(
     if is_batches(batch):
         return save_batches(batch, path, compression, check_metadata(metadata), SHARD_BYTES)
     cls = next((cls for cls in TYPES.values() if isinstance(batch, cls)), None)
-    if cls is None:
+    if cls is None or not isinstance(batch, BatchBase):
         raise TypeError(f"save(batch, path) takes a batch first, not a {type_of(batch)}.")
     # Whatever can be refused is, before anything is touched.
     codecs, metadata = codecs_for(compression, batch.env_spec), check_metadata(metadata)
