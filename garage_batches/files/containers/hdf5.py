@@ -23,6 +23,7 @@ SIGNATURE = b"\x89HDF"
 _METADATA_CACHE_BYTES = 1 << 21
 _CHUNK_CACHE_BYTES = 1 << 20
 _MAX_OPEN_ARRAYS = 32
+_READ_AHEAD_BYTES = 1 << 18  # smaller arrays of a remote file come with their neighbours
 
 
 def _with_small_cache(file: Any) -> Any:
@@ -234,6 +235,8 @@ class _Column(RangeColumn):
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         rows = slice(start, stop) if self.shape else ()
+        if self.remote and (stop - start) * row_bytes(self) > _READ_AHEAD_BYTES:
+            self.prefetch(slice(start, stop))
         with _opened(self._file) as handle:
             h5py, array = handle.h5py, handle.array(self._name)
             if self._text:

@@ -166,6 +166,8 @@ class _Column(RangeColumn):
             prefetch_columns(self._file, metadata, [self._field.name], groups.tolist())
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
+        if self.remote:  # only the row groups that begin here, since the others are being read
+            self.prefetch(np.array([x for x in self._offsets if start <= x < stop], np.int64))
         x = np.empty((stop - start, *self.shape[1:]), self.dtype)
         with self._file.opened(_Handle) as handle:
             pieces = self._pieces(handle, start, stop)

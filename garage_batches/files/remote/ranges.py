@@ -27,6 +27,7 @@ MAX_WHOLE_BYTES = 1 << 26
 
 _SMALL_BLOCKS, _REQUEST_BLOCKS = 256, 1024
 _LEAST_AHEAD, _MOST_AHEAD = 1 << 14, 1 << 24
+_NEAR_BYTES = 1 << 19  # fetching so much in vain takes about as long as another request
 
 Span = tuple[int, int]
 
@@ -252,7 +253,7 @@ class Stream(io.RawIOBase):
         contents, start = self._contents, self._position
         stop = contents.size if size < 0 else min(start + size, contents.size)
         if (held := contents.at_hand(start, stop)) < stop and (held == start or not self._short):
-            is_near = abs(held - self._fetched) <= self._ahead
+            is_near = abs(held - self._fetched) <= max(self._ahead, _NEAR_BYTES)
             ahead = self._ahead * 2 if is_near else self._ahead // 8
             self._ahead = min(max(ahead, _LEAST_AHEAD), _MOST_AHEAD)
             stop = min(stop, start + self._ahead) if self._short else stop

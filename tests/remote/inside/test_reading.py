@@ -6,11 +6,13 @@ import pickle
 import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
 import garage_batches as gb
+from benchmarks.harness import episode_arguments
 from garage_batches import cli
 from garage_batches.files.remote.ranges import MEMORY
 from garage_batches.testing import assert_batches_equal
@@ -174,6 +176,21 @@ def test_every_sampler_draws_what_it_does_from_a_local_copy(name, draw, noise, t
     assert_batches_equal(*(OTHER_DRAWS[draw](x).sample(4) for x in datasets))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [500, "cut"])
+@pytest.mark.parametrize("name", [*LARGE, "parquet", "lerobot-images", "zarr-3", "rlds"])
+def test_a_dataset_outlives_an_outage(name, fault, noise, tmp_path, server, capfd):
+    path = LARGE[name](tmp_path, noise) if name in LARGE else SETS[name](tmp_path)
+    remote, local = gb.Dataset(server.put(path, "hf"), cache=False), gb.Dataset(path)
+    MEMORY.clear()
+    server.faults = [fault] * 10_000
+    with pytest.raises(gb.StorageError, match="Cannot read hf://"):
+        remote[:]
+    server.faults = []
+    time.sleep(0.2)  # for the last attempts of the requests that were not waited for
+    assert (remote[:], capfd.readouterr().err) == (local[:], "")
+
+
 def test_a_second_opening_fetches_no_data_unless_there_is_no_cache(tmp_path, server):
     url = server.put(path := lerobot_set(tmp_path), "hf")
     for cache, fetches in [(tmp_path / ".c", True), (tmp_path / ".c", False), (False, True)]:
@@ -287,3 +304,10 @@ def test_the_command_takes_a_url(tmp_path, server, capsys):
     assert cli.main(["show", url, *options, "--out", str(tmp_path / "a.png")]) == 0
     assert cli.main(["convert", url, *options, str(tmp_path / "copy")]) == 0
     assert gb.load(tmp_path / "copy") == gb.read(path)
+
+
+@pytest.mark.slow
+def test_small_episodes_in_one_file_do_not_take_a_request_each(tmp_path, server):
+    gb.write(gb.EpisodeBatch(**episode_arguments([1000] * 100)), tmp_path / "a", format="minari")
+    assert gb.read(server.put(tmp_path / "a", "hf")) == gb.read(tmp_path / "a")
+    assert server.count("data") < 100
