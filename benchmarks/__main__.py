@@ -17,6 +17,7 @@ USUAL += ["sequences", "storage", "images", "converting", "editing", "opening", 
 BY_NAME = {
     "lerobot": "lerobot",
     "curating": "curating",
+    "remote": "remote",
     "recording": "recording",
     "images_20gb": "images --gigabytes 20",
     "converting_10gb": "converting --gigabytes 10",
