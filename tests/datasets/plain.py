@@ -48,7 +48,7 @@ def resample(run, old_fps, fps, actions):
         taken = [step["action"] for step in steps]
         return steps[0] | {
             "action": {"first": taken[0], "last": taken[-1], "sum": sum(taken)}[actions],
-            "reward": sum(step["reward"] for step in steps),
+            "reward": np.sum([step["reward"] for step in steps], 0),
             "success": steps[-1]["success"],
         }
 

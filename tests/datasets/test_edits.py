@@ -211,7 +211,12 @@ def test_text_passes_through_a_function(tmp_path):
 
 
 def test_an_empty_set_takes_every_edit(dataset):
-    view = dataset.select([]).crop(1).resample(10, actions="last").map(observations=np.float64)
+    view = (
+        dataset.select([])
+        .crop(1)
+        .resample(10, actions="last")
+        .map(observations=lambda x: x.astype(float))
+    )
     assert view.env_spec.observation_space == spaces.Box(-np.inf, np.inf, (), np.float64)
     assert (view[:].num_steps, view.observations.shape) == (0, (0,))
 
@@ -319,7 +324,7 @@ def test_features_follow_renaming_and_choosing(robot):
 
 
 def test_features_follow_a_map(robot):
-    view = robot.map(observations={"images.top": halved, "state": lambda x: np.float64(x[:, :1])})
+    view = robot.map(observations={"images.top": halved, "state": lambda x: x[:, :1].astype(float)})
     features = view.metadata["features"]
     assert features["observation.state"] == {"dtype": "float64", "shape": [1], "names": None}
     assert features[CAMERA] == {
