@@ -12,6 +12,7 @@ from garage_batches.files.containers import images, video, video_copy
 from tests.formats.lerobot_files import (
     CAMERA,
     EPISODES,
+    FPS,
     depth_set,
     edit_info,
     edit_table,
@@ -331,3 +332,50 @@ def test_real_sets_are_dropped_from_and_trimmed(real_data, tmp_path, decoded, na
     trimmed = kept.crop(5, kept.lengths - 7)
     copy = copied(trimmed, tmp_path / "trimmed")
     assert len(packets_in(copy)) == trimmed.num_steps * bool(packets_in(source.path))
+
+
+def sounding_set(folder):
+    """Each of the video's four seconds has its own pitch: 400, 800, 1,200 and 1,600 Hz."""
+    filmed_set(folder, (FPS, 3 * FPS), g="2")
+    times = np.arange(4 * 16000) / 16000
+    waves = np.sin(2 * np.pi * 400 * (1 + times // 1) * times).astype(np.float32)[None] / 2
+    silent = video_file(folder, 0).rename(folder / "silent.mp4")
+    with av.open(str(silent)) as source, av.open(str(video_file(folder, 0)), "w") as container:
+        pictures = container.add_stream_from_template(source.streams.video[0], opaque=True)
+        track = container.add_stream("aac", 16000, layout="mono")
+        for packet in (x for x in source.demux() if x.size):
+            packet.stream = pictures
+            container.mux(packet)
+        frame = av.AudioFrame.from_ndarray(waves, "fltp", "mono")
+        frame.sample_rate, frame.pts = 16000, 0
+        container.mux([*track.encode(frame), *track.encode()])
+    silent.unlink()
+    edit_info(folder, lambda x: x["features"][CAMERA].update(info={"has_audio": True}))
+    return folder
+
+
+def pitches_in(folder):
+    """The time and the pitch of each packet of sound."""
+    found = {}
+    with av.open(str(video_file(folder, 0))) as container:
+        for frame in container.decode(audio=0) if container.streams.audio else ():
+            if (spectrum := abs(np.fft.rfft(frame.to_ndarray()[0], 16000))).max() > 50:
+                found[frame.time] = round(spectrum.argmax() / 400) * 400
+    return found
+
+
+def test_sound_is_cut_with_the_frames(tmp_path):
+    source = opened(sounding_set(tmp_path / "set"))
+    copy = copied(source.crop([0, FPS], [FPS, 2 * FPS]).select([1, 0]), tmp_path / "copy")
+    heard = pitches_in(copy)
+    assert {*heard.values()} == {400, 1200}
+    assert {x for time, x in heard.items() if time < 0.95} == {1200}
+    assert {x for time, x in heard.items() if time > 1.05} == {400}  # as packets overlap
+    assert 1.8 < max(heard) < 2
+
+
+def test_a_copy_at_another_rate_says_that_it_has_no_sound(tmp_path):
+    source = opened(sounding_set(tmp_path / "set"))
+    copy = copied(source.resample(FPS / 2, actions="last"), tmp_path / "copy")
+    assert pitches_in(copy) == {}
+    assert meta(copy, "info")["features"][CAMERA]["info"]["has_audio"] is False

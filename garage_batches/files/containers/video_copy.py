@@ -2,13 +2,14 @@
 
 A packet can be copied only with all that it rests on, and no frame that was left out may stay in
 the file. So where a cut falls between key frames, the frames beside it become *patches*: lossless
-key frames in the video's own codec, which carry their own headers.
+key frames in the video's own codec, which carry their own headers. Sound is cut with the frames.
 """
 
 import contextlib
+import math
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,6 +72,11 @@ def coding_of(video: Video) -> tuple[str, str]:
     with video.open(decoding=True) as container:
         context = container.streams.video[0].codec_context
         return context.codec.canonical_name, context.pix_fmt
+
+
+def keeps_pace(video: Video, rate: float | Fraction) -> bool:
+    """Whether a copy at this rate can have a video's sound."""
+    return math.isclose(video.rate, rate, rel_tol=0.01)
 
 
 class _Piece(NamedTuple):
@@ -142,6 +148,11 @@ class VideoCopy:
         ):
             stream = container.add_stream_from_template(source.stream, opaque=True)
             stream.time_base = tick
+            tracks = {
+                x.index: container.add_stream_from_template(x, opaque=True)
+                for x in source.sounds(container.supported_codecs)
+                if keeps_pace(self.video, self._rate)
+            }
             for frames, is_patch, _ in pieces:
                 shift = position - frames.start
                 copied = source.packets(frames, with_headers=bool(patched))
@@ -151,6 +162,8 @@ class VideoCopy:
                     container.mux(packet)
                     position += 1
             next(patches, None)  # which ends the encoder
+            for packet in source.sound(tracks, self._stretches, self._rate) if tracks else ():
+                container.mux(packet)
         if position != self.count:
             raise StorageError("Some packets are missing.")
 
@@ -243,6 +256,37 @@ class _Source:
                 yield number, headed
             else:
                 yield number, packet
+
+    def sounds(self, codecs: Collection[str]) -> list[Any]:
+        """The audio streams that are in one of these codecs."""
+        streams = self._container.streams.audio
+        return [
+            x for x in streams if x.codec_context and x.codec_context.codec.canonical_name in codecs
+        ]
+
+    def sound(
+        self, tracks: Mapping[int, Any], stretches: Sequence[range], rate: Fraction
+    ) -> Iterator[Any]:
+        """The packets that lie wholly within the stretches, moved to their times in the copy.
+
+        `tracks` has the copy's stream for each of those to take, by its index.
+        """
+        for index, track in tracks.items():
+            stream, position = self._container.streams[index], 0
+            for frames in stretches:
+                start = int(self._ticks[frames.start]) * self.stream.time_base
+                stop, shift = start + len(frames) / rate, position / rate - start
+                self._container.seek(int(start / stream.time_base), stream=stream)
+                for packet in self._container.demux(stream):
+                    if not packet.size or packet.pts is None:
+                        continue
+                    if (packet.pts + (packet.duration or 1)) * packet.time_base > stop:
+                        break
+                    if packet.pts * packet.time_base >= start:
+                        packet.pts = packet.dts = packet.pts + int(shift / packet.time_base)
+                        packet.stream = track
+                        yield packet
+                position += len(frames)
 
     def patches(self, numbers: Sequence[int], rate: Fraction) -> Any:
         """A generator of the patch for each of these frames."""

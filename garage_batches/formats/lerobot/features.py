@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from garage_batches.files.containers.video import LOSSLESS, Codec
-from garage_batches.files.containers.video_copy import Stored, coding_of
+from garage_batches.files.containers.video_copy import Stored, coding_of, keeps_pace
 from garage_batches.formats.lerobot.depth import camera_info, is_depth
 from garage_batches.formats.lerobot.texts import LANGUAGE
 
@@ -58,7 +58,11 @@ def camera_feature(
         video = dict(zip(_AXES, shape, strict=True)) | _encoding(encoding, shape) | {"fps": fps}
         info = info if isinstance(encoding, Stored) else _without_video(info)
         info |= {f"video.{key}": x for key, x in video.items()}
-        info |= {"has_audio": False, depth_key: is_depth(stated)}
+        info |= {"has_audio": info.get("has_audio", False), depth_key: is_depth(stated)}
+    if info.get("has_audio") and not (
+        isinstance(encoding, Stored) and keeps_pace(encoding.video, fps)
+    ):
+        info = {k: x for k, x in info.items() if not k.startswith("audio.")} | {"has_audio": False}
     return feature | ({"info": info} if info or feature.get("info") else {})
 
 
