@@ -1,12 +1,14 @@
 """Changing several files of a folder as one, where its format has no single file to commit with.
 
 The new files are written aside, and one rename commits them all. Then they are moved into place.
-If that is cut short, the next writer moves the rest.
+If that is cut short, the next writer moves the rest. Meanwhile one file has a mark, by which other
+programs know that the folder is not whole.
 """
 
+import functools
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from garage_batches.files import writing
@@ -14,7 +16,7 @@ from garage_batches.files.errors import failing_as
 from garage_batches.files.windows import patiently
 
 _SCRATCH, COMMITTED = ".garage_batches.scratch", ".garage_batches.committed"
-_BEFORE = ".before"
+_BEFORE, _MARKED = ".before", ".marked"
 
 
 class Journal:
@@ -22,12 +24,13 @@ class Journal:
 
     Args:
         folder: The folder.
-        order: How the paths start of the files that are moved last, in order. The very last is one
-            file, which every commit changes, whatever program makes it.
+        order: The files that are moved last, in order. Every commit changes the very last,
+            whatever program makes it.
+        mark: From the bytes of that file, those that it has while the others are moved.
     """
 
-    def __init__(self, folder: Path, order: Sequence[str]) -> None:
-        self._folder, self._order = folder, order
+    def __init__(self, folder: Path, order: Sequence[str], mark: Callable[[bytes], bytes]) -> None:
+        self._folder, self._order, self._mark = folder, order, mark
         self._scratch, self._committed = folder / _SCRATCH, folder / COMMITTED
 
     def scratch(self) -> Path:
@@ -43,7 +46,9 @@ class Journal:
     def commit(self, staged: Path) -> None:
         """Commit the files of a scratch folder, durably. `settle` must come before and after."""
         with failing_as("write", self._folder):
-            (staged / _BEFORE).write_bytes(self._last_file())
+            (staged / _BEFORE).write_bytes(before := self._last_file())
+            if before:
+                (staged / _MARKED).write_bytes(self._mark(before))
             for written in (*staged.rglob("*"), staged):
                 writing.sync(written)
             writing.replace(staged, self._committed)
@@ -54,7 +59,8 @@ class Journal:
         with failing_as("write", folder):
             if not committed.is_dir() or committed.is_symlink():
                 return
-            if (committed / _BEFORE).read_bytes() == self._last_file():
+            before = (committed / _BEFORE).read_bytes()
+            if self._last_file() in (before, before and self._mark(before)):
                 found = (x for x in committed.rglob("*") if x.is_file() and x.name != _BEFORE)
                 names = sorted((x.relative_to(committed).as_posix() for x in found), key=self._rank)
                 parents = {(folder / name).parent for name in names}
@@ -62,7 +68,8 @@ class Journal:
                     writing.make_folder(parent, parents=True)
                 # With no sync between them, so that readers see part of a commit only for a moment.
                 for name in names:
-                    patiently(lambda name=name: os.replace(committed / name, folder / name))  # type: ignore[misc]
+                    target = folder / (self._order[-1] if name == _MARKED else name)
+                    patiently(functools.partial(os.replace, committed / name, target))
                 for parent in parents:
                     writing.sync(parent)
             self._scratch.mkdir(exist_ok=True)
@@ -70,7 +77,7 @@ class Journal:
             self.sweep(spent)
 
     def _rank(self, name: str) -> int:
-        return next((i for i, start in enumerate(self._order) if name.startswith(start)), -1)
+        return self._order.index(name) if name in self._order else -1 - (name == _MARKED)
 
     def _last_file(self) -> bytes:
         path = self._folder / self._order[-1]

@@ -22,6 +22,9 @@ MAX_DEPTH = 64
 SEEDS = "episode_seeds"
 """The one entry that is about single runs, and so follows them: a list with a seed for each."""
 
+FEATURELESS = "infos_without_features"
+"""The entry that lists the infos that were recorded beside a LeRobot folder's features."""
+
 
 def _refuse(*args: object, **kwargs: object) -> NoReturn:
     raise TypeError("Metadata is read-only. `metadata | {...}` gives a dict with other entries.")
@@ -127,10 +130,18 @@ def shared_metadata(parts: Sequence[tuple[Metadata, int]]) -> Metadata:
     features = [metadata.get("features") for metadata, _ in parts]
     if "features" not in shared and (common := _shared_features(features)):
         shared["features"] = check_metadata(common)
+    if names := {name for metadata, _ in parts for name in featureless(metadata)}:
+        shared[FEATURELESS] = _ReadOnlyList(sorted(names))
     if any(_seeds(*part) is not None for part in parts):
         seeds = (_seeds(metadata, count) or [None] * count for metadata, count in parts)
         shared[SEEDS] = _ReadOnlyList(itertools.chain.from_iterable(seeds))
     return _ReadOnlyDict(shared)
+
+
+def featureless(metadata: Metadata) -> list[str]:
+    """The names under `FEATURELESS`."""
+    names = metadata.get(FEATURELESS)
+    return [x for x in names if isinstance(x, str)] if isinstance(names, list) else []
 
 
 def _agreed(parts: Sequence[Metadata]) -> dict[str, Any]:

@@ -136,9 +136,25 @@ def assert_recovers(folder, stored, lengths):
 
 def test_whatever_a_kill_leaves_is_continued_loaded_and_resumed(tmp_path):
     for folder, stored in after_every_change(tmp_path, "lerobot", [2, 3]):
-        if stored:  # even before a writer has mended it
-            assert reference.load(folder)[1]["action"].tolist() == [0, -1]
         assert_recovers(folder, stored, [2, 3])
+
+
+def test_with_no_writer_to_mend_it_lerobot_is_right_or_refuses(tmp_path):
+    outcomes = set()
+    for folder, stored in after_every_change(tmp_path, "lerobot", [2, 3]):
+        if not stored:
+            continue
+        info = json.loads((folder / "meta/info.json").read_text("utf-8"))
+        outcomes.add(outcome := info["codebase_version"] == "v3.0" and info["total_episodes"])
+        if outcome:
+            assert_loads(folder, found := dict(enumerate([2, 3][:outcome])), exact=True)
+            resume(folder, 51, 2)
+            assert_loads(folder, found | {51: 2})
+            continue
+        for use in (reference.load, lambda x: resume(x, 51, 2)):
+            with pytest.raises(ValueError, match=r"Open it with garage_batches\.DatasetWriter"):
+                use(folder)
+    assert outcomes == {False, 1, 2}
 
 
 @pytest.mark.parametrize("seconds", [0, 0.03, 0.11, 0.2])

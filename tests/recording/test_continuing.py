@@ -248,6 +248,62 @@ def test_a_real_set_goes_on(tmp_path, real_data, name, compression):
         np.testing.assert_array_equal(after.observations[key][:-1], x)
     assert (after[-1:].unknown, after[-1:].rewards.tolist()) == (frozenset(), [2])
     assert after[:-1].unknown == before.unknown
+    assert after[:-1].env_infos.keys() == before.env_infos.keys()
+    for key, x in before.env_infos.items():
+        np.testing.assert_array_equal(after.env_infos[key][:-1], x)
+
+
+def test_lerobots_episodes_read_as_before_once_the_folder_goes_on(folder, tmp_path):
+    foreign(folder)
+    table = pq.read_table(path := folder / "data/chunk-000/file-001.parquet")
+    early = table.schema.get_field_index("next.done"), "next.done", [[False, True, True]]
+    pq.write_table(table.set_column(*early), path)
+    with gb.DatasetWriter(folder, SPEC) as writer:
+        record(writer, 2, 2)
+        with pytest.raises(gb.StorageError, match=r"The info info\.index has another type"):
+            record(writer, 3, 1, infos={"index": "text"})
+        writer.discard()
+    infos = gb.read(folder).env_infos
+    np.testing.assert_allclose(infos["timestamp"], [0, 0.1, 0, 0.1, 0.2, 0, 0.1])
+    assert infos["episode_index"].tolist() == [0, 0, 1, 1, 1, 2, 2]
+    assert infos["next.done"][:5].tolist() == [False, True, False, True, True]
+
+    gb.write(gb.Dataset(folder).select([1, 2]), copy := tmp_path / "copy", format="lerobot")
+    with gb.DatasetWriter(copy, SPEC) as writer:
+        record(writer, 3, 1)
+    assert read_json(copy)["features"].keys() == read_json(folder)["features"].keys()
+    infos = gb.read(copy).env_infos
+    assert infos["frame_index"].tolist() == [0, 1, 2, 0, 1, 0]
+    assert "_frame_index" not in infos
+
+
+def test_infos_that_were_recorded_beside_the_features_stay_there_in_a_copy(folder, tmp_path):
+    other = shutil.copytree(folder, tmp_path / "other")
+    with gb.DatasetWriter(folder, SPEC) as writer:
+        record(writer, 2, 1, infos={"grip": {"force": 1.5}})
+        writer.start(observation(3, 0), {"task": "Task 1."})
+        writer.add(*step(3, 0), agent_infos={"value": 2})
+    joined = gb.Dataset.concatenate(gb.Dataset(other), gb.Dataset(folder), fill_missing=True)
+    gb.write(joined, tmp_path / "copy", format="lerobot")
+    assert read_json(tmp_path / "copy")["features"] == read_json(folder)["features"]
+    copy = gb.Dataset(tmp_path / "copy")
+    assert copy[:] == joined[:]
+
+    copy = copy.with_agent_infos(progress=np.zeros(copy.num_steps))
+    gb.write(copy, tmp_path / "more", format="lerobot")
+    added = read_json(tmp_path / "more")["features"].keys() - read_json(folder)["features"].keys()
+    assert added == {"agent_infos.progress"}
+
+
+def test_statistics_of_the_new_episodes_do_not_pass_for_the_folders(folder):
+    statistics = read_json(folder, "stats")
+    del statistics["action"]
+    (folder / "meta/stats.json").write_text(json.dumps(statistics), "utf-8")
+    with gb.DatasetWriter(folder, SPEC) as writer:
+        record(writer, 2, 1)
+        record(writer, 3, 1)
+    assert read_json(folder, "stats").keys() == statistics.keys()
+    assert read_json(folder, "stats")["observation.state"]["count"] == [7]
 
 
 def test_an_info_that_has_no_column_is_refused_before_the_episode_is_over(folder):

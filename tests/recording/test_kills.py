@@ -35,6 +35,31 @@ def test_the_next_writer_continues_whatever_a_kill_leaves(tmp_path, format, stri
         assert_continues(folder, format, stored, [2, 3])
 
 
+@pytest.mark.filterwarnings("error")
+@copies_open_files
+def test_a_reader_needs_no_writer_to_mend_what_a_kill_leaves(tmp_path):
+    states = after_every_change(tmp_path, "lerobot", [2, 3])
+    moving = [x for x, stored in states if stored and (x / ".garage_batches.committed").exists()]
+    counts = [len(gb.Dataset(folder)) for folder in moving]
+    assert counts == [1] * (len(moving) - 1) + [2]
+    assert_holds(gb.read(moving[-2]), {0: 2})
+    assert gb.Dataset(moving[-2]).metadata["codebase_version"] == "v3.0"
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_episode_that_ends_while_a_reader_opens_the_folder_is_left_out(tmp_path, monkeypatch):
+    with open_writer(tmp_path, "lerobot") as writer:
+        from garage_batches.formats.lerobot import reader
+
+        record(writer, 0, 2)
+        record(writer, 0, 2)  # which only its place tells from the first
+        read = reader.read_episodes
+        monkeypatch.setattr(reader, "read_episodes", lambda *x: record(writer, 1, 3) or read(*x))
+        dataset = gb.Dataset(tmp_path)
+    assert len(dataset) == 2
+    assert_holds(dataset[1:], {0: 2})
+
+
 @copies_open_files
 def test_a_first_commit_that_was_cut_short_shows_the_format(tmp_path):
     states = after_every_change(tmp_path, "lerobot", [2])

@@ -26,12 +26,12 @@ from garage_batches.files.errors import as_storage_error, failing_as
 from garage_batches.files.journal import COMMITTED, Journal
 from garage_batches.files.paths import PathLike, exists, names_in, resolve
 from garage_batches.formats.lerobot import FORMAT, continuing
-from garage_batches.formats.lerobot.continuing import COPY_IT, EPISODES, STATISTICS
+from garage_batches.formats.lerobot.continuing import COPY_IT
 from garage_batches.formats.lerobot.declared import require_writable, with_info
 from garage_batches.formats.lerobot.endings import FLAGS
 from garage_batches.formats.lerobot.folder import INFO, Folder
 from garage_batches.formats.lerobot.frames import codec_for
-from garage_batches.formats.lerobot.own import missing_own_file, own_layout
+from garage_batches.formats.lerobot.own import OWN_LAYOUT, missing_own_file, own_layout
 from garage_batches.formats.lerobot.sinks import ImageSink, VideoSink
 from garage_batches.formats.lerobot.trial import Trial
 from garage_batches.formats.lerobot.writer import Start, Writer, rate_of
@@ -41,9 +41,6 @@ from garage_batches.store.spooled import SpooledFrames
 from garage_batches.store.transaction import lock_folder
 from garage_batches.tables.appender import Appender
 from garage_batches.tables.export import Export
-
-# lerobot can load and resume the folder after each of these moves, but between the last two.
-_LAST = ("data/", STATISTICS, EPISODES, INFO)
 
 
 class LeRobotAppender(Appender):
@@ -59,7 +56,10 @@ class LeRobotAppender(Appender):
         self._statistics: tuple[int, Mapping[str, Any]] = -1, {}  # after so many episodes
         self._videos: Path | None = None
         with failing_as("write", folder := resolve(path)):
-            self.folder, self._journal = folder, Journal(folder, _LAST)
+            self.folder, self._journal = (
+                folder,
+                Journal(folder, (OWN_LAYOUT, INFO), continuing.marked),
+            )
             if is_new := not (exists(folder / COMMITTED) or exists(folder / INFO)):
                 self._plan_new(metadata)  # which refuses what it can before anything is touched
             writing.make_folder(folder, parents=True)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from garage_batches.core.casts import holds
 from garage_batches.core.errors import StorageError, require
+from garage_batches.core.nest import Nest, leaves
 from garage_batches.files import writing
 from garage_batches.files.containers import parquet
 from garage_batches.files.containers.arrow import from_arrow
@@ -17,10 +18,27 @@ from garage_batches.files.containers.video import Video
 from garage_batches.files.containers.video_copy import coding_of
 from garage_batches.files.file import File, read_json
 from garage_batches.files.paths import exists, literal, matching
-from garage_batches.formats.lerobot.folder import INFO, TASKS, TEMPLATES, Folder
-from garage_batches.formats.lerobot.own import OWN_LAYOUT, OWN_RUNS, OWN_STEPS, own_file, parts_in
+from garage_batches.formats.lerobot.folder import (
+    COUNTERS,
+    INFO,
+    TASK,
+    TASKS,
+    TEMPLATES,
+    UNFINISHED,
+    Folder,
+)
+from garage_batches.formats.lerobot.layout import info_name
+from garage_batches.formats.lerobot.own import (
+    OWN_LAYOUT,
+    OWN_RUNS,
+    OWN_STEPS,
+    has_counters,
+    own_file,
+    parts_in,
+)
 from garage_batches.formats.lerobot.series import FILES_IN_CHUNK
 from garage_batches.formats.lerobot.writer import Start
+from garage_batches.store.metadata import FEATURELESS, featureless
 from garage_batches.tables.own_fields import OWN
 
 STATISTICS, EPISODES = "meta/stats.json", "meta/episodes"
@@ -59,6 +77,11 @@ def require_whole(folder: Folder) -> None:
                 f"The files in {name} are not those that {EPISODES} lists. A recording or a "
                 f"download may have been cut short. {COPY_IT}"
             )
+
+
+def marked(info: bytes) -> bytes:
+    """An info.json that lerobot refuses. It would resume half a commit with the wrong numbers."""
+    return json.dumps(json.loads(info) | {"codebase_version": UNFINISHED}, indent=1).encode()
 
 
 def video_keys(features: Mapping[str, Any]) -> list[str]:
@@ -141,16 +164,30 @@ def join_own_files(folder: Path, staged: Path, start: Start) -> None:
             _require_exact(before, (folder / own_file(name, n) for n in numbers), now)
             _require_exact(now, [staged / name], before)
         is_alike = theirs == schemas and earlier["fields"] == part["fields"]
+    if has_counters([*parts, part]):  # an info of a counter's name takes its place
+        counters = dict.fromkeys((f"info.{name}" for name in COUNTERS), "int64")
+        _require_joinable(require("pyarrow", "lerobot").schema(counters), schemas[1])
     if is_alike and parts[-1].get("stop") == start.episodes:
         part = parts.pop()
         part["files"] += 1
-    part["stop"] = read_json(staged / INFO, finite=True)["total_episodes"]
+    info = read_json(staged / INFO, finite=True)
+    part["stop"] = info["total_episodes"]
+    names = featureless(old["metadata"]) if old else []
+    if names := [*names, *_featureless(new["fields"], info["features"])]:
+        new["metadata"][FEATURELESS] = sorted({*names})
     for name in (OWN_RUNS, OWN_STEPS) if number else ():
         writing.make_folder((path := staged / own_file(name, number)).parent, parents=True)
         writing.replace(staged / name, path)
     first, *later = [*parts, part]
     stated = new | first | {"later": later}
     writing.write_file(staged / OWN_LAYOUT, [json.dumps(stated, indent=1).encode()])
+
+
+def _featureless(fields: Mapping[str, Nest], features: Mapping[str, Any]) -> Iterator[str]:
+    for field in ("env_infos", "agent_infos"):
+        for key, nest in fields.get(field, {}).items():
+            if any(name not in (*features, TASK) for _, (name, _) in leaves(nest)):
+                yield info_name(field, key)
 
 
 def _own_schemas(folder: Path, number: int) -> list[Any]:

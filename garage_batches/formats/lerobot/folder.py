@@ -13,13 +13,16 @@ from garage_batches.core.errors import StorageError
 from garage_batches.files.containers.parquet import read_table
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.file import File, read_json, read_json_lines
-from garage_batches.files.paths import exists, is_folder, literal, matching
+from garage_batches.files.paths import exists, is_folder, is_url, literal, matching
 from garage_batches.store.metadata import MAX_BYTES
 from garage_batches.store.spec_json import expect
 from garage_batches.tables.own_fields import OWN
 
 INFO, TASKS, OWN_FOLDER = "meta/info.json", "meta/tasks.parquet", f"meta/{OWN}"
 MODALITY = "meta/modality.json"
+
+UNFINISHED = "v3.0, but a recording was cut short. Open it with garage_batches.DatasetWriter first"
+"""The version in `INFO` while a commit's files are moved in. lerobot refuses it, and shows it."""
 
 TEMPLATES = {
     "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
@@ -67,13 +70,18 @@ class Folder:
         features: The stated dtype and shape of each column and camera.
         episodes: What is stated of each episode, by its index.
         tasks: The text of each task, by its index.
+        is_growing: Whether `leave_out_commits` has found one.
     """
+
+    is_growing = False
 
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
         self.path, self._stack = path.absolute(), stack
         if not exists(path / INFO) and is_folder(path / "meta_data"):
             raise StorageError(f"It is of LeRobot's version 1. {_VERSIONS}")
         self.info = self.read_json(INFO)
+        if self.info.get("codebase_version") == UNFINISHED:
+            self.info = self.info | {"codebase_version": "v3.0"}
         with as_storage_error(self.path / INFO):
             by_layout = "v3.0" if is_folder(path / "meta/episodes") else "v2.0"
             version = str(self.info.get("codebase_version") or by_layout)
@@ -92,6 +100,20 @@ class Folder:
             index: next((x for x in (task.get(TASK), *task.values()) if isinstance(x, str)), "")
             for index, task in tasks.items()
         }
+
+    def leave_out_commits(self) -> int | None:
+        """If a commit has been under way since `INFO` was read, keep to the episodes before it.
+
+        Gives their number. Their files never change, and whatever else was read covers them.
+        """
+        total = self.info.get("total_episodes")
+        if is_url(self.path) or type(total) is not int or total < 1:
+            return None
+        if self.read_json(INFO) == self.info:  # which never has the version `UNFINISHED`
+            return None
+        self.episodes = {index: x for index, x in self.episodes.items() if index < total}
+        self.is_growing = True
+        return total
 
     def metadata(self) -> dict[str, Any]:
         """What holds for any of its episodes, and so for a subset or a copy."""

@@ -26,6 +26,7 @@ from garage_batches.formats.lerobot.folder import COUNTERS, REWARD, TASK
 from garage_batches.formats.lerobot.frames import Frames
 from garage_batches.formats.lerobot.tasks import ANNOTATION, TEXT
 from garage_batches.formats.lerobot.texts import LANGUAGE
+from garage_batches.store.metadata import featureless
 from garage_batches.tables.columns import is_numbers
 from garage_batches.tables.export import Export
 from garage_batches.tables.own_fields import numbered
@@ -103,17 +104,22 @@ class Layout:
             while name in (*self.steps, *self.runs, *self.flags, *_RESERVED):
                 name += "_"
         (self.steps if field.axis == "step" else self.runs)[name] = field.name, path
-        if field.axis == "step" and not (is_loadable and self._is_feature(field, path)):
+        if field.axis == "step" and not (is_loadable and self._is_feature(field, path, name)):
             self.private.add(name)
         if field.holds == "observation":
             self._add_camera(field, path, name, nest)
         return [name, list(shape)]
 
-    def _is_feature(self, field: Field, path: KeyPath) -> bool:
+    def _is_feature(self, field: Field, path: KeyPath, name: str) -> bool:
+        is_unstated = field.holds == "infos" and name not in self.stated
+        if is_unstated and info_name(field.name, path[0]) in featureless(self._export.metadata):
+            return False
         if field.name == "env_infos" and len(path) == 1:
             key = path[0]
+            if key in (f"_{flag}" for flag in FLAGS.values()):  # the mark of one that some have
+                key = str(key)[1:]
             is_sources_counter = key in COUNTERS and "episode_index" in self._infos
-            is_sources_flag = key in FLAGS.values() and _is_flag(self._infos[key])
+            is_sources_flag = key in FLAGS.values() and _is_flag(self._infos.get(key))
             return not (is_sources_counter or is_sources_flag or key == f"_{TASK}")
         is_unknown = field.name == "rewards" and REWARDS in self._export.unknown
         return not is_unknown and field.name != "step_types"
@@ -188,6 +194,11 @@ class Layout:
                 return False
             videos.add(stored.video)
         return levels is None or all(coding_of(video)[0] == "hevc" for video in videos)
+
+
+def info_name(field: str, key: object) -> str:
+    """How the metadata lists an info that has no feature. Its mark has the same name."""
+    return f"{field}.{str(key).removeprefix('_')}"
 
 
 def may_be_camera(column: Any) -> bool:

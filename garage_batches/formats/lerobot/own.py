@@ -7,7 +7,7 @@ import functools
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from garage_batches.files.file import File
 from garage_batches.files.paths import exists
 from garage_batches.formats.lerobot.cameras import Cameras
 from garage_batches.formats.lerobot.folder import (
+    COUNTERS,
     OWN_FOLDER,
     TASK,
     Folder,
@@ -83,6 +84,11 @@ def parts_in(stated: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [{"first": 0, "files": 1} | {k: part[k] for k in keys if k in part} for part in parts]
 
 
+def has_counters(parts: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether lerobot's counters are infos, as in a folder that began as its own, or as a copy."""
+    return bool(parts[0]["first"]) or parts[0]["fields"].get("env_infos", {}).keys() >= {*COUNTERS}
+
+
 class Own:
     """The spec of a folder that we wrote, and which of its episodes are which of ours.
 
@@ -92,6 +98,7 @@ class Own:
         part_of: For each of the folder's episodes, its part. The first, if it is in none.
         numbers: For each, which it was of that part when written, or `UNRECOGNISED`.
         default_task: The task of the rows for which the batch had none.
+        has_counters: See the function.
     """
 
     def __init__(
@@ -107,6 +114,7 @@ class Own:
             self.parts.append(own := OwnPart(folder, stated, part["fields"], files, cameras))
             written_as.append(expect(part["first"], int) + np.arange(len(own.runs["lengths"])))
         self._written_as = np.concatenate(written_as)
+        self.has_counters = has_counters(parts_in(stated))
         self._overall, self._is_foreign = self._recognise(episodes)
         firsts = offsets_of(np.array(list(map(len, written_as))))
         self.part_of = (firsts.searchsorted(self._overall, "right") - 1).clip(0)
@@ -129,7 +137,7 @@ class Own:
         pairs = zip(ids, found, strict=True)
         if (
             ids[0] >= 0
-            and max(len(self._folder.episodes), ids[-1] + 1) >= stop
+            and (self._folder.is_growing or max(len(self._folder.episodes), ids[-1] + 1) >= stop)
             and len(numbers) == len(written)
             and all(written[numbers[i]] == x for i, x in pairs if i in numbers)
         ):
@@ -315,15 +323,18 @@ def missing_own_file(folder: Folder, stated: Mapping[str, Any]) -> str | None:
 
 
 def open_own(
-    folder: Folder, episodes: Episodes, cameras: Cameras, findings: list[Finding]
+    folder: Folder,
+    stated: Mapping[str, Any],
+    episodes: Episodes,
+    cameras: Cameras,
+    findings: list[Finding],
 ) -> Own | None:
-    """None for a folder that another program wrote."""
-    stated = own_layout(folder)
+    """None for a folder that another program wrote. A growing one's layout may be ahead of it."""
     if stated and not missing_own_file(folder, stated):
         own = Own(folder, stated, episodes, cameras)
         findings += own.findings(episodes)
         return own
-    if stated or exists(folder.path / OWN_FOLDER):
+    if stated or (not folder.is_growing and exists(folder.path / OWN_FOLDER)):
         message = (
             f"Part of what {OWN} kept in meta/ is gone, so its spec, final observations and "
             "episode infos are left out. It is read as any other LeRobot folder."

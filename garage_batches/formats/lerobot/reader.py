@@ -20,7 +20,7 @@ from garage_batches.formats.lerobot.fields import (
     mapped_finals,
 )
 from garage_batches.formats.lerobot.folder import COUNTERS, TASK, Folder
-from garage_batches.formats.lerobot.own import UNRECOGNISED, Own, OwnPart, open_own
+from garage_batches.formats.lerobot.own import UNRECOGNISED, Own, OwnPart, open_own, own_layout
 from garage_batches.formats.lerobot.rows import Episodes, read_episodes
 from garage_batches.formats.lerobot.tasks import TEXT
 from garage_batches.tables.mapping import Columns, names_in
@@ -34,12 +34,13 @@ def open_lerobot(location: Location, options: Options) -> RawData:
     """No frame is decoded."""
     folder = Folder(location.path, location.stack)
     findings: list[Finding] = []
+    layout = own_layout(folder)  # first, so that any commit that it shows is noticed
     stored = read_episodes(folder, options.only, findings)
     cameras = Cameras(folder, stored, options.columns, findings)
     findings += [*absent_episodes(folder, stored), *stale_metadata(folder, stored, cameras.sizes)]
     episodes = cameras.filmed(stored, findings)
     findings += [*uneven_times(episodes, folder.fps), *cameras.mismatches(episodes)]
-    own = open_own(folder, episodes, cameras, findings)
+    own = open_own(folder, layout, episodes, cameras, findings)
     maker = _Parts(folder, episodes, cameras, options.columns or {}, findings)
 
     # An episode whose video is at fault is a part of its own, so that it can be skipped.
@@ -97,12 +98,7 @@ class _Parts:
         columns = mapped(self._folder, named, self._defaults, self._given)
         flags = {field: columns.pop(field) for field in FLAGS if field in columns}
         endings = read_endings(episodes.lengths, flags, found)
-        if "env_infos" not in self._given:
-            # A flag that says more than how its episode ends, such as when it succeeded, is kept.
-            for field in flags.keys() - self._given.keys():
-                name, x = FLAGS[field], np.ravel(flags[field]).astype(bool)
-                if (x != flag_column(name, episodes.lengths, endings)).any():
-                    columns["env_infos"] = {**columns["env_infos"], name: x}
+        self._add_flags(episodes, columns, flags, endings)
         self._add_task(episodes, columns)
         self._add_counter(episodes, columns)
         return raw_table(episodes.lengths, endings, columns, found)
@@ -110,7 +106,8 @@ class _Parts:
     def ours(self, episodes: Episodes, own: Own, runs: slice) -> RawTable:
         """Episodes of a folder that we wrote, which are all of one part, or all not recognised."""
         part, numbers = own.parts[own.part_of[runs.start]], own.numbers[runs]
-        columns, found = self._own_columns(episodes, part, numbers), self._cameras.faults(episodes)
+        columns = self._own_columns(episodes, part, numbers, counted=own.has_counters)
+        found = self._cameras.faults(episodes)
         flags = {field: columns.pop(field) for field in FLAGS if field in columns}
         bits = columns.get(_BITS, np.zeros(len(numbers), np.int32))
         if len(flags) < 2 and "step_types" in columns and not self._given.keys() & FLAGS:
@@ -130,10 +127,13 @@ class _Parts:
         if self._task_changes or not (has_task or is_default):
             self._add_task(episodes, columns)
         if numbers[0] == UNRECOGNISED:
+            self._add_flags(episodes, columns, flags, endings)
             self._add_counter(episodes, columns)
         return raw_table(episodes.lengths, endings, columns, found)
 
-    def _own_columns(self, episodes: Episodes, own: OwnPart, numbers: Rows) -> dict[str, Nest]:
+    def _own_columns(
+        self, episodes: Episodes, own: OwnPart, numbers: Rows, *, counted: bool
+    ) -> dict[str, Nest]:
         """A field that the caller has chosen, or whose columns changed, is read as from any set."""
         private = own.steps(episodes, numbers)
         named = self._named(episodes) | private
@@ -156,7 +156,8 @@ class _Parts:
             finals = mapped_finals(self._folder, own.finals(episodes, numbers, named), names)
             kept |= {} if finals is None else {"last_observations": finals}
         if "env_infos" in kept:  # a column that no field has is an info, as in any folder
-            used = {*own.names_of(kept), *(name + TEXT for name in own.names), *private, *COUNTERS}
+            used = {*own.names_of(kept), *(name + TEXT for name in own.names), *private}
+            used |= {name for name in COUNTERS if not counted or name in kept["env_infos"]}
             added = {name: x for name, x in columns["env_infos"].items() if name not in used}
             kept["env_infos"] = {**kept["env_infos"], **added}
         return columns | kept
@@ -164,6 +165,15 @@ class _Parts:
     def _named(self, episodes: Episodes) -> dict[str, Nest]:
         named = episodes.arrays | self._cameras.columns(episodes)
         return {name: x for name, x in named.items() if name not in self._left_out}
+
+    def _add_flags(
+        self, episodes: Episodes, columns: dict[str, Any], flags: dict[str, Nest], endings: Any
+    ) -> None:
+        """A flag that says more than how its episode ends, such as when it succeeded, is kept."""
+        for field in () if "env_infos" in self._given else flags.keys() - self._given.keys():
+            name, x = FLAGS[field], np.ravel(flags[field]).astype(bool)
+            if (x != flag_column(name, episodes.lengths, endings)).any():
+                columns["env_infos"] = {**columns.get("env_infos", {}), name: x}
 
     def _add_task(self, episodes: Episodes, columns: dict[str, Any]) -> None:
         if episodes.tasks is not None:

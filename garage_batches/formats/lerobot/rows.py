@@ -126,6 +126,8 @@ def read_episodes(
     """The episodes that the data files hold, whatever the metadata lists, or `only` some."""
     pa = require("pyarrow", "lerobot")
     files = _data_files(folder, findings) if only is None else _files_with(folder, only)
+    if committed := folder.leave_out_commits():
+        files = [file for file in files if file.episodes.min(initial=committed) < committed]
     shared = pa.schema([])
     if not files:
         message = f"It has no data files with rows in them, at {folder.looked_in('data_path')}."

@@ -296,6 +296,8 @@ class Writer:
         return records
 
     def _statistics_of(self, name: str) -> Statistics:
+        if self._start.rows and name not in self._start.statistics:
+            return Statistics(name)  # which are not kept, as they would pass for the whole folder's
         if name not in self.statistics:
             statistics = self._start.statistics.get(name) or Statistics(name)
             if not isinstance(statistics, Statistics):
