@@ -71,6 +71,12 @@ def test_the_format_and_the_rate_are_the_folders(folder):
     np.testing.assert_allclose(np.ravel(camera["mean"]), pixels.mean(), atol=1e-3)
 
 
+def test_a_whole_rate_is_an_integer_as_lerobots_encoder_needs(tmp_path):
+    with open_writer(tmp_path, "lerobot", metadata={"fps": 10.0}) as writer:
+        record(writer, 0, 1)
+    assert repr(read_json(tmp_path)["fps"]) == "10"
+
+
 def test_quantiles_are_of_all_that_one_writer_records(recorded):
     assert read_json(recorded, "stats")["action"]["q50"] == [1, -1]  # of 0 0 1 1 1, and 0 0 1 1 2
 

@@ -47,14 +47,15 @@ def test_a_reader_needs_no_writer_to_mend_what_a_kill_leaves(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-def test_an_episode_that_ends_while_a_reader_opens_the_folder_is_left_out(tmp_path, monkeypatch):
+@pytest.mark.parametrize("before", ["_data_files", "files_in"])
+def test_an_episode_that_ends_as_a_reader_opens_is_left_out(tmp_path, monkeypatch, before):
     with open_writer(tmp_path, "lerobot") as writer:
-        from garage_batches.formats.lerobot import reader
+        from garage_batches.formats.lerobot import rows
 
         record(writer, 0, 2)
         record(writer, 0, 2)  # which only its place tells from the first
-        read = reader.read_episodes
-        monkeypatch.setattr(reader, "read_episodes", lambda *x: record(writer, 1, 3) or read(*x))
+        read = getattr(rows, before)
+        monkeypatch.setattr(rows, before, lambda *x: record(writer, 1, 3) or read(*x))
         dataset = gb.Dataset(tmp_path)
     assert len(dataset) == 2
     assert_holds(dataset[1:], {0: 2})

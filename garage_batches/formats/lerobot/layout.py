@@ -116,7 +116,7 @@ class Layout:
             return False
         if field.name == "env_infos" and len(path) == 1:
             key = path[0]
-            if key in (f"_{flag}" for flag in FLAGS.values()):  # the mark of one that some have
+            if key in [f"_{flag}" for flag in FLAGS.values()]:  # the mark of one that some have
                 key = str(key)[1:]
             is_sources_counter = key in COUNTERS and "episode_index" in self._infos
             is_sources_flag = key in FLAGS.values() and _is_flag(self._infos.get(key))

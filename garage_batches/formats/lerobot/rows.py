@@ -178,7 +178,9 @@ def _data_files(folder: Folder, findings: list[Finding]) -> list[_DataFile]:
                 files[key] = file
     chunks = {path.parent for path in paths.values()}
     beside = {path for chunk in chunks for path in files_in(chunk, ".parquet")}
-    if strays := sorted(beside - {file.path for file in files.values()}):
+    if beside := beside - {file.path for file in files.values()}:  # some may be just recorded
+        beside -= {path for key, path in folder.files("data_path").items() if key not in paths}
+    if strays := sorted(beside):
         names = ", ".join(str(path.relative_to(folder.path)) for path in strays[:5])
         message = (
             f"{len(strays):,} Parquet files are not counted by the metadata and are not of this "

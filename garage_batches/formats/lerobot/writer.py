@@ -107,6 +107,8 @@ class Writer:
         self, export: Export, stack: contextlib.ExitStack, start: Start | None = None
     ) -> None:
         self._rate, self._pa = rate_of(export.metadata), require("pyarrow", "lerobot")
+        fps = export.metadata["fps"]
+        self._fps = int(fps) if fps == int(fps) else fps  # lerobot cannot record at 30.0
         self._export, self._start = export, (start := start or Start())
         self._stack = stack.enter_context(contextlib.ExitStack())
         self._data = self._series(series.Tables, TEMPLATES["data_path"], "data")
@@ -307,7 +309,7 @@ class Writer:
         return self.statistics[name]
 
     def _feature(self, name: str, x: Any) -> dict[str, Any]:
-        stated, fps = self._layout.stated.get(name, {}), self._export.metadata["fps"]
+        stated, fps = self._layout.stated.get(name, {}), self._fps
         if camera := self._cameras.get(name):
             shape = Frames(x, np.arange(1), self._layout.channels_first[name]).shape
             return camera_feature(shape, stated, camera.encoding, fps)
@@ -329,7 +331,7 @@ class Writer:
             "chunks_size": series.FILES_IN_CHUNK,
             "data_files_size_in_mb": series.DATA_MB,
             "video_files_size_in_mb": series.VIDEO_MB,
-            "fps": metadata["fps"],
+            "fps": self._fps,
             "splits": self._splits(),
             "data_path": TEMPLATES["data_path"],
             "video_path": TEMPLATES["video_path"] if has_video else None,
