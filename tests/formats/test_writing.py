@@ -1,3 +1,4 @@
+import re
 import warnings
 
 import numpy as np
@@ -159,7 +160,7 @@ def test_a_file_is_replaced_only_by_a_whole_one(tmp_path, format):
 @formats
 def test_a_folder_with_files_in_it_is_left_alone(tmp_path, format):
     (tmp_path / "notes").write_text("mine")
-    with pytest.raises(gb.StorageError, match=str(tmp_path)):
+    with pytest.raises(gb.StorageError, match=re.escape(str(tmp_path))):
         gb.write(two_episodes(), tmp_path, format=format)
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]
 
@@ -214,6 +215,7 @@ def test_a_url_that_has_lost_a_slash_is_no_local_path(tmp_path, monkeypatch, for
 
 
 @formats
+@pytest.mark.posix("modes")
 def test_what_was_at_the_path_keeps_its_mode(tmp_path, format):
     path, mode = tmp_path / "out", 0o700 if format == "minari" else 0o600
     path.mkdir(mode) if format == "minari" else path.touch(mode)
