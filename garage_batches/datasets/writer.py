@@ -1,5 +1,6 @@
 """Writing a data set bit by bit: by batches, or by the steps of one environment."""
 
+import functools
 import os
 import threading
 import warnings
@@ -20,6 +21,7 @@ from garage_batches.core.types import ArrayLike, NestLike
 from garage_batches.datasets.appending import SHARD_BYTES, ShardAppender
 from garage_batches.datasets.destination import is_lerobot
 from garage_batches.files.paths import PathLike, is_url
+from garage_batches.files.remote import requests
 from garage_batches.files.staging import destination
 from garage_batches.store.codecs import Compression
 from garage_batches.store.metadata import Metadata, check_metadata
@@ -100,6 +102,8 @@ class DatasetWriter(Sealed):
         # For the end of the program, when `__del__` comes too late to write anything. Holding the
         # appender keeps the collector from closing the lock before `__del__` has flushed.
         weakref.finalize(self, _at_exit, weakref.ref(self), self._appender)
+        if is_url(path):
+            requests.before_exit(functools.partial(_at_exit, weakref.ref(self), None))
 
     @property
     def env_spec(self) -> EnvSpec:
@@ -256,7 +260,8 @@ class DatasetWriter(Sealed):
         if getattr(self, "_failed", False):
             self._close(flush=False)  # which deletes the shards that were not committed
         if not getattr(self, "_closed", True):
-            if is_encoding():  # the collector runs in a thread that closing would wait for
+            # The collector may run in a thread that closing would wait for.
+            if is_encoding() or requests.is_serving():
                 threading.Thread(target=self._abandon, daemon=False).start()
             else:
                 self._abandon()
@@ -313,7 +318,7 @@ class DatasetWriter(Sealed):
             self._user = self._user[0], thread
 
 
-def _at_exit(reference: "weakref.ref[DatasetWriter]", appender: Appender) -> None:
+def _at_exit(reference: "weakref.ref[DatasetWriter]", appender: Appender | None) -> None:
     """A daemon thread that is still running may be in the middle of a call."""
     if (writer := reference()) is not None:
         thread = writer._user[1]

@@ -13,6 +13,7 @@ from garage_batches.files.errors import failing_as
 from garage_batches.files.locks import lock, unlock
 from garage_batches.files.paths import PathLike, exists, is_folder, locate, names_in
 from garage_batches.files.remote import uploads
+from garage_batches.files.remote.leases import Lease
 from garage_batches.files.remote.urls import StorageOptions, Url, afresh
 from garage_batches.files.writing import make_folder, random_name, replace, sync, temporary_folder
 
@@ -68,13 +69,18 @@ def _uploading(url: Url, folder: bool) -> Iterator[Path]:
     with failing_as("write", url), temporary_folder() as scratch:
         yield (staged := scratch / "new")
         if folder:
-            _upload_folder(url, staged)
+            lease = Lease(url)
+            try:
+                lease.hold()
+                _upload_folder(url, staged)
+            finally:
+                lease.release()
         else:
             uploads.upload({url: staged})
 
 
 def _upload_folder(url: Url, staged: Path) -> None:
-    """A claim keeps out other writers, and our readers. Other libraries' go by the last file."""
+    """A mark keeps out our readers, and later writers. Other libraries' go by the last file."""
     files = {url / x.relative_to(staged): x for x in staged.rglob("*") if x.is_file()}
     if not uploads.swap(url / _UPLOADING, [None], random_name().encode()):
         raise _unfinished(url)

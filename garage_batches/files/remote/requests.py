@@ -5,7 +5,9 @@ import concurrent.futures
 import contextlib
 import random
 import re
+import threading
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -78,6 +80,28 @@ async def retrying(request: Callable[[], Awaitable[T]], *, timed: bool = True) -
 def start(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
     """Hand work to fsspec's thread, of which a forked process starts its own."""
     return asyncio.run_coroutine_threadsafe(work, require("fsspec.asyn", "remote").get_loop())
+
+
+def is_serving() -> bool:
+    """Whether this is a thread that requests run in, which therefore cannot wait for one."""
+    return threading.current_thread().name.startswith(("fsspecIO", "asyncio_"))
+
+
+def before_exit(work: Callable[[], object]) -> None:
+    """Do work when the program ends, while requests still can be made.
+
+    They need a pool of threads, if only to look up a host, and pools stop before `atexit` is run.
+    """
+    _ = concurrent.futures.ThreadPoolExecutor  # whose import registers that. The last goes first
+
+    def guarded() -> None:
+        try:
+            work()
+        except Exception:  # which would keep the program from waiting for its threads
+            traceback.print_exc()
+
+    with contextlib.suppress(RuntimeError):  # it is ending already
+        threading._register_atexit(guarded)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ PART_BYTES = 1 << 23
 _MAX_PARTS = 10_000  # S3's limit
 # Each must be sent within `requests.ATTEMPT_SECONDS`, and they share the line.
 _AT_ONCE = 8
-_TIDYING_SECONDS = 5
+TIDYING_SECONDS = 5
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ def upload(files: Mapping[Url, Path]) -> None:
         first = next(iter(files))
         writer = _writer(first)
         sends = (writer.send(url.key, file) for url, file in files.items())
-        _run(first if len(files) == 1 else first.parent, _all(list(sends)))
+        run(first if len(files) == 1 else first.parent, _all(list(sends)))
 
 
 def swap(url: Url, expected: Collection[bytes | None], new: bytes) -> bool:
@@ -71,7 +71,7 @@ def swap(url: Url, expected: Collection[bytes | None], new: bytes) -> bool:
                 raise Refused(error) from None  # it is the bucket that is missing
             return False
 
-    return _run(url, attempts())
+    return run(url, attempts())
 
 
 def remove(urls: Collection[Url]) -> None:
@@ -79,10 +79,10 @@ def remove(urls: Collection[Url]) -> None:
     if urls:
         first = next(iter(urls))
         writer = _writer(first)
-        _run(first.parent, _all([writer.remove(url.key) for url in urls]))
+        run(first.parent, _all([writer.remove(url.key) for url in urls]))
 
 
-def _run(url: Url, work: Coroutine[Any, Any, T]) -> T:
+def run(url: Url, work: Coroutine[Any, Any, T]) -> T:
     """The result of some requests, which an interrupt ends."""
     with url.failing("write"):
         future = requests.start(work)
@@ -170,7 +170,7 @@ class _S3Writer(_Writer):
             await retrying(lambda: self._request("complete_multipart_upload", key, **named_parts))
         except BaseException:
             with contextlib.suppress(Exception):  # or its parts are kept, and charged for
-                async with asyncio.timeout(_TIDYING_SECONDS):
+                async with asyncio.timeout(TIDYING_SECONDS):
                     await self._request("abort_multipart_upload", key, **named)
             raise
 

@@ -1,5 +1,7 @@
 """Writing at a URL: whole or not at all, with one writer, whatever the network does."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import itertools
 import json
@@ -16,7 +18,7 @@ import pytest
 
 import garage_batches as gb
 from garage_batches.cli import main
-from garage_batches.files.remote import requests, uploads
+from garage_batches.files.remote import leases, requests, uploads
 from tests.remote.faulty_proxy import FaultyProxy
 from tests.store.crashes import EPISODES
 from tests.store.samples import assert_identical, everything, pictures
@@ -92,19 +94,91 @@ def test_values_are_compared_with_those_that_were_just_uploaded(url):
             writer.append(run(0.5))
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    """Any lease that is found is taken for that of a writer that was killed."""
+    monkeypatch.setattr(leases, "ABANDONED_SECONDS", 0)
+    monkeypatch.setattr(leases, "RENEWAL_SECONDS", 1000)
+    monkeypatch.setattr(leases, "_LOOKS", 100_000)
+
+
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_the_second_writer_to_commit_is_refused(url, overwrite):
-    first, second = (gb.DatasetWriter(url, OLD.env_spec, overwrite=overwrite) for _ in range(2))
-    second.append(NEW)
-    first.append(OLD)
-    first.close()
+def test_a_second_writer_is_refused_before_it_takes_any_runs(url, overwrite, monkeypatch):
+    monkeypatch.setattr(leases, "RENEWAL_SECONDS", 0.05)
+    with gb.DatasetWriter(url, OLD.env_spec, overwrite=overwrite, shard_bytes=1) as first:
+        first.append(OLD)
+        for write in (lambda: gb.DatasetWriter(url, OLD.env_spec), lambda: gb.save(NEW, url)):
+            with pytest.raises(gb.StorageError, match="is in use by another writer"):
+                write()
+    with gb.DatasetWriter(url, OLD.env_spec) as third:
+        third.append(NEW)
+    assert gb.load(url) == EPISODES
+
+
+def test_writers_that_start_together_lose_nothing(url, monkeypatch):
+    monkeypatch.setattr(leases, "RENEWAL_SECONDS", 0.2)
+    put = uploads._Writer.put
+
+    async def slow_put(*arguments):  # so that all would compare before any has put
+        await asyncio.sleep(0.05)
+        await put(*arguments)
+
+    monkeypatch.setattr(uploads._Writer, "put", slow_put)
+    gb.save(EPISODES[0], url)
+    together = threading.Barrier(3)
+
+    def append(number):
+        together.wait()
+        while True:
+            try:
+                writer = gb.DatasetWriter(url, OLD.env_spec)
+            except gb.StorageError as error:
+                if "in use by another writer" not in str(error):
+                    raise
+            else:
+                writer.append(EPISODES[number])
+                return writer.close()
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(append, [1, 2, 3]))
+    stored = list(gb.Dataset(url))
+    assert [stored.count(EPISODES[number]) for number in range(5)] == [1, 1, 1, 1, 0]
+
+
+def test_a_writer_that_lost_its_lease_does_not_overwrite(url, impatient):
+    first = gb.DatasetWriter(url, OLD.env_spec)
+    first.append(NEW)
+    gb.save(OLD, url)
     with pytest.raises(gb.StorageError, match="Another writer has changed"):
-        second.close()
+        first.close()
     assert gb.load(url) == OLD
 
 
+def test_a_writer_that_is_open_when_the_program_ends_is_flushed(tmp_path):
+    url = f"local://{tmp_path}/data"
+    code = (
+        "import garage_batches as gb; from tests.store.crashes import EPISODES; "
+        f"writer = gb.DatasetWriter({url!r}, EPISODES.env_spec); writer.append(EPISODES)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert (done.stderr, gb.load(url)) == ("", EPISODES)
+    assert not list((tmp_path / "data" / leases.FOLDER).iterdir())
+
+
+def test_a_writer_may_be_collected_in_the_thread_of_requests():
+    writers = [gb.DatasetWriter(url := f"memory://{uuid.uuid4()}/a", OLD.env_spec)]
+    writers[0].append(OLD)
+
+    async def drop():
+        writers.clear()
+
+    requests.start(drop()).result(30)
+    with gb.DatasetWriter(url, OLD.env_spec) as writer:  # which waits for the lease
+        assert len(writer) == 2
+
+
 @pytest.mark.parametrize("exists", [pytest.param(False, marks=slow), True])
-def test_a_writer_that_commits_at_the_last_moment_is_not_overwritten(s3, proxy, exists):
+def test_a_writer_that_commits_at_the_last_moment_is_not_overwritten(s3, proxy, exists, impatient):
     url = s3.url()
     if exists:
         gb.save(EPISODES[0], url)
@@ -194,7 +268,7 @@ def killed(proxy, at, code):
 
 @slow
 @pytest.mark.parametrize("at", ["rewards.0.npy", "manifest.json"])
-def test_a_kill_leaves_the_old_data_and_the_next_writer_clears_up(s3, proxy, at):
+def test_a_kill_leaves_the_old_data_and_the_next_writer_clears_up(s3, proxy, at, impatient):
     gb.save(OLD, url := s3.url())
     killed(proxy, at, f"gb.save(EPISODES, {url!r})")
     assert gb.load(url) == OLD
@@ -205,7 +279,7 @@ def test_a_kill_leaves_the_old_data_and_the_next_writer_clears_up(s3, proxy, at)
 
 
 @slow
-def test_a_kill_in_the_first_save_does_not_keep_out_the_next_writer(s3, proxy):
+def test_a_kill_in_the_first_save_does_not_keep_out_the_next_writer(s3, proxy, impatient):
     killed(proxy, "manifest.json", f"gb.save(EPISODES, {(url := s3.url())!r})")
     with pytest.raises(gb.StorageError, match=r"manifest\.json"):
         gb.Dataset(url)
