@@ -354,7 +354,7 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
                     "Dataset.concatenate() takes Dataset objects as separate arguments, but "
                     f"argument {number} is of type {type(dataset).__name__}."
                 )
-        sources = [dataset._open_source for dataset in datasets]
+        sources = views.keeping_tasks([dataset._open_source for dataset in datasets])
         view = views.View(joined, (fill_missing,), *sources)
         require_agreement([x.conventions for x in sources], "data set")
         return Dataset._over(view)

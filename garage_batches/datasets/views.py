@@ -173,6 +173,26 @@ def with_metadata(entries: Metadata, table: Table) -> Table:
     return table
 
 
+def keeping_tasks(sources: list[OpenTable]) -> list[OpenTable]:
+    """Sources to join. A LeRobot task that is only in the metadata becomes an info, if it must."""
+
+    def only_task(source: OpenTable) -> str | None:
+        table, task = source.table(), source.metadata.get("task")
+        if "task" in (*table.steps["env_infos"], *table.runs["episode_infos_by_episode"]):
+            return None
+        return task if isinstance(task, str) else ""
+
+    def labelled(source: OpenTable, task: str) -> View:
+        infos = {"task": np.full(source.rows["run"], task)}
+        return View(with_values, ("episode_infos_by_episode", infos), source)
+
+    pairs = [(source, only_task(source)) for source in sources]
+    is_shared = len({task for _, task in pairs}) == 1
+    if is_shared or not any(task and "codebase_version" in x.metadata for x, task in pairs):
+        return sources
+    return [x if task is None else labelled(x, task) for x, task in pairs]
+
+
 def checked_values(name: str, values: Any, source: OpenTable, reward_shape: Any = None) -> Nest:
     """New values for a field, checked and taken over as a batch would. Tensors are copied."""
     field, entries = _FIELDS[name], list[Entry]()

@@ -1,6 +1,7 @@
 """Continuing a LeRobot folder, whoever wrote it, or refusing to."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -299,6 +300,20 @@ def test_infos_that_were_recorded_beside_the_features_stay_there_in_a_copy(folde
     gb.write(copy, tmp_path / "more", format="lerobot")
     added = read_json(tmp_path / "more")["features"].keys() - read_json(folder)["features"].keys()
     assert added == {"agent_infos.progress"}
+
+
+def test_a_join_keeps_tasks_that_were_given_in_the_metadata(folder, tmp_path):
+    for task in ("Push.", "Pull."):
+        with open_writer(tmp_path / task[:-1], "lerobot", metadata={"task": task}) as writer:
+            writer.start(observation(0, 0))
+            writer.add(*step(0, 0))
+    push, pull, named = map(gb.Dataset, (tmp_path / "Push", tmp_path / "Pull", folder))
+    assert gb.Dataset.concatenate(push, push).metadata["task"] == "Push."
+    for other, tasks in ((pull, ["Pull."]), (named, ["Task 0.", "Task 1."])):
+        joined = pickle.loads(pickle.dumps(gb.Dataset.concatenate(push, other)))
+        gb.write(joined, copy := tmp_path / str(len(tasks)), format="lerobot")
+        listed = pq.read_table(next(copy.glob("meta/episodes/*/*")))["tasks"].to_pylist()
+        assert listed == [[task] for task in ("Push.", *tasks)]
 
 
 def test_statistics_of_the_new_episodes_do_not_pass_for_the_folders(folder):
