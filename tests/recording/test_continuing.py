@@ -302,6 +302,16 @@ def test_infos_that_were_recorded_beside_the_features_stay_there_in_a_copy(folde
     assert added == {"agent_infos.progress"}
 
 
+def test_lerobots_task_stays_an_info_if_the_metadata_gives_the_same(tmp_path):
+    with open_writer(tmp_path, "lerobot") as writer:
+        record(writer, 0, 1)
+    foreign(tmp_path)
+    with gb.DatasetWriter(tmp_path, SPEC, metadata={"task": "Task 0."}) as writer:
+        writer.start(observation(0, 0))
+        writer.add(*step(0, 0))
+    assert gb.read(tmp_path).episode_infos_by_episode["task"].tolist() == ["Task 0."] * 2
+
+
 def test_a_join_keeps_tasks_that_were_given_in_the_metadata(folder, tmp_path):
     for task in ("Push.", "Pull."):
         with open_writer(tmp_path / task[:-1], "lerobot", metadata={"task": task}) as writer:

@@ -97,7 +97,8 @@ class Own:
         parts: What was written.
         part_of: For each of the folder's episodes, its part. The first, if it is in none.
         numbers: For each, which it was of that part when written, or `UNRECOGNISED`.
-        default_task: The task of the rows for which the batch had none.
+        default_task: The task of the rows for which the batch had none. None if the folder began as
+            another program's, whose tasks are always infos.
         has_counters: See the function.
     """
 
@@ -106,7 +107,8 @@ class Own:
     ) -> None:
         self._folder, self._stated = folder, stated
         self.env_spec = spec_from_json(stated["env_spec"])
-        self.default_task = default_task(expect(stated["metadata"], dict))
+        task = default_task(expect(stated["metadata"], dict))
+        self.default_task = None if parts_in(stated)[0]["first"] else task
         self.parts: list[OwnPart] = []
         written_as, file = [], 0
         for part in parts_in(stated):
