@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from garage_batches.batches.concatenate import RefusesInstance, check_alike
-from garage_batches.batches.fields import StepFields, batch_type
+from garage_batches.batches.fields import StepFields, batch_type, derived
 from garage_batches.batches.indexing import resolve
 from garage_batches.batches.summary import unknown_clause
 from garage_batches.batches.window_edits import evolve_windows
@@ -15,6 +15,7 @@ from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.layout import join, join_arrays
 from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths, member
 from garage_batches.core.schema import BITS, Field, contents, declare, schema, trusted
+from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.types import (
     ActT,
     ArrayT,
@@ -26,7 +27,7 @@ from garage_batches.core.types import (
     ObsT,
     Tensor,
 )
-from garage_batches.core.unknown import KNOWN
+from garage_batches.core.unknown import ENDINGS, KNOWN, require_known
 
 PADDINGS = {"zero": 1, "repeat": 2}
 """What a window's `_padding` is for each kind. It is 0 for none, or if that was not recorded."""
@@ -61,6 +62,19 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("A WindowBatch comes from a WindowSampler and cannot be constructed.")
+
+    @derived
+    def terminals(self) -> ArrayT:
+        """True where an episode terminated, and never at padding. None if `step_types` is.
+
+        Runs also end by being cut, so for `gb.functional` take `truncated` from `valids`.
+        """
+        if self._omits("step_types"):
+            return None  # type: ignore[return-value]
+        require_known(self._unknown, "terminals", ENDINGS)
+        real: Array = self.valids["step_types"]
+        terminals: ArrayT = real & (self.step_types == TERMINAL)
+        return terminals
 
     def _omits(self, name: str) -> bool:
         return name not in self.valids

@@ -30,6 +30,29 @@ def test_with_padding_every_step_has_a_window(padding, fill):
     assert window.next_observations.tolist() == [[1002, 1003, 1004, 1005, fill[1]]]
 
 
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("padding", ["zero", "repeat"])
+def test_terminals_are_false_at_padding(padding, device):
+    if device:
+        pytest.importorskip("torch")
+    windows = gb.WindowSampler(numbered([2, 1, 1]), 3, padding=padding, device=device)[:]
+    assert windows.terminals.tolist() == [[0, 1, 0], [1, 0, 0], [0, 0, 0], [0, 0, 0]]
+
+
+def test_terminals_need_the_step_types():
+    assert gb.WindowSampler(numbered([2]), offsets={"actions": [0]})[:].terminals is None
+
+
+@pytest.mark.parametrize("padding", ["zero", "repeat"])
+def test_retrace_stops_at_each_ending_if_the_masks_truncate_it(padding):
+    """Runs that terminate, time out and are cut, with every value at 10."""
+    windows = gb.WindowSampler(numbered([2, 2, 2]), 3, padding=padding)[::2]
+    real, values = windows.valids["next_observations"], np.full((3, 3), 10.0)
+    flags = windows.terminals, ~np.roll(real, -1, axis=1)
+    targets = gb.functional.retrace(windows.rewards, values, values, *flags, 0 * values, gamma=0.5)
+    assert targets[real].tolist() == [1 + 2 / 2, 2, 1001 + 1007 / 2, 1007, 2001 + 2007 / 2, 2007]
+
+
 def test_a_window_longer_than_every_run_is_refused():
     with pytest.raises(ValueError, match="spans 5 steps, but the longest run has 4"):
         gb.WindowSampler(numbered([4]), 5)
