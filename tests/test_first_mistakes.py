@@ -1,10 +1,13 @@
 """The calls that people get wrong at first each say what to do instead."""
 
+from types import SimpleNamespace
+
 import gymnasium as gym
 import pytest
 
 import garage_batches as gb
 from tests.builders import SCALAR_SPEC, two_episodes
+from tests.sampling.plain import segment
 
 BATCH = two_episodes()
 
@@ -37,6 +40,8 @@ def test_a_wrong_action_that_is_no_pair_is_not():
     [
         (lambda: gb.TransitionSampler(BATCH, frames=4), r"FrameStack\(4\)"),
         (lambda: gb.EnvSpec.from_env("CartPole-v1"), "needs an environment"),
+        (lambda: gb.Collector(SimpleNamespace(possible_agents=["a"]), print), "JointEnv"),
+        (lambda: gb.Collector(SimpleNamespace(num_envs=2), print), "SegmentBuilder"),
         (lambda: gb.TimeStepBatch.from_episode_batch([BATCH]), "needs a batch"),
         (lambda: gb.flatten(SCALAR_SPEC.observation_space, BATCH), r"batch\.observations"),
         (lambda: gb.Normalizer.fit(BATCH).merge(BATCH), "needs a Normalizer"),
@@ -46,6 +51,14 @@ def test_a_wrong_action_that_is_no_pair_is_not():
 def test_an_argument_of_the_wrong_type_is_named(call, remedy):
     with pytest.raises(TypeError, match=remedy):
         call()
+
+
+def test_a_saved_segment_is_told_how_to_be_a_data_set(tmp_path):
+    gb.save(segment(), tmp_path / "rows")
+    with pytest.raises(gb.StorageError, match=r"save its to_trajectories\(\)"):
+        gb.Dataset(tmp_path / "rows")
+    gb.save(segment().to_trajectories(), tmp_path / "runs")
+    assert gb.Dataset(tmp_path / "runs").lengths.tolist() == [2, 1, 4]
 
 
 def test_paths_need_a_spec_and_not_an_environment():

@@ -103,9 +103,14 @@ class Autoreset:
         if isinstance(env, VectorEnv):  # first, because envpool's are of both kinds
             return cls._of_vector(env)
         if not isinstance(env, gymnasium.Env):
+            remedy = (
+                "For PettingZoo, pass garage_batches.pettingzoo.JointEnv(env)."
+                if hasattr(env, "possible_agents")
+                else "SegmentBuilder takes the steps of other vector environments."
+            )
             raise TypeError(
                 f"env must be a gymnasium Env or VectorEnv, but is of type {type(env).__name__}. "
-                "SegmentBuilder takes the steps of other vector environments."
+                + remedy
             )
         # An Autoreset wrapper does not see the ends that a time limit outside it makes.
         outer = itertools.takewhile(lambda x: not isinstance(x, TimeLimit), layers_of(env))

@@ -104,9 +104,11 @@ def file_sets(shards: Iterable[Shard]) -> list[FileSet]:
 def require_runs(folder: Path, manifest: Manifest) -> None:
     """Refuse a folder that holds transitions or a segment."""
     if not issubclass(manifest.cls, RunBatch):
+        has_runs = manifest.cls is SegmentBatch
+        remedy = " To store a segment as runs, save its to_trajectories()." if has_runs else ""
         raise StorageError(
             f"{folder} holds a {manifest.cls.__name__}, but this needs runs: an EpisodeBatch or a "
-            "TrajectoryBatch. load() reads any type."
+            f"TrajectoryBatch. load() reads any type.{remedy}"
         )
 
 

@@ -202,7 +202,10 @@ def _batches(
     reward_shapes: st.SearchStrategy[Shape] = SCALAR,
 ) -> st.SearchStrategy[Any]:
     if not isinstance(env_spec, EnvSpec | None):
-        raise InvalidArgument(f"env_spec={env_spec!r} must be an EnvSpec or None.")
+        raise InvalidArgument(
+            f"env_spec={env_spec!r} must be an EnvSpec or None. For a strategy of specs, use its "
+            "flatmap, as in env_specs().flatmap(episode_batches)."
+        )
     if not max_reward >= 0:
         raise InvalidArgument(f"max_reward={max_reward!r} must be at least 0.")
     if env_spec is not None and reward_shapes is not SCALAR:

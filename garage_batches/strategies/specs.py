@@ -118,6 +118,13 @@ def env_specs(
 
     Rewards are scalars unless `reward_shapes` is given, since most code under test assumes so.
     """
+    for name, given in (
+        ("observation_spaces", observation_spaces),
+        ("action_spaces", action_spaces),
+        ("reward_shapes", reward_shapes),
+    ):
+        if not isinstance(given, st.SearchStrategy):
+            raise InvalidArgument(f"{name}={given!r} must be a strategy, such as st.just(...).")
     limits = st.none() | st.integers(1, 10)
 
     # Not builds(), each of whose arguments Hypothesis would spend seconds explaining on a failure.
