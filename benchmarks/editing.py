@@ -6,8 +6,8 @@ same views in Python, and from a generator of its episodes. The flat set is the 
 `converting`, which `convert` crops and resamples to Parquet. Each figure is the peak resident
 memory of a process of its own.
 
-The larger sets have 3,000 episodes and 0.7 GB. The episodes are short and many because the LeRobot
-writer's buffers fill by episodes, up to about 300. `--scale` multiplies those sizes.
+The larger sets have 3,000 episodes and 0.7 GB. The episodes are short and many so that what is kept
+for each episode shows. `--scale` multiplies those sizes.
 """
 
 import argparse
