@@ -200,9 +200,11 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
             self._powers = to_device(powers, device)
             # Rewards that count for nothing are left out, because 0 * inf is NaN.
             self._offsets = np.flatnonzero(powers[:-1])
-            # Indices that make an array broadcast over the reward's own axes.
-            self._components = (..., *[None] * len(table.env_spec.reward_shape))
-            self._by_offset = (slice(len(self._offsets)), None, *self._components)
+
+    @property
+    def _components(self) -> tuple[Any, ...]:
+        """An index that makes an array broadcast over the reward's own axes."""
+        return (...,) + (None,) * len(self._env_spec.reward_shape)
 
     @property
     def _margins(self) -> Margins:
@@ -222,7 +224,8 @@ class TransitionSampler(StepSampler[TimeStepBatch[ObsT, ActT, ArrayT]]):
         if self._n_steps == 1:
             return self._discounted(fields, _ONE_STEP)
         counted = len(self._offsets)
-        fields["rewards"] = (fields["rewards"][:counted] * self._powers[self._by_offset]).sum(0)
+        powers = self._powers[:counted, None, *self._components]
+        fields["rewards"] = (fields["rewards"][:counted] * powers).sum(0)
         return self._discounted(fields, spans)
 
     def _shapes(self) -> Shapes:
