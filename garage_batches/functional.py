@@ -1,8 +1,8 @@
 """The estimators on numpy arrays, tensors or JAX arrays, for buffers of your own.
 
 The flags have an entry for each step, with time along `axis`: -1 for [N, T] and 0 for [T, N].
-Rewards may add trailing axes, and values more, as for an ensemble. `gamma` and lambda are numbers,
-or arrays that broadcast to the result, which is shaped like the values.
+Rewards may add trailing axes, and values more, as for an ensemble. Flags of [T] then need `axis=0`.
+`gamma` and lambda are numbers, or arrays that broadcast to the result, shaped like the values.
 
 `next_values[t]` is the value of what step t led to, so at a time-out that of the final observation
 and not of the reset. It is ignored, even if NaN, where `terminated` is set. Either flag stops the

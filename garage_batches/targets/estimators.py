@@ -53,9 +53,9 @@ def retrace(
 
 
 def _discounted(problem: Problem, gamma: Any, name: str, decay: Any) -> Recurrence:
-    recurrence, placement = problem
-    decay, decays = factor(name, decay, placement, recurrence.rewards)
-    gamma, gammas = factor("gamma", gamma, placement, recurrence.rewards)
+    recurrence = problem.recurrence
+    decay, decays = factor(name, decay, problem)
+    gamma, gammas = factor("gamma", gamma, problem)
     if isinstance(gamma, float) and gamma == 0:  # what follows has no weight, even if it is NaN
         recurrence = recurrence._replace(next_values=None, sparse=False)
     return recurrence._replace(gamma=gamma, trace=gamma * decay, gammas=gammas, decays=decays)
@@ -63,7 +63,7 @@ def _discounted(problem: Problem, gamma: Any, name: str, decay: Any) -> Recurren
 
 def _log_ratios(problem: Problem, log_rhos: Any) -> Array:
     """They may have one for each step, or go on with more of the result's axes."""
-    recurrence, placement = problem
+    recurrence, placement, _ = problem
     shape, rank = tuple(recurrence.rewards.shape), recurrence.terminated.ndim
     given = shape_of("log_rhos", log_rhos)
     while rank < len(shape) and given[: rank + 1] == shape[: rank + 1]:

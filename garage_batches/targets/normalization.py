@@ -2,7 +2,7 @@
 
 from garage_batches.core.arrays import Array
 from garage_batches.core.types import ArrayLike
-from garage_batches.targets.inputs import Placement, as_array, is_traced
+from garage_batches.targets.inputs import Placement, as_array, is_traced, shape_of
 from garage_batches.targets.types import Numbers, ResultT
 
 
@@ -11,19 +11,21 @@ def normalize_advantages(x: ResultT | Numbers, *, valids: ArrayLike | None = Non
 
         (x - mean(x)) / std(x), or zeros if all entries are equal
 
-    Entries where `valids` is false (a segment's reset slots) take no part and give 0. A NaN or an
-    infinity among the others is a ValueError, and looking for one makes the host wait once for a
-    device. Under a compiler or `vmap` nothing can be raised, so the result is then NaN.
+    Entries where `valids` is false (a segment's reset slots) take no part and give 0. It may lack
+    the last axes of `x`, as for vector rewards. A NaN or an infinity among the others is a
+    ValueError, and looking for one makes the host wait once for a device. Under a compiler or
+    `vmap` nothing can be raised, so the result is then NaN.
     """
     array = as_array("x", x)
     shape = tuple(array.shape)
     placement = Placement(x=array, valids=valids)
     xp, array = placement.xp, placement.floats("x", array, shape, "its own").reshape(-1)
-    mask = (
-        None
-        if valids is None
-        else placement.flags("valids", valids, shape, "that of x").reshape(-1)
-    )
+    mask = None
+    if valids is not None:
+        given = shape_of("valids", valids)
+        steps = given if given and given == shape[: len(given)] else shape
+        mask = placement.spread(placement.flags("valids", valids, steps, "that of x"), shape)
+        mask = mask.reshape(-1)
 
     def valid(entries: Array, otherwise: float) -> Array:
         return entries if mask is None else xp.where(mask, entries, otherwise)

@@ -21,10 +21,15 @@ from garage_batches.targets.recurrence import Recurrence
 
 
 class Problem(NamedTuple):
-    """A recurrence that still lacks its factors, and where its solution belongs."""
+    """A recurrence that still lacks its factors, and where its solution belongs.
+
+    Attributes:
+        reward_shape: That of one step's reward, without the axes that the values add.
+    """
 
     recurrence: Recurrence
     placement: Placement
+    reward_shape: tuple[int, ...]
 
 
 def from_arrays(rewards: Any, terminated: Any, truncated: Any, axis: int, **floats: Any) -> Problem:
@@ -47,7 +52,7 @@ def from_arrays(rewards: Any, terminated: Any, truncated: Any, axis: int, **floa
         },
         width=math.prod(shape[len(steps) :]),
     )
-    return Problem(recurrence, placement)
+    return Problem(recurrence, placement, own[len(steps) :])
 
 
 def _added_axes(given: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -77,10 +82,12 @@ def _steps(
         raise ValueError(
             f"axis is {axis}, but rewards has shape {rewards}, and terminated has shape {flags}."
         )
-    if axis < -1 and rank < len(result):
+    # Flags of [N] beside rewards of [N, T] may be one for each episode, and then no steps at all.
+    if (axis < -1 or axis == -rank) and rank < len(result):
         raise ValueError(
             f"axis is {axis}, which may count from the end of the flags' shape, {flags}, or of the "
-            f"result's, {result}. Count it from the front."
+            f"result's, {result}. Count it from the front, as axis={axis % rank}, if the flags "
+            "have an entry for each step."
         )
     return steps, axis % rank
 
@@ -134,7 +141,7 @@ def from_batch(batch: Any, **floats: Any) -> Problem:
         valids=endings.valids,
         width=math.prod(entry),
     )
-    return Problem(recurrence, placement)
+    return Problem(recurrence, placement, own[len(steps) :])
 
 
 class _Endings(NamedTuple):

@@ -44,7 +44,8 @@ def test_discounts_for_each_step_by_hand(on_backend):
 
 
 def test_a_discount_for_each_component_by_hand(on_backend):
-    returns = on_backend(gb.functional.returns_to_go, np.ones((3, 2)), *NO_ENDS, gamma=[1, 0.5])
+    arrays = np.ones((3, 2)), *NO_ENDS
+    returns = on_backend(gb.functional.returns_to_go, *arrays, gamma=[1, 0.5], axis=0)
     assert returns.tolist() == [[3, 1.75], [2, 1.5], [1, 1]]
 
 
@@ -167,23 +168,23 @@ for gamma in (x, 2 * x):
 def test_factors_for_each_step_make_the_host_wait_for_nothing(torch, device, waits):
     x = torch.ones(5, 2, device=device)
     flags = x[:, 0] < 0
-    gb.functional.returns_to_go(x, flags, flags, gamma=1)  # which checks the kernel, once
+    gb.functional.returns_to_go(x, flags, flags, gamma=1, axis=0)  # which checks the kernel, once
     with waits() as waited:
-        gb.functional.returns_to_go(x, flags, flags, gamma=x[:, :1])
+        gb.functional.returns_to_go(x, flags, flags, gamma=x[:, :1], axis=0)
     assert waited == []
 
 
 def test_a_gamma_for_each_step_must_broadcast_and_is_told_how():
     rewards, gamma = np.ones((3, 2)), np.array([1, 0, 1])
     with pytest.raises(gb.BatchError, match=r"pass gamma\[\.\.\., None\]"):
-        gb.functional.returns_to_go(rewards, *NO_ENDS, gamma=gamma)
-    returns = gb.functional.returns_to_go(rewards, *NO_ENDS, gamma=gamma[..., None])
+        gb.functional.returns_to_go(rewards, *NO_ENDS, gamma=gamma, axis=0)
+    returns = gb.functional.returns_to_go(rewards, *NO_ENDS, gamma=gamma[..., None], axis=0)
     assert returns.tolist() == [[2, 2], [1, 1], [1, 1]]
 
 
 def test_values_need_every_axis_of_the_rewards():
     with pytest.raises(gb.BatchError, match=r"values has shape \(3,\), .* \(3, 2\)"):
-        gb.functional.td_errors(np.ones((3, 2)), np.ones(3), np.ones(3), *NO_ENDS, gamma=1)
+        gb.functional.td_errors(np.ones((3, 2)), np.ones(3), np.ones(3), *NO_ENDS, gamma=1, axis=0)
     with pytest.raises(gb.BatchError, match=r"last_values has shape \(2,\), .* \(2, 4\)"):
         gb.td_errors(two_episodes(), np.ones((7, 4)), last_values=np.ones(2), gamma=1)
 
@@ -197,3 +198,40 @@ def test_time_is_never_guessed_from_a_negative_axis():
     assert returns[0, :, 0].tolist() == [3, 2, 1]
     with pytest.raises(ValueError, match="axis is -1"):
         gb.functional.returns_to_go(rewards, column, column, gamma=1)
+
+
+def test_flags_for_each_episode_are_not_taken_for_steps():
+    padded = np.ones((3, 5))
+    with pytest.raises(ValueError, match="axis=0, if the flags have an entry for each step"):
+        gb.functional.returns_to_go(padded, *NO_ENDS, gamma=1)
+    with pytest.raises(ValueError, match="axis=0"):
+        gb.functional.td_errors(np.ones(3), padded, padded, *NO_ENDS, gamma=1)
+
+
+def test_a_discount_for_each_objective_is_not_given_to_each_critic():
+    def first(gamma, critics=2):
+        arrays = np.ones((3, 2)), np.zeros((3, 2, critics)), *NO_ENDS
+        return gb.functional.bootstrapped_returns(*arrays, gamma=gamma, axis=0)[0].tolist()
+
+    gamma = np.array([1, 0])
+    with pytest.raises(gb.BatchError, match=r"gamma\[\.\.\., None\] .* gamma\[None, \.\.\.\]"):
+        first(gamma)
+    with pytest.raises(gb.BatchError, match=r"each component, pass gamma\[\.\.\., None\]"):
+        first(gamma, critics=3)
+    assert first(gamma[..., None]) == [[3, 3], [1, 1]]
+    assert first(gamma[None, ...]) == [[3, 1], [3, 1]]
+    assert first([1, 0, 1], critics=3) == [[3, 1, 3], [3, 1, 3]]
+
+
+def test_a_factor_on_another_device_is_refused_or_checked(torch, device):
+    x = torch.ones(3, device=device)
+    with pytest.raises(ValueError, match="one device, but found gamma on meta"):
+        gb.functional.returns_to_go(x, *NO_ENDS, gamma=torch.ones(3, device="meta"))
+    with pytest.raises(gb.BatchError, match=r"gamma is 2\.0"):
+        gb.functional.returns_to_go(np.ones(3), *NO_ENDS, gamma=2 * x)
+
+
+def test_vector_advantages_are_normalised_over_the_valid_steps():
+    advantages = np.array([[[1, 3], [np.nan, 9]], [[3, 1], [1, 3]]])
+    result = gb.normalize_advantages(advantages, valids=[[True, False], [True, True]])
+    assert result.tolist() == [[[-1, 1], [0, 0]], [[1, -1], [-1, 1]]]
