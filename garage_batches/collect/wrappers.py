@@ -15,7 +15,7 @@ from garage_batches.collect.final_infos import final_key
 from garage_batches.collect.step_field import StepField
 from garage_batches.core.arrays import Array, to_host
 from garage_batches.core.frames import join_frames, stacked_space
-from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.nest import Nest
 from garage_batches.core.spaces import leaf_specs
 from garage_batches.core.types import ActT, Infos, ObsT
 
@@ -47,7 +47,6 @@ class _Stacking(RecordConstructorArgs):
             self.single_observation_space = self.observation_space
             self.observation_space = batch_space(self.observation_space, autoreset.num_envs)
         self._field = StepField("observations", specs, autoreset, "keep")
-        self._paths = [path for path, _ in leaves(specs)]
         self._history = self._field.allocate(autoreset.num_envs, size)
 
     def reset(
@@ -78,7 +77,9 @@ class _Stacking(RecordConstructorArgs):
         if len(call.ends) and (key := final_key(infos)):
             infos = self._with_final_stacks(infos, key, call, history)
         self._history = history
-        self._restart_keys(returned)
+        if isinstance(observations, dict):
+            for first, given in enumerate(infos if isinstance(infos, list | tuple) else [infos]):
+                self._restart_agents(returned, given, first)
         if call.any_fresh:
             self._restart(call.fresh, [x[call.fresh] for x in returned])
         autoreset.advance(call)
@@ -106,12 +107,18 @@ class _Stacking(RecordConstructorArgs):
         for history, x in zip(self._history, firsts, strict=True):
             self._refill(history, envs, x)
 
-    def _restart_keys(self, returned: list[Array]) -> None:
-        """An agent that joins in mid-episode has a first observation, as if it had been reset."""
-        if keys := getattr(self.env.unwrapped, "_restarted_keys", None):
-            for path, history, x in zip(self._paths, self._history, returned, strict=True):
-                if path and (envs := keys.get(path[0])):
-                    self._refill(history, envs, x[envs])
+    def _restart_agents(self, returned: list[Array], infos: Any, first: int) -> None:
+        """An agent that joins a `JointEnv` has a first observation, as if it had been reset.
+
+        `infos` are those of one or more environments, from the one numbered `first`.
+        """
+        if not (infos and "next_joined" in infos and "index" in infos):
+            return
+        joins = np.atleast_2d(infos["next_joined"])
+        for keys, history, x in zip(self._field.keys, self._history, returned, strict=True):
+            if joins.any() and (places := infos["index"].get(str(keys[1]))) is not None:
+                envs = first + np.flatnonzero(joins[np.arange(len(joins)), places])
+                self._refill(history, envs, x[envs])
 
     def _refill(self, history: Array, envs: Array, firsts: Array) -> None:
         history[envs] = firsts[:, None]

@@ -30,9 +30,9 @@ def JointEnv(
 
     Observations and actions are dicts by agent. An absent agent has a placeholder observation, and
     its action is ignored. Rewards have an entry for each of `possible_agents`, as do the infos
-    `alive`, `joined`, `terminated` and `truncated`. `alive` and `state` belong to the observation
-    that was acted on, and `next_state` to the one that is returned. An episode ends when no agent
-    is left: by a time-out if any of the last was truncated.
+    `alive`, `joined`, `terminated` and `truncated`. `alive`, `joined` and `state` belong to the
+    observation that was acted on, and `next_joined` and `next_state` to the one that is returned.
+    An episode ends when no agent is left: by a time-out if any of the last was truncated.
 
     Args:
         env: What a `parallel_env()` gives, or a list of them, which are stepped in turn.
@@ -68,11 +68,6 @@ class _JointEnv(gymnasium.Env[Any, Any]):
         self.agents: list[Hashable] = []
         self._joined: list[Hashable] = []
 
-    @property
-    def _restarted_keys(self) -> dict[Hashable, list[int]]:
-        """For a frame stack: the members that have just begun anew, and in which environments."""
-        return {name: [0] for name in self._joined}
-
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Infos]:
@@ -107,6 +102,7 @@ class _JointEnv(gymnasium.Env[Any, Any]):
         self._read_state()
         self.agents = self._remaining({*terminated, *truncated})
         self._joined = [name for name in self.agents if name not in acting]
+        own["next_joined"] = self._among(self._joined)
         # A terminal observation is no bootstrap, so an environment may leave it out.
         if unseen := [name for name in terminated if name not in seen]:
             own["final_missing"] = self._among(unseen)
@@ -180,14 +176,6 @@ class _JointVectorEnv(SyncVectorEnv):
         super().__init__(makers, autoreset_mode=mode)
         self.single_reward_space = self.envs[0].reward_space
         self._rewards = np.zeros((len(envs), len(self.possible_agents)))
-
-    @property
-    def _restarted_keys(self) -> dict[Hashable, list[int]]:
-        keys: dict[Hashable, list[int]] = {}
-        for number, env in enumerate(self.envs):
-            for name in env._joined:
-                keys.setdefault(name, []).append(number)
-        return keys
 
 
 def _require_parallel(env: Any) -> None:

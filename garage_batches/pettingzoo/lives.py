@@ -20,7 +20,7 @@ from garage_batches.core.unknown import BOUNDARIES, Flag, require_known
 from garage_batches.sampling.live import LiveSource
 
 _FLAGS = ("alive", "joined", "terminated", "truncated")
-_JOINT = (*_FLAGS, "final_missing", "index", "agents")
+_JOINT = (*_FLAGS, "next_joined", "final_missing", "index", "agents")
 
 
 def by_agent(

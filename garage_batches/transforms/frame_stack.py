@@ -232,11 +232,14 @@ class Stacks:
         """Pad each agent's frames from before it joined, as `FrameStack.wrap` does."""
         infos, slots = table.steps["env_infos"], np.arange(self._frames.size)
         joined = to_host(take(infos["joined"], window.rows)).astype(bool)
+        joined &= (window.overhang == 0)[..., None]
+        finals = np.flatnonzero(window.overhang[:, -1] > 0)
+        joined[finals, -1] = to_host(take(infos["next_joined"], window.rows[finals, -1]))
         for agent, frames in stacks.items():
             if (places := infos["index"].get(str(agent))) is None:
                 continue
             own = joined[np.arange(len(joined)), :, to_host(take(places, window.rows[:, -1]))]
-            firsts = (slots * (own & (window.overhang == 0))).max(1)
+            firsts = (slots * own).max(1)
             rows, early = np.nonzero(slots < firsts[:, None])
             values = None
             if self._frames.padding == "repeat":
@@ -249,6 +252,6 @@ class Stacks:
 def _has_agents(table: Table) -> bool:
     """Whether its steps are a `JointEnv`'s."""
     infos = table.steps["env_infos"]
-    return "joined" in infos and all(
-        isinstance(x, dict) for x in (infos.get("index"), table.steps["observations"])
-    )
+    by_agent = (infos.get("index"), table.steps["observations"])
+    flagged = "joined" in infos and "next_joined" in infos
+    return flagged and all(isinstance(x, dict) for x in by_agent)

@@ -175,6 +175,28 @@ def test_stacks_made_online_are_those_of_each_life(frames, mode):
     assert stacked["late"].observations[0].tolist() == padded
 
 
+@pytest.mark.parametrize("frames", [gb.FrameStack(3), gb.FrameStack(3, "repeat")])
+def test_a_stack_restarts_where_an_agent_joins_in_a_final_observation(frames):
+    joint, online = (
+        collector(wrap(gym.wrappers.TimeLimit(JointEnv(Relay()), 3))).episodes(1)
+        for wrap in (gym.Wrapper, frames.wrap)
+    )
+    padding = 0 if frames.padding == "zero" else 103
+    assert online.last_observations["zed"].ravel().tolist() == [padding, padding, 103]
+    assert frames.apply(joint) == online
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_stacks_restart_in_another_librarys_vector_environment(as_list):
+    vector = pytest.importorskip("mo_gymnasium.wrappers.vector")
+    env = vector.MOSyncVectorEnv([lambda: JointEnv(Relay())] * 2)
+    env = gb.FrameStack(3, "repeat").wrap(
+        gym.wrappers.vector.DictInfoToList(env) if as_list else env
+    )
+    agents = by_agent(collector(env).episodes(2))
+    assert agents["late"].observations[[0, 4]].reshape(2, 3).tolist() == [[302] * 3] * 2
+
+
 class Altered(Relay):
     def __init__(self, alter):
         super().__init__()
