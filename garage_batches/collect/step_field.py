@@ -219,8 +219,11 @@ class StepField:
         when = f"{'At the reset before' if reset else 'At'} step {self._autoreset.calls}"
         where = "" if env is None else f" of environment {env}"
         text = str(error).replace(f" at row {error.row}", "", 1)
-        if self.name == "rewards" and self.leaves[0].shape and error.row is None:
-            text += " If a wrapper changes the reward's shape, give it a reward_space of its own."
+        if self.name == "rewards" and "reward_shape" in text:
+            text += (
+                " If the rewards are as meant, give the outermost wrapper a reward_space of their "
+                "shape, which for one number is Box(-inf, inf, ())."
+            )
         return BatchError(f"{when}{where}: {text}", error.field, error.path, env)
 
 

@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeAlias, TypeVar, overload
 
 import attrs
 import numpy as np
-from gymnasium import Env, Wrapper
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium import Env, RewardWrapper, Wrapper
+from gymnasium.vector import VectorEnv, VectorRewardWrapper, VectorWrapper
 from numpy.typing import NDArray
 
 from garage_batches.core.errors import BatchError
@@ -23,6 +23,8 @@ SpecActT = TypeVar("SpecActT")
 
 MAX_REWARD_AXES, MAX_REWARDS = 8, 1 << 16
 """The most axes and the most numbers in one step's reward."""
+
+_CLIPPERS = {"ClipReward", "MOClipReward"}
 
 Environment: TypeAlias = Env[ObsT, ActT] | VectorEnv[ObsT, ActT, Any]
 """A single or a vector environment, by the types of its observations and actions."""
@@ -131,7 +133,7 @@ class EnvSpec(Parametrized, Generic[ObsT, ActT]):
 
         It also takes garage's environments and specs. Of nested time limits, the least counts.
         `reward_shape` is that of the outermost `single_reward_space` or `reward_space`, if that
-        is a Box, and `()` under MO-Gymnasium's `LinearReward`.
+        is a Box. It is `()` under a reward wrapper that has neither, unless that only clips.
         """
         prefix = "single_" if hasattr(env, "single_observation_space") else ""
         if not hasattr(env, f"{prefix}observation_space"):
@@ -164,11 +166,14 @@ def require_spec(env_spec: object) -> None:
 
 
 def _shape_of_rewards(env: Any) -> tuple[int, ...]:
-    if "LinearReward" in (cls.__name__ for cls in type(env).__mro__):  # has no space of its own
+    classes = {cls.__name__ for cls in type(env).__mro__}
+    if "LinearReward" in classes:  # MO-Gymnasium's, which has no space of its own
         return ()
     for name in ("single_reward_space", "reward_space"):
         if (space := getattr(env, name, None)) is not None:
             return tuple(space.shape) if space_kind(space) == "Box" else ()
+    if isinstance(env, (RewardWrapper, VectorRewardWrapper)) and not classes & _CLIPPERS:
+        return ()  # by gymnasium's contract, it gives a number
     if isinstance(env, (Wrapper, VectorWrapper)):
         return _shape_of_rewards(env.env)
     return env.reward_shape if isinstance(env, EnvSpec) else ()

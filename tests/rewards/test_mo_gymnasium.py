@@ -104,9 +104,30 @@ def test_a_linear_reward_is_a_scalar():
         assert episodes.total_rewards.tolist() == (-2 * episodes.lengths).tolist()
 
 
+def test_a_reward_wrapper_gives_a_number_unless_it_clips_or_has_a_space():
+    def rewards(env):
+        return gb.Collector(env, random_policy(env), seed=0).episodes(2).rewards
+
+    assert set(rewards(gymnasium.wrappers.TransformReward(make(), lambda x: x[1]))) == {-1}
+    envs = vector.MOSyncVectorEnv([make] * 2)
+    assert set(rewards(gymnasium.wrappers.vector.TransformReward(envs, lambda x: x[:, 1]))) == {-1}
+    assert set(rewards(gymnasium.wrappers.ClipReward(make(), -0.5, 0))[:, 1]) == {-0.5}
+    assert set(rewards(wrappers.MOClipReward(make(), 1, -0.5, 0))[:, 1]) == {-0.5}
+    doubled = gymnasium.wrappers.TransformReward(make(), lambda x: 2 * x)
+    with pytest.raises(gb.BatchError, match="outermost wrapper a reward_space"):
+        rewards(doubled)
+    doubled.reward_space = doubled.unwrapped.reward_space
+    assert set(rewards(doubled)[:, 1]) == {-2}
+
+
 def test_any_other_wrapper_must_state_a_new_shape():
-    env = gymnasium.wrappers.TransformReward(make(), lambda rewards: rewards[1])
-    with pytest.raises(gb.BatchError, match="give it a reward_space of its own"):
+    class TimeOnly(gymnasium.Wrapper):
+        def step(self, action):
+            seen, rewards, *rest = super().step(action)
+            return seen, rewards[1], *rest
+
+    env = TimeOnly(make())
+    with pytest.raises(gb.BatchError, match="outermost wrapper a reward_space"):
         gb.Collector(env, random_policy(env), seed=0).episodes(1)
     env.reward_space = gymnasium.spaces.Box(-1, 0, ())
     assert set(gb.Collector(env, random_policy(env), seed=0).episodes(2).rewards) == {-1}
