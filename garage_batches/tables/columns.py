@@ -25,15 +25,17 @@ def size_of(column: Nest, name: str) -> int:
 
 def rows_in(column: Nest, name: str) -> int:
     """`size_of`, but for the field "rewards", whose rows may have any shape."""
-    if name == "rewards" and len(getattr(column, "shape", ())) > 1 and column.dtype.kind in "biuf":
-        return int(column.shape[0])
-    return size_of(column, name)
+    return int(column.shape[0]) if name == "rewards" and is_real(column) else size_of(column, name)
+
+
+def is_real(column: Nest) -> bool:
+    """Whether this is a column of real numbers, with rows of any shape."""
+    return bool(getattr(column, "shape", ())) and column.dtype.kind in "biuf"
 
 
 def is_numbers(column: Nest) -> bool:
     """Whether this is a column with one number in each row."""
-    shape = getattr(column, "shape", ())
-    return bool(shape) and shape[1:] in ((), (1,)) and column.dtype.kind in "biuf"
+    return is_real(column) and column.shape[1:] in ((), (1,))
 
 
 def flagged(column: Column, name: str, rows: int, value: int | None = None) -> Rows:

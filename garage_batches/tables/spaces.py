@@ -64,7 +64,25 @@ def infer_spec(source: RawData) -> EnvSpec:
         source.spaces[name] if name in source.spaces else space(first.stored[name], name)
         for name in ("observations", "actions")
     )
+    _refuse_rows_of_episodes(first)
     return EnvSpec(seen, acted, reward_shape=_reward_shape(first))
+
+
+def _refuse_rows_of_episodes(table: RawTable) -> None:
+    """Arrays of [episodes, time, ...] would pass for single steps with a reward for each time."""
+    axis, lengths = _reward_shape(table)[:1], table.table.index.lengths
+    if not axis or len(lengths) < 2 or (lengths > 1).any():
+        return
+    columns = leaves((table.stored["observations"], table.stored["actions"]))
+    if all(x.shape[1:2] == axis for _, x in columns):
+        raise StorageError(
+            Message(
+                f"Each row is a run of its own, with {axis[0]} observations, actions and rewards. "
+                "If that axis is time, give each step a row. If it counts agents or objectives, "
+                "pass an $env_spec with a reward_shape.",
+                env_spec=None,
+            )
+        )
 
 
 def stated_spec(source: RawData, columns: Columns | None) -> EnvSpec | None:

@@ -6,6 +6,7 @@ import json
 import pickle
 import shutil
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -375,7 +376,7 @@ def test_episodes_that_only_the_total_declares_are_missed_too(tmp_path):
     ("name", "column", "field"),
     [
         ("observation.points", lambda n: [[1.0] * (i + 1) for i in range(len(n))], "observations"),
-        ("next.reward", lambda n: n[:, None] * [1.0, 2], "rewards"),
+        ("next.reward", lambda n: [[1.0] * (i + 1) for i in range(len(n))], "rewards"),
         ("next.reward", lambda n: ["good"] * len(n), "rewards"),
         (CAMERA, lambda n: [{"bytes": b"GIF89a", "path": ""}] * len(n), "observations"),
     ],
@@ -389,6 +390,15 @@ def test_what_cannot_be_decoded_is_refused_or_left_out(tmp_path, name, column, f
     assert (list(batch.observations), batch.num_steps) == (["state"], 12)
     assert "rewards" in batch.unknown
     assert read_warned(tmp_path, columns={field: "index"})[0].num_steps == 12
+
+
+@pytest.mark.parametrize("source", [gb.read, gb.Dataset])
+def test_a_reward_may_be_a_vector(tmp_path, source):
+    lerobot_set(tmp_path, camera=None, rows=lambda _, n: {"next.reward": n[:, None] * [1.0, 2]})
+    with warnings.catch_warnings(action="ignore", category=gb.DataWarning):
+        found = source(tmp_path)
+    assert found.env_spec.reward_shape == (2,)
+    assert found.rewards[3:7].tolist() == [[3, 6], [4, 8], [100, 200], [101, 202]]
 
 
 def test_a_camera_whose_videos_are_all_damaged_is_refused_or_left_out(tmp_path):

@@ -2,9 +2,11 @@
 
 import json
 import pickle
+import warnings
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 import garage_batches as gb
 from tests.rewards.samples import add_step_by_step, paying
@@ -172,3 +174,16 @@ def test_the_pictures_have_each_component(run, monkeypatch):
     assert run("show a --episode 0 --out b.png")[0] == 0
     (axes,) = (axes for axes in figures[-1].axes if axes.get_title("left") == "rewards")
     assert axes.lines[1].get_ydata().tolist() == [2, 4, 6, 8]
+
+
+@pytest.mark.parametrize(
+    "ends", [{"terminals": np.ones(4, bool)}, {"next_observations": np.ones((4, 9, 3))}]
+)
+def test_an_axis_of_time_is_not_read_as_the_rewards_components(ends):
+    padded = {"observations": np.zeros((4, 9, 3)), "actions": np.zeros((4, 9))}
+    padded |= {"rewards": np.ones((4, 9)), **ends}
+    with pytest.raises(gb.StorageError, match="If that axis is time"):
+        gb.read(padded)
+    spec = gb.EnvSpec(Box(0, 1, (9, 3), float), Box(0, 1, (9,), float), reward_shape=(9,))
+    with warnings.catch_warnings(action="ignore", category=gb.DataWarning):
+        assert gb.read(padded, env_spec=spec).rewards.shape == (4, 9)

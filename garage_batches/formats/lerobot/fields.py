@@ -14,7 +14,7 @@ from garage_batches.core.nest import Nest, leaves, map_leaves
 from garage_batches.formats.lerobot.endings import FLAGS
 from garage_batches.formats.lerobot.folder import REWARD, Folder
 from garage_batches.formats.lerobot.texts import Texts
-from garage_batches.tables.columns import is_numbers
+from garage_batches.tables.columns import is_numbers, is_real
 from garage_batches.tables.mapping import Columns, listing, map_columns, names_in
 
 _REQUIRED = ("observations", "actions")
@@ -36,7 +36,8 @@ def default_columns(named: Mapping[str, Nest]) -> dict[str, Any]:
         seen |= {name: name for name in others if name not in (*seen, *seen.values())}
     defaults = {"observations": seen or None, "actions": group("action", "actions") or None}
     for field, name in (("rewards", "reward"), ("rewards", REWARD), *FLAGS.items()):
-        if is_numbers(x := named.get(name)):
+        x = named.get(name)
+        if is_real(x) if field == "rewards" else is_numbers(x):
             absent = np.ma.filled(x != x, True)
             if not (absent.all() if field == "rewards" else absent.any()):
                 defaults[field] = name
@@ -54,7 +55,7 @@ def drop_undecodable(
 ) -> Iterator[Finding]:
     """Take the members that are no arrays out of `defaults`, with an error for each.
 
-    A reward that is not one number is an error too. A field that `given` names is not looked at.
+    A reward that is not numbers is an error too. A field that `given` names is not looked at.
     """
     for field in _REQUIRED:
         if field not in given and isinstance(members := defaults[field], dict):
@@ -64,8 +65,8 @@ def drop_undecodable(
                 yield Finding("error", "undecodable", message, field=members.pop(key))
     if "rewards" not in {*defaults, *given}:
         for name in filter(named.__contains__, (REWARD, "reward")):
-            if not is_numbers(named[name]):
-                message = f"{name} does not hold one number in each row, as rewards must."
+            if not is_real(named[name]):
+                message = f"{name} does not hold as many numbers in each row, as rewards must."
                 yield Finding("error", "undecodable", message, field=name)
 
 
