@@ -1,6 +1,7 @@
 """All the agents of a PettingZoo environment as one. PettingZoo itself is never imported."""
 
 import copy
+import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
@@ -172,10 +173,14 @@ class _JointVectorEnv(SyncVectorEnv):
         self.possible_agents = members[0].possible_agents
         if any(env.possible_agents != self.possible_agents for env in members):
             raise ValueError("The environments must have the same possible_agents, in one order.")
-        makers: Any = [lambda env=env: env for env in members]
+        makers: Any = [functools.partial(_itself, env) for env in members]  # which can be pickled
         super().__init__(makers, autoreset_mode=mode)
         self.single_reward_space = self.envs[0].reward_space
         self._rewards = np.zeros((len(envs), len(self.possible_agents)))
+
+
+def _itself(env: _JointEnv) -> _JointEnv:
+    return env
 
 
 def _require_parallel(env: Any) -> None:

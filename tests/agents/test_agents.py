@@ -135,6 +135,11 @@ def test_the_order_of_the_spec_does_not_matter():
     assert by_agent(batch.evolve(env_spec=spec)) == by_agent(batch)
 
 
+def test_a_vector_of_copies_can_be_pickled():
+    env = pickle.loads(pickle.dumps(JointEnv([Relay(), Relay()])))
+    assert collector(env).episodes(2).rewards[[0, 6], 0].tolist() == [100, 100]
+
+
 def test_agents_may_be_numbers():
     env = Logged(Relay({1: [(0, 1, "timeout")], 0: [(1, 2, "terminated")]}))
     assert_logged(by_agent(collector(JointEnv(env)).episodes(1)), env)
