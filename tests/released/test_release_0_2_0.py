@@ -50,7 +50,7 @@ def unpickled(name, folder=FOLDER):
     if np.__version__ < "2":
         pytest.skip("numpy 1 cannot read the pickles of numpy 2")
     data = (FOLDER / f"pickles/{name}.pickle").read_bytes()
-    return pickle.loads(data.replace(b"VFOLDER/", b"V%s/" % bytes(folder.resolve())))
+    return pickle.loads(data.replace(b"VFOLDER/", b"V%s/" % folder.resolve().as_posix().encode()))
 
 
 def as_it_was(value):

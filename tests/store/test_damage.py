@@ -20,8 +20,9 @@ def folder(tmp_path):
 
 
 def assert_refused(folder, text, readers=(gb.load, gb.Dataset)):
+    pattern = r"[/\\]".join(map(re.escape, str(text).split(os.sep)))  # Windows takes either
     for read in readers:
-        with pytest.raises(gb.StorageError, match=re.escape(str(text))):
+        with pytest.raises(gb.StorageError, match=pattern):
             read(folder)
 
 
