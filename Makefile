@@ -29,7 +29,7 @@ test-slow: $(BIN)/tox
 	$(BIN)/tox run -e slow
 
 test-pythons: $(BIN)/tox
-	$(BIN)/tox run -e py311,py312,py313
+	$(BIN)/tox run -e py311,py312,py313,py314
 
 test-gpu: $(BIN)/tox
 	$(BIN)/tox run -e gpu

@@ -1,4 +1,4 @@
-"""Ctrl-C at every line of the package that a call runs.
+"""Ctrl-C at every line of the package that a call runs. Outside `make test-slow`, at every fifth.
 
 ::
 
@@ -16,6 +16,7 @@ import sys
 import garage_batches
 
 _PACKAGE = os.path.dirname(garage_batches.__file__) + os.sep
+STRIDE = 1 if os.environ.get("GARAGE_BATCHES_EXHAUSTIVE") else 5
 
 
 class Interrupt:
@@ -60,7 +61,7 @@ def at_every_line(*within):
 
     Paths, such as "store/", count only the lines of the files whose paths start with one.
     """
-    for n in itertools.count():
+    for n in itertools.count(0, STRIDE):
         interrupt = Interrupt(n, *within)
         yield interrupt
         if interrupt.place is None:

@@ -62,7 +62,7 @@ def buffers():
 
 def samplers():
     return {
-        "segments": gb.SegmentSampler(trajectories(), 3, seed=1),
+        "segments": gb.SegmentSampler(trajectories(), 2, seed=1),
         "episodes": gb.EpisodeSampler(trajectories(), seed=2),
         "costs": gb.TransitionSampler(with_costs(), n_steps=2, gamma=0.5, seed=3),
     }

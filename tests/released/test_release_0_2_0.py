@@ -45,11 +45,11 @@ def require(name):
         pytest.importorskip(module)
 
 
-def unpickled(name, folder=FOLDER):
+def unpickled(name, folder=FOLDER, release=FOLDER):
     """A Dataset's pickle has a stand-in where the path of the fixtures belongs."""
     if np.__version__ < "2":
         pytest.skip("numpy 1 cannot read the pickles of numpy 2")
-    data = (FOLDER / f"pickles/{name}.pickle").read_bytes()
+    data = (release / f"pickles/{name}.pickle").read_bytes()
     return pickle.loads(data.replace(b"VFOLDER/", b"V%s/" % folder.resolve().as_posix().encode()))
 
 
