@@ -43,7 +43,7 @@ class Lease:
     def hold(self) -> None:
         """Take it, or make sure that it is still held. Another writer's is a StorageError."""
         self._claim.is_wanted = True
-        uploads.run(self._folder, self._claim.hold())
+        self._folder.run("write", self._claim.hold())
         if self._stop is None:
             self._stop = weakref.finalize(self, requests.start(self._claim.keep()).cancel)
             self._stop.atexit = False
@@ -53,7 +53,7 @@ class Lease:
         if self._claim.is_wanted and self._process == os.getpid():
             self._claim.is_wanted = False
             with contextlib.suppress(StorageError):
-                uploads.run(self._folder, self._claim.release())
+                self._folder.run("write", self._claim.release())
             if stop := self._stop:
                 self._stop = None
                 stop()
@@ -87,7 +87,7 @@ class _Claim:
     async def release(self) -> None:
         async with asyncio.timeout(uploads.TIDYING_SECONDS), self._turn:
             self._renewed = -math.inf
-            await self._remove(self._key)
+            await self._service.remove(self._key)
 
     def _is_trusted(self) -> bool:
         return 0 <= time.time() - self._renewed < TRUSTED_SECONDS
@@ -107,11 +107,11 @@ class _Claim:
             if not (others := set(map(self._service.key, listed)) - abandoned):
                 self._renewed = start
                 return
-            await self._remove(self._key)
+            await self._service.remove(self._key)
             for key in await self._outlast(others):
                 abandoned.add(key)
                 with contextlib.suppress(PermissionError):
-                    await self._remove(key)
+                    await self._service.remove(key)
 
     async def _outlast(self, keys: set[str]) -> list[str]:
         """Wait until each of these leases is gone or abandoned, and give the latter."""
@@ -139,7 +139,3 @@ class _Claim:
         with contextlib.suppress(FileNotFoundError):
             return await retrying(lambda: self._service.call("cat_file", key))
         return None
-
-    async def _remove(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            await retrying(lambda: self._service.call("rm_file", key))

@@ -1,6 +1,7 @@
 """What is asked of a place that holds files, and the answers of fsspec's file systems."""
 
 import asyncio
+import contextlib
 import datetime
 import os
 from collections.abc import Mapping
@@ -97,6 +98,11 @@ class Service:
         if now.size != version.size or version.tag not in ("", now.tag):
             raise Changed
         return data
+
+    async def remove(self, key: str) -> None:
+        """Delete a file, if it is there."""
+        with contextlib.suppress(FileNotFoundError):
+            await retrying(lambda: self.call("rm_file", key))
 
     def _require_range(self, parts: Parts, sent: tuple[int, int], wanted: tuple[int, int]) -> None:
         if sent != wanted:

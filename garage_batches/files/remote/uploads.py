@@ -42,7 +42,7 @@ def upload(files: Mapping[Url, Path]) -> None:
         first = next(iter(files))
         writer = _writer(first)
         sends = (writer.send(url.key, file) for url, file in files.items())
-        run(first if len(files) == 1 else first.parent, _all(list(sends)))
+        (first if len(files) == 1 else first.parent).run("write", _all(list(sends)))
 
 
 def swap(url: Url, expected: Collection[bytes | None], new: bytes) -> bool:
@@ -71,7 +71,7 @@ def swap(url: Url, expected: Collection[bytes | None], new: bytes) -> bool:
                 raise Refused(error) from None  # it is the bucket that is missing
             return False
 
-    return run(url, attempts())
+    return url.run("write", attempts())
 
 
 def remove(urls: Collection[Url]) -> None:
@@ -79,17 +79,7 @@ def remove(urls: Collection[Url]) -> None:
     if urls:
         first = next(iter(urls))
         writer = _writer(first)
-        run(first.parent, _all([writer.remove(url.key) for url in urls]))
-
-
-def run(url: Url, work: Coroutine[Any, Any, T]) -> T:
-    """The result of some requests, which an interrupt ends."""
-    with url.failing("write"):
-        future = requests.start(work)
-        try:
-            return future.result()
-        finally:
-            future.cancel()
+        first.parent.run("write", _all([writer.remove(url.key) for url in urls]))
 
 
 async def _all(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -112,7 +102,8 @@ class _Writer:
     """Writes through any of fsspec's file systems."""
 
     def __init__(self, service: Service, fs: Any) -> None:
-        self._call, self._fs, self._turns = service.call, fs, asyncio.Semaphore(_AT_ONCE)
+        self._service, self._fs, self._turns = service, fs, asyncio.Semaphore(_AT_ONCE)
+        self._call = service.call
 
     async def send(self, key: str, file: Path) -> None:
         async def attempt() -> None:
@@ -130,8 +121,7 @@ class _Writer:
 
     async def remove(self, key: str) -> None:
         async with self._turns:
-            with contextlib.suppress(FileNotFoundError):
-                await retrying(lambda: self._call("rm_file", key))
+            await self._service.remove(key)
 
     async def _whole(self, key: str, write: Callable[[str], Awaitable[None]]) -> None:
         """An object store shows an object only once it is complete. Others need a rename."""

@@ -210,14 +210,18 @@ class Url(_Path):
         return {x[depth] for x, found in seen if found and x[:-1][:depth] == self._names != x}
 
     def run(self, verb: str, work: Coroutine[Any, Any, T]) -> T:
-        """The result of some requests."""
+        """The result of some requests, which an interrupt ends."""
         with self.failing(verb):
             try:
                 _ = self.place.service.client
             except BaseException:
                 work.close()
                 raise
-            return requests.start(work).result()
+            future = requests.start(work)
+            try:
+                return future.result()
+            finally:
+                future.cancel()
 
     @contextlib.contextmanager
     def failing(self, verb: str) -> Iterator[None]:
