@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Array, Rows, offsets_of, ranges, take
 from garage_batches.core.columns import (
     Column,
+    as_rows,
     is_encoded,
     is_remote,
     origin,
@@ -150,8 +151,7 @@ class _Chosen(Column):
         return take(self._column, self._choose(rows))  # type: ignore[no-any-return]
 
     def prefetch(self, rows: slice | Rows) -> None:
-        rows = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-        prefetch(self._column, self._choose(rows))
+        prefetch(self._column, self._choose(as_rows(rows)))
 
     def stored_forms(self, rows: Rows) -> NDArray[np.object_]:
         return stored_forms(self._column, self._choose(rows))

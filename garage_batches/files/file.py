@@ -217,10 +217,10 @@ class _RemoteFile(File):
         return found
 
 
-def files_at(paths: Sequence[Path], stack: contextlib.ExitStack | None = None) -> list[File]:
+def files_at(paths: Sequence[Path]) -> list[File]:
     """The `File` at each path. Those of one remote place are looked up all at once."""
     look_up(path for path in paths if isinstance(path, Url))
-    return [File(path, stack) for path in paths]
+    return [File(path) for path in paths]
 
 
 def with_ends_fetched(paths: Iterable[T]) -> Iterator[T]:

@@ -7,14 +7,16 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from garage_batches.audit.findings import Finding
+from garage_batches.core.errors import StorageError
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.tables.columns import flagged, pick, scalar, size_of
-from garage_batches.tables.episodes import absent
-from garage_batches.tables.flat import Runs, find_runs
+from garage_batches.tables.episodes import absent, flag_rows
+from garage_batches.tables.flat import Runs, count_rows, find_runs
 from garage_batches.tables.mapping import replaced, required
 from garage_batches.tables.own_fields import member_name
-from garage_batches.tables.raw import RawTable, odd_flags, pop_flags, raw_table, split, warning_at
+from garage_batches.tables.raw import RawTable, odd_flags, raw_table, split, warning_at
 from garage_batches.tables.source import Format, Location, Options, RawData
 
 
@@ -71,7 +73,12 @@ def _flat(keys: Mapping[str, Nest], options: Options) -> RawTable:
 
 def _marked_runs(columns: dict[str, Nest], marks: Nest, options: Options) -> Runs:
     """`episode_terminals` marks every end, and `terminals` on that row says why."""
-    rows, terminals, _ = pop_flags(columns)
+    if not columns.keys() & {"rewards", "terminals"}:
+        raise StorageError(
+            Message("It has neither rewards nor end flags. Read it with $format.", format="table")
+        )
+    rows = count_rows(columns)
+    terminals = flag_rows(columns, "terminals", rows)
     lasts = flagged(marks, "episode_terminals", rows)
     timeouts = np.setdiff1d(lasts, terminals)
     both = np.union1d(terminals, timeouts)

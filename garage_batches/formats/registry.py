@@ -73,6 +73,5 @@ def detect(location: Location) -> Format:
         if format.detect(location):
             return format
     if is_folder(location.path):
-        names_in(location.path)  # which says so if it cannot be listed
         raise unknown_folder(location.path)
     raise unknown_file(location.path, location.start)

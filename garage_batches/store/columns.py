@@ -121,8 +121,8 @@ class RecordColumn(Column):
         bounds = rows.searchsorted(self._axis.starts)
         for number in np.flatnonzero(bounds[1:] > bounds[:-1]).tolist():
             if file := self._files[number]:
-                records = self._records.get(number) or self._open(number, file)
-                yield number, records, slice(bounds.item(number), bounds.item(number + 1))
+                at = slice(bounds.item(number), bounds.item(number + 1))
+                yield number, self._opened(number, file), at
 
     def forget_checks(self) -> None:
         """As for a `StoredColumn`. A record is checked whenever it is decoded."""
@@ -140,7 +140,7 @@ class RecordColumn(Column):
         forms, spans = np.full(len(rows), None), self._spans.take(rows)
         for number, at in positions(self._axis.owners(rows)):
             if (file := self._files[number]) and file.codec is JPEG:
-                records = self._records.get(number) or self._open(number, file)
+                records = self._opened(number, file)
                 forms[at] = records.contents(rows[at] - self._axis.bounds[number], spans[at])
             elif file and file.codec is not TEXT:
                 forms[at] = True
@@ -154,12 +154,14 @@ class RecordColumn(Column):
             return None
         if not file.stored == file.row_type == RowType.of(self):
             return None
-        records = self._records.get(number) or self._open(number, file)
+        records = self._opened(number, file)
         return file.codec, records.contents(
             rows - self._axis.bounds[number], self._spans.take(rows)
         )
 
-    def _open(self, number: int, file: ArrayFile) -> RecordFile:
+    def _opened(self, number: int, file: ArrayFile) -> RecordFile:
+        if records := self._records.get(number):
+            return records
         folder = self._axis.folder / self._axis.shards[number].name
         size, offset, mapped = self._sizes[number], self._offsets.item(number), None
         if self._space and size:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows, offsets_of
-from garage_batches.core.columns import is_encoded, origin, stored_forms
+from garage_batches.core.columns import as_rows, is_encoded, origin, stored_forms
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, leaves, map_with_paths, member, with_leaves
@@ -85,8 +85,7 @@ def parts_as_stored(
     stored as a JPEG, and is to be one, is copied. So are the leaves in `copied`.
     """
     specs, asked = batch.env_spec._observation_leaves, codecs_for(compression, batch.env_spec)
-    rows = table.index.rows()
-    rows = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+    rows = as_rows(table.index.rows())
     bounds = offsets_of(batch.lengths)
     by_leaf: list[list[Codec | None]] = []
     encoded: dict[KeyPath, NDArray[np.object_]] = {}

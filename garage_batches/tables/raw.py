@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from garage_batches.audit.findings import Finding, Places, locate, origins_of
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.core.arrays import Rows, offsets_of
-from garage_batches.core.columns import NO_ROWS
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.messages import Blank, Message
 from garage_batches.core.nest import EMPTY, Nest, map_leaves
@@ -20,7 +19,7 @@ from garage_batches.core.schema import Field, schema
 from garage_batches.core.spaces import make_leaf
 from garage_batches.core.table import Table
 from garage_batches.core.unknown import Flag, Flags
-from garage_batches.tables.columns import among, flagged, merged, rows_in, without
+from garage_batches.tables.columns import among, merged, without
 from garage_batches.tables.errors import refusal, wrong_size
 
 FIELDS = (
@@ -32,7 +31,7 @@ FIELDS = (
 Pairing = Literal["before", "after"]
 
 FLAGS = ("terminals", "timeouts")
-_BY_ARGUMENT = {field.argument: field for field in FIELDS}
+BY_ARGUMENT = {field.argument: field for field in FIELDS}
 
 # A file's table gets its spec from the reader, which may first have to infer one from the columns.
 _NO_SPEC: Any = None
@@ -58,9 +57,9 @@ class RawTable(NamedTuple):
     pairing: Pairing = "before"
 
     @classmethod
-    def of(cls, table: Table, findings: Sequence[Finding] = ()) -> "RawTable":
+    def of(cls, table: Table) -> "RawTable":
         """A table that needs no checks, as that of a batch."""
-        return cls(table, origins_of(table.index.offsets), table.index.num_steps, EMPTY, findings)
+        return cls(table, origins_of(table.index.offsets), table.index.num_steps, EMPTY)
 
 
 def raw_table(
@@ -96,7 +95,7 @@ def raw_table(
     runs: dict[str, Nest] = {}
     if not _errors(found):
         for name, nest in columns.items():
-            field = _BY_ARGUMENT[name]
+            field = BY_ARGUMENT[name]
             by_run = field.axis == "run" and not repeated
             rows = len(index) if by_run else index.num_steps + len(index) * (name in extra_rows)
             readable = _readable(nest, field, (), rows, origins[:1], found)
@@ -156,19 +155,6 @@ def _readable(
     elif path or not is_info:
         return nest
     return None if path else {}
-
-
-def pop_flags(columns: dict[str, Nest]) -> tuple[int, Rows, Rows]:
-    """The number of rows in a flat file, and those at which each of `FLAGS` is set."""
-    if (name := next((name for name in ("rewards", *FLAGS) if name in columns), None)) is None:
-        raise StorageError(
-            Message("It has neither rewards nor end flags. Read it with $format.", format="table")
-        )
-    rows = rows_in(columns[name], name)
-    terminals, timeouts = (
-        flagged(columns.pop(name), name, rows) if name in columns else NO_ROWS for name in FLAGS
-    )
-    return rows, terminals, timeouts
 
 
 def split(rows: int, lasts: Rows, terminals: Rows, timeouts: Rows) -> tuple[Rows, NDArray[Any]]:

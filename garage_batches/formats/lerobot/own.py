@@ -39,7 +39,7 @@ from garage_batches.formats.lerobot.texts import Texts
 from garage_batches.store.metadata import SEEDS
 from garage_batches.store.spec_json import expect, spec_from_json
 from garage_batches.tables.own_fields import OWN
-from garage_batches.tables.raw import FIELDS, warning_at
+from garage_batches.tables.raw import BY_ARGUMENT, warning_at
 
 OWN_LAYOUT, OWN_RUNS, OWN_STEPS = (
     f"{OWN_FOLDER}/{name}" for name in ("layout.json", "runs.parquet", "steps.parquet")
@@ -50,7 +50,6 @@ VERSION = 2
 UNRECOGNISED = -1
 
 _FILES_IN_CHUNK = 1000
-_BY_ARGUMENT = {field.argument: field for field in FIELDS}
 
 
 def fingerprints(lengths: Rows, columns: Iterable[Nest]) -> list[str]:
@@ -274,7 +273,7 @@ class OwnPart:
     def _nest(
         self, argument: str, names: Nest, episodes: Episodes, found: Mapping[str, Nest]
     ) -> Nest:
-        field = _BY_ARGUMENT[argument]
+        field = BY_ARGUMENT[argument]
 
         def column(leaf: list[Any]) -> Nest:
             name, shape = leaf
