@@ -157,11 +157,11 @@ def one_row(value: object) -> NDArray[Any]:
     return np.array([value])
 
 
-def stated(metadata: Any, *keys: str) -> Any:
-    """What JSON has under these keys, or None."""
+def stated(nest: Any, *keys: object) -> Any:
+    """What JSON or a step's infos have under these keys, or None."""
     for key in keys:
-        metadata = metadata.get(key) if isinstance(metadata, dict) else None
-    return metadata
+        nest = nest.get(key) if isinstance(nest, Mapping) else None
+    return nest
 
 
 def as_metadata(value: Any, depth: int = 0) -> Any:

@@ -155,7 +155,7 @@ class Cameras:
 
     def mismatches(self, episodes: Episodes) -> Iterator[Finding]:
         """The episodes that have more or fewer frames than rows, and the frames of no episode."""
-        firsts = np.cumsum(episodes.lengths) - episodes.lengths
+        firsts = episodes.firsts()
         for name, clips in self.filmed_by.items():
             found = [clips.clips.get(episode) for episode in episodes.ids.tolist()]
             odd = {
@@ -182,7 +182,7 @@ class Cameras:
 
 def _first_image(name: str, episodes: Episodes) -> bytes | None:
     """The first of the episodes' first rows that has an image embedded."""
-    firsts = np.cumsum(episodes.lengths) - episodes.lengths if name in episodes.images else ()
+    firsts = episodes.firsts() if name in episodes.images else ()
     column = _bytes(name, episodes)
     images = (column.take(slice(row, row + 1))[0] for row in firsts)
     return next((x for x in images if x and isinstance(x, bytes)), None)

@@ -1,14 +1,13 @@
 """Where a LeRobot folder's metadata is stale, and where its timestamps are uneven."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding
-from garage_batches.formats.lerobot.folder import Folder
+from garage_batches.formats.lerobot.folder import Folder, end_of_splits
 from garage_batches.formats.lerobot.rows import Episodes
 from garage_batches.formats.lerobot.tasks import TEXT
 from garage_batches.tables.raw import warning_at
@@ -58,8 +57,7 @@ def _stale_counts(folder: Folder, lengths: Mapping[int, int], absent: list[int])
     for name, count in totals.items():
         if (total := folder.info.get(f"total_{name}")) not in (None, count):
             yield f"total_{name} is {total!s:.20}, and not {count}"
-    stops = re.findall(r":([0-9]{1,18})", str(splits := folder.info.get("splits")))
-    if max(map(int, stops), default=0) > max([*lengths, *absent]) + 1:
+    if end_of_splits(splits := folder.info.get("splits")) > max([*lengths, *absent]) + 1:
         yield f"the splits, {splits!s:.60}, reach past the last episode"
     if unlisted := [episode for episode in lengths if episode not in stated]:
         yield f"it lacks episode_index {listed(unlisted)}"

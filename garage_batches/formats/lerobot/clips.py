@@ -91,7 +91,7 @@ class Clips:
                 message = f"{video.path} has no frame for some of its episode's rows."
                 self.faults[episode] = int(lacking.argmax()), message
 
-    def column(self, episodes: Rows, levels: NDArray[Any] | None = None) -> VideoColumn:
+    def column(self, episodes: Rows, levels: NDArray[Any] | None) -> VideoColumn:
         """The frames of these episodes, end to end. `levels` are those of a video of depths."""
         clips = list(map(self._clip, episodes.tolist()))
         files = np.repeat([clip.file for clip in clips], [len(clip.frames) for clip in clips])

@@ -12,6 +12,7 @@ from garage_batches.core.errors import BatchError, KeyPath, StorageError, place
 from garage_batches.core.layout import is_mark
 from garage_batches.core.nest import Nest
 from garage_batches.formats.lerobot.texts import LANGUAGE
+from garage_batches.tables.episodes import stated
 
 _TEXT = ("string", "language")
 _TYPED = (np.ndarray, np.generic, bytes, complex)
@@ -39,11 +40,11 @@ class Declared(NamedTuple):
 
     def rows(self, infos: Mapping[str, Nest], count: int | None = None) -> NDArray[Any]:
         """Its values in the infos of `count` steps, or of a single one, in its feature's type."""
-        leading, x = () if count is None else (count,), _find(infos, self.path)
-        marks = (_find(infos, (*self.path[:i], f"_{k}")) for i, k in enumerate(self.path))
+        leading, x = () if count is None else (count,), stated(infos, *self.path)
+        marks = (stated(infos, *self.path[:i], f"_{k}") for i, k in enumerate(self.path))
         is_partial = count is not None and not all(np.all(m) for m in marks if m is not None)
         if x is None and self.is_optional:
-            is_there = self.marks is not None and _find(infos, self.marks) is not None
+            is_there = self.marks is not None and stated(infos, *self.marks) is not None
             return np.full((*leading, *self.shape), True) if is_there else self.zeros(*leading)
         if x is None or (is_partial and not self.is_optional):
             raise self._error("is missing")
@@ -125,9 +126,3 @@ def with_info(infos: Mapping[str, Nest], path: KeyPath, x: NDArray[Any]) -> dict
     """A copy of a nest of dicts, with this array at `path`."""
     key: Any = path[0]
     return {**infos, key: with_info(infos.get(key, {}), path[1:], x) if path[1:] else x}
-
-
-def _find(nest: Any, path: KeyPath) -> Any:
-    for key in path:
-        nest = nest.get(key) if isinstance(nest, Mapping) else None
-    return nest

@@ -60,6 +60,11 @@ FileKey = tuple[int, ...]
 """A file's episode, or in v3.0 its chunk and its number in that."""
 
 
+def end_of_splits(splits: object) -> int:
+    """The greatest stop among splits such as `{"train": "0:50"}`, or 0."""
+    return max(map(int, re.findall(r":([0-9]{1,18})", str(splits))), default=0)
+
+
 class Folder:
     """A data set's metadata.
 

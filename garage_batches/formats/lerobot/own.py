@@ -153,7 +153,7 @@ class Own:
             f"An episode was added or changed after {OWN} wrote the folder, or cannot be told "
             "from another. It is read without a final observation or episode infos."
         )
-        rows = offsets_of(episodes.lengths)[:-1][(self.numbers == UNRECOGNISED) & ~self._is_foreign]
+        rows = episodes.firsts()[(self.numbers == UNRECOGNISED) & ~self._is_foreign]
         return warning_at("stale-metadata", message, episodes.lengths, rows, OWN)
 
     def metadata(self) -> dict[str, Any]:

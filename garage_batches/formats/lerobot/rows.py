@@ -82,14 +82,14 @@ class Episodes(NamedTuple):
 
     def step_numbers(self) -> Rows:
         """The place of each row in its episode."""
-        return np.arange(len(self.places)) - self._firsts().repeat(self.lengths)
+        return np.arange(len(self.places)) - self.firsts().repeat(self.lengths)
 
     def counter(self) -> NDArray[Any] | None:
         """The recorder's own count of each episode's rows, which shows where some are missing."""
         for name in ("frame_index", "index"):
             if is_numbers(x := self.arrays.get(name)) and not np.ma.is_masked(x):
                 steps = np.asarray(x).ravel()
-                counted = steps - steps[self._firsts()].repeat(self.lengths)
+                counted = steps - steps[self.firsts()].repeat(self.lengths)
                 if counted.any():  # or the column only fills a place
                     return steps if name == "frame_index" else counted
         return None
@@ -99,14 +99,15 @@ class Episodes(NamedTuple):
         if self.tasks is None:
             return False
         codes = self.tasks.codes
-        return bool((codes != codes[self._firsts()].repeat(self.lengths)).any())
+        return bool((codes != codes[self.firsts()].repeat(self.lengths)).any())
 
     def task(self, *, by_step: bool) -> Nest:
         """The text of each row's task, or of each episode's first."""
         assert self.tasks is not None
-        return self.tasks if by_step else self.tasks.take(self._firsts())
+        return self.tasks if by_step else self.tasks.take(self.firsts())
 
-    def _firsts(self) -> Rows:
+    def firsts(self) -> Rows:
+        """The first row of each episode."""
         return offsets_of(self.lengths)[:-1]
 
 

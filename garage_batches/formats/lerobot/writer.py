@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import re
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
@@ -23,7 +22,14 @@ from garage_batches.files.containers.arrow import to_arrow
 from garage_batches.formats.lerobot import series
 from garage_batches.formats.lerobot.endings import flag_column, restored
 from garage_batches.formats.lerobot.features import array_feature, camera_feature, stored_shape
-from garage_batches.formats.lerobot.folder import INFO, MODALITY, TASK, TASKS, TEMPLATES
+from garage_batches.formats.lerobot.folder import (
+    INFO,
+    MODALITY,
+    TASK,
+    TASKS,
+    TEMPLATES,
+    end_of_splits,
+)
 from garage_batches.formats.lerobot.frames import Camera, Frames
 from garage_batches.formats.lerobot.layout import Layout, Places, may_be_camera
 from garage_batches.formats.lerobot.own import (
@@ -370,8 +376,7 @@ class Writer:
     def _splits(self) -> Any:
         """The source's, if they are still of the same episodes."""
         splits = self._source.get("splits")
-        stop = max(map(int, re.findall(r":([0-9]{1,18})", str(splits))), default=0)
-        if self._has_sources_episodes and stop == self._num_episodes:
+        if self._has_sources_episodes and end_of_splits(splits) == self._num_episodes:
             return splits
         return {"train": f"0:{self._num_episodes}"}
 
