@@ -53,7 +53,7 @@ from garage_batches.files.paths import (
 )
 from garage_batches.files.remote.web import NO_LISTING
 from garage_batches.files.staging import require_finished
-from garage_batches.formats import minari
+from garage_batches.formats.minari.layout import home as minari_home
 from garage_batches.formats.registry import FORMATS, detect
 from garage_batches.store.metadata import SEEDS, check_metadata
 from garage_batches.tables.errors import InvalidData, check_interrupt, interruptible, refusal
@@ -490,6 +490,6 @@ def _find(path: PathLike) -> Path:
     given = Path(path).expanduser()
     if exists(resolve(path)):
         return given
-    if ".." not in given.parts and is_folder(minari.home() / given / "data"):
-        return minari.home() / given
+    if ".." not in given.parts and is_folder(minari_home() / given / "data"):
+        return minari_home() / given
     raise not_found(given)

@@ -22,6 +22,7 @@ from garage_batches.formats import (
     table,
     zarr,
 )
+from garage_batches.formats.minari.layout import MAIN_FILE, METADATA
 from garage_batches.tables.refusals import unknown_file, unknown_folder
 from garage_batches.tables.source import Format, Location
 
@@ -67,7 +68,7 @@ def detect(location: Location) -> Format:
         return episodes.FORMAT
     names = sorted(names_in(location.path)) if can_list(location.path) else []
     formats = list(FORMATS.values())
-    if minari.METADATA in names and not {"0", "data", "main_data.hdf5"}.intersection(names):
+    if METADATA in names and not {"0", "data", MAIN_FILE}.intersection(names):
         formats.sort(key=lambda format: format is minari.FORMAT)  # any folder may have such a file
     for format in formats:
         if format.detect(location):
