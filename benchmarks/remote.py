@@ -33,7 +33,7 @@ from gymnasium import spaces
 
 import garage_batches as gb
 from benchmarks.harness import Row, median_round, report
-from garage_batches.files.containers import video
+from garage_batches.files.containers import video_encoder
 from garage_batches.files.remote.ranges import MEMORY
 from garage_batches.store.codecs import JPEG_QUALITY
 from tests.formats.lerobot_files import CAMERA, FPS, edit_info, lerobot_set, video_file
@@ -57,7 +57,9 @@ def clip():
 
 def lerobot(folder, frames, size):
     """Returns the bytes that each frame of the clip needs. Its number is a row's first action."""
-    with contextlib.closing(video.Encoder(folder.with_suffix(".mp4"), SIZE, FPS, video.AV1)) as out:
+    with contextlib.closing(
+        video_encoder.Encoder(folder.with_suffix(".mp4"), SIZE, FPS, video_encoder.AV1)
+    ) as out:
         out.add(frames)
     with av.open(folder.with_suffix(".mp4")) as source:
         stream = source.streams.video[0]

@@ -18,7 +18,7 @@ from garage_batches.core.errors import StorageError, require
 from garage_batches.core.images import is_image
 from garage_batches.datasets.reading import Reader
 from garage_batches.files.containers.images import encode_image
-from garage_batches.files.containers.video import Encoder
+from garage_batches.files.containers.video_encoder import Encoder
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.paths import locate
 from garage_batches.files.staging import staging

@@ -20,6 +20,7 @@ from garage_batches.files.containers import (
     parquet,
     tfrecord,
     video,
+    video_encoder,
     zarr_store,
 )
 from garage_batches.files.file import File
@@ -97,7 +98,7 @@ def in_pngs(folder, stack):
 
 def in_video(folder, stack):
     pytest.importorskip("av")
-    encoder = video.Encoder(folder / "a.mp4", (8, 8), 10, video.LOSSLESS)
+    encoder = video_encoder.Encoder(folder / "a.mp4", (8, 8), 10, video_encoder.LOSSLESS)
     encoder.add(FRAMES)
     encoder.close()
     videos = [video.Video(File(folder / "a.mp4", stack))]

@@ -17,7 +17,16 @@ import pytest
 
 import garage_batches as gb
 from garage_batches.files import pool
-from garage_batches.files.containers import arrow, hdf5, npz, parquet, tfrecord, video, zarr_store
+from garage_batches.files.containers import (
+    arrow,
+    hdf5,
+    npz,
+    parquet,
+    tfrecord,
+    video,
+    video_encoder,
+    zarr_store,
+)
 from garage_batches.files.file import File
 from tests.files.changes import change_or_skip
 from tests.formats import builders
@@ -102,7 +111,9 @@ def in_tfrecord(path):
 
 def in_video(path):
     pytest.importorskip("av")
-    with contextlib.closing(video.Encoder(path, (8, 8), 10, video.LOSSLESS)) as encoder:
+    with contextlib.closing(
+        video_encoder.Encoder(path, (8, 8), 10, video_encoder.LOSSLESS)
+    ) as encoder:
         encoder.add(X)
 
     def open_(stack):

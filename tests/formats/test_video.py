@@ -10,7 +10,7 @@ import pytest
 
 import garage_batches as gb
 from garage_batches.files import pool
-from garage_batches.files.containers import video
+from garage_batches.files.containers import video, video_encoder
 from garage_batches.files.file import File
 from tests.formats.lerobot_files import SIZE, frames_of, numbers_in, save_video
 
@@ -166,7 +166,7 @@ def test_a_playlist_is_not_followed(tmp_path):
 @pytest.mark.parametrize(("size", "count"), [(SIZE, 1), (SIZE, 6), ((17, 49), 5)])
 @pytest.mark.parametrize("rate", [Fraction(30), Fraction(30000, 1001), Fraction(1, 2)])
 def test_the_encoder_shows_every_frame_at_its_time(tmp_path, size, count, rate):
-    encoder = video.Encoder(tmp_path / "a.mp4", size, rate)
+    encoder = video_encoder.Encoder(tmp_path / "a.mp4", size, rate)
     for frames in np.array_split(frames_of(range(count), size), 2):
         encoder.add(frames)
     encoder.close()
@@ -177,7 +177,7 @@ def test_the_encoder_shows_every_frame_at_its_time(tmp_path, size, count, rate):
 
 
 def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
-    encoder = video.Encoder(path := tmp_path / "a.mp4", (16, 32), Fraction(10))
+    encoder = video_encoder.Encoder(path := tmp_path / "a.mp4", (16, 32), Fraction(10))
     encoder.add(np.zeros((3, 16, 32, 3), np.uint8))
     encoder.close()
     data = path.read_bytes()
@@ -216,7 +216,7 @@ def test_colours_follow_the_streams_matrix_and_range(
 @pytest.mark.parametrize("size", [SIZE, (17, 49)])
 def test_the_lossless_codec_keeps_noise(tmp_path, size):
     frames = np.random.default_rng(0).integers(256, size=(5, *size, 3), dtype=np.uint8)
-    encoder = video.Encoder(tmp_path / "a.mp4", size, Fraction(10), video.LOSSLESS)
+    encoder = video_encoder.Encoder(tmp_path / "a.mp4", size, Fraction(10), video_encoder.LOSSLESS)
     encoder.add(frames)
     encoder.close()
     np.testing.assert_array_equal(column_of(tmp_path / "a.mp4", count=5).take(slice(None)), frames)

@@ -10,12 +10,12 @@ import pytest
 import garage_batches as gb
 from garage_batches.collect import background
 from garage_batches.files import writing
-from garage_batches.files.containers import video
+from garage_batches.files.containers import video, video_encoder
 from garage_batches.files.spool import Spool
 from tests.recording.demos import FORMATS, assert_holds, open_writer, record, spec_of, step
 
 both = pytest.mark.parametrize("format", FORMATS)
-ENCODERS = {"dataset": Spool, "lerobot": video.Encoder}
+ENCODERS = {"dataset": Spool, "lerobot": video_encoder.Encoder}
 
 
 def before_encoding(monkeypatch, format, function):

@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError, require
-from garage_batches.files.containers.video import LOSSLESS, Encoder, Video, VideoColumn
+from garage_batches.files.containers.video import Video, VideoColumn
+from garage_batches.files.containers.video_encoder import LOSSLESS, Encoder
 from garage_batches.files.errors import failing_as
 from garage_batches.files.file import File
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from garage_batches.files.containers.video import LOSSLESS, Codec
 from garage_batches.files.containers.video_copy import Stored, coding_of, keeps_pace
+from garage_batches.files.containers.video_encoder import LOSSLESS, Codec
 from garage_batches.formats.lerobot.depth import camera_info, is_depth
 from garage_batches.formats.lerobot.texts import LANGUAGE
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column, origin, row_bytes
 from garage_batches.files.containers.images import Images, encode_image
-from garage_batches.files.containers.video import AV1, H264, LOSSLESS, Codec
 from garage_batches.files.containers.video_copy import Stored, coding_of, stored_frames
+from garage_batches.files.containers.video_encoder import AV1, H264, LOSSLESS, Codec
 from garage_batches.formats.lerobot.cameras import IMAGE_FORMATS
 from garage_batches.formats.lerobot.series import Videos
 from garage_batches.formats.lerobot.statistics import MOMENTS, QUANTILES, Statistics, Summary

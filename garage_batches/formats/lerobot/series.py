@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from garage_batches.core.errors import require
 from garage_batches.files import writing
 from garage_batches.files.containers import parquet
-from garage_batches.files.containers.video import LOSSLESS, Codec, Encoder
 from garage_batches.files.containers.video_copy import Stored, VideoCopy
+from garage_batches.files.containers.video_encoder import LOSSLESS, Codec, Encoder
 from garage_batches.files.paths import exists, size_of
 
 FILES_IN_CHUNK, DATA_MB, VIDEO_MB = 1000, 100, 200

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from garage_batches.core.columns import Column
 from garage_batches.core.layout import RowType
 from garage_batches.files.containers.images import Images, encode_image
-from garage_batches.files.containers.video import Codec, Encoder, Video, VideoColumn
+from garage_batches.files.containers.video import Video, VideoColumn
+from garage_batches.files.containers.video_encoder import Codec, Encoder
 from garage_batches.files.file import File
 from garage_batches.files.spool import Spool
 from garage_batches.formats.lerobot.cameras import IMAGE_FORMATS

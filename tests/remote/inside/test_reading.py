@@ -91,7 +91,7 @@ def noise():
 
 
 def filmed(folder, frames):
-    from garage_batches.files.containers.video import LOSSLESS, Encoder
+    from garage_batches.files.containers.video_encoder import LOSSLESS, Encoder
 
     lerobot_set(folder, lengths=[16] * 4, camera=None)
     cameras = CAMERA, f"{CAMERA}2"
