@@ -126,6 +126,7 @@ def check(arguments: Namespace) -> int:
     """Report everything that is wrong or suspicious. Exits with 1 if there is an error."""
     name = without_secrets(arguments.path) if is_url(arguments.path) else arguments.path
     report: dict[str, Any] = {"path": name, "format": None, "episodes": 0, "steps": 0}
+    arguments.cache = arguments.cache or False  # it is the stored bytes that are in question
     try:
         with open_reader(arguments) as reader:
             audit = Audit.merge(map(_audit, reader.pieces(never)))

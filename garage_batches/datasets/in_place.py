@@ -20,6 +20,8 @@ from garage_batches.datasets.reading import OnInvalid, Reader
 from garage_batches.files.containers.memory import held, is_data
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.paths import exists, is_path, is_url, locate, resolve, versions_in
+from garage_batches.files.pool import POOL
+from garage_batches.files.remote.ranges import forget_fetched
 from garage_batches.files.version import UNREADABLE
 from garage_batches.tables.errors import interruptible
 
@@ -82,6 +84,10 @@ class _InPlace(OpenTable):
     def close(self) -> None:
         self._kept.clear()
         self._stack.close()
+
+    def forget_checks(self) -> None:
+        POOL.close()  # since libraries keep what they have decoded
+        forget_fetched(self.path)
 
     def pickled_for(self, runs: NDArray[np.bool_]) -> object:
         if self._ids is None or not self._kept:

@@ -6,6 +6,14 @@ from pathlib import Path
 
 from garage_batches.core.errors import StorageError
 from garage_batches.core.messages import Message
+from garage_batches.files.remote.ranges import forget_fetched
+from garage_batches.files.remote.urls import Url
+
+
+def damaged(path: Path, reason: object) -> StorageError:
+    """The error for a file whose bytes are wrong. If they were fetched, they are not kept."""
+    forget_fetched(path)
+    return StorageError(f"{path} is damaged: {reason}.")
 
 
 @contextlib.contextmanager
@@ -29,6 +37,8 @@ def as_storage_error(path: Path) -> Iterator[None]:
             error.args = (Message(f"{path}: ", str(error)),)
         raise
     except Exception as error:
+        if isinstance(path, Url) and not path.place.failure:  # an outage is no sign of damage
+            forget_fetched(path)
         reason = f"{error} is missing" if type(error) is KeyError else str(error)
         raise StorageError(
             f"{path} cannot be read: {reason or type(error).__name__:.500}"

@@ -1,13 +1,12 @@
 """Locks between processes: a writer's on a file, and the readers' on a folder."""
 
 import contextlib
+import errno
 import os
 import sys
 import weakref
 from io import FileIO
 from pathlib import Path
-
-from garage_batches.files.writing import open_unlinked
 
 if sys.platform == "win32":
     from garage_batches.files.windows import lock as _lock
@@ -42,6 +41,15 @@ else:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         finally:
             os.close(descriptor)
+
+
+def open_unlinked(path: str, flags: int) -> int:
+    """An opener for `open` that follows no link, and does not block on a pipe."""
+    if sys.platform == "win32":
+        if os.path.islink(path):
+            raise OSError(errno.ELOOP, "It is a symbolic link")
+        return os.open(path, flags, 0o666)
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
 
 
 def lock(path: Path) -> FileIO:

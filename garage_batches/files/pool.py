@@ -52,12 +52,12 @@ class Pool:
             excess -= oldest.weight
             self._close(oldest)
 
-    def close(self, file: object) -> None:
-        """Close the idle handles of a file."""
+    def close(self, file: object = None) -> None:
+        """Close the idle handles of a file, or all."""
         with self._lock:
             idle = [*self._idle.values()]
         for handle in idle:
-            if handle.file is file:
+            if file is None or handle.file is file:
                 self._close(handle)
 
     def _close(self, handle: Handle) -> None:

@@ -1,7 +1,6 @@
 """Creating, replacing and deleting files and folders, durably."""
 
 import contextlib
-import errno
 import os
 import re
 import shutil
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from garage_batches.files.errors import failing_as
+from garage_batches.files.locks import open_unlinked
 from garage_batches.files.windows import patiently
 
 
@@ -77,15 +77,6 @@ def overwrite(path: Path, start: int, data: bytes) -> None:
     with open(path, "r+b") as file:
         file.seek(start)
         file.write(data)
-
-
-def open_unlinked(path: str, flags: int) -> int:
-    """An opener for `open` that follows no link, and does not block on a pipe."""
-    if sys.platform == "win32":
-        if os.path.islink(path):
-            raise OSError(errno.ELOOP, "It is a symbolic link")
-        return os.open(path, flags, 0o666)
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
 
 
 def replace(source: Path, target: Path) -> None:

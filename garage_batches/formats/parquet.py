@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from garage_batches.audit.findings import Finding
-from garage_batches.core.errors import StorageError, require
+from garage_batches.core.errors import require
 from garage_batches.core.nest import Nest, nested
 from garage_batches.core.unknown import ENDINGS, FINALS, REWARDS
 from garage_batches.files import writing
 from garage_batches.files.containers import arrow, parquet
+from garage_batches.files.errors import damaged
 from garage_batches.files.file import File
 from garage_batches.store.spec_json import spec_from_json, spec_to_json
 from garage_batches.tables import nulls
@@ -127,7 +128,7 @@ def _check_footer(file: File) -> None:
     expected = _checksum(footer)
     found = file.read(max(start - len(expected), 0), start)
     if found.startswith(_TAG) and found != expected:
-        raise StorageError("It is damaged: its footer does not match its checksum.")
+        raise damaged(file.path, "its footer does not match its checksum")
 
 
 FORMAT = Format(

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.core.errors import StorageError
-from garage_batches.files.errors import failing_as
+from garage_batches.files.errors import damaged, failing_as
 from garage_batches.files.file import File
 from garage_batches.store.fetching import Range, prefetch, read_ranges, rounds
 from garage_batches.store.files import ArrayFile
@@ -166,14 +166,15 @@ class StoredArray:
     def _check_header(self, found: Bytes) -> None:
         if found != self._header:
             stored = self.file.stored
-            raise StorageError(
-                f"{self.path} is damaged: its header does not describe the {stored.dtype} array of "
-                f"shape {(self.rows, *stored.shape)} that the manifest calls for."
+            raise damaged(
+                self.path,
+                f"its header does not describe the {stored.dtype} array of shape "
+                f"{(self.rows, *stored.shape)} that the manifest calls for",
             )
 
     def _require(self, is_sound: bool) -> None:
         if not is_sound:
-            raise StorageError(f"{self.path} is damaged: it does not match its checksum.")
+            raise damaged(self.path, "it does not match its checksum")
 
 
 def fetched_ahead(arrays: Sequence[StoredArray]) -> Iterator[StoredArray]:

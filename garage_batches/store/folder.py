@@ -26,6 +26,7 @@ from garage_batches.core.unknown import FLAGS_FIELD
 from garage_batches.files import locks
 from garage_batches.files.errors import failing_as
 from garage_batches.files.paths import PathLike, exists, is_url, locate
+from garage_batches.files.remote.ranges import forget_fetched
 from garage_batches.files.remote.urls import afresh
 from garage_batches.store.access import ShardAxis
 from garage_batches.store.columns import RecordColumn, StoredColumn, has_codec
@@ -146,12 +147,14 @@ class StoredFolder(OpenTable):
 
     def verify(self) -> None:
         """Check each shard as it is stored. That their layouts join is a check of the manifest."""
+        forget_fetched(self.path)
         for shard in self.shards:
             self.check_open()
             read_shards(self.path, self.batch_type, self.env_spec, [shard])
 
     def forget_checks(self) -> None:
         """Have every block checked again when it is next read."""
+        forget_fetched(self.path)
         for _, column in leaves({**self._table.steps, **self._table.runs}):
             if column is not None:
                 column.forget_checks()

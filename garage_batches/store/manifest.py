@@ -17,7 +17,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import StorageError, place
 from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.core.unknown import KNOWN, NAMES, Unknown
-from garage_batches.files.errors import failing_as
+from garage_batches.files.errors import damaged, failing_as
 from garage_batches.files.file import File, open_file
 from garage_batches.files.paths import can_list, is_file, names_in, size_of
 from garage_batches.files.remote.requests import ChangedError
@@ -181,7 +181,7 @@ def parse_manifest(path: Path, data: bytes) -> Manifest:
         return _parse(document)
     except MALFORMED as error:
         reason = {KeyError: f"{error} is missing or unknown", RecursionError: "it nests too deeply"}
-        raise StorageError(f"{path} is damaged: {reason.get(type(error), error)}.") from error
+        raise damaged(path, reason.get(type(error), error)) from error
 
 
 def _parse(document: dict[str, Any]) -> Manifest:

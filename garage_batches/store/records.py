@@ -18,6 +18,7 @@ from garage_batches.core.layout import RowType
 from garage_batches.files import writing
 from garage_batches.files.file import File
 from garage_batches.files.paths import is_url
+from garage_batches.files.remote.ranges import forget_fetched
 from garage_batches.store.codecs import TEXT, RecordError, is_sound
 from garage_batches.store.fetching import Range, read_ranges
 from garage_batches.store.files import ArrayFile
@@ -119,6 +120,7 @@ class RecordFile:
         return np.array([bytes(record[:-4]) for record in records], object)
 
     def _damaged(self, row: int, reason: object) -> StorageError:
+        forget_fetched(self._path)
         offsets = f"its offsets in {self._file.name}"
         return StorageError(f"{self._path} is damaged, or else {offsets} are: row {row} {reason}.")
 

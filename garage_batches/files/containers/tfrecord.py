@@ -14,6 +14,7 @@ from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError, require
 from garage_batches.files.file import File
+from garage_batches.files.remote.ranges import forget_fetched
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM_BYTES = 4
@@ -42,6 +43,7 @@ class Record(NamedTuple):
         stop = self.start + self.size
         data, checksum = self.file.read_ranges([(self.start, stop), (stop, stop + _CHECKSUM_BYTES)])
         if _checksum(data).to_bytes(_CHECKSUM_BYTES, "little") != checksum:
+            forget_fetched(self.file.path)
             raise StorageError(
                 f"The record at byte {self.start - _HEADER.size:,} of {self.file.path.name} does "
                 "not match its checksum. Download the file again."
@@ -75,6 +77,7 @@ def records(file: File) -> Iterator[Record]:
             size, checksum = _HEADER.unpack(header.ljust(_HEADER.size))
             where = f"The record at byte {position:,} of {file.path.name}"
             if checksum != _checksum(header[:8]):
+                forget_fetched(file.path)
                 raise StorageError(f"{where} has a header that does not match its checksum.")
             if size > _MAX_RECORD_BYTES:
                 raise StorageError(f"{where} is over the limit of {_MAX_RECORD_BYTES:,} bytes.")

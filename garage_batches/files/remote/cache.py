@@ -92,6 +92,12 @@ class Cache(NamedTuple):
                     used = self._reserve(counter, fitting[-1], room)
                     _note(counter, used + sum(_append(*part) for part in parts[: len(fitting)]))
 
+    def discard(self, file: str, size: int) -> None:
+        """Delete what it has of a file of so many bytes. The next scan corrects the count."""
+        for path, _ in self._entries(file, range(-(-size // BLOCK_BYTES))):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
     def _entries(self, file: str, blocks: range) -> Iterator[tuple[str, range]]:
         for number in range(blocks.start // _BLOCKS, -(-blocks.stop // _BLOCKS)):
             start, stop = number * _BLOCKS, (number + 1) * _BLOCKS

@@ -132,6 +132,12 @@ class Contents:
             MEMORY.save()
         return found
 
+    def forget(self) -> None:
+        """Drop its bytes from memory and from the cache."""
+        MEMORY.files.pop(self._name, None)
+        if self._cache:
+            self._cache.discard(self._name, self.size)
+
     def at_hand(self, start: int, stop: int) -> int:
         """Up to where the bytes from `start` on are in memory or on their way, `stop` at most."""
         held = MEMORY.files.get(self._name, {})
@@ -217,6 +223,18 @@ class Contents:
         if keep and self._cache:
             MEMORY.arrived.append((self._cache, (self._name, run.start, data)))
         return data
+
+
+def forget_fetched(path: object) -> None:
+    """Have the files at or under a URL fetched again. Nothing happens for a local path.
+
+    Bytes can rot, be garbled on their way, or be mended, while their version stays the same.
+    """
+    if isinstance(path, Url):
+        MEMORY.save()  # or what has just arrived would be cached afterwards
+        for parts, found in list(path.place.seen.items()):
+            if isinstance(found, Version) and parts[: len(path.parts)] == path.parts:
+                Contents(Url(path.place, parts), found).forget()
 
 
 class Stream(io.RawIOBase):
