@@ -65,8 +65,10 @@ ADVICE = {
         max_episode_length=Blank.NUMBER,
     ),
     REWARDS: Message(
-        "Give them with a Dataset's with_rewards() or a batch's evolve(rewards=...), or "
-        "open it with $columns to make every reward 0, even in episodes that have some.",
+        "If its file has them under another name, open it with ",
+        Option("columns", {"rewards": "NAME"}),
+        ". Otherwise give them with a Dataset's with_rewards() or a batch's evolve(rewards=...), "
+        "or open it with $columns to make every reward 0, even in episodes that have some.",
         columns={"rewards": None},
     ),
     FINALS: Message(

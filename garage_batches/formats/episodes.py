@@ -23,7 +23,7 @@ from garage_batches.files.containers.memory import columns_of
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.paths import files_in, in_order, is_folder, names_in
 from garage_batches.formats import dm_env, episode_npz, table
-from garage_batches.tables import mapping
+from garage_batches.tables import mapping, refusals
 from garage_batches.tables.episodes import HDF5_SUFFIXES, absent, episode, left_out, rows_of
 from garage_batches.tables.errors import InvalidData
 from garage_batches.tables.flat import add_time_limits, find_ends
@@ -123,7 +123,10 @@ def _members(location: Location, findings: list[Finding]) -> list[_Member]:
             for i, names in numbered.items()
         ]
     if not (paths := files_of(location.path, findings)):
-        raise StorageError("The folder has no .npz, HDF5 or Parquet files.")
+        raise StorageError(
+            refusals.single_arrays(location.path)
+            or "The folder has no .npz, HDF5 or Parquet files."
+        )
 
     def keys_of(path: Path) -> Mapping[str, Nest]:
         return Location(path, location.stack).keys

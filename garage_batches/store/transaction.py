@@ -80,7 +80,13 @@ class Draft(NamedTuple):
     def check_spec(self, env_spec: EnvSpec) -> None:
         """Refuse a spec other than this one's."""
         if difference := spec_difference(self.env_spec or env_spec, env_spec):
-            raise BatchError(f"{self.folder} can hold only one spec: {difference}.", "env_spec")
+            message = f"{self.folder} can hold only one spec: {difference}."
+            if difference.startswith("env_spec.max_episode_length"):
+                message += (
+                    " To add runs with another limit, give the writer the folder's spec, "
+                    "Dataset(path).env_spec, and append batch.evolve(env_spec=writer.env_spec)."
+                )
+            raise BatchError(message, "env_spec")
 
     def check_kind(self, is_buffer: bool) -> None:
         """Refuse to replace a data set by a saved buffer, or the reverse."""

@@ -124,7 +124,11 @@ def _has(group: Nest, name: str) -> bool:
 def _with_row_numbers(named: Mapping[str, Nest], example: Columns) -> Columns:
     """An example with, in place of ids, the one short column that would divide the rows."""
     names = names_in(example.get("actions")) or spelled_like("actions", named)
-    rows = rows_of(named.get(names[0], {}))
+    if names and names[0] in named:
+        rows = rows_of(named[names[0]])
+    else:  # there may be more observations than steps, but no column of steps is far shorter
+        sizes = [rows_of(x) for x in named.values()]
+        rows = min((size for size in sizes if 2 * size > max(sizes)), default=0)
     short = {name: x for name, x in named.items() if 1 < rows_of(x) < rows}
     found = [
         (kind, name) for kind in ROW_NUMBERS for name in short if divides(kind, short[name], rows)
@@ -143,7 +147,7 @@ def _advice(
         **given,
         **{field: (names or ["NAME"])[0] for field, names in unsure.items()},
     }
-    if unsure.get("episode") == [] and "actions" not in unsure:
+    if unsure.get("episode") == []:
         example = _with_row_numbers(named, example)
     said = [listing(named)]
     if not is_table:

@@ -6,7 +6,7 @@ from pathlib import Path
 from garage_batches.core.errors import StorageError
 from garage_batches.core.messages import Message
 from garage_batches.files.file import File, read_json
-from garage_batches.files.paths import in_order, is_file, is_folder, names_in
+from garage_batches.files.paths import files_in, in_order, is_file, is_folder, names_in
 
 SPLIT_CELLS = (
     "Split those into numbers first, as in frame[name] = [numpy.float32(cell.strip('[]')"
@@ -131,7 +131,7 @@ def unknown_zip(names: list[str]) -> StorageError:
 def unknown_folder(folder: Path) -> StorageError:
     """The error for a folder of no format that is read."""
     names = [name for name in in_order(names_in(folder)) if name[0] != "."]
-    if message := lance(folder) or _tensordict(folder):
+    if message := lance(folder) or _tensordict(folder) or single_arrays(folder):
         return StorageError(message)
     files = [folder / name for name in names[:8] if is_file(folder / name)]
     for path in files:
@@ -143,13 +143,31 @@ def unknown_folder(folder: Path) -> StorageError:
         Message(
             "The folder has neither manifest.json nor Minari's metadata.json nor LeRobot's "
             "meta/info.json, and is of no other known format. If it holds data sets, pass one of "
-            f"them: {names!s:.300}.",
+            f"them: {names[:20]!s:.1000}{' and more' * (len(names) > 20)}.",
             Message(" If each file is an episode, pass $format.", format="episodes")
             if files
             else "",
             " If they are the parts of one table, pass pandas.read_parquet(path)." * is_split,
         )
     )
+
+
+def single_arrays(folder: Path) -> str | None:
+    """What to do with a folder that has a `.npy` file for each column, or with one of such."""
+    load = "{{x.stem: numpy.load(x) for x in {}.glob('*.npy')}}".format
+    if files_in(folder, ".npy"):
+        return (
+            f"It has a .npy file for each array. Pass {load('Path(path)')}, in a list if it is one "
+            "episode."
+        )
+    names = [name for name in in_order(names_in(folder)) if name[0] != "."]
+    if any(files_in(folder / name, ".npy") for name in names[:8]):
+        return (
+            "Its folders have a .npy file for each array. If each is an episode, pass "
+            f"[{load('folder')} for folder in sorted(Path(path).iterdir(), key=lambda x: "
+            "(len(x.name), x.name)) if any(folder.glob('*.npy'))]."
+        )
+    return None
 
 
 def lance(folder: Path) -> str | None:

@@ -61,15 +61,31 @@ def number_episodes(columns: dict[str, Nest]) -> bool:
     rows = rows_of(columns["actions"])
     marks = {kind: columns.pop(kind) for kind in _RULES if kind in columns}
     if not marks:
+        _refuse_as_ids(columns.get("episode", {}), rows)
         return True
     lengths, *others = (lengths_from(kind, x, rows) for kind, x in marks.items())
     if not all(np.array_equal(lengths, other) for other in others):
         raise StorageError(f"The {' and the '.join(marks)} of the episodes disagree.")
     columns["episode"] = InMemory(np.arange(len(lengths)).repeat(lengths))
-    # Starts alone could as well be those of the observations, if these have more rows.
-    if marks.keys() != {"starts"} and rows_of(columns["observations"]) == rows + len(lengths):
+    if rows_of(columns["observations"]) == rows + len(lengths):
+        if marks.keys() == {"starts"} and 1 < rows_of(marks["starts"]) == len(lengths) < rows:
+            raise StorageError(
+                "Each episode has one more observation than actions, so its start may be a row of "
+                "either. Add a column episode_lengths to the arrays. If the starts count actions, "
+                f"it is numpy.diff(starts, append={rows}), and if they count observations, "
+                f"numpy.diff(starts, append={rows + len(lengths)}) - 1 in their place."
+            )
         columns |= _pairs(columns["observations"], lengths)
     return "starts" not in marks or not _begins_unflagged(marks["starts"], rows)
+
+
+def _refuse_as_ids(column: Nest, rows: int) -> None:
+    if 1 < rows_of(column) < rows:
+        for kind in (kind for kind in _RULES if divides(kind, column, rows)):
+            raise StorageError(
+                f"The column for episode must have an id in each of the {rows:,} rows, but has "
+                f'{rows_of(column):,}. If they are the {kind} of the episodes, name it as "{kind}".'
+            )
 
 
 def _pairs(seen: Nest, lengths: Rows) -> Mapping[str, Nest]:

@@ -7,10 +7,12 @@ import collections
 import gzip
 import json
 import pickle
+import re
 import shutil
 import tarfile
 import warnings
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium
@@ -65,6 +67,60 @@ def run(message, code, **names):
 
 
 # Options
+
+
+@pytest.mark.parametrize(("kind", "values"), [("starts", [0, 3]), ("lengths", [3, 2])])
+def test_row_numbers_are_not_suggested_as_ids_when_the_actions_are_not_found(kind, values):
+    data = flat(actions=None, u=ACTIONS, marks=values)
+    assert options_in(refusal(data))[0] == {"columns": {"actions": "NAME", kind: "marks"}}
+    assert_without_finals(gb.read(data, columns={"actions": "u", kind: "marks"}))
+    assert f'name it as "{kind}"' in refusal(data, columns={"actions": "u", "episode": "marks"})
+
+
+def test_rewards_under_another_name_are_not_first_offered_as_zeros():
+    data = episodes(rewards=None, r=lambda s: s[:-1] + 1)
+    with pytest.raises(gb.UnknownError) as caught:
+        _ = gb.read(data).rewards
+    assert options_in(str(caught.value))[0] == {"columns": {"rewards": "NAME"}}
+    assert_whole(gb.read(data, columns={"rewards": "r"}))
+
+
+@pytest.mark.parametrize(
+    ("starts", "code"),
+    [([0, 3], "numpy.diff(starts, append=5)"), ([0, 4], "numpy.diff(starts, append=7) - 1")],
+)
+def test_starts_that_may_count_either_observations_or_actions(starts, code):
+    data = flat(obs=np.concatenate(STATES))
+    lengths = run(refusal(data | {"episode_starts": starts}), code, starts=starts)
+    assert_whole(gb.read(data | {"episode_lengths": lengths}, max_episode_length=3))
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "episodes"}])
+def test_folders_of_single_arrays(tmp_path, options):
+    for name, episode in zip(("ep_9", "ep_10"), episodes(), strict=True):
+        (tmp_path / name).mkdir()
+        for key, x in episode.items():
+            np.save(tmp_path / name / key, x)
+    (tmp_path / "notes.txt").write_text("two episodes")
+
+    def advised(path):
+        message = refusal(path, **options)
+        return run(message, re.search(r"ass (.*[]}])", message)[1], Path=Path, path=path)
+
+    assert_whole(gb.read(advised(tmp_path)))
+    assert seen(gb.read([advised(tmp_path / "ep_10")])) == SEEN[1:]
+
+
+def test_runs_with_another_time_limit_are_appended_under_the_folders_spec(tmp_path):
+    gb.save(gb.read(episodes()), tmp_path)
+    batch = gb.read(episodes(), max_episode_length=3)
+    with pytest.raises(gb.BatchError) as caught:
+        gb.DatasetWriter(tmp_path, batch.env_spec)
+    spec = run(str(caught.value), "Dataset(path).env_spec", Dataset=gb.Dataset, path=tmp_path)
+    with gb.DatasetWriter(tmp_path, spec) as writer:
+        code = "batch.evolve(env_spec=writer.env_spec)"
+        writer.append(run(str(caught.value), code, batch=batch, writer=writer))
+    assert_whole(gb.Dataset(tmp_path)[2:])
 
 
 def test_ambiguous_names_get_a_whole_columns_argument():

@@ -277,7 +277,7 @@ def test_row_numbers_end_the_episodes_that_no_flag_ends(name):
     assert (batch.lengths.tolist(), reported(batch)) == ([3, 2], ["UNKNOWN", "TERMINATED"])
 
 
-@pytest.mark.parametrize(("kind", "values"), [("lengths", [3, 2]), ("ends", [3, 5])])
+@pytest.mark.parametrize(("kind", "values"), MARKS[1:])
 def test_a_flat_file_may_have_one_more_observation_in_each_episode(kind, values):
     keys = flat(obs=np.concatenate(STATES), marks=values)
     assert_whole(gb.read(keys, columns={kind: "marks"}, max_episode_length=3))
