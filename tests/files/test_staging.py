@@ -147,7 +147,9 @@ def test_an_interrupt_leaves_a_folder_empty_or_complete(tmp_path):
         with interrupt, staging(folder, folder=True) as staged:
             (staged / "data").mkdir(parents=True)
             (staged / "index").touch()
-        assert sorted(os.listdir(folder)) in ([], ["data", "index"]), interrupt
+        # An interrupt may keep the lock file open, and Windows then keeps its hidden folder.
+        left = {x.name for x in hidden(folder)} if sys.platform == "win32" else set()
+        assert set(os.listdir(folder)) - left in (set(), {"data", "index"}), interrupt
 
 
 def test_a_folder_that_someone_else_filled_meanwhile_is_left_alone(tmp_path):
