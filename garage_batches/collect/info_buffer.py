@@ -14,6 +14,7 @@ from garage_batches.collect.info_keys import UNTYPED, InfoKeys
 from garage_batches.core import arrays
 from garage_batches.core.arrays import Array, Rows, is_tensor, library, put, take, to_host
 from garage_batches.core.casts import always_holds, common_dtype, exact_array, holds
+from garage_batches.core.columns import as_rows
 from garage_batches.core.errors import BatchError, DataWarning, KeyPath, place, warn
 from garage_batches.core.layout import RowType, is_mark, shape_key
 from garage_batches.core.nest import MAX_DEPTH
@@ -56,9 +57,9 @@ class InfoBuffer:
             if self._device is None and values.dtype.kind in "biufc":
                 values[rows] = 0
             else:
-                put(values, as_indices(rows), self._zeros(path, 1, values))
+                put(values, as_rows(rows), self._zeros(path, 1, values))
         for shapes in self._shapes.values():
-            put(shapes, as_indices(rows), arrays.zeros((), shapes))
+            put(shapes, as_rows(rows), arrays.zeros((), shapes))
 
     def write(self, rows: Rows, infos: Any, mask: NDArray[np.bool_] | None = None) -> None:
         """Copy entry i of `infos` to `rows[i]`, where `mask` is true.
@@ -263,11 +264,6 @@ class InfoBuffer:
 
     def _keys_beside(self, path: KeyPath) -> list[str]:
         return [str(other[-1]) for other in self._present if other[:-1] == path[:-1]]
-
-
-def as_indices(rows: slice | Rows) -> Rows:
-    """Indices, or those of a slice that has a start and a stop."""
-    return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
 
 
 def marks_in(infos: Mapping[Any, Any]) -> dict[Any, Array]:

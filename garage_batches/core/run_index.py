@@ -241,6 +241,11 @@ class RunIndex:
         runs = self.run_of_step.take(steps)
         return runs, steps if self._shifts is None else steps + self._shifts.take(runs)
 
+    def search(self, steps: Rows) -> tuple[Rows, Rows]:
+        """As `locate`, by binary search. It builds no table, so it suits an index used once."""
+        runs = self.offsets[1:].searchsorted(steps, "right")
+        return runs, steps + self.firsts[runs] - self.offsets[runs]
+
     def clip(self, runs: NDArray[Any], positions: Rows) -> Window:
         """The window of these positions, which are rows plus offsets, within the given runs."""
         rows = np.minimum(positions, self.lasts.take(runs))

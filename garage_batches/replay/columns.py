@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from garage_batches.collect.info_buffer import as_indices
 from garage_batches.core.arrays import (
     Array,
     Rows,
@@ -13,7 +12,7 @@ from garage_batches.core.arrays import (
     take,
     to_device,
 )
-from garage_batches.core.columns import Column
+from garage_batches.core.columns import Column, as_rows
 from garage_batches.core.errors import StorageError
 from garage_batches.core.spaces import Leaf
 from garage_batches.store.codecs import Codec
@@ -28,7 +27,7 @@ class RingColumn(Column):
 
     def take(self, rows: slice | Rows, /) -> Array:
         """These rows, in a new array."""
-        return self._read(self._find(as_indices(rows)))
+        return self._read(self._find(as_rows(rows)))
 
     def _read(self, slots: Rows) -> Array:
         x = take(self._array, slots)

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from garage_batches.collect.info_buffer import InfoBuffer, as_indices, marks_in, shapes_in
+from garage_batches.collect.info_buffer import InfoBuffer, marks_in, shapes_in
 from garage_batches.collect.info_keys import InfoKeys
 from garage_batches.core.arrays import (
     Rows,
     take,
     take_rows,
 )
+from garage_batches.core.columns import as_rows
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.layout import shape_key
 from garage_batches.core.nest import Nest
@@ -38,8 +39,8 @@ class InfoRing(InfoBuffer):
     ) -> None:
         """`replace`, with some rows of another buffer."""
         if not self._has_layout_of(staged):
-            infos = staged.read(lambda x: take(x, as_indices(sources)))
-            return self.replace(as_indices(rows), infos, is_first)
+            infos = staged.read(lambda x: take(x, as_rows(sources)))
+            return self.replace(as_rows(rows), infos, is_first)
         if len(staged._present) < len(self._present):
             self.erase(rows)
         for path, x in staged._present.items():

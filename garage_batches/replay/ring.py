@@ -9,7 +9,7 @@ import numpy as np
 
 from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.collect.autoreset import Mask
-from garage_batches.collect.info_buffer import InfoBuffer, as_indices
+from garage_batches.collect.info_buffer import InfoBuffer
 from garage_batches.collect.step_storage import StepLayout, StepStorage, as_text
 from garage_batches.core.arrays import (
     Array,
@@ -23,6 +23,7 @@ from garage_batches.core.arrays import (
     widest_float,
     zeros_on,
 )
+from garage_batches.core.columns import as_rows
 from garage_batches.core.errors import KeyPath
 from garage_batches.core.nest import EMPTY, Nest, leaves, map_leaves, map_with_paths, same_leaves
 from garage_batches.core.run_index import MISSING_FINAL
@@ -149,7 +150,7 @@ class Ring:
                 continue
             if name in STEP_INFOS:
                 rows = placement.sources
-                targets = np.concatenate([as_indices(slots) for slots, _ in placement.spans])
+                targets = np.concatenate([as_rows(slots) for slots, _ in placement.spans])
             else:
                 rows, targets = placement.firsts, placement.records
             if isinstance(given, InfoBuffer):

@@ -19,8 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.collect.autoreset import Mask
-from garage_batches.collect.info_buffer import as_indices
 from garage_batches.core.arrays import Rows, grown, nonzero, offsets_of, ranges
+from garage_batches.core.columns import as_rows
 from garage_batches.core.run_index import Ending, RunIndex, endings_of
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.core.unknown import KNOWN, NAMES, Unknown
@@ -304,7 +304,7 @@ class RingIndex:
             lost = self.slots[slots, ROW] >> LANE_BITS
             lanes[OLDEST] += np.bincount(lost, minlength=lanes.shape[1])
         row_map = self._map_with_room(self._map, lanes)
-        writes.append(partial(setitem, row_map.slots, row_map.places(rows), as_indices(slots)))
+        writes.append(partial(setitem, row_map.slots, row_map.places(rows), as_rows(slots)))
         return slots, writes
 
     def place(self, calls: Calls) -> Placement:
@@ -374,7 +374,7 @@ class RingIndex:
             )
             if row_map:
                 places = row_map.places(rows[part])
-                writes.append(partial(setitem, row_map.slots, places, as_indices(slots)))
+                writes.append(partial(setitem, row_map.slots, places, as_rows(slots)))
         writes.append(partial(self._commit, total, lanes, spare, doubtful))
         return Placement(sources, beginnings, ends, firsts, new, spans, writes)
 

@@ -58,9 +58,8 @@ class LiveRuns(Source):
         return self._inner().num_steps
 
     def locate(self, items: Rows) -> Rows:
-        inner = self._inner()
-        runs = inner.offsets[1:].searchsorted(items, "right")
-        return self._index.slots_of(items + (inner.firsts - inner.offsets[:-1])[runs], 1)
+        _, rows = self._inner().search(items)
+        return self._index.slots_of(rows, 1)
 
     def draw(self, rng: np.random.Generator, count: int) -> Rows:
         filled = self._index.filled

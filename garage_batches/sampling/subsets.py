@@ -64,8 +64,7 @@ class Subset(Source):
         return self._locate(*self._inner(), items)
 
     def _locate(self, table: Table, inner: RunIndex, items: Rows) -> Rows:
-        runs = inner.offsets[1:].searchsorted(items, "right")
-        return self.slots_at(Anchors(table, runs, items + inner.firsts[runs] - inner.offsets[runs]))
+        return self.slots_at(Anchors(table, *inner.search(items)))
 
     def slots_at(self, anchors: Anchors) -> Rows:
         """The slots of these steps."""

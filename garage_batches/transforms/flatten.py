@@ -21,7 +21,7 @@ from garage_batches.core.arrays import (
 from garage_batches.core.casts import exact_array, holds
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.narrowing import narrow
-from garage_batches.core.nest import Nest, leaves, match
+from garage_batches.core.nest import Nest, leaves, match, member
 from garage_batches.core.spaces import Leaf, leaf_specs
 from garage_batches.core.types import NestLike, Tensor
 from garage_batches.core.values import check_leaf
@@ -134,8 +134,7 @@ def _one_hot(leaf: Leaf, x: Array) -> Array:
 
 
 def _character_indices(space: Any, path: KeyPath, texts: Array) -> Array:
-    for key in path:
-        space = space[key]
+    space = member(space, path)
     codes = np.full((len(texts), space.max_length), len(space.character_set), np.int32)
     for row, text in zip(codes, texts.tolist(), strict=True):
         row[: len(text)] = [space.character_index(character) for character in text]
