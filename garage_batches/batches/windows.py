@@ -9,7 +9,7 @@ from garage_batches.batches.fields import StepFields, batch_type, derived
 from garage_batches.batches.indexing import resolve
 from garage_batches.batches.summary import unknown_clause
 from garage_batches.batches.window_edits import evolve_windows
-from garage_batches.core.arrays import Array, device_of, is_tensor, take_rows, zeros
+from garage_batches.core.arrays import Array, device_of, take_rows, zeros
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import BatchError, KeyPath, place
 from garage_batches.core.layout import join, join_arrays
@@ -124,11 +124,6 @@ class WindowBatch(StepFields[ObsT, ActT, ArrayT]):
         """Select by integer, slice, indices or mask. The result is always a batch."""
         fields = take_rows(contents(self), resolve(key, len(self)))
         return trusted(type(self), self.env_spec, fields, self._unknown)
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, WindowBatch) and is_tensor(self._mask) != is_tensor(other._mask):
-            return False
-        return super().__eq__(other)
 
     def __repr__(self) -> str:
         widths = ", ".join(f"{name} {width}" for name, width in _widths(self).items())

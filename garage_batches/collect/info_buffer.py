@@ -140,7 +140,7 @@ class InfoBuffer:
         except (ValueError, TypeError, RuntimeError):
             return None
 
-    def _store(self, path: KeyPath, rows: Rows, x: Array, shapes: Array = None) -> None:
+    def _store(self, path: KeyPath, rows: Rows, x: Array, shapes: Array) -> None:
         device, values = self._device, self._values.get(path)
         if device is not None and x.dtype == np.float64:
             x = x.astype(arrays.widest_float(device), copy=False)

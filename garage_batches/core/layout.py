@@ -87,9 +87,9 @@ class ShapeFill:
         return np.array(self.shape, dtype or np.int64)
 
 
-def layout_of(nest: Nest, leading: int = 1) -> Nest:
+def layout_of(nest: Nest) -> Nest:
     """The `RowType` of each leaf. An absent field stays None."""
-    return map_leaves(lambda x: None if x is None else RowType.of(x, leading), nest)
+    return map_leaves(lambda x: None if x is None else RowType.of(x), nest)
 
 
 def has_layout(nest: Nest, layout: Nest) -> bool:
@@ -243,7 +243,7 @@ def _check_joinable(
             raise BatchError(f"{place(name, path)} {message}", name, path)
 
 
-def holding(x: Nest, leading: int = 1) -> str:
+def holding(x: Nest, leading: int) -> str:
     """What an info's rows hold, in words."""
     return "a dict" if isinstance(x, dict) else str(RowType.of(x, leading))
 

@@ -68,7 +68,7 @@ def resolve_device(device: Any) -> Any:
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
-def to_tensors(batch: Any, device: Any, dtype: Any = None, non_blocking: bool = False) -> Any:
+def to_tensors(batch: Any, device: Any, dtype: Any, non_blocking: bool) -> Any:
     """The batch with its numeric leaves on `device`, and its float ones in `dtype` if given."""
     torch = require("torch", "torch")
     device = resolve_device(device)

@@ -20,7 +20,7 @@ _MAX_CANDIDATES = 1000
 """The most places at which one piece is looked for. A step that is commoner says little."""
 
 
-def episode_groups(table: Table, *, has_gaps: bool, by_rewards: bool = False) -> Rows:
+def episode_groups(table: Table, *, has_gaps: bool, by_rewards: bool) -> Rows:
     """For each run, the number of its episode. Episodes are numbered as they first appear.
 
     Args:

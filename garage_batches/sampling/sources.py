@@ -7,7 +7,6 @@ valid only while `lock` is held. An *id* is stable and never reused. Its slot is
 
 import contextlib
 import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import RunIndex
 from garage_batches.core.table import Table
-from garage_batches.core.unknown import KNOWN, Unknown
+from garage_batches.core.unknown import Unknown
 from garage_batches.sampling.hashes import Hashes, columns_of, hash_rows
 
 Fields = dict[str, Nest]
@@ -153,8 +152,12 @@ class Source:
         return self.total - 1 - (self.total - 1 - slots) % self.capacity
 
     def hashes(self, slots: Rows) -> Hashes:
-        """A hash of the step in each of these slots."""
-        return hash_steps(self.table.steps, slots)
+        """A hash of the step in each of these slots.
+
+        It leaves out images, which are slow to decode, and may decode otherwise on another machine.
+        """
+        nests = tuple(self.table.steps[name] for name in ("observations", "actions", "rewards"))
+        return hash_rows(columns_of(nests, images=False), slots)
 
     # Only a source of runs has the rest.
 
@@ -213,7 +216,7 @@ class FixedRuns(Source):
 class FixedTransitions(Source):
     """The transitions of a `TimeStepBatch`, each of which counts as a run."""
 
-    def __init__(self, env_spec: EnvSpec, fields: Fields, unknown: Unknown = KNOWN) -> None:
+    def __init__(self, env_spec: EnvSpec, fields: Fields, unknown: Unknown) -> None:
         self.table, self.unknown = table_of_transitions(env_spec, fields), unknown
 
     def count(self) -> int:
@@ -229,9 +232,3 @@ class FixedTransitions(Source):
 def table_of_transitions(env_spec: EnvSpec, fields: Fields) -> Table:
     """The fields of transitions as the step columns of a table with no runs."""
     return Table(env_spec, RunIndex.end_to_end(np.arange(0), np.arange(0)), fields, {})
-
-
-def hash_steps(fields: Mapping[str, Nest], rows: Rows) -> Hashes:
-    """Without images, which are slow to decode, and may decode otherwise on another machine."""
-    nests = tuple(fields[name] for name in ("observations", "actions", "rewards"))
-    return hash_rows(columns_of(nests, images=False), rows)
