@@ -1,6 +1,7 @@
 """A ring of the latest transitions."""
 
 import threading
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.equality import spec_difference
 from garage_batches.core.errors import BatchError
 from garage_batches.core.layout import RowType, conform, has_layout, layout_of, union
-from garage_batches.core.nest import map_leaves
+from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.schema import REQUIRED, contents, schema, trusted
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.transfer import to_arrays
@@ -30,6 +31,8 @@ from garage_batches.core.unknown import FINALS
 from garage_batches.sampling.live import Buffer
 from garage_batches.sampling.sampler import Seeded
 from garage_batches.sampling.sources import Fields, Margins, Places, Source, table_of_transitions
+
+_EMPTY = "The replay buffer is empty, so there are no steps to sample."
 
 
 class _Ring(NamedTuple):
@@ -126,12 +129,9 @@ class ReplayBuffer(Seeded, Buffer[ObsT, ActT, ArrayT]):
         with self._lock:
             ring = self._written()
             if not ring.size:
-                raise ValueError("The replay buffer is empty, so there are no steps to sample.")
+                raise ValueError(_EMPTY)
             rows = uniform(self._rng, ring.size, positive("batch_size", batch_size))
-            fields = ring.fields
-            if FINALS in ring.unknown:
-                fields = fields | {"next_observations": None}
-            fields = take_fields(fields, rows, device_of(fields["rewards"]))
+            fields = _gather(ring.fields, ring.unknown, rows)
         return trusted(TimeStepBatch, self._env_spec, fields, frozenset(ring.unknown))
 
     def _as_source(self, margins: Margins) -> Source:
@@ -247,7 +247,7 @@ class _LiveTransitions(Source):
 
     def draw(self, rng: np.random.Generator, count: int) -> Rows:
         if count and not self._ring.size:
-            raise ValueError("The replay buffer is empty, so there are no steps to sample.")
+            raise ValueError(_EMPTY)
         return uniform(rng, self._ring.size, count)
 
     def locate(self, items: Rows) -> Rows:
@@ -259,10 +259,14 @@ class _LiveTransitions(Source):
         return Places(items, np.zeros_like(items), items + oldest)
 
     def transitions(self, slots: Rows, n_steps: int) -> tuple[Fields, None]:
-        fields = self.table.steps
-        if FINALS in self.unknown:
-            fields = {**fields, "next_observations": None}
-        return take_fields(fields, slots, self.table.device), None
+        return _gather(self.table.steps, self.unknown, slots), None
+
+
+def _gather(fields: Mapping[str, Nest], unknown: Container[str], rows: Rows) -> Fields:
+    """Copies of these rows. Next observations that may be placeholders are left out."""
+    if FINALS in unknown:
+        fields = {**fields, "next_observations": None}
+    return take_fields(fields, rows, device_of(fields["rewards"]))
 
 
 def _no_steps(env_spec: EnvSpec) -> Fields:

@@ -425,22 +425,11 @@ class Normalizer(Parametrized, Generic[ObsT]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Normalizer):
             return NotImplemented
-        return self.method == other.method and equal_objects(
-            *(
-                (
-                    n.field,
-                    n.count,
-                    n.mean,
-                    n.variance,
-                    n.low,
-                    n.high,
-                    n._scale,
-                    n._counts,
-                    n._pooled,
-                )
-                for n in (self, other)
-            )
-        )
+        return equal_objects(self._compared(), other._compared())
+
+    def _compared(self) -> tuple[Any, ...]:
+        statistics = self.mean, self.variance, self.low, self.high, self._scale, self._counts
+        return self.method, self.field, self.count, self._pooled, statistics
 
     __hash__ = None  # type: ignore[assignment]
 
