@@ -66,6 +66,13 @@ def test_paths_need_a_spec_and_not_an_environment():
         gb.EpisodeBatch.from_list(gym.make("CartPole-v1"), BATCH.to_list())
 
 
+def test_a_batch_tells_garages_spec_from_ours():
+    theirs = type("EnvSpec", (), {"__module__": "garage", "observation_space": None})()
+    with pytest.raises(gb.BatchError, match=r"of type garage\.EnvSpec\..*from_env\(\)") as caught:
+        BATCH.evolve(env_spec=theirs)
+    assert caught.value.field == "env_spec"
+
+
 @pytest.mark.parametrize(
     "call",
     [

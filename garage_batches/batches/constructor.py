@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from garage_batches.core.casts import copy_to_numpy
-from garage_batches.core.env_spec import EnvSpec
+from garage_batches.core.env_spec import EnvSpec, not_a_spec
 from garage_batches.core.errors import BatchError, BoundsWarning, place, warn
 from garage_batches.core.nest import EMPTY, Nest, map_leaves, same_leaves
 from garage_batches.core.ownership import own
@@ -102,8 +102,7 @@ def check_arguments(
 def check_spec(env_spec: object) -> None:
     """Refuse a batch's `env_spec` if it is not one."""
     if not isinstance(env_spec, EnvSpec):
-        message = f"env_spec must be an EnvSpec, but is of type {type(env_spec).__name__}."
-        raise BatchError(message, "env_spec")
+        raise BatchError(not_a_spec(env_spec), "env_spec")
 
 
 def _unbox_step_types(boxed: Any) -> Any:
