@@ -125,8 +125,10 @@ def _check_agreement(terminals: Any, step_types: Any) -> None:
         )
 
 
-def report_out_of_bounds(out_of_bounds: Sequence[BatchError]) -> None:
-    """Give one warning for all the arrays that have values outside a float Box."""
+def report_out_of_bounds(out_of_bounds: Sequence[BatchError], *, strict: bool = False) -> None:
+    """Warn once of all the arrays with values outside a float Box. If `strict`, raise the first."""
+    if out_of_bounds and strict:
+        raise out_of_bounds[0]
     if out_of_bounds:
         places = dict.fromkeys(place(str(error.field), error.path) for error in out_of_bounds)
         others = ", ".join(list(places)[1:])

@@ -34,9 +34,7 @@ def evolve_windows(batch: Any, changes: Mapping[str, Any]) -> Any:
     for name in new["valids"]:
         known = old[name] if "env_spec" not in changes and "valids" not in changes else None
         out_of_bounds += _check(declared[name], env_spec, new[name], new["valids"][name], known)
-    if out_of_bounds and env_spec.strict_bounds:
-        raise out_of_bounds[0]
-    report_out_of_bounds(out_of_bounds)
+    report_out_of_bounds(out_of_bounds, strict=env_spec.strict_bounds)
     given = [x for x in changes.keys() & batch._gates if not same_leaves(new[x], old[x])]
     return trusted(type(batch), env_spec, new, batch.unknown - {batch._gates[x] for x in given})
 

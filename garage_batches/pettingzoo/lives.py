@@ -11,6 +11,7 @@ from garage_batches.batches.runs import TrajectoryBatch
 from garage_batches.batches.segments import SegmentBatch
 from garage_batches.core.arrays import Rows, ranges, take, take_rows, to_device, to_host
 from garage_batches.core.errors import BatchError
+from garage_batches.core.layout import is_mark
 from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import MISSING_FINAL, Ending, RunIndex
 from garage_batches.core.schema import trusted
@@ -84,7 +85,7 @@ def _agents(table: Table) -> list[Any]:
             f"{lacking[0]!r}.",
             "env_infos",
         )
-    names = sorted(key for key in infos["index"] if not _is_mark(key, infos["index"]))
+    names = sorted(key for key in infos["index"] if not is_mark(key, infos["index"]))
     for field in ("observations", "actions"):
         if not isinstance(nest := table.steps[field], dict) or sorted(map(str, nest)) != names:
             raise BatchError(f"by_agent() needs {field} by agent, with the keys {names}.", field)
@@ -164,14 +165,10 @@ def _own(infos: Nest, name: str, names: set[str]) -> Nest:
     return shared | (mine if isinstance(mine, dict) else {name: mine})
 
 
-def _is_mark(key: str, infos: Nest) -> bool:
-    return key.startswith("_") and key[1:] in infos
-
-
 def _without_full_marks(infos: Nest) -> Nest:
     """A key that the agent has at each of its steps needs no presence mask."""
     return {
         key: _without_full_marks(x) if isinstance(x, dict) else x
         for key, x in infos.items()
-        if isinstance(x, dict) or not (_is_mark(key, infos) and to_host(x).all())
+        if isinstance(x, dict) or not (is_mark(key, infos) and to_host(x).all())
     }

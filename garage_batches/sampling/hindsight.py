@@ -132,9 +132,7 @@ class Relabeller:
             check_leaf(leaf, to_host(member(desired, path)), "observations", (*within, *path))
             for path, leaf in leaves(member(self._spec._observation_leaves, within))
         ]
-        if (out_of_bounds := [x for x in faults if x]) and self._spec.strict_bounds:
-            raise out_of_bounds[0]
-        report_out_of_bounds(out_of_bounds)
+        report_out_of_bounds([x for x in faults if x], strict=self._spec.strict_bounds)
 
 
 def _with_rows(x: Array, rows: Rows, values: Array) -> Array:

@@ -170,9 +170,7 @@ class FrameStack:
                 x = np.where(unread.reshape(-1, *[1] * len(leaf.shape)), fitting, x)
             if error := check_leaf(leaf, x, "lookback", path):
                 out_of_bounds.append(error)
-        if out_of_bounds and table.env_spec.strict_bounds:
-            raise out_of_bounds[0]
-        report_out_of_bounds(out_of_bounds)
+        report_out_of_bounds(out_of_bounds, strict=table.env_spec.strict_bounds)
         return map_leaves(lambda x: to_device(x, table.device), lookback)
 
 
