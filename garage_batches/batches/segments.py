@@ -61,7 +61,7 @@ class SegmentFlags(NamedTuple):
 
 @batch_type
 class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
-    """T consecutive calls of N environments. `len`, indexing and `split()` count environments.
+    """T consecutive steps of N environments. `len`, indexing and `split()` count environments.
 
     The constructor checks every value and takes ownership of the arrays, which become read-only.
 
@@ -73,7 +73,7 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
         rewards: [N, T, *reward_shape] real numbers.
         step_types: [N, T] `StepType` values.
         final_observations: [E, ...], the final observation of each ended step, in row-major order.
-        valids: [N, T] bools, false where a call only reset the environment. Such a slot is MID,
+        valids: [N, T] bools, false where `step` only reset the environment. Such a slot is MID,
             and follows an end or opens its row. All true by default.
         from_reset: [N] bools, whether each row begins at a reset. All true by default.
         env_infos: A dict, which may nest, of [N, T, ...] arrays.
@@ -177,7 +177,7 @@ class SegmentBatch(BatchBase[ObsT, ActT, ArrayT]):
         return int(np.count_nonzero(self._flags.valids))
 
     def __getitem__(self, key: Index | tuple[Index, slice]) -> Self:
-        """Select environments as in any batch. `segment[:, a:b]` also selects calls, as views."""
+        """Select environments as in any batch. `segment[:, a:b]` also selects steps, as views."""
         if not (isinstance(key, tuple) and len(key) == 2):
             return super().__getitem__(cast(Index, key))
         if not isinstance(key[1], slice):

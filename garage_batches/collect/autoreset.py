@@ -34,7 +34,7 @@ _NO_MODE = (
 
 @attrs.define(eq=False)  # which is quicker to make and read than a NamedTuple
 class Call:
-    """The meaning of one call, for N environments.
+    """The meaning of one vector step: a call of `step` for N environments.
 
     Attributes:
         terminated: True where an episode terminated.
@@ -249,7 +249,7 @@ class Autoreset:
         return True
 
     def _check_resets(self, rewards: Array, ended: Mask, ends: Rows) -> None:
-        """A call that only resets cannot end an episode, and pays only through a wrapper."""
+        """A step that only resets should not end an episode, or return a reward unless wrapped."""
         if len(ends) and np.count_nonzero(ending := ended & self.pending):
             advice = _WRONG_MODE if self._declared else _NO_MODE
             raise self._error(ending, f"ends in a call that only resets it. {advice}")
@@ -263,9 +263,9 @@ class Autoreset:
 
     def _refuse_rewards(self, rewards: Array, resetting: Mask, advice: str) -> None:
         nonzero = (to_host(rewards) != 0).reshape(len(resetting), -1).any(1)
-        if np.count_nonzero(paid := resetting & nonzero):
+        if np.count_nonzero(rewarded := resetting & nonzero):
             found = "pays a reward in the call after an end, which may be a step or only a reset."
-            raise self._error(paid, f"{found} {advice}")
+            raise self._error(rewarded, f"{found} {advice}")
 
     def _read_same_step(self, terminated: Mask, ended: Mask, ends: Rows, infos: Any) -> Call:
         masks = terminated, ended, ends, self._nobody, self._nobody, ended

@@ -256,7 +256,7 @@ class Collector(Sealed, Parametrized, Generic[ObsT, ActT]):
 
 
 class _Overruns:
-    """Notices a wanted episode that runs past the time limit, by a look every so many calls."""
+    """Notices a wanted episode that runs past the time limit, by a look every so many steps."""
 
     def __init__(self, limit: int | None, runs: RunBuffer, n: int) -> None:
         self.next_check = 0 if limit is None else max(limit + 1, _LEAST_STEPS)

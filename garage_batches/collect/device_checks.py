@@ -1,4 +1,4 @@
-"""All that the host must learn about a call's tensors, fetched with one wait for the device."""
+"""All that the host must learn about a step's tensors, fetched with one wait for the device."""
 
 import sys
 from collections.abc import Mapping
@@ -17,37 +17,37 @@ from garage_batches.core.errors import BatchError
 from garage_batches.core.nest import Nest
 from garage_batches.core.values import where_checked
 
-# Marks that nest deeper are fetched one by one. This bounds the walk of a dict that holds itself.
+# Masks that nest deeper are fetched one by one. This bounds the walk of a dict that holds itself.
 _MARK_DEPTH = 6
 
 
 class Checked(NamedTuple):
-    """A call whose tensors all passed their quick checks.
+    """A vector step whose tensors all passed their quick checks.
 
     Attributes:
-        outcome: What `env.step` returned, with the flags and the infos' marks on the host.
+        outcome: What `env.step` returned, with the flags and the presence masks on the host.
         agent_infos: Likewise.
-        pays: True where the reward is not 0.
+        rewarded: True where the reward is not 0.
         finals_equal: True where a batch of final observations has the returned one, if there is
             such a batch.
     """
 
     outcome: tuple[Any, ...]
     agent_infos: Any
-    pays: Mask
+    rewarded: Mask
     finals_equal: Mask | None
 
 
 def check_on_device(
     fields: StepLayout, flag: StepField, actions: Nest, outcome: tuple[Any, ...], agent_infos: Any
 ) -> Checked | None:
-    """Check a call's tensors. None means that the full checks must decide, and name any fault."""
+    """Check a step's tensors. None means that the full checks must decide, and name any fault."""
     observations, rewards, terminated, truncated, infos = outcome
     download, each = _Download(fields.device), [infos] if flag.single else infos
     try:
         download.require(fields.actions, actions)
         returned = download.require(fields.observations, observations)
-        pays = download.add(download.require(fields.rewards, rewards)[0] != 0)
+        rewarded = download.add(download.require(fields.rewards, rewards)[0] != 0)
         terminated = download.flags(flag, terminated)
         truncated = None if truncated is None else download.flags(flag, truncated)
         finals_fit, finals_equal = _check_finals(download, fields.observations, each, returned)
@@ -59,7 +59,9 @@ def check_on_device(
     if not (download.all_fit() and all(rows[ended].all() for rows in finals_fit)):
         return None
     outcome = observations, rewards, terminated, truncated, infos
-    return Checked(outcome, agent_infos, pays, np.all(finals_equal, 0) if finals_equal else None)
+    return Checked(
+        outcome, agent_infos, rewarded, np.all(finals_equal, 0) if finals_equal else None
+    )
 
 
 def _check_finals(

@@ -57,7 +57,7 @@ def finals_in(infos: Any, key: str, ends: Rows) -> tuple[Finals, list[int]]:
 
 
 def without_marks(batch: Nest) -> Nest:
-    """A batch of Dict observations, less the marks that gymnasium gives each dict in its infos."""
+    """A batch of Dict observations, less the presence masks that gymnasium adds to each dict."""
     if not isinstance(batch, Mapping):
         return batch
     marks = {f"_{key}" for key in marks_in(batch)}
@@ -71,14 +71,14 @@ def without_finals(infos: Any, *others: str) -> Any:
 
 
 def split_at_reset(infos: Any) -> tuple[Any, list[Any], set[str]]:
-    """The infos of a call that ends and resets: the reset's, the ending step's, and mixed keys.
+    """The infos of a step that ends and resets: the reset's, the ending step's, and mixed keys.
 
-    A mixed key is in both of the others, as nothing in the call shows that it is the reset's.
+    A mixed key is in both of the others, as nothing in the step shows that it is the reset's.
     """
     reset_infos = _selected(infos, lambda info: info.keys() - _REPORTS - _statistics(info))
     final_info, mixed = values_of(infos, "final_info"), keys_in(reset_infos)
     if isinstance(infos, Mapping) and isinstance(final_info, Mapping):
-        # gymnasium marks each key of its members, so one with no mark was added by a wrapper.
+        # gymnasium masks each key of its members, so one with no mask was added by a wrapper.
         mixed -= {*final_info, *(f"{mark}{key}" for key in marks_in(infos) for mark in ("", "_"))}
     elif "final_info" in keys_in(infos):
         mixed = set()

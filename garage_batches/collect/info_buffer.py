@@ -163,7 +163,7 @@ class InfoBuffer:
     def _make_room(
         self, path: KeyPath, rows: Rows, x: Array, shapes: Array
     ) -> tuple[KeyPath, Array]:
-        """Suit a key's array to these rows. Returns the key for them, and the rows to write."""
+        """Widen or pad a key's array for these rows. Returns their key, and the rows to write."""
         values = self._values.get(path)
         if x.shape[1:] == UNTYPED:
             x, shapes = self._keys.empty_type(path).zeros((len(x),)), None
@@ -238,7 +238,7 @@ class InfoBuffer:
     def read(self, arrange: Callable[[Array], Array], valids: Any = None) -> dict[str, Any]:
         """The infos, with `arrange` applied to each array. `_key` marks a key that some rows lack.
 
-        Rows where `valids` is false may lack any key. The marks are on the host.
+        Rows where `valids` is false may lack any key. The presence masks are on the host.
         """
         dicts: dict[KeyPath, dict[str, Any]] = {(): {}}
         for path, marks in self._present.items():

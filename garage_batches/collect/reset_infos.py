@@ -8,7 +8,7 @@ from garage_batches.collect.autoreset import Call
 
 
 class ResetInfos:
-    """Picks out the infos of resets, where a call's infos have them beside the ending step's.
+    """Picks out the infos of resets, where one vector step has them beside the ending step's.
 
     Attributes:
         keys: Those of the latest explicit reset that no step has had since.
@@ -24,7 +24,7 @@ class ResetInfos:
         return infos
 
     def of_call(self, call: Call) -> Any:
-        """The infos of the environments that a call has reset, or None."""
+        """The infos of the environments that a vector step has reset, or None."""
         if not call.any_fresh:
             if self.keys and call.infos:
                 self.keys -= final_infos.keys_in(call.infos)

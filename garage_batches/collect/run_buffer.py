@@ -17,7 +17,7 @@ from garage_batches.core.run_index import MISSING_FINAL
 from garage_batches.core.schema import contents, schema, trusted
 from garage_batches.core.table import missing_finals
 
-# A segment holds about this many bytes, within these least and greatest numbers of calls.
+# A segment holds about this many bytes, within these least and greatest numbers of steps.
 _SEGMENT_BYTES = 1 << 20
 _SEGMENT_CALLS = (16, 512)
 

@@ -1,4 +1,4 @@
-"""What every way of collecting writes to: the checked calls of N environments."""
+"""What every way of collecting writes to: the checked steps of N environments."""
 
 import contextlib
 import functools
@@ -40,14 +40,14 @@ def _are_infos(values: Sequence[object]) -> bool:
 
 
 class StepBuffer:
-    """Checks each call and writes it to `storage`, where it counts only once all of it is there.
+    """Checks each vector step and writes it to `storage`, where it counts only once it is whole.
 
-    So whatever interrupts a call, the storage holds those before it, and can take more.
+    So whatever interrupts a step, the storage holds those before it, and can take more.
 
     Attributes:
         started: Whether there has been a reset.
         resets: If it is set, the storage is given the infos of resets too.
-        call_bytes: About the size of one call in the storage.
+        call_bytes: About the size of one vector step in the storage.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class StepBuffer:
         self.call_bytes: int = autoreset.num_envs * sum(leaf.low.nbytes for leaf in specs)
 
     def next_storage(self, length: int) -> StepStorage:
-        """Empty storage for `length` calls that go on from here, to put in `storage`'s place."""
+        """Empty storage for `length` steps that go on from here, to put in `storage`'s place."""
         return StepStorage(self.fields, length, self.autoreset.fresh, self.storage)
 
     def cut_by(self, mask: Any) -> Mask:
@@ -134,7 +134,7 @@ class StepBuffer:
             self.observe(outcome, agent_infos, checked)
 
     def act(self, actions: Nest, tensors_fit: bool = False) -> None:
-        """Take the actions of the next call."""
+        """Take the actions of the next step."""
         if not self.started:
             raise RuntimeError(
                 "There is no first observation yet: a reset must come before a step."
@@ -163,7 +163,7 @@ class StepBuffer:
     def observe(
         self, outcome: tuple[Any, ...], agent_infos: Any, checked: Checked | None = None
     ) -> Call:
-        """Take what `env.step` returned for those actions, which completes the call."""
+        """Take what `env.step` returned for those actions, which completes the step."""
         observations, rewards, terminated, truncated, infos = outcome
         autoreset, storage, fit = self.autoreset, self.storage, checked is not None
         t = storage.filled
@@ -172,7 +172,7 @@ class StepBuffer:
         returned = self.observations.receive(observations, tensors_fit=fit)
         (rewards,) = self._rewards.receive(rewards, tensors_fit=fit)
         call = autoreset.read(
-            rewards if checked is None else checked.pays,
+            rewards if checked is None else checked.rewarded,
             self._flag("terminated", terminated),
             None if truncated is None else self._flag("truncated", truncated),
             infos,
@@ -205,7 +205,7 @@ class StepBuffer:
         return call
 
     def _ages_after(self, call: Call, infos: Any) -> Rows:
-        """The steps in each episode after a call with only `dones`, whose ends are checked."""
+        """The steps in each episode after one with only `dones`, whose ends are checked."""
         ages, limit = self._ages + 1, self.fields.env_spec.max_episode_length
         if len(call.ends):
             if limit is not None:

@@ -1,4 +1,4 @@
-"""The arrays that hold T calls of N environments until they become a segment."""
+"""The arrays that hold T steps of N environments until they become a segment."""
 
 import functools
 import math
@@ -43,17 +43,17 @@ class StepLayout(NamedTuple):
 
 
 class StepStorage:
-    """Time-major arrays for `length` calls. The flags are on the host, wherever the rest is.
+    """Time-major arrays for `length` vector steps. The flags are always on the host.
 
     It goes on from the latest observations of the storage `after`, and takes over its arrays if
-    they are of the right length. That one stays whole until a call is written to this one.
+    they are of the right length. That one stays whole until a step is written to this one.
 
     Attributes:
         position: How many storages came before this one.
-        filled: The number of calls held. Later rows may hold anything but flags and infos.
+        filled: The number of vector steps held. Later rows may hold anything but flags and infos.
         from_reset: True where the first observation is that of a reset.
-        has_boundaries: Whether an episode may have ended, or been reset by a call.
-        infos: By field, with a row for each call and environment. Episode infos have one for each
+        has_boundaries: Whether an episode may have ended, or been reset by a step.
+        infos: By field, with a row for each step and environment. Episode infos have one for each
             observation instead, where that is a reset's.
     """
 
@@ -105,7 +105,7 @@ class StepStorage:
             self.write_reset_infos(0, after.latest_reset_infos(), from_reset)
 
     def latest(self) -> list[Array]:
-        """Views of the observations that the next call starts from."""
+        """Views of the observations that the next step starts from."""
         return [x[self.filled] for x in self.observations] if self.filled else self._first
 
     def count_ends(self) -> Rows:
@@ -114,7 +114,7 @@ class StepStorage:
         return np.bincount(nonzero(self._ended[: self.filled]) % envs, minlength=envs)
 
     def write_finals(self, observations: list[Array], rows: Rows) -> None:
-        """Add these rows to the final observations of the next call."""
+        """Add these rows to the final observations of the next step."""
         start, stop = self.num_finals, self.num_finals + len(rows)
         for i, x in enumerate(observations):
             if stop > len(self._finals[i]):
@@ -128,7 +128,7 @@ class StepStorage:
             put(finals, positions, x)
 
     def write_flags_and_infos(self, call: Call, agent_infos: Any) -> None:
-        """Write those of the next call."""
+        """Write those of the next step."""
         t = self.filled
         if len(call.ends) or call.any_fresh:
             self.has_boundaries = True
@@ -146,19 +146,19 @@ class StepStorage:
                 self.infos["agent_infos"].write(rows, agent_infos)
 
     def write_reset_infos(self, t: int, infos: Any, mask: Mask | None) -> None:
-        """Replace those of the observations after `t` calls, where `mask` is true."""
+        """Replace those of the observations after `t` steps, where `mask` is true."""
         rows, episode_infos, self._has_infos = self._rows_of(t), self.infos["episode_infos"], True
         episode_infos.erase(rows if mask is None else rows[mask])
         if infos:
             episode_infos.write(rows, infos, mask)
 
     def latest_reset_infos(self) -> dict[str, Any]:
-        """Those of the observations that the next call starts from."""
+        """Those of the observations that the next step starts from."""
         rows = self._rows_of(self.filled)
         return self.infos["episode_infos"].read(lambda x: take(x, rows))
 
     def erase_unfinished(self) -> None:
-        """Undo what was written for a call that does not count."""
+        """Undo what was written for a step that does not count."""
         t = self.filled
         if t < self.length:
             self._erase_flags(t)
@@ -174,7 +174,7 @@ class StepStorage:
         return np.arange(t * envs, (t + 1) * envs)
 
     def to_segment(self) -> SegmentBatch[Any, Any, Any]:
-        """A copy of the calls that are held. On a device, the host does not wait for it."""
+        """A copy of the steps that are held. On a device, the host does not wait for it."""
         t, (env_spec, envs, device, seen, taken, *_) = self.filled, self._fields
         valids, step_types = map(_by_environment, self.flags()[:2])
         # The finals came in time order, and a segment has them by environment.
@@ -226,7 +226,7 @@ class StepStorage:
         return valids, types_of(self._terminated[:t], ended, first), first
 
     def to_steps(self) -> dict[KeyPath, Array]:
-        """Views of the calls in T * N rows, by field and key path. Only valid rows mean anything.
+        """Views of the steps in T * N rows, by field and key path. Only valid rows mean anything.
 
         The "final_observations" replace the "next_observations" of the steps that end an episode.
         """
@@ -248,7 +248,7 @@ class StepStorage:
 
     @functools.cached_property
     def first_call(self) -> dict[KeyPath, Array]:
-        """Views of what the first call was given, by field and key path."""
+        """Views of what the first step was given, by field and key path."""
         fields = self._fields
         keys = *fields.observations.keys, *fields.actions.keys, *fields.rewards.keys
         rows = *(x[1] for x in self.observations), *(x[0] for x in self.actions), self.rewards[0]

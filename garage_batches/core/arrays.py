@@ -228,7 +228,7 @@ def ranges(starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.in
 
 def uniform(rng: np.random.Generator, stop: Any, count: int) -> Rows:
     """`count` integers from 0 to `stop - 1`. `stop` may have one entry for each."""
-    # Faster than rng.integers. The product never rounds up to `stop`, and no integer's chance is
+    # Faster than rng.integers. The product never rounds up to `stop`, and no probability is
     # off by more than 2**-52.
     draws = rng.random(count)
     draws *= stop

@@ -1,9 +1,9 @@
 """Layouts: the dtype and row shape of each leaf of a field, and the lossless union of several.
 
 A field's layout is a nest of `RowType`. Whatever joins fields takes their `union`, and then has
-each part `conform` to it. An info key that a part lacks is zero there, and has a *mark*: a bool
-`_key` beside it that is true where it was present, as in gymnasium's vector infos. An info
-whose shape changes is *padded* with zeros, and has each row's own shape beside it in `_key_shape`.
+each part `conform` to it. An info key that a part lacks is zero there, and has a *presence mask*
+(`mark` in names): a bool `_key` that is true where it was present, as in gymnasium's vector infos.
+An info whose shape changes is *padded* with zeros, and has each row's own shape in `_key_shape`.
 
 `nest.match` is how a nest is held against a space.
 """
@@ -106,7 +106,7 @@ def has_layout(nest: Nest, layout: Nest) -> bool:
 
 
 def is_mark(key: str, keys: Collection[str]) -> bool:
-    """Whether an info key is the mark of another key in its dict."""
+    """Whether an info key is the presence mask of another key in its dict."""
     return key.startswith("_") and key[1:] in keys
 
 
@@ -133,7 +133,7 @@ def union(
     """The layout that holds every value of these parts of the field `name`.
 
     The parts' leaves are arrays, tensors, columns or `RowType`s, which stand for no values. `specs`
-    is the nest that they fit, or None for infos, whose marks are tensors if `device` is given.
+    is the nest that they fit, or None for infos, whose masks are tensors if `device` is given.
     Infos that could be joined only by changing them are a BatchError, and so are keys that some
     parts lack, unless `fill_missing`.
     """

@@ -214,7 +214,7 @@ def overwrite(nest: Nest, window: Window, slots: Rows, values: Nest = None) -> N
 
 
 def missing_finals(episode_infos: Nest) -> NDArray[np.bool_] | None:
-    """The mark of runs whose final observation is a placeholder, if these run columns have one."""
+    """The mask of runs whose final observation is a placeholder, if these run columns have one."""
     mark: Array = episode_infos.get(MISSING_FINAL)
     if len(getattr(mark, "shape", ())) != 1 or not str(mark.dtype).endswith("bool"):
         return None

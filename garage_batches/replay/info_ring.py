@@ -18,7 +18,7 @@ from garage_batches.core.table import missing_finals
 
 
 class InfoRing(InfoBuffer):
-    """Infos whose rows are written over. A key or a mark that has once come stays for good.
+    """Infos whose rows are written over. Keys and presence masks are never removed.
 
     Attributes:
         is_stale: Set whenever what `arrays` gives may have changed, for the owner to clear.
@@ -89,7 +89,7 @@ class InfoRing(InfoBuffer):
                     self._marked.add(path)
 
     def arrays(self) -> dict[str, Any]:
-        """The arrays themselves, and the marks of the keys that some row has lacked."""
+        """The arrays themselves, and the presence masks of the keys that some row has lacked."""
         dicts: dict[KeyPath, dict[str, Any]] = {(): {}}
         for path in self._present:
             parent, values = dicts.get(path[:-1]), self._values.get(path)
@@ -104,7 +104,7 @@ class InfoRing(InfoBuffer):
 
 
 def _without_marks(infos: Nest, path: KeyPath, found: dict[KeyPath, bool]) -> Nest:
-    """The infos less all companions. `found` gets each key's path, and whether it has a mark."""
+    """The infos less all companions. `found` gets each key's path, and whether it has a mask."""
     if not isinstance(infos, dict):
         return infos
     marks = {f"_{key}" for key, x in marks_in(infos).items() if x.ndim == 1}
@@ -115,7 +115,7 @@ def _without_marks(infos: Nest, path: KeyPath, found: dict[KeyPath, bool]) -> Ne
 
 
 def without_missing_finals(episode_infos: Nest) -> tuple[Nest, bool]:
-    """Episode infos less the mark that the ring keeps in its index, and whether they had that."""
+    """Episode infos less the mask that the ring keeps in its index, and whether they had that."""
     if MISSING_FINAL not in episode_infos or missing_finals(episode_infos) is None:
         return episode_infos, False
     apart = (MISSING_FINAL, f"_{MISSING_FINAL}")

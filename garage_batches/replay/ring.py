@@ -105,9 +105,9 @@ class Ring:
         return zeros_on((capacity, *leaf.shape), dtype, device)
 
     def plan_staged(self, storage: StepStorage, joins: Mask) -> Writes:
-        """Add the calls in `storage`. The writes may read it, so it must wait for them."""
+        """Add the steps in `storage`. The writes may read it, so it must wait for them."""
         envs = self._layout.num_envs
-        # A learner samples after every call, and most calls only add a step to each open run.
+        # A learner samples after every vector step, and most only extend each open run.
         is_plain = storage.filled == 1 and not storage.has_boundaries
         if is_plain and 1 not in storage.from_reset.tobytes() and 0 not in joins.tobytes():
             slots, writes = self.index.plan_continuation(envs)

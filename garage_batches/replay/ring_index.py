@@ -42,7 +42,7 @@ Writes = list[Callable[[], object]]
 
 
 class Calls(NamedTuple):
-    """What the index must know of T calls of N lanes. The arrays are [T, N].
+    """What the index must know of T vector steps of N lanes. The arrays are [T, N].
 
     Attributes:
         lanes: Which lanes.
@@ -64,7 +64,7 @@ class Calls(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where calls go, less what is too much for the ring to hold.
+    """Where vector steps go, less what is too much for the ring to hold.
 
     Attributes:
         sources: For each slot to fill, the row-major position of its step among the calls.
@@ -308,7 +308,7 @@ class RingIndex:
         return slots, writes
 
     def place(self, calls: Calls) -> Placement:
-        """Work out where the calls go. What the index says does not change until the writes."""
+        """Work out where the steps go. What the index says does not change until the writes."""
         lanes, valids = self.lanes.copy(), calls.valids
         own = lanes[:, calls.lanes]
         own[OPEN] = np.where(calls.joins, own[OPEN], -1)
@@ -319,12 +319,12 @@ class RingIndex:
         begins &= valids
         sizes = np.add(valids, begins, dtype=np.int64)  # a run's first step takes two slots
         sources = np.arange(sizes.size).repeat(sizes.ravel())
-        # The id of each lane's latest slot, before each call and after the last.
+        # The id of each lane's latest slot, before each step and after the last.
         ids = (sizes.cumsum().reshape(sizes.shape) + (self.total - 1)) * valids
         latest = _accumulated(np.maximum, np.concatenate((own[None, LATEST], ids)))
         previous, own[LATEST] = latest.take(sources), latest[-1]
         sizes[0] += own[NEXT] - 1
-        reached = _accumulated(np.add, sizes)  # the row of each call's next observation
+        reached = _accumulated(np.add, sizes)  # the row of each step's next observation
         rows, own[NEXT] = reached.take(sources), reached[-1] + 1
 
         firsts: Rows = nonzero(begins)
@@ -338,7 +338,7 @@ class RingIndex:
             entries = _new_records(calls, own, firsts, rows[beginnings])
             writes.append(partial(setitem, self.records, new, entries))
         records = np.concatenate((own[OPEN], new))
-        runs = np.zeros(begins.shape, np.int64)  # each call's, as a position in `records`
+        runs = np.zeros(begins.shape, np.int64)  # each step's, as a position in `records`
         runs[0] = np.arange(own.shape[1])
         runs.put(firsts, np.arange(own.shape[1], len(records)))
         runs = _accumulated(np.maximum, runs)
@@ -434,7 +434,7 @@ class RingIndex:
 
 
 def _new_records(calls: Calls, own: Rows, firsts: Rows, rows: Rows) -> Rows:
-    """Those of the runs that begin at these calls and rows. The lanes `own` count them."""
+    """Those of the runs that begin at these steps and rows. The lanes `own` count them."""
     records, lanes, order = (
         np.zeros((len(rows), len(COLUMNS)), np.int64),
         firsts % own.shape[1],

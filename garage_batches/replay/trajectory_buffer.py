@@ -53,7 +53,7 @@ from garage_batches.store.codecs import Compression, codecs_for
 MAX_CAPACITY = 1 << 36
 MAX_ENVS = 1 << 22
 
-# Calls wait until they are read, are this many, or take a small part of the ring's size within
+# Steps wait until they are read, are this many, or take a small part of the ring's size within
 # these bounds in bytes. Moving them to the ring together costs little more than moving one.
 _WAITING_CALLS, _WAITING_BYTES = 256, (1 << 17, 1 << 21)
 

@@ -144,7 +144,7 @@ class Mixture(Sampler[B]):
     def _drawn_fields(
         self, rng: np.random.Generator, count: int, *, places: bool
     ) -> tuple[Fields, Places | None]:
-        # One shift for all the bounds rounds each share up or down, by its chance. The bounds are
+        # One shift for all the bounds rounds each share up or down, without bias. The bounds are
         # rounded first, so that a whole share stays whole where floats cannot spell it.
         shift, start, parts, found = rng.random(), 0, [], []
         for position, sampler in self._drawn:

@@ -111,7 +111,7 @@ class Prioritized(Sampler[B]):
         return self._sampler._tag
 
     def draw(self, batch_size: int, *, beta: float = BETA) -> Draw[B]:
-        """As `sample`, with each item's id and its weight, `(N * chance) ** -beta`.
+        """As `sample`, with each item's id and its weight, `(N * probability) ** -beta`.
 
         The weights are divided by the batch's greatest.
         """

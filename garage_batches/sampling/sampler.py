@@ -100,7 +100,7 @@ class Sampler(Seeded, Numbered, Generic[B]):
     _is_uniform: bool = True
     """Whether all items are equally likely."""
     _is_live: bool = False
-    """Whether its items or their chances change as it is used, so that a copy would go stale."""
+    """Whether its items or their probabilities change with use, so a copy would go stale."""
     _is_seeded: bool = True
     _is_mapped: bool = False
     """Whether a user's function makes any of its fields."""

@@ -251,7 +251,7 @@ def _batches(
 
 
 def _match_reset_slots(arguments: dict[str, Any]) -> None:
-    """A call that only resets pays 0, and its slot holds the final observation before it."""
+    """A step that only resets has a reward of 0, and holds the final observation before it."""
     invalid = ~arguments["valids"]
     arguments["rewards"][invalid] = 0
     envs, steps = (arguments["step_types"] >= TERMINAL).nonzero()
