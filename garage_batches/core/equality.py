@@ -91,6 +91,11 @@ def _difference(a: Nest, b: Nest, name: str, path: KeyPath, equal: Equal) -> str
                 return found
         return None
     arrays = [hasattr(x, "shape") and not isinstance(x, Leaf) for x in (a, b)]
+    if isinstance(a, Leaf) and isinstance(b, Leaf) and a != b and str(a) == str(b):
+        # The entries that tell them apart are among those that their text leaves out.
+        for bound in ("low", "high"):
+            if found := _difference(getattr(a, bound), getattr(b, bound), bound, (), equal):
+                return f"{where}.{found}"
     if not all(arrays):
         left, right = (
             "an array" if is_array else x for is_array, x in zip(arrays, (a, b), strict=True)

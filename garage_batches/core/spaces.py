@@ -51,7 +51,17 @@ class Leaf:
         return make_leaf, declared
 
     def __str__(self) -> str:
-        return f"{self.kind}({self.low.tolist()!s:.60}, {self.high.tolist()!s:.60}, {self.dtype})"
+        low, high = (_short(bound) for bound in (self.low, self.high))
+        shape = f"{self.shape}, " if self.shape else ""
+        return f"{self.kind}({low}, {high}, {shape}{self.dtype})"
+
+
+def _short(bound: NDArray[Any]) -> str:
+    """One number if all entries have it, or else those at both ends."""
+    if bound.size and (bound == bound.flat[0]).all():
+        return str(bound.flat[0])
+    entries = bound.ravel() if bound.size <= 8 else [*bound.flat[:4], "...", *bound.flat[-4:]]
+    return f"[{', '.join(map(str, entries))}]"
 
 
 def make_leaf(

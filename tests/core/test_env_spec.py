@@ -10,6 +10,7 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
+from garage_batches.core.equality import spec_difference
 
 BOX, CHOICE = spaces.Box(0, 1, (2,)), spaces.Discrete(3)
 
@@ -197,3 +198,28 @@ def test_a_space_of_missions_is_text_that_pickles_and_saves(tmp_path):
     batch = gb.EpisodeBatch.from_list(spec, [path])
     gb.save(batch, tmp_path / "missions")
     assert gb.load(tmp_path / "missions") == pickle.loads(pickle.dumps(batch)) == batch
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (
+            spaces.Box(0, 255, (96, 128, 3), np.uint8),
+            spaces.Box(0, 255, (48, 64, 3), np.uint8),
+            " differs: Box(0, 255, (96, 128, 3), uint8) and Box(0, 255, (48, 64, 3), uint8)",
+        ),
+        (
+            spaces.Box(0, np.array([1, 2]), dtype=np.int8),
+            spaces.Box(0, np.array([1, 3]), dtype=np.int8),
+            " differs: Box(0, [1, 2], (2,), int8) and Box(0, [1, 3], (2,), int8)",
+        ),
+        (
+            spaces.Box(0, np.arange(20), dtype=np.int8),
+            spaces.Box(0, np.arange(20) + (np.arange(20) == 10), dtype=np.int8),
+            ".high differs at row 10: 10 and 11",
+        ),
+    ],
+)
+def test_a_difference_between_spaces_shows_in_its_message(first, second, message):
+    specs = (gb.EnvSpec(x, spaces.Discrete(2)) for x in (first, second))
+    assert spec_difference(*specs) == f"env_spec.observation_space{message}"
