@@ -82,6 +82,23 @@ def test_quantiles_are_of_all_that_one_writer_records(recorded):
     assert read_json(recorded, "stats")["action"]["q50"] == [1, -1]  # of 0 0 1 1 1, and 0 0 1 1 2
 
 
+def test_quantiles_are_of_the_earlier_writers_rows_too(folder):
+    with gb.DatasetWriter(folder, SPEC) as writer:
+        record(writer, 50, 4)
+    rows = [(demo, -t) for demo, length in ((0, 2), (1, 3), (50, 4)) for t in range(length)]
+    found = read_json(folder, "stats")["action"]
+    for key in ("q01", "q10", "q50", "q90", "q99"):
+        np.testing.assert_allclose(found[key], np.quantile(rows, int(key[1:]) / 100, axis=0))
+    assert found["count"] == [9]
+
+
+def test_a_feature_too_large_to_read_again_has_its_quantiles_averaged(folder, monkeypatch):
+    monkeypatch.setattr("garage_batches.formats.lerobot.continuing._MOST_MEASURED", 9)
+    with gb.DatasetWriter(folder, SPEC) as writer:
+        record(writer, 51, 5)
+    assert read_json(folder, "stats")["action"]["q50"] == [26, -1.5]  # of [1, -1] and [51, -2]
+
+
 def test_a_folder_that_was_written_whole_goes_on_with_its_features(tmp_path):
     with open_writer(tmp_path / "ours", "dataset") as writer:
         record(writer, 0, 2, infos={"grip": 1, "rare": {"x": 2.0}})

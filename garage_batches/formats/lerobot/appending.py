@@ -69,6 +69,7 @@ class LeRobotAppender(Appender):
             self._journal.sweep()
             if not is_new or exists(folder / INFO):
                 self._plan_continued(metadata)
+                self._measured()  # now, so that the first episode does not wait for it
         except BaseException:
             locks.unlock(self._lock)
             raise
@@ -112,6 +113,13 @@ class LeRobotAppender(Appender):
                 self._start = Start() if is_new else continuing.start_of(self.folder)
         return self._start
 
+    def _measured(self) -> Mapping[str, Any]:
+        """The statistics of what the folder has, with a sample to take quantiles of."""
+        if (start := self._started()).episodes != self._statistics[0]:
+            with as_storage_error(self.folder):
+                self._statistics = start.episodes, continuing.measured(self.folder, start)
+        return self._statistics[1]
+
     @property
     def counts(self) -> tuple[int, int]:
         """The episodes and their rows."""
@@ -153,9 +161,7 @@ class LeRobotAppender(Appender):
             return
         start = self._started()
         source = HeldRuns(self._conformed(batch, is_first=not start.info))
-        if start.episodes == self._statistics[0]:  # which have a sample to take quantiles of
-            start = start._replace(statistics=copy.deepcopy(self._statistics[1]))
-        start = start._replace(info=self._info)
+        start = start._replace(statistics=copy.deepcopy(self._measured()), info=self._info)
         metadata = {**self._metadata, "features": self._info["features"]}
         staged = self._journal.scratch()
         try:

@@ -1,6 +1,7 @@
 """What a LeRobot folder must be for episodes to be added, and how they follow on from it."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -37,6 +38,7 @@ from garage_batches.formats.lerobot.own import (
     parts_in,
 )
 from garage_batches.formats.lerobot.series import FILES_IN_CHUNK
+from garage_batches.formats.lerobot.statistics import Statistics
 from garage_batches.formats.lerobot.writer import Start
 from garage_batches.store.metadata import FEATURELESS, featureless
 from garage_batches.tables.own_fields import OWN
@@ -44,6 +46,8 @@ from garage_batches.tables.own_fields import OWN
 STATISTICS, EPISODES = "meta/stats.json", "meta/episodes"
 _NUMBERED = re.compile(r"chunk-([0-9]{1,9})/file-([0-9]{1,9})\.\w+$")
 _NUMBER_TYPE = re.compile(r"bool|u?int[0-9]+|halffloat|float|double")
+# A feature with more values than this is not read again: 44 hours of 14 joints at 30 Hz.
+_MOST_MEASURED = 1 << 26
 COPY_IT = "Continue a copy, made with write(Dataset(folder), copy, format='lerobot')."
 
 
@@ -115,6 +119,31 @@ def start_of(folder: Path) -> Start:
     rows = info["total_frames"]
     statistics = {name: x | {"count": [rows]} for name, x in stated.items() if rows}
     return Start(info["total_episodes"], rows, files, texts, statistics, info)
+
+
+def measured(folder: Path, start: Start) -> dict[str, Any]:
+    """The folder's statistics, with those of its float features taken again from the rows.
+
+    Stated quantiles could only be averaged with new ones, which pulls them towards the median.
+    """
+    shapes = {
+        name: tuple(x["shape"])
+        for name, x in start.info.get("features", {}).items()
+        if name in start.statistics
+        and str(x.get("dtype")).startswith("float")
+        and start.rows * math.prod(x["shape"]) <= _MOST_MEASURED
+    }
+    found = {name: Statistics(name) for name in shapes}
+    for path in _numbered(folder, "data").values() if found else ():
+        table = parquet.read_table(File(path), "lerobot", lambda field: field.name in found)
+        columns = {field.name: from_arrow(table[field.name], field) for field in table.schema}
+        for name in [*found] if len(table) else ():
+            x = np.asarray(columns.get(name))
+            if x.dtype.kind == "f" and x[0].size == math.prod(shapes[name]):
+                found[name].add(x.reshape(len(x), *shapes[name]))
+            else:
+                del found[name]
+    return {**start.statistics, **found}
 
 
 def _numbered(folder: Path, name: str) -> dict[tuple[Any, Any], Path]:
