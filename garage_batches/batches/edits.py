@@ -137,12 +137,19 @@ def _moved_back(batch: Any, device: Any, given: Mapping[str, Any]) -> Any:
     return trusted(type(batch), batch.env_spec, fields, batch.unknown)
 
 
-def lists_as_arrays(infos: Mapping[str, Any], name: str, path: KeyPath = ()) -> dict[str, Any]:
-    """New infos, with each list copied to an array. What is no list is left for the checks."""
+def lists_as_arrays(
+    infos: Mapping[str, Any], runs: int, name: str, path: KeyPath = ()
+) -> dict[str, Any]:
+    """New infos, with an array for each list, and for each text or number that all runs share.
+
+    Anything else is left for the checks.
+    """
 
     def convert(key: str, x: Any) -> Any:
         if isinstance(x, dict) and len(path) < MAX_DEPTH:
-            return lists_as_arrays(x, name, (*path, key))
+            return lists_as_arrays(x, runs, name, (*path, key))
+        if isinstance(x, str | int | float | np.number | np.bool_):
+            return copy_to_numpy(None, [x], name, (*path, key)).repeat(runs)
         return copy_to_numpy(None, x, name, (*path, key)) if isinstance(x, list) else x
 
     return {key: convert(key, x) for key, x in infos.items()}
@@ -154,7 +161,7 @@ def with_infos(batch: B, name: str, arrays: dict[str, Any]) -> B:
     fields = contents(batch)
     device = device_of(fields["step_types"])
     if field.axis != "step":
-        arrays = lists_as_arrays(arrays, field.argument)
+        arrays = lists_as_arrays(arrays, len(fields["lengths"]), field.argument)
     entries: list[Entry] = []
     find_arrays(field, None, arrays, entries, tensors=True)
     size = tuple(fields["step_types" if field.axis == "step" else "lengths"].shape)

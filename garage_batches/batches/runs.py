@@ -283,7 +283,10 @@ class RunBatch(Batch[ObsT, ActT, ArrayT], RunSource[ObsT, ActT, ArrayT]):
         return self._padded(self.agent_infos)
 
     def with_episode_infos(self, **arrays: NestLike) -> Self:
-        """A new batch with these arrays or lists among its episode infos, as `with_agent_infos`."""
+        """A new batch with these arrays or lists among its episode infos, as `with_agent_infos`.
+
+        One text or number is given to every run.
+        """
         return with_infos(self, "episode_infos_by_episode", arrays)
 
     def to_time_steps(self) -> TimeStepBatch[ObsT, ActT, ArrayT]:

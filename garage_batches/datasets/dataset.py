@@ -135,7 +135,7 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
 
     @property
     def actions(self) -> ActT:
-        """Every step's action. Like the next three, it is read whenever it is asked for."""
+        """Every step's action. Like the next four, it is read whenever it is asked for."""
         return self._read("actions")  # type: ignore[no-any-return]
 
     @property
@@ -153,6 +153,12 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
     def episode_infos_by_episode(self) -> Infos:
         """Every run's infos."""
         return self._read("episode_infos_by_episode")  # type: ignore[no-any-return]
+
+    @property
+    def episode_infos(self) -> Infos:
+        """`episode_infos_by_episode` with each run's row repeated for each of its steps."""
+        runs = np.arange(len(self)).repeat(self._lengths)
+        return map_leaves(freeze, self._table.episode_infos(runs, runs.shape))  # type: ignore[no-any-return]
 
     def _read(self, name: str, path: KeyPath = ()) -> Nest:
         table = self._table
@@ -314,8 +320,14 @@ class Dataset(Sealed, RunSource[ObsT, ActT, NDArray[Any]]):
         return self._with("agent_infos", per_step)
 
     def with_episode_infos(self, **per_run: NestLike) -> Self:
-        """A view with these arrays or lists in the episode infos, as `with_agent_infos`."""
-        return self._with("episode_infos_by_episode", per_run)
+        """A view with these arrays or lists in the episode infos, as `with_agent_infos`.
+
+        One text or number is given to every run. In a LeRobot set, `task` replaces the steps' own.
+        """
+        sources = self._source.roots or [self._source]
+        relabels = "task" in per_run and any("codebase_version" in x.metadata for x in sources)
+        view = self._view(views.without_step_tasks) if relabels else self
+        return view._with("episode_infos_by_episode", per_run)
 
     def with_metadata(self, **entries: Any) -> Self:
         """A view with these entries added to its metadata, or replacing others."""

@@ -193,13 +193,28 @@ def keeping_tasks(sources: list[OpenTable]) -> list[OpenTable]:
     return [x if task is None else labelled(x, task) for x, task in pairs]
 
 
+def has_step_tasks(table: Table) -> bool:
+    """Whether each step has the text of a task, which LeRobot's writer prefers to its episode's."""
+    tasks = table.steps["env_infos"].get("task")
+    return hasattr(tasks, "dtype") and tasks.dtype.kind == "U"
+
+
+def without_step_tasks(table: Table) -> Table:
+    """The same runs, for tasks that are given anew by episode."""
+    if not has_step_tasks(table):
+        return table
+    infos = {k: x for k, x in table.steps["env_infos"].items() if k not in ("task", "_task")}
+    steps = {**table.steps, "env_infos": FrozenDict(infos)}
+    return Table(table.env_spec, table.index, steps, table.runs)
+
+
 def checked_values(name: str, values: Any, source: OpenTable, reward_shape: Any = None) -> Nest:
     """New values for a field, checked and taken over as a batch would. Tensors are copied."""
     field, entries = _FIELDS[name], list[Entry]()
     spec = source.env_spec
     spec = spec if reward_shape is None else attrs.evolve(spec, reward_shape=reward_shape)
     if field.axis != "step":
-        values = lists_as_arrays(values, field.argument)
+        values = lists_as_arrays(values, source.rows["run"], field.argument)
     elif field.holds != "infos" and not isinstance(values, np.ndarray):
         values = copy_to_numpy(field.specs(spec), values, name)
     find_arrays(field, field.specs(spec), values, entries, tensors=True)

@@ -1,5 +1,6 @@
 """A LeRobot copy equals its source. tests/lerobot has lerobot's loader say the same."""
 
+import pickle
 import shutil
 import warnings
 
@@ -282,6 +283,10 @@ def test_tasks_by_step_joined_with_tasks_by_episode(tmp_path):
     copy = copied(both, tmp_path / "c")
     assert texts_of(copy) == [TASKS[i] for i in (0, 0, 1, 0, 1, 1)]
     assert columns_of(copy).keys() == columns_of(steady).keys()
+    newer = opened(lerobot_set(tmp_path / "newer", "v3.0", [1, 2], None))
+    both = gb.Dataset.concatenate(opened(changing), newer, fill_missing=True)
+    relabelled = pickle.loads(pickle.dumps(both.with_episode_infos(task=["A", "B", "C"])))
+    assert texts_of(copied(relabelled, tmp_path / "d")) == [*"AAABCC"]
 
 
 @pytest.mark.parametrize("unit", ["mm", "m"])

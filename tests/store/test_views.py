@@ -124,6 +124,16 @@ def test_an_info_replaces_its_mark_too(tmp_path):
     assert list(saved(batch, tmp_path).with_agent_infos(x=np.zeros(7))[0].agent_infos) == ["x", "y"]
 
 
+def test_episode_infos_are_shared_by_runs_and_repeated_for_steps(tmp_path):
+    batch = runs([[1, 2, 3], [5, 6]], [TERMINAL] * 2)
+    for source in (batch, saved(batch, tmp_path)):
+        view = source.with_episode_infos(task="Lift.", lab={"day": 3}, score=[0.5, 2])
+        assert view.episode_infos_by_episode["task"].tolist() == ["Lift."] * 2
+        assert view.episode_infos["lab"]["day"].tolist() == [3] * 3
+        assert view.episode_infos["score"].tolist() == [0.5, 0.5, 2]
+    assert view.select([1, 0]).episode_infos["score"].tolist() == [2, 0.5, 0.5]
+
+
 def test_marking_a_missing_final_observation_reaches_the_samplers(tmp_path):
     dataset = saved(runs([[1, 2, 2], [5, 6, 6]], [MID, TERMINAL]), tmp_path)
     marked = dataset.with_episode_infos(last_observation_missing=np.array([True, True]))
