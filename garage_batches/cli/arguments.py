@@ -96,6 +96,15 @@ def _names(text: str) -> dict[str, Any]:
     return names
 
 
+def _task(text: str) -> tuple[list[slice], str]:
+    """The episodes, and their task. Only numbers before an equals sign name episodes."""
+    named = re.fullmatch("([0-9:,]+)=(.*)", text, re.DOTALL)
+    episodes, task = (_episodes(named[1]), named[2]) if named else ([slice(None)], text)
+    if not task.strip():
+        raise argparse.ArgumentTypeError(f"needs the text of a task, not {text!r}")
+    return episodes, task
+
+
 def _size(text: Any) -> tuple[int, int]:
     """The height and the width."""
     sides = re.fullmatch("([1-9][0-9]{0,8})x([1-9][0-9]{0,8})", str(text))
@@ -217,7 +226,11 @@ def parser() -> argparse.ArgumentParser:
             help="for frames: zstd (exact) or jpeg, also by key, as in top=jpeg,depth=zstd; "
             "for lerobot, which is exact by default, jpeg, h264 or av1",
         )
-        add("--fps", type=_rate, help="states the steps a second of the data; lerobot needs it")
+        add(
+            "--fps",
+            type=_rate,
+            help="states the data's steps a second, and drops none; lerobot needs it",
+        )
     for command in subparsers:
         command.add_argument(
             "--storage-options",
@@ -236,6 +249,14 @@ def _add_edits(add: Callable[..., object]) -> None:
     episodes = listed | {"type": _episodes, "metavar": "N,START:STOP,..."}
     add("--episodes", **episodes, help="keep only these, counted from 0 through all the sources")
     add("--drop-episodes", **episodes, help="leave these out")
+    add(
+        "--task",
+        type=_task,
+        action="append",
+        default=[],
+        metavar="[EPISODES=]TEXT",
+        help="the task of every episode, or of some, as in '3,5:8=Lift it.'; may be repeated",
+    )
     add("--crop", type=_steps, metavar="START:STOP", help="the steps to keep, as a Python slice")
     add("--resample", type=_rate, metavar="FPS", help="merge steps, down to so many a second")
     add("--actions", choices=["first", "last", "sum"], help="the action of a merged step")

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from garage_batches.audit.cameras import frame_axes, is_picture
-from garage_batches.cli.terminal import WrongCall, as_wrong_call, progress
+from garage_batches.cli.terminal import WrongCall, as_wrong_call, complain, progress
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, require
 from garage_batches.core.nest import leaves, member
+from garage_batches.datasets import views
 from garage_batches.datasets.dataset import Dataset
 from garage_batches.datasets.reading import Reader
 from garage_batches.datasets.streaming import Streamed
@@ -41,47 +42,78 @@ def check_edits(arguments: Namespace, readers: Sequence[Reader]) -> None:
     for reader in readers if arguments.resample and not arguments.fps else ():
         if type(reader.metadata.get("fps")) not in (int, float):
             raise WrongCall(f"{reader.path} does not state its rate. Give it, as in --fps 30.")
+    for reader in readers if arguments.fps else ():
+        if type(fps := reader.metadata.get("fps")) in (int, float) and fps != arguments.fps:
+            complain(
+                "warning",
+                f"{reader.path} states {fps:g} steps a second. --fps {arguments.fps:g} replaces "
+                "that number and drops no step, so the speed changes. --resample keeps the speed.",
+            )
 
 
 def read_edited(
     arguments: Namespace, readers: Sequence[Reader]
 ) -> tuple[list[Streamed], Dataset[Any, Any]]:
     """Check the sources. Gives their streams, and a view of them all with the edits made."""
-    streams, views, done = [], [], 0
-    with progress(sum(reader.episodes for reader in readers), "checking") as tell:
+    streams, edited, done = [], [], 0
+    tasks = np.full(total := sum(reader.episodes for reader in readers), None)
+    for parts, task in arguments.task:
+        tasks[_named("--task", parts, total)] = task
+    with progress(total, "checking") as tell:
         for reader, chosen in zip(readers, _chosen_episodes(arguments, readers), strict=True):
             reader.on_progress = functools.partial(lambda before, n: tell(before + n), done)
             streams.append(Streamed(reader, arguments.on_invalid, chosen))
-            views.append(_edited(arguments, streams[-1]))
+            edited.append(_edited(arguments, streams[-1], tasks[done:][streams[-1].episodes]))
             if len(readers) > 1:
                 streams[-1].release()
             done += reader.episodes
-    return streams, Dataset.concatenate(*views, fill_missing=True)
+    return streams, Dataset.concatenate(*edited, fill_missing=True)
 
 
 def _chosen_episodes(arguments: Namespace, readers: Sequence[Reader]) -> list[NDArray[np.bool_]]:
     """Which stored episodes of each source to write. They are numbered through all the sources."""
     counts = [reader.episodes for reader in readers]
-    chosen = np.full(total := sum(counts), not arguments.episodes)
-    for flag, parts, value in (
-        ("--episodes", arguments.episodes, True),
-        ("--drop-episodes", arguments.drop_episodes, False),
-    ):
-        for part in parts:
-            if (last := max(part.start or 0, (part.stop or 0) - 1)) >= total:
-                raise WrongCall(f"{flag} names episode {last}, but there are {total:,}, from 0.")
-            chosen[part] = value
+    chosen = _named("--episodes", arguments.episodes, total := sum(counts))
+    chosen |= not arguments.episodes
+    chosen &= ~_named("--drop-episodes", arguments.drop_episodes, total)
     if total and not chosen.any():
         raise WrongCall("No episode is left to write.")
     return np.split(chosen, np.cumsum(counts)[:-1])
 
 
-def _edited(arguments: Namespace, source: Streamed) -> Dataset[Any, Any]:
+def _named(flag: str, parts: Sequence[slice], total: int) -> NDArray[np.bool_]:
+    """A mask of the episodes that an option names."""
+    named = np.zeros(total, bool)
+    for part in parts:
+        if (last := max(part.start or 0, (part.stop or 0) - 1)) >= total:
+            raise WrongCall(f"{flag} names episode {last}, but there are {total:,}, from 0.")
+        named[part] = True
+    return named
+
+
+def _relabelled(view: Dataset[Any, Any], tasks: NDArray[Any]) -> Dataset[Any, Any]:
+    """Runs whose new task is None keep the one that they have."""
+    bare = view._view(views.without_step_tasks)
+    if not all(tasks):
+        old: Any = view.episode_infos_by_episode.get("task", view.metadata.get("task", ""))
+        is_text = np.asarray(old).dtype.kind == "U" and np.ndim(old) <= 1
+        if views.has_step_tasks(view._table) or not is_text:
+            raise WrongCall(
+                f"The tasks of {view.path} are not one text for each episode, so --task must name "
+                "all of them or none. Write some apart with --episodes, and then join the two."
+            )
+        tasks = np.where(tasks.astype(bool), tasks, old)
+    return bare.with_episode_infos(task=tasks.tolist())
+
+
+def _edited(arguments: Namespace, source: Streamed, tasks: NDArray[Any]) -> Dataset[Any, Any]:
     """A source with the edits that the options name, in the order that the manual gives."""
     view: Dataset[Any, Any] = Dataset._over(source)
     with as_wrong_call():
         if arguments.fps:
             view = view.with_metadata(fps=arguments.fps)
+        if any(tasks):
+            view = _relabelled(view, tasks)
         if (crop := arguments.crop) is not None:
             for episode, length in zip(source.episodes, view.lengths.tolist(), strict=True):
                 if not range(length)[crop]:

@@ -9,11 +9,12 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
+from garage_batches.cli import main
 from garage_batches.datasets import reading, streaming
 from garage_batches.files.containers import video
 from tests.builders import TERMINAL, runs, two_episodes
 from tests.formats.files import d4rl, minari_set
-from tests.formats.lerobot_files import depth_set, lerobot_set, numbers_in
+from tests.formats.lerobot_files import TASKS, depth_set, lerobot_set, numbers_in
 
 
 @pytest.fixture
@@ -64,7 +65,8 @@ def with_observations(observations, space):
     ],
 )
 def test_episodes_are_numbered_through_all_the_sources(run, sources, options, firsts, seeds):
-    assert run(f"convert a b out --fps 5 {options}".strip())[::2] == (0, "")
+    status, _, errors = run(f"convert a b out --fps 5 {options}".strip())
+    assert status == 0 and errors.count("\n") == errors.count("the speed changes") == 2
     out = gb.Dataset("out")
     assert [episode.observations[0] for episode in out] == firsts
     assert out.metadata == {"fps": 5, "episode_seeds": seeds}
@@ -105,6 +107,42 @@ def test_an_edit_that_cannot_work_writes_nothing(run, sources, tmp_path, options
     assert (got, out, errors.count("\n")) == (status, "", 1)
     assert message in errors
     assert sorted(x.name for x in tmp_path.iterdir()) == ["a", "b"]
+
+
+def test_a_rate_that_contradicts_the_sources_points_to_resampling(run, sources):
+    assert run("convert a same --fps 10")[::2] == (0, "")
+    status, _, errors = run("convert a slow --fps 5")
+    assert status == 0 and "states 10 steps a second" in errors and "--resample" in errors
+
+
+@pytest.mark.parametrize(
+    ("options", "tasks"),
+    [
+        (["--task", "Set x=1, y=2."], ["Set x=1, y=2."] * 6),
+        (
+            ["--task", "1,4:=Go = on."],
+            [TASKS[0], "Go = on.", TASKS[0], TASKS[0], *["Go = on."] * 2],
+        ),
+        (["--task", "A.", "--task", "3=B.", "--episodes", "2:5"], ["A.", "B.", "A."]),
+        (["--task", "0=" + "Long. " * 40, "--episodes", ":2"], ["Long. " * 40, TASKS[1]]),
+    ],
+)
+def test_tasks_are_relabelled_by_episode(tmp_path, options, tasks):
+    pq = pytest.importorskip("pyarrow.parquet")
+    source, out = str(lerobot_set(tmp_path / "a", camera=None)), tmp_path / "out"
+    assert main(["convert", source, source, str(out), "--to", "lerobot", *options]) == 0
+    listed = pq.read_table(next(out.glob("meta/episodes/*/*")))["tasks"].to_pylist()
+    assert listed == [[task] for task in tasks]
+
+
+def test_a_task_replaces_those_of_the_steps_only_in_every_episode(run, tmp_path):
+    pytest.importorskip("pyarrow")
+    lerobot_set(tmp_path / "a", camera=None, rows=lambda _, n: {"task_index": n % 2})
+    for option, problem in (("0=Go.", "all of them or none"), ("3=Go.", "3, from"), ("1=", "text")):
+        status, _, errors = run(f"convert a out --to lerobot --task {option}")
+        assert status == 2 and problem in errors
+    assert run("convert a out --to lerobot --task Go.")[0] == 0
+    assert gb.Dataset("out").episode_infos_by_episode["task"].tolist() == ["Go."] * 3
 
 
 def test_resampling_needs_the_rate_of_its_source(run):
