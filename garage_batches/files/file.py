@@ -86,8 +86,8 @@ class File:
         """Its bytes from `start` to `stop`, or as many of them as it has."""
         return self.read_ranges([(start, self.size if stop is None else stop)])[0]
 
-    def read_ranges(self, ranges: Iterable[Iterable[int]], *, keep: bool = True) -> list[bytes]:
-        """`read`, for each start and stop. What a remote file is not to `keep` is not cached."""
+    def read_ranges(self, ranges: Iterable[Iterable[int]]) -> list[bytes]:
+        """`read`, for each start and stop."""
         with self._open() as file, failing_as("read", self.path):
             return [_read(file, start, min(stop, self.size)) for start, stop in ranges]
 
@@ -187,9 +187,9 @@ class _RemoteFile(File):
     def check(self) -> None:
         self._require(self.version)
 
-    def read_ranges(self, ranges: Iterable[Iterable[int]], *, keep: bool = True) -> list[bytes]:
+    def read_ranges(self, ranges: Iterable[Iterable[int]]) -> list[bytes]:
         spans = [(0, 64)] * (self.size < _MAX_POINTER_BYTES)
-        data = self._contents.read([*spans, *((start, stop) for start, stop in ranges)], keep=keep)
+        data = self._contents.read([*spans, *((start, stop) for start, stop in ranges)])
         if spans:
             self._refuse_pointer(data.pop(0))
         return data

@@ -137,5 +137,6 @@ class _Claim:
 
     async def _read(self, key: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError):
-            return await retrying(lambda: self._service.call("cat_file", key))
+            data: bytes = await retrying(lambda: self._service.call("cat_file", key))
+            return data
         return None

@@ -116,18 +116,18 @@ class Contents:
             if (room := MEMORY_BYTES // BLOCK_BYTES // 2 - MEMORY.ahead) <= 0:
                 return
             MEMORY.ahead += len(run[:room])
-            self._obtain(run[:room], pieces, keep=True)
+            self._obtain(run[:room], pieces)
 
-    def read(self, spans: Sequence[Span], *, keep: bool = True) -> list[bytes]:
-        """These bytes. Unless they are to be kept, they go to neither the cache nor memory."""
+    def read(self, spans: Sequence[Span]) -> list[bytes]:
+        """These bytes."""
         MEMORY.ahead = 0
         try:
-            found = self._read(spans, keep)
+            found = self._read(spans)
         except Exception as error:
             with self._url.failing("read"):
                 if not isinstance(error, IgnoredRange):
                     raise
-                found = self._read(spans, keep)  # whole, this time
+                found = self._read(spans)  # whole, this time
         if MEMORY.arrived:
             MEMORY.save()
         return found
@@ -145,10 +145,10 @@ class Contents:
             start = min(piece.blocks.stop * BLOCK_BYTES, stop)
         return start
 
-    def _read(self, spans: Sequence[Span], keep: bool) -> list[bytes]:
+    def _read(self, spans: Sequence[Span]) -> list[bytes]:
         pieces: dict[int, _Piece] = {}  # which may leave memory meanwhile
         for run in self._lacking(spans, pieces):
-            self._obtain(run, pieces, keep)
+            self._obtain(run, pieces)
         found = []
         for start, stop in spans:
             parts, stop = [], min(stop, self.size)
@@ -178,7 +178,7 @@ class Contents:
                 runs.append(range(first, number))
         return runs
 
-    def _obtain(self, run: range, pieces: dict[int, _Piece], keep: bool) -> None:
+    def _obtain(self, run: range, pieces: dict[int, _Piece]) -> None:
         """Put these blocks in `pieces`: from the cache, or else as requests."""
         if run.start in pieces and run[-1] in pieces:  # the whole file is on its way
             return
@@ -188,13 +188,12 @@ class Contents:
             for blocks in self._requests(range(number, first)):
                 with self._url.failing("read"):
                     _ = self._service.client
-                new.append(_Piece(blocks, requests.start(self._fetch(blocks, keep))))
+                new.append(_Piece(blocks, requests.start(self._fetch(blocks))))
             number = first + len(data) // BLOCK_BYTES
             new += [_Piece(range(first, number), data)] if data else []
         for piece in new:
             pieces.update(dict.fromkeys(piece.blocks, piece))
-            if keep:
-                MEMORY.add(self._name, piece)
+            MEMORY.add(self._name, piece)
 
     def _requests(self, run: range) -> list[range]:
         """The blocks of each request for these."""
@@ -208,7 +207,7 @@ class Contents:
                 )
         return [range(-(-self.size // BLOCK_BYTES))]
 
-    async def _fetch(self, run: range, keep: bool) -> bytes:
+    async def _fetch(self, run: range) -> bytes:
         start, stop = run.start * BLOCK_BYTES, min(run.stop * BLOCK_BYTES, self.size)
 
         async def attempt() -> bytes:
@@ -220,7 +219,7 @@ class Contents:
         client = self._service.client
         async with client.large_turns if len(run) > _SMALL_BLOCKS else client.turns:
             data = await requests.retrying(attempt)
-        if keep and self._cache:
+        if self._cache:
             MEMORY.arrived.append((self._cache, (self._name, run.start, data)))
         return data
 
