@@ -15,11 +15,11 @@ from garage_batches.core.step_type import TERMINAL
 from garage_batches.datasets.destination import begin
 from garage_batches.files.paths import PathLike, is_url
 from garage_batches.store.codecs import Compression, codecs_for
+from garage_batches.store.draft import Draft
 from garage_batches.store.metadata import Metadata
 from garage_batches.store.parts import Part, group
 from garage_batches.store.shards import Shard, write_shard
 from garage_batches.store.spooled import SpooledFrames
-from garage_batches.store.transaction import Draft
 from garage_batches.tables.appender import Appender
 
 SHARD_BYTES = 1 << 27

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import garage_batches as gb
-from garage_batches.store import shards, transaction
+from garage_batches.store import draft, shards, transaction
 from garage_batches.store.parts import Part
 from tests.builders import SCALAR_SPEC, TERMINAL, runs, two_episodes
 from tests.store.crashes import EPISODES
@@ -88,7 +88,7 @@ def test_such_values_are_refused_in_shards_that_workers_wrote(tmp_path):
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="needs a wide long double")
 @each_reader
 def test_such_values_that_an_earlier_release_stored_are_read_exactly(tmp_path, read, monkeypatch):
-    monkeypatch.setattr(transaction, "doubtful", lambda _: [])  # as it wrote them
+    monkeypatch.setattr(draft, "doubtful", lambda _: [])  # as it wrote them
     write_shards(tmp_path, seeded([2**62 + 1, 0], [0.5, 1]))
     found = read(tmp_path).episode_infos_by_episode["seed"]
     assert (int(found[0]), found[1:].tolist()) == (2**62 + 1, [0, 0.5, 1])

@@ -15,8 +15,7 @@ from garage_batches.batches.runs import EpisodeBatch, RunBatch, TrajectoryBatch
 from garage_batches.collect.background import Sink
 from garage_batches.core.arguments import choose
 from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.equality import spec_difference
-from garage_batches.core.errors import BatchError, KeyPath, StorageError
+from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.layout import RowType
 from garage_batches.core.schema import contents, trusted
 from garage_batches.core.spaces import Leaf
@@ -35,6 +34,7 @@ from garage_batches.formats.lerobot.own import OWN_LAYOUT, missing_own_file, own
 from garage_batches.formats.lerobot.sinks import ImageSink, VideoSink
 from garage_batches.formats.lerobot.trial import Trial
 from garage_batches.formats.lerobot.writer import Start, Writer, rate_of
+from garage_batches.store.draft import require_same_spec
 from garage_batches.store.metadata import Metadata
 from garage_batches.store.spec_json import spec_from_json
 from garage_batches.store.spooled import SpooledFrames
@@ -90,8 +90,7 @@ class LeRobotAppender(Appender):
             if own and (name := missing_own_file(folder, own)):
                 raise StorageError(f"{name} is gone. {COPY_IT}")
             spec = spec_from_json(own["env_spec"]) if own else self._env_spec
-        if difference := spec_difference(spec, self._env_spec):
-            raise BatchError(f"{self.folder} can hold only one spec: {difference}.", "env_spec")
+        require_same_spec(self.folder, spec, self._env_spec)
         if metadata.get("fps", info["fps"]) != info["fps"]:
             raise StorageError(f"{self.folder} has {info['fps']} fps, not {metadata['fps']!r:.40}.")
         self._trial = Trial(self._env_spec, self._compression, info, own.get("fields", {}))
@@ -155,8 +154,7 @@ class LeRobotAppender(Appender):
 
     def append(self, batch: RunBatch[Any, Any, Any], *, recorded: bool = False) -> None:
         """Commit the runs. Infos that are no features may differ from those of any other batch."""
-        if difference := spec_difference(self._env_spec, batch.env_spec):
-            raise BatchError(f"{self.folder} can hold only one spec: {difference}.", "env_spec")
+        require_same_spec(self.folder, self._env_spec, batch.env_spec)
         if not len(batch):
             return
         start = self._started()
@@ -187,7 +185,7 @@ class LeRobotAppender(Appender):
             lacking = [reward] * (REWARDS in batch.unknown)
             lacking += [*FLAGS.values()] * (ENDINGS in batch.unknown)
             features = {name: x for name, x in features.items() if name not in lacking}
-        needed = [BOUNDARIES] * (BOUNDARIES not in FORMAT.holds_unknown)
+        needed = [BOUNDARIES]
         needed += [REWARDS] * (reward in features)
         needed += [ENDINGS] * (not features.keys().isdisjoint(FLAGS.values()))
         require_known(batch.unknown, f"Adding it to {self.folder}", *needed)
