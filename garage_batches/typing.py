@@ -26,7 +26,7 @@ from garage_batches.sampling.live import Buffer, LiveSource, Runs, Steps
 from garage_batches.sampling.mapped import MappedSampler
 from garage_batches.sampling.sampler import Draw, Sampler
 from garage_batches.sampling.windows import Offsets
-from garage_batches.store.codecs import Compression
+from garage_batches.store.compression import Compression
 from garage_batches.store.metadata import Metadata
 from garage_batches.tables.mapping import Columns
 from garage_batches.targets.backends import Backend

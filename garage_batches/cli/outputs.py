@@ -36,7 +36,7 @@ from garage_batches.files.paths import is_url
 from garage_batches.files.staging import is_vacant, require_finished
 from garage_batches.formats import dataset
 from garage_batches.formats.registry import FORMATS, by_suffix
-from garage_batches.store.codecs import Compression, codecs_for
+from garage_batches.store.compression import Compression, codecs_for
 from garage_batches.store.metadata import SEEDS, Metadata, check_metadata
 from garage_batches.tables.errors import check_interrupt, interruptible
 

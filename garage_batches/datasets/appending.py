@@ -14,7 +14,7 @@ from garage_batches.core.spaces import Leaf
 from garage_batches.core.step_type import TERMINAL
 from garage_batches.datasets.destination import begin
 from garage_batches.files.paths import PathLike, is_url
-from garage_batches.store.codecs import Compression, codecs_for
+from garage_batches.store.compression import Compression, codecs_for
 from garage_batches.store.draft import Draft
 from garage_batches.store.metadata import Metadata
 from garage_batches.store.parts import Part, group

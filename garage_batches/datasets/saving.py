@@ -19,7 +19,7 @@ from garage_batches.datasets.iterables import Batches, is_batches, with_runs
 from garage_batches.datasets.writer import DatasetWriter
 from garage_batches.files.paths import PathLike, is_path
 from garage_batches.files.staging import destination
-from garage_batches.store.codecs import Compression, codecs_for
+from garage_batches.store.compression import Compression, codecs_for
 from garage_batches.store.frames import blanked, parts_as_stored, records_in
 from garage_batches.store.manifest import TYPES
 from garage_batches.store.metadata import Metadata, check_metadata

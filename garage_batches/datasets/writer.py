@@ -23,7 +23,7 @@ from garage_batches.datasets.destination import is_lerobot
 from garage_batches.files.paths import PathLike, is_url
 from garage_batches.files.remote import requests
 from garage_batches.files.staging import destination
-from garage_batches.store.codecs import Compression
+from garage_batches.store.compression import Compression
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.parts import Part
 from garage_batches.tables.appender import Appender

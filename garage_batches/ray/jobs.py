@@ -23,7 +23,7 @@ from garage_batches.files.remote.urls import afresh
 from garage_batches.files.staging import destination
 from garage_batches.ray.rows import join, to_batch, to_table
 from garage_batches.ray.stages import final_stage, map_stage, require_cluster
-from garage_batches.store.codecs import Compression, codecs_for
+from garage_batches.store.compression import Compression, codecs_for
 from garage_batches.store.metadata import Metadata, check_metadata
 from garage_batches.store.parts import Part
 from garage_batches.store.shards import Shard, check_sizes, write_shard

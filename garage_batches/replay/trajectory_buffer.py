@@ -48,7 +48,7 @@ from garage_batches.replay.state import arguments_of, restore, settings_of, tabl
 from garage_batches.replay.updates import plan_update
 from garage_batches.sampling.live import LiveSource
 from garage_batches.sampling.sources import Margins
-from garage_batches.store.codecs import Compression, codecs_for
+from garage_batches.store.compression import Compression, codecs_for
 
 MAX_CAPACITY = 1 << 36
 MAX_ENVS = 1 << 22

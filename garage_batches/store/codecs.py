@@ -1,4 +1,4 @@
-"""Codecs for single frames and strings, and which leaves `compression=` gives one to.
+"""Codecs for single frames and strings.
 
 What a codec makes is a *record*: the encoded value, and then a checksum of its own. So a damaged
 record is an error even where nobody checks the file that it is in.
@@ -7,22 +7,14 @@ record is an error even where nobody checks the file that it is in.
 import functools
 import threading
 import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, TypeAlias, Union
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from garage_batches.core.env_spec import EnvSpec
-from garage_batches.core.errors import KeyPath, place, require
-from garage_batches.core.images import is_image_like
+from garage_batches.core.errors import require
 from garage_batches.core.layout import RowType
-from garage_batches.core.messages import Message, Option
-from garage_batches.core.nest import FrozenDict, Nest, leaves, map_leaves
-from garage_batches.core.spaces import Leaf
-
-Compression: TypeAlias = Union[Literal["zstd", "jpeg", "none"], Mapping[Any, "Compression"], None]  # noqa: UP007
-"""A codec for every image-like observation, or a dict that gives observation keys their own."""
 
 # The checksum of any bytes together with their own.
 _SOUND = 0x2144DF1C
@@ -31,8 +23,6 @@ _SMALL_FRAME_BYTES = 1 << 16
 
 JPEG_QUALITY = 95
 _LONGEST_JPEG_SIDE = 65_500
-# Smaller grids, such as MiniGrid's 7 by 7, hold symbols, which JPEG would turn into others.
-_SHORTEST_PICTURE_SIDE = 8
 
 
 class RecordError(ValueError):
@@ -268,84 +258,3 @@ def _has_channels_first(shape: tuple[int, ...]) -> bool:
 
 def _channels_last(image: NDArray[Any]) -> NDArray[Any]:
     return image.transpose(1, 2, 0) if _has_channels_first(image.shape) else np.atleast_3d(image)
-
-
-def codecs_for(compression: Compression, env_spec: EnvSpec) -> Nest:
-    """A `Codec` or None for each leaf of the observations, in a nest like theirs.
-
-    A name that stands for one key applies to its leaf. Any other applies to the image-like leaves
-    under it. There "jpeg" needs an 8-bit image, and gives zstd to the other image-like ones.
-
-    Raises:
-        ValueError: An unknown name or key, or a leaf that the codec cannot hold.
-        ImportError: The `compression` extra is missing.
-    """
-    codecs = _resolve(compression, env_spec._observation_leaves, ())
-    for _, codec in leaves(codecs):
-        if codec:
-            codec.require()
-    return codecs
-
-
-def _resolve(given: object, specs: Nest, path: KeyPath) -> Nest:
-    where, target = Message(Option("compression"), place("", path)), place("observations", path)
-    if given is None or (isinstance(given, str) and given == "none"):
-        return map_leaves(lambda _: None, specs)
-    if isinstance(given, Mapping):
-        keys = [] if isinstance(specs, Leaf) else _keys(specs)
-        for key in given:
-            if key not in keys:
-                has = f"the keys {keys}" if keys else "no keys"
-                raise ValueError(Message(where, f" names {key!r}, but {target} has {has}."))
-        if isinstance(specs, Leaf):
-            return None
-        members = {key: _resolve(given.get(key), specs[key], (*path, key)) for key in keys}
-        return FrozenDict(members) if isinstance(specs, dict) else tuple(members.values())
-    if not isinstance(given, str) or given not in ("zstd", "jpeg"):
-        raise ValueError(
-            Message(
-                where,
-                " must be 'zstd', 'jpeg', 'none', None, or a dict from observation keys to those, "
-                f"but is {given!r:.60}.",
-            )
-        )
-    if path and isinstance(specs, Leaf):
-        codecs = _for_named_leaf(given, specs)
-    else:
-        codecs = map_leaves(lambda leaf: _for_any_leaf(given, leaf), specs)
-    if given == "jpeg" and not any(codec is JPEG for _, codec in leaves(codecs)):
-        raise ValueError(
-            Message(
-                where,
-                f" is 'jpeg', but {target} has no 8-bit image: a uint8 Box from 0 to 255, of shape "
-                "(height, width), or with 1 or 3 channels. 'zstd' takes any numbers.",
-            )
-        )
-    if path and codecs is None:
-        raise ValueError(
-            Message(where, f" is {given!r}, but {target} is text, which is not compressed.")
-        )
-    return codecs
-
-
-def _keys(specs: Nest) -> list[Any]:
-    return list(specs if isinstance(specs, dict) else range(len(specs)))
-
-
-def _for_named_leaf(name: str, leaf: Leaf) -> Codec | None:
-    if name == "jpeg":
-        return JPEG if is_8_bit_image(leaf) else None
-    return None if leaf.kind == "Text" else ZSTD
-
-
-def _for_any_leaf(name: str, leaf: Leaf) -> Codec | None:
-    size = image_size(leaf.shape) if name == "jpeg" and is_8_bit_image(leaf) else None
-    if size and min(size[:2]) >= _SHORTEST_PICTURE_SIDE:
-        return JPEG
-    return ZSTD if is_image_like(leaf) else None
-
-
-def is_8_bit_image(leaf: Leaf) -> bool:
-    """With narrower bounds, JPEG's errors would leave the space."""
-    in_bytes = leaf.kind == "Box" and leaf.dtype == np.uint8
-    return in_bytes and (leaf.floor, leaf.ceiling) == (0, 255) and bool(image_size(leaf.shape))

@@ -16,16 +16,9 @@ from garage_batches.core.nodes import Fill
 from garage_batches.core.schema import stored
 from garage_batches.core.spaces import Leaf
 from garage_batches.core.table import Table
-from garage_batches.store.codecs import (
-    JPEG,
-    ZSTD,
-    Codec,
-    Compression,
-    can_compress,
-    codecs_for,
-    is_8_bit_image,
-)
+from garage_batches.store.codecs import JPEG, ZSTD, Codec, can_compress
 from garage_batches.store.columns import RecordColumn
+from garage_batches.store.compression import Compression, codecs_for, is_8_bit_image
 from garage_batches.store.parts import Part
 
 _FIELDS = ("observations", "last_observations")

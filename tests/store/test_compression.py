@@ -18,6 +18,7 @@ from garage_batches import strategies as gbst
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import leaves, map_leaves
 from garage_batches.store import codecs, columns
+from garage_batches.store.compression import codecs_for
 from garage_batches.store.manifest import read_manifest
 from tests.store.samples import assert_identical, codecs_of, forge, pictures, write_shards
 
@@ -29,7 +30,7 @@ IMAGE = RowType(np.dtype(np.uint8), (8, 12, 3))
 
 
 def names_for(compression, space):
-    found = codecs.codecs_for(compression, gb.EnvSpec(space, spaces.Discrete(2)))
+    found = codecs_for(compression, gb.EnvSpec(space, spaces.Discrete(2)))
     return map_leaves(lambda codec: codec and codec.name, found)
 
 
@@ -293,7 +294,7 @@ def test_another_frame_under_a_right_checksum_is_not_decoded(codec, make, messag
 
 
 def test_a_pickled_codec_decodes():
-    chosen = pickle.loads(pickle.dumps(codecs.codecs_for("zstd", PICTURES.env_spec)))
+    chosen = pickle.loads(pickle.dumps(codecs_for("zstd", PICTURES.env_spec)))
     (_, codec), *_ = leaves(chosen)
     frame = PICTURES.observations["image"][1]
     assert np.array_equal(codec.decode(codec.encode(frame), IMAGE), frame)
