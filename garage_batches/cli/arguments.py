@@ -10,7 +10,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import garage_batches
-from garage_batches.cli import outputs, reports
+from garage_batches.cli import reports
+from garage_batches.cli.collect import collect
+from garage_batches.cli.convert import convert
 from garage_batches.cli.show import show
 from garage_batches.cli.terminal import complain
 from garage_batches.formats.registry import FORMATS, by_suffix, writable
@@ -139,20 +141,20 @@ def parser() -> argparse.ArgumentParser:
     root.add_argument("--version", action="version", version=garage_batches.__version__)
     commands = root.add_subparsers(required=True, metavar="COMMAND")
     subparsers = []
-    for run in (reports.info, reports.check, show, outputs.convert, outputs.collect):
+    for run in (reports.info, reports.check, show, convert, collect):
         subparsers.append(
             commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         )
         subparsers[-1].set_defaults(run=run)
-    info, check, draw, convert, collect = subparsers
+    info, check, draw, rewrite, record = subparsers
     natural, positive = (functools.partial(_at_least, least) for least in (0, 1))
 
-    for command in (info, check, draw, convert):
+    for command in (info, check, draw, rewrite):
         add = command.add_argument
         add(
-            "paths" if command is convert else "path",
-            nargs="+" if command is convert else None,
-            metavar="SRC" if command is convert else "PATH",
+            "paths" if command is rewrite else "path",
+            nargs="+" if command is rewrite else None,
+            metavar="SRC" if command is rewrite else "PATH",
             help="a file, a folder, a URL or a local Minari id",
         )
         add("--cache", metavar="FOLDER", help="where what is fetched from a URL is kept")
@@ -196,7 +198,7 @@ def parser() -> argparse.ArgumentParser:
     add("--episode", type=natural, default=0, metavar="N", help="counted from 0 (default: 0)")
     add("--out", required=True, metavar="FILE", help="a .png for film strips, or an .mp4")
 
-    add = convert.add_argument
+    add = rewrite.add_argument
     add("out", metavar="DST", help="a new file or folder")
     add(
         "--on-invalid",
@@ -205,9 +207,9 @@ def parser() -> argparse.ArgumentParser:
         help="stop at an invalid episode (default), or leave it out",
     )
 
-    _add_edits(convert.add_argument_group("edits, which are made in this order").add_argument)
+    _add_edits(rewrite.add_argument_group("edits, which are made in this order").add_argument)
 
-    add = collect.add_argument
+    add = record.add_argument
     add("env", metavar="ENV_ID", help="a gymnasium id, or module:id to import a module first")
     add("--episodes", type=positive, required=True, metavar="N", help="how many to record")
     add("--out", required=True, metavar="PATH", help="a new file or folder")
@@ -215,7 +217,7 @@ def parser() -> argparse.ArgumentParser:
     add("--seed", type=natural, metavar="S", help="makes a run repeatable")
 
     default = ", ".join(f"{name} for {suffix}" for suffix, name in by_suffix().items())
-    for command in (convert, collect):
+    for command in (rewrite, record):
         add = command.add_argument
         add("--to", choices=writable(), help=f"the format (default: {default}, else dataset)")
         add(
