@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from garage_batches.audit.findings import Finding
-from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.messages import Message
-from garage_batches.core.nest import Nest, leaves, map_leaves
+from garage_batches.core.nest import Nest, map_leaves
 from garage_batches.core.nodes import Take
 from garage_batches.core.run_index import Ending
 from garage_batches.files.containers import zips
@@ -19,6 +18,7 @@ from garage_batches.files.errors import as_storage_error
 from garage_batches.files.paths import files_in, is_folder
 from garage_batches.tables.columns import flagged
 from garage_batches.tables.episodes import (
+    are_zero,
     early_flags,
     ending_of,
     episode,
@@ -149,10 +149,7 @@ def _ending(
 
 
 def _begins_with_zeros(fields: dict[str, Nest]) -> bool:
-    """Some writers put NaN there instead."""
-    columns = (x for name in ("actions", "rewards") for _, x in leaves(fields.get(name, {})))
-    numbers = (x for x in columns if x.shape and x.dtype.kind in "biuf")
-    return not any(np.nan_to_num(take(x, slice(0, 1))).any() for x in numbers)
+    return are_zero((fields["actions"], fields.get("rewards", {})), np.array([0]))
 
 
 def _drop_reset_row(fields: dict[str, Nest]) -> None:

@@ -10,7 +10,7 @@ from garage_batches.core.nest import Nest, leaves
 from garage_batches.files.containers import zips
 from garage_batches.tables import refusals
 from garage_batches.tables.flat import add_time_limits, find_runs
-from garage_batches.tables.mapping import BOUNDARIES, ROW_NUMBERS, map_columns
+from garage_batches.tables.mapping import BOUNDARIES, END_FLAGS, ROW_NUMBERS, map_columns
 from garage_batches.tables.names import usual_columns
 from garage_batches.tables.raw import RawTable, raw_table
 from garage_batches.tables.row_numbers import number_episodes
@@ -46,7 +46,7 @@ def _refuse_batched(named: Mapping[str, Nest], fields: Mapping[str, Nest]) -> No
             "It seems to be a TorchRL rollout of several environments. Pass rollout.reshape(-1), "
             "which puts them one after another."
         )
-    flags = (fields[name] for name in ("terminals", "timeouts", "dones") if name in fields)
+    flags = (fields[name] for name in END_FLAGS if name in fields)
     if any(getattr(x, "shape", ())[1:2] > (1,) for x in flags):
         raise StorageError(
             "Its flags have more than one number in each row. If the first axis counts episodes, "

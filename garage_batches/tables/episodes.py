@@ -120,6 +120,13 @@ def _split_resets(infos: Mapping[str, Nest], steps: int) -> tuple[dict[str, Nest
     return of_steps, of_reset
 
 
+def are_zero(nest: Nest, rows: Rows) -> bool:
+    """Whether these rows could be padding. Some writers put NaN or a null there instead of 0."""
+    numbers = (x for _, x in leaves(nest) if x.shape and x.dtype.kind in "biuf")
+    found = (np.ma.filled(take(x, rows[rows < x.shape[0]]), 0) for x in numbers)
+    return not any(np.nan_to_num(x).any() for x in found)
+
+
 def flag_rows(named: dict[str, Nest], name: str, rows: int) -> Rows:
     """Remove a column of flags, if there is one, and give the rows at which it is set."""
     return flagged(named.pop(name), name, rows) if name in named else NO_ROWS

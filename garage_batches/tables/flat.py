@@ -30,11 +30,11 @@ from garage_batches.tables.columns import (
     without,
 )
 from garage_batches.tables.counters import Counters, read_counters
+from garage_batches.tables.mapping import END_FLAGS
 from garage_batches.tables.own_fields import stale_step_types
 from garage_batches.tables.raw import split, warning_at
 from garage_batches.tables.source import Options
 
-_FLAGS = ("terminals", "timeouts", "dones")
 _FINALS = ("terminal_observation", "final_observation", "final_obs")
 
 
@@ -49,7 +49,7 @@ class Runs(NamedTuple):
 
 def count_rows(columns: Mapping[str, Nest]) -> int:
     """The number of rows, going by the rewards, or else by a flag or the actions."""
-    for name in ("rewards", *_FLAGS):
+    for name in ("rewards", *END_FLAGS):
         if name in columns:
             return rows_in(columns[name], name)
     return int(max((x.shape[0] for _, x in leaves(columns["actions"]) if x.shape), default=0))
@@ -169,8 +169,10 @@ class _Flags(NamedTuple):
     @classmethod
     def pop(cls, columns: dict[str, Nest], rows: int, cuts: Rows) -> Self:
         """Beside one flag that gives a reason, a `done` without that flag has the other reason."""
-        found = {name: flagged(columns.pop(name), name, rows) for name in _FLAGS if name in columns}
-        terminals, timeouts, dones = (found.get(name, NO_ROWS) for name in _FLAGS)
+        found = {
+            name: flagged(columns.pop(name), name, rows) for name in END_FLAGS if name in columns
+        }
+        terminals, timeouts, dones = (found.get(name, NO_ROWS) for name in END_FLAGS)
         rest = without(dones, merged(terminals, timeouts)) if len(dones) else dones
         if "terminals" in found and "timeouts" not in found:
             timeouts, rest = rest, NO_ROWS

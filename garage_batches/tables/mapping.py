@@ -23,7 +23,8 @@ Columns: TypeAlias = Mapping[str, Names | None]
 """The columns of each field. None says that the file has none."""
 
 VALUES = ("observations", "actions", "rewards", "next_observations", "env_infos", "agent_infos")
-BOUNDARIES = ("terminals", "timeouts", "dones", "episode", "step")
+END_FLAGS = ("terminals", "timeouts", "dones")
+BOUNDARIES = (*END_FLAGS, "episode", "step")
 ROW_NUMBERS = ("starts", "lengths", "ends")
 
 

@@ -8,7 +8,14 @@ from garage_batches.core.layout import layout_of
 from garage_batches.core.messages import Message, sentences
 from garage_batches.core.nest import Nest
 from garage_batches.tables.episodes import rows_of
-from garage_batches.tables.mapping import BOUNDARIES, ROW_NUMBERS, Columns, listing, names_in
+from garage_batches.tables.mapping import (
+    BOUNDARIES,
+    END_FLAGS,
+    ROW_NUMBERS,
+    Columns,
+    listing,
+    names_in,
+)
 from garage_batches.tables.row_numbers import divides
 
 _SEEN = "observations observation obs states state"
@@ -30,7 +37,7 @@ _ROW_NUMBERS = {
     for kind, words in (("starts", "starts start"), ("lengths", "lengths lens"), ("ends", "ends"))
 }
 _ROW_NUMBERS["starts"].append("is_first")
-_OUTCOMES = ("rewards", "terminals", "timeouts", "dones")
+_OUTCOMES = ("rewards", *END_FLAGS)
 
 
 def spelled_like(field: str, named: Mapping[str, Nest]) -> list[str]:

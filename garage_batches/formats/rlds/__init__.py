@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from garage_batches.audit.findings import Finding
-from garage_batches.core.arrays import take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.messages import Message
 from garage_batches.core.nest import Nest, leaves, nested
@@ -19,6 +18,7 @@ from garage_batches.files.paths import in_order, is_file, names_in
 from garage_batches.formats.rlds import features as tfds
 from garage_batches.tables.episodes import (
     absent,
+    are_zero,
     as_metadata,
     early_flags,
     ending_of,
@@ -200,9 +200,7 @@ def _acts_on_last_row(
 
 
 def _last_row_is_set(column: Nest) -> bool:
-    """NaN is padding, as zero is."""
-    rows = column.shape[0]
-    return bool(np.nan_to_num(take(column, slice(max(rows - 1, 0), rows))).any())
+    return not are_zero(column, np.arange(column.shape[0])[-1:])
 
 
 def _episode(record: tfrecord.Record, layout: _Layout, options: Options) -> RawTable:
