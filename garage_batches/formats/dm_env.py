@@ -1,6 +1,7 @@
 """Tables of dm_env's time steps, marked by `step_type`, as V-D4RL and TF-Agents store them.
 
 An episode has a row more than it has steps. The action is padding on its first row or on its last.
+Dreamer's and RLDS's rows are the same, but marked by `is_first` and `is_last`.
 """
 
 from collections.abc import Mapping
@@ -15,6 +16,8 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.messages import Message
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.core.run_index import Ending
+from garage_batches.files.containers import zips
+from garage_batches.formats.episode_npz import has_reset_row
 from garage_batches.tables.columns import among, flagged, is_numbers, merged, pick, size_of
 from garage_batches.tables.episodes import usual_names
 from garage_batches.tables.mapping import map_columns
@@ -25,6 +28,7 @@ from garage_batches.tables.source import Format, Location, Options, RawData
 _FIRST, _MID, _LAST = range(3)
 _TYPES, _NEXT_TYPES = "step_type", "next_step_type"
 _OF_TRANSITIONS = ("terminals", "timeouts", "dones", "next_observations")
+_FLAGS = ("is_first", "is_last", "is_terminal")
 
 
 def has_time_steps(named: Mapping[str, Nest]) -> bool:
@@ -34,10 +38,22 @@ def has_time_steps(named: Mapping[str, Nest]) -> bool:
     return not any(spelled_like(field, named) for field in _OF_TRANSITIONS)
 
 
+def pads_flagged_rows(named: Mapping[str, Nest], flag: str) -> bool:
+    """Whether it has RLDS's flags, and no action or reward in any row that has this one."""
+    if not all(is_numbers(named.get(name)) for name in _FLAGS[:2]):
+        return False
+    if {x for field in _OF_TRANSITIONS for x in spelled_like(field, named)} - {"is_terminal"}:
+        return False
+    actions, rewards = (spelled_like(field, named) for field in ("actions", "rewards"))
+    rows = flagged(named[flag], flag, size_of(named[flag], flag))
+    return bool(actions and len(rows)) and _are_zero(pick(named, *actions, *rewards), rows)
+
+
 def time_steps(keys: Mapping[str, Nest], options: Options) -> RawTable:
     """The episodes in these columns."""
     types = _step_types(keys)
-    named = {name: x for name, x in keys.items() if name not in (_TYPES, _NEXT_TYPES)}
+    marks = (_TYPES, _NEXT_TYPES) if _TYPES in keys else _FLAGS
+    named = {name: x for name, x in keys.items() if name not in marks}
     spellings = {field: SPELLINGS[field] for field in ("observations", "actions", "rewards")}
     fields = map_columns(named, usual_names(named, options.columns, **spellings), options.columns)
     resets, ends = np.flatnonzero(types == _FIRST), np.flatnonzero(types == _LAST)
@@ -47,8 +63,12 @@ def time_steps(keys: Mapping[str, Nest], options: Options) -> RawTable:
 
     is_trajectory = _NEXT_TYPES in keys  # a row has an action, and the reward and discount for it
     endings = np.where(among(lasts, ends), Ending.COMPLETE, Ending.CUT)
-    if "discount" in keys:
+    stops = None
+    if _TYPES in keys and "discount" in keys:
         stops = flagged(keys["discount"], "discount", len(types), 0) + is_trajectory
+    elif "is_terminal" in keys:
+        stops = flagged(keys["is_terminal"], "is_terminal", len(types))
+    if stops is not None:
         endings[among(lasts, ends)] = Ending.TIMED_OUT
         endings[among(lasts, ends) & among(lasts, stops)] = Ending.TERMINATED
     fields["from_reset"] = types[firsts] == _FIRST
@@ -57,9 +77,10 @@ def time_steps(keys: Mapping[str, Nest], options: Options) -> RawTable:
 
     acted = "last"
     if not (is_trajectory or options.pairing):
-        acted = _padded_row(fields["actions"], resets, ends)
+        acted = _padded_row(fields["actions"], fields.get("rewards", {}), resets, ends)
     paid = acted
-    if not is_trajectory and acted == "last" and _are_zero(fields.get("rewards", {}), resets):
+    is_time_step = _TYPES in keys and not is_trajectory
+    if is_time_step and acted == "last" and _are_zero(fields.get("rewards", {}), resets):
         paid = "first"  # as in a time step, whose reward came with its observation
     extra_rows: Any = dict.fromkeys(["rewards", *fields.keys() & {"env_infos"}], paid)
     extra_rows |= dict.fromkeys(fields.keys() & {"actions", "agent_infos"}, acted)
@@ -79,7 +100,10 @@ def _step_types(keys: Mapping[str, Nest]) -> NDArray[Any]:
         (x,) = pick(keys, name).values()
         return np.ma.filled(take(x, slice(0, size_of(x, name))).astype(float), np.nan).ravel()
 
-    types = values(_TYPES)
+    if _TYPES not in keys and "is_first" in keys and "is_last" in keys:
+        types = np.where(values("is_last"), _LAST, np.where(values("is_first"), _FIRST, _MID))
+    else:
+        types = values(_TYPES)
     odd = ~np.isin(types, (_FIRST, _MID, _LAST))
     odd[1:] |= (types[:-1] == _LAST) & (types[1:] != _FIRST)
     odd[1:] |= (types[:-1] == _FIRST) & (types[1:] == _FIRST)
@@ -97,16 +121,20 @@ def _step_types(keys: Mapping[str, Nest]) -> NDArray[Any]:
     return types
 
 
-def _padded_row(actions: Nest, resets: Rows, ends: Rows) -> str:
-    if len(resets) and _are_zero(actions, resets):
-        return "first"
-    if len(ends) and _are_zero(actions, ends):
+def _padded_row(actions: Nest, rewards: Nest, resets: Rows, ends: Rows) -> str:
+    """Zero is also a real action, above all a discrete one. A reset never comes with a reward."""
+    first, last = (bool(len(rows)) and _are_zero(actions, rows) for rows in (resets, ends))
+    if last and not (first and _are_zero(rewards, resets)):
         return "last"
+    if first and not last:
+        return "first"
+    which = "Both the first and" if first else "Neither the first nor"
     raise StorageError(
         Message(
             Message(
-                "Neither the first nor the last action of its episodes is zero, so it does not "
-                "show which is padding. If each row has the action that led to it, pass $pairing.",
+                f"{which} the last action of its episodes {'are' if first else 'is'} zero, so it "
+                "does not show which is padding. If each row has the action that led to it, pass "
+                "$pairing.",
                 pairing="after",
             ),
             Message(" If it has the one that was taken from it, pass $pairing.", pairing="before"),
@@ -121,13 +149,18 @@ def _are_zero(nest: Nest, rows: Rows) -> bool:
     return not any(np.nan_to_num(x).any() for x in found)
 
 
+def _detect(location: Location) -> bool:
+    if not location.is_table():
+        return False
+    if has_time_steps(keys := location.keys):
+        return True
+    if location.start.startswith(zips.SIGNATURE) and has_reset_row(keys):  # Dreamer's own file
+        return pads_flagged_rows(keys, "is_last") and not pads_flagged_rows(keys, "is_first")
+    return pads_flagged_rows(keys, "is_first") or pads_flagged_rows(keys, "is_last")
+
+
 def _open(location: Location, options: Options) -> RawData:
     return RawData.of(time_steps(location.keys, options))
 
 
-FORMAT = Format(
-    "dm_env",
-    lambda location: location.is_table() and has_time_steps(location.keys),
-    _open,
-    options=("columns",),
-)
+FORMAT = Format("dm_env", _detect, _open, options=("columns",))

@@ -158,18 +158,24 @@ def _open(location: Location, options: Options) -> RawData:
         return table.FORMAT.open(location, options)  # the caller takes the keys for its columns
     findings: list[Finding] = []
     members = _members(location, findings)
-    if options.ends or (members and dm_env.has_time_steps(members[0].keys())):
-        parts = [_table(member, options) for member in members]
+    is_rlds = bool(members) and all(map(_pads_last_row, members))
+    if options.ends or is_rlds or (members and dm_env.has_time_steps(members[0].keys())):
+        parts = [_table(member, options, is_rlds) for member in members]
         return RawData(parts.__iter__, sum(len(x.origins) for x in parts), findings=findings)
     pile = functools.cache(lambda: _pile(members, options))
     source = RawData.by_episode(lambda member: _episode(member, options, pile), members, options)
     return source._replace(findings=findings)
 
 
-def _table(member: _Member, options: Options) -> RawTable:
+def _pads_last_row(member: _Member) -> bool:
+    with member.columns() as named:
+        return dm_env.pads_flagged_rows(named, "is_last")
+
+
+def _table(member: _Member, options: Options, is_rlds: bool) -> RawTable:
     """A member that has any number of episodes."""
     with member.columns() as named:
-        read = dm_env.time_steps if dm_env.has_time_steps(named) else table.flat_table
+        read = dm_env.time_steps if is_rlds or dm_env.has_time_steps(named) else table.flat_table
         return read(named, options)
 
 

@@ -7,6 +7,7 @@ from garage_batches.core.errors import StorageError
 from garage_batches.core.messages import Message
 from garage_batches.files.file import File, read_json
 from garage_batches.files.paths import files_in, in_order, is_file, is_folder, names_in
+from garage_batches.files.remote.requests import without_secrets
 
 SPLIT_CELLS = (
     "Split those into numbers first, as in frame[name] = [numpy.float32(cell.strip('[]')"
@@ -72,7 +73,8 @@ _SEARCHED_BYTES = 1 << 24
 
 def not_found(path: Path) -> StorageError:
     """The error for a path at which there is nothing. It may be meant as a name on the hub."""
-    message = f"{path} does not exist, and is not the id of a local Minari data set."
+    shown = without_secrets(str(path)) if ":/" in path.as_posix()[2:] else path  # a mistyped URL
+    message = f"{shown} does not exist, and is not the id of a local Minari data set."
     name = path.as_posix()
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.suffix[1:2].isalpha():
         message += (

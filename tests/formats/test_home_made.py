@@ -345,6 +345,32 @@ def test_step_types_give_the_episodes_with_each_action_beside_its_observation(fi
     assert (batch.unknown, batch.from_reset.all()) == (set(), True)
 
 
+def flagged_steps(**changes):
+    keys = time_steps(discount=None, **changes)
+    types = keys.pop("step_type")
+    return keys | {"is_first": types == 0, "is_last": types == 2, "is_terminal": np.arange(7) == 6}
+
+
+def test_dreamers_and_rlds_padding_rows_are_no_steps(tmp_path):
+    rlds = flagged_steps(action=TAKEN_FROM, reward=[1, 2, 3, 0, 11, 12, 0])
+    each = [{key: x[rows] for key, x in rlds.items()} for rows in (slice(4), slice(4, 7))]
+    for data in (flagged_steps(), rlds, each, save_keys(tmp_path / "a.npz", **rlds)):
+        assert_whole(gb.read(data))
+    sparse = flagged_steps(action=TAKEN_FROM, reward=[0, 0, 1, 0, 0, 1, 0])
+    assert gb.read(sparse).rewards.tolist() == [0, 0, 1, 0, 1]
+    assert gb.read(flagged_steps(action=np.ones(7))).num_steps == 7  # as in Open X
+
+
+def test_a_real_action_of_zero_is_not_taken_for_padding():
+    actions = [0, 1, 2, 0, 0, 3, 0]
+    paid_at_once = time_steps(action=actions, reward=[1, 2, 3, 0, 11, 12, 0])
+    assert gb.read(paid_at_once).actions.tolist() == [0, 1, 2, 0, 3]
+    with pytest.raises(gb.StorageError, match=r"Both the first and the last.*pairing='after'"):
+        gb.read(unclear := time_steps(action=actions))
+    assert gb.read(unclear, pairing="before").actions.tolist() == [0, 1, 2, 0, 3]
+    assert gb.read(unclear, pairing="after").actions.tolist() == [1, 2, 0, 3, 0]
+
+
 def test_without_discounts_step_types_do_not_say_why_an_episode_ended():
     assert_whole(gb.read(time_steps(discount=None)), ["COMPLETE"] * 2)
     assert_whole(gb.read(time_steps(discount=None), max_episode_length=3))

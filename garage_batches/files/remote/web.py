@@ -49,10 +49,11 @@ class Web(Service):
             **options.get("client_kwargs", {}),
         }
         # Headers are kept out of the session, which would send them wherever it is redirected.
-        self._private = {
-            name: options.pop(name, None) or options["client_kwargs"].pop(name, None)
-            for name in ("headers", "auth", "cookies")
-        }
+        self._private: dict[str, Any] = {}
+        for name in ("headers", "auth", "cookies"):
+            usual, stated = options["client_kwargs"].pop(name, None), options.pop(name, None)
+            is_merged = usual and stated and name != "auth"
+            self._private[name] = dict(usual) | dict(stated) if is_merged else stated or usual
         options.setdefault("get_client", _session)
         return require("fsspec", "remote").filesystem("https", **options), self.url
 

@@ -1,5 +1,6 @@
 """Servers and disks that fail, and the secrets that must not be told."""
 
+import contextlib
 import errno
 import gc
 import multiprocessing
@@ -205,10 +206,13 @@ def test_a_signed_query_and_a_password_are_used_and_never_shown(tmp_path, server
     for fault in (500, "drop", 403):
         server.faults = [fault] * 1000
         cli.main(["check", url, "--json"])
-        for given in (url, Path(url)):
+        for given in (url, Path(url), f" {url}"):
             with pytest.raises(gb.StorageError) as caught:
                 gb.read(given)
             shown.append(told(caught.value))
+    for misuse in ([url], ["info", url, url]):
+        with contextlib.suppress(SystemExit):
+            cli.main(misuse)
     assert SECRET not in str([shown, capsys.readouterr()])
 
 
@@ -222,6 +226,14 @@ def test_the_hubs_token_goes_only_to_the_hub(tmp_path, server, monkeypatch):
     assert gb.read(url) == gb.read(path)
     sent = [x.headers["Authorization"] for x in server.log if x.path.startswith("/cdn")]
     assert set(sent) == {None}
+
+
+def test_no_header_stays_in_the_session_that_follows_redirects(tmp_path, server):
+    url = server.put(SETS["table"](tmp_path), "http")
+    options = {"headers": {"X-One": "1"}, "client_kwargs": {"headers": {"X-Key": SECRET}}}
+    dataset = gb.Dataset(url, storage_options=options)
+    assert {(x.headers["X-One"], x.headers["X-Key"]) for x in server.log} == {("1", SECRET)}
+    assert "headers" not in dataset.path.filesystem.client_kwargs
 
 
 def test_an_option_that_a_client_repeats_is_not_shown():
