@@ -333,12 +333,15 @@ class Mapped(_Kept):
         return shaped_like(rows, x)
 
     def _keep(self, blocks: Rows) -> None:
-        for shard, array, first, stop in self._stretches(blocks):
+        for shard, at in positions(self._shards_of(blocks)):
+            if not self._stored[shard]:
+                continue
+            array = self._array(shard)
             if (memory := self._maps.get(shard)) is None:
                 region = self._regions[self._kinds.item(shard)]
                 memory = region.place(array, self._axis.bounds[shard] + self._shifts.item(shard))
-                array.trailer, self._maps[shard] = memory[array.end :], memory
-            array.checked(memory[slice(*array.byte_range(first, stop))], first, stop)
+                self._maps[shard] = memory
+            array.check_blocks(memory, blocks[at] - self._firsts[shard])
 
 
 class _MappedRegion:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError
 from garage_batches.files.errors import damaged, failing_as
 from garage_batches.files.file import File
@@ -150,6 +151,21 @@ class StoredArray:
             self._check_header(data[: len(self._header)])
         self._require(zlib.crc32(data, first and self._mark(first)) == self._mark(stop))
         return data if first else data[len(self._header) :]
+
+    def check_blocks(self, memory: memoryview, blocks: Rows) -> None:
+        """Check sorted blocks of the whole file in `memory`. For many, `checked` is far slower."""
+        if len(blocks) == self.blocks:
+            self.checked(memory, 0, self.blocks)
+            return
+        header, size, crc32 = len(self._header), self.block_rows * self._row_bytes, self._crc32
+        rows, stored = memory[header : self.end], np.frombuffer(memory[self.end :], "<u4")
+        before, after = (stored.take([blocks - 1, blocks]) ^ np.uint32(crc32)).tolist()
+        if blocks[0] == 0:
+            before[0] = zlib.crc32(self._header)
+        if blocks[-1] == self.blocks - 1:
+            after[-1] = crc32
+        each = zip((blocks * size).tolist(), before, strict=True)
+        self._require([zlib.crc32(rows[at : at + size], mark) for at, mark in each] == after)
 
     def _mark(self, block: int) -> int:
         """The checksum of all that comes before a block."""

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 import garage_batches as gb
 from garage_batches.files import maps
-from garage_batches.store import access, blocks
+from garage_batches.store import access
 from tests.store.samples import manifest_of, pictures, rewrite_manifest, write_shards
 
 # An observation takes 1,000 bytes, so a block has 4 of them, and a run 50 blocks.
@@ -139,17 +139,17 @@ def test_an_older_folder_is_appended_to(folder, way):
 
 @pytest.mark.parametrize("way", [MAPPED, "Copied"], indirect=True)
 def test_checking_ends(folder, way, monkeypatch):
-    sizes, checked = [], blocks.StoredArray.checked
+    sizes, crc32 = [], zlib.crc32
 
-    def counted(self, data, first, stop):
+    def counted(data, start=0):
         sizes.append(len(data))
-        return checked(self, data, first, stop)
+        return crc32(data, start)
 
     stored = column(folder)
-    monkeypatch.setattr(blocks.StoredArray, "checked", counted)
+    monkeypatch.setattr(zlib, "crc32", counted)
     for _ in range(100):
         stored.take(np.array([9]))
-    assert sizes == [4000, file_of(folder, 0).stat().st_size]
+    assert sorted(sizes) == [49 * 4, 4000, 128 + 50 * 4000]  # the marks, one block, the file
 
 
 def export(dataset):
