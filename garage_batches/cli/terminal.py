@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from garage_batches.audit.findings import Finding
 from garage_batches.core.errors import require
 from garage_batches.core.messages import Option, literal, spell
+from garage_batches.files.remote.requests import without_secrets
 
 
 class WrongCall(Exception):
@@ -65,8 +67,9 @@ def describe(finding: Finding, most: int = 5) -> str:
 
 
 def complain(rank: str, message: object) -> None:
-    """Print one line to standard error, with flags for options."""
-    print(f"garage-batches: {rank}: {one_line(with_flags(message))}", file=sys.stderr)
+    """Print one line to standard error, with flags for options, and no secret of a URL."""
+    line = re.sub(r"://\S+", lambda url: without_secrets(url[0]), one_line(with_flags(message)))
+    print(f"garage-batches: {rank}: {line}", file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -261,7 +261,7 @@ class DatasetWriter(Sealed):
             self._close(flush=False)  # which deletes the shards that were not committed
         if not getattr(self, "_closed", True):
             # The collector may run in a thread that closing would wait for.
-            if is_encoding() or requests.is_serving():
+            if is_encoding() or (is_url(self._appender.folder) and requests.is_serving()):
                 threading.Thread(target=self._abandon, daemon=False).start()
             else:
                 self._abandon()
