@@ -16,6 +16,7 @@ from garage_batches.collect.streamed_run import SingleSteps, StreamedRun
 from garage_batches.core.arguments import choose, type_of
 from garage_batches.core.env_spec import EnvSpec, require_spec
 from garage_batches.core.errors import DataWarning, StorageError
+from garage_batches.core.messages import Message
 from garage_batches.core.sealed import Sealed
 from garage_batches.core.types import ArrayLike, NestLike
 from garage_batches.datasets.appending import SHARD_BYTES, ShardAppender
@@ -93,7 +94,13 @@ class DatasetWriter(Sealed):
 
             self._appender = LeRobotAppender(*arguments)
         elif compression in ("h264", "av1"):
-            raise ValueError(f"compression={compression!r} is for LeRobot. Pass format='lerobot'.")
+            raise ValueError(
+                Message(
+                    "$compression is for LeRobot. Pass $format.",
+                    compression=compression,
+                    format="lerobot",
+                )
+            )
         else:
             self._appender = self._shards = ShardAppender(
                 *arguments, overwrite=overwrite, fill_missing=fill_missing, shard_bytes=shard_bytes

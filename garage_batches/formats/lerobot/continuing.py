@@ -11,6 +11,7 @@ import numpy as np
 
 from garage_batches.core.casts import holds
 from garage_batches.core.errors import StorageError, require
+from garage_batches.core.messages import Message
 from garage_batches.core.nest import Nest, leaves
 from garage_batches.files import writing
 from garage_batches.files.containers import parquet
@@ -48,7 +49,9 @@ _NUMBERED = re.compile(r"chunk-([0-9]{1,9})/file-([0-9]{1,9})\.\w+$")
 _NUMBER_TYPE = re.compile(r"bool|u?int[0-9]+|halffloat|float|double")
 # A feature with more values than this is not read again: 44 hours of 14 joints at 30 Hz.
 _MOST_MEASURED = 1 << 26
-COPY_IT = "Continue a copy, made with write(Dataset(folder), copy, format='lerobot')."
+COPY_IT = Message(
+    "Continue a copy, made with write(Dataset(folder), copy, $format).", format="lerobot"
+)
 
 
 def require_whole(folder: Folder) -> None:
