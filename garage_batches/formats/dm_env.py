@@ -14,20 +14,20 @@ from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows, take
 from garage_batches.core.errors import StorageError
 from garage_batches.core.messages import Message
-from garage_batches.core.nest import Nest, leaves
+from garage_batches.core.nest import Nest
 from garage_batches.core.run_index import Ending
 from garage_batches.files.containers import zips
 from garage_batches.formats.episode_npz import has_reset_row
 from garage_batches.tables.columns import among, flagged, is_numbers, merged, pick, size_of
-from garage_batches.tables.episodes import usual_names
-from garage_batches.tables.mapping import map_columns
+from garage_batches.tables.episodes import are_zero, usual_names
+from garage_batches.tables.mapping import END_FLAGS, map_columns
 from garage_batches.tables.names import SPELLINGS, spelled_like
 from garage_batches.tables.raw import RawTable, raw_table, warning_at
 from garage_batches.tables.source import Format, Location, Options, RawData
 
 _FIRST, _MID, _LAST = range(3)
 _TYPES, _NEXT_TYPES = "step_type", "next_step_type"
-_OF_TRANSITIONS = ("terminals", "timeouts", "dones", "next_observations")
+_OF_TRANSITIONS = (*END_FLAGS, "next_observations")
 _FLAGS = ("is_first", "is_last", "is_terminal")
 
 
@@ -46,7 +46,7 @@ def pads_flagged_rows(named: Mapping[str, Nest], flag: str) -> bool:
         return False
     actions, rewards = (spelled_like(field, named) for field in ("actions", "rewards"))
     rows = flagged(named[flag], flag, size_of(named[flag], flag))
-    return bool(actions and len(rows)) and _are_zero(pick(named, *actions, *rewards), rows)
+    return bool(actions and len(rows)) and are_zero(pick(named, *actions, *rewards), rows)
 
 
 def time_steps(keys: Mapping[str, Nest], options: Options) -> RawTable:
@@ -80,7 +80,7 @@ def time_steps(keys: Mapping[str, Nest], options: Options) -> RawTable:
         acted = _padded_row(fields["actions"], fields.get("rewards", {}), resets, ends)
     paid = acted
     is_time_step = _TYPES in keys and not is_trajectory
-    if is_time_step and acted == "last" and _are_zero(fields.get("rewards", {}), resets):
+    if is_time_step and acted == "last" and are_zero(fields.get("rewards", {}), resets):
         paid = "first"  # as in a time step, whose reward came with its observation
     extra_rows: Any = dict.fromkeys(["rewards", *fields.keys() & {"env_infos"}], paid)
     extra_rows |= dict.fromkeys(fields.keys() & {"actions", "agent_infos"}, acted)
@@ -88,7 +88,7 @@ def time_steps(keys: Mapping[str, Nest], options: Options) -> RawTable:
     message = "An episode is stored in part. An action at its edge lacks an observation: no step."
     findings = warning_at("partial-episode", message, rows, lost)
     padded = resets if paid == "first" else ends
-    if not _are_zero(fields.get("rewards", {}), padded):
+    if not are_zero(fields.get("rewards", {}), padded):
         message = f"The {paid} row of an episode is no step, but has a reward. That is left out."
         findings.append(Finding("warning", "skipped", message, field="rewards"))
     extra_rows["observations"] = "last"
@@ -123,8 +123,8 @@ def _step_types(keys: Mapping[str, Nest]) -> NDArray[Any]:
 
 def _padded_row(actions: Nest, rewards: Nest, resets: Rows, ends: Rows) -> str:
     """Zero is also a real action, above all a discrete one. A reset never comes with a reward."""
-    first, last = (bool(len(rows)) and _are_zero(actions, rows) for rows in (resets, ends))
-    if last and not (first and _are_zero(rewards, resets)):
+    first, last = (bool(len(rows)) and are_zero(actions, rows) for rows in (resets, ends))
+    if last and not (first and are_zero(rewards, resets)):
         return "last"
     if first and not last:
         return "first"
@@ -140,13 +140,6 @@ def _padded_row(actions: Nest, rewards: Nest, resets: Rows, ends: Rows) -> str:
             Message(" If it has the one that was taken from it, pass $pairing.", pairing="before"),
         )
     )
-
-
-def _are_zero(nest: Nest, rows: Rows) -> bool:
-    """Some writers put NaN or a null there instead."""
-    numbers = (x for _, x in leaves(nest) if x.shape and x.dtype.kind in "biuf")
-    found = (np.ma.filled(take(x, rows[rows < x.shape[0]]), 0) for x in numbers)
-    return not any(np.nan_to_num(x).any() for x in found)
 
 
 def _detect(location: Location) -> bool:

@@ -33,7 +33,6 @@ from garage_batches.tables.source import Format, Location, Options, RawData
 
 _SUFFIXES = (".npz", *HDF5_SUFFIXES)
 _NUMBERED = re.compile(r"(.*?)[_-]?([0-9]{1,18})")
-_FLAGS = ("terminals", "timeouts", "dones")
 _COUNTERS = ("episode", "step")
 
 
@@ -218,7 +217,7 @@ def _fields(named: dict[str, Nest], options: Options) -> tuple[dict[str, Nest], 
         )
     rows = rows_of(fields["actions"])
     fields["env_infos"], fields["episode_infos"] = _split_scalars(fields.get("env_infos", {}))
-    for flag in _FLAGS:
+    for flag in mapping.END_FLAGS:
         if getattr(fields.get(flag), "shape", None) == ():
             fields[flag] = InMemory((np.arange(rows) == rows - 1) * fields[flag].read(0, 1))
     if rows_of(fields["observations"]) == rows + 1:
