@@ -120,7 +120,11 @@ def explaining(verb: str, name: object, options: Mapping[str, Any]) -> Iterator[
         for secret in sorted(_secrets(options), key=len, reverse=True):
             reason = reason.replace(secret, "...")
         reason = without_secrets(reason).rstrip(".") or type(error).__name__
-        raise StorageError(f"Cannot {verb} {name}: {reason:.500}.") from None
+        try:
+            raise StorageError(f"Cannot {verb} {name}: {reason:.500}.") from None
+        except StorageError as told:
+            told.__context__ = None  # which `from None` only hides from a printed traceback
+            raise
 
 
 def without_secrets(text: str) -> str:

@@ -189,7 +189,7 @@ def test_processes_keep_the_cache_within_its_limit(opener, cache, monkeypatch):
 
 
 def told(error):
-    return "".join(traceback.format_exception_only(error)) + repr(error.__cause__)
+    return "".join(traceback.format_exception_only(error)) + repr((error.__cause__, error.__context__))
 
 
 def test_a_signed_query_and_a_password_are_used_and_never_shown(tmp_path, server, cache, capsys):
@@ -243,6 +243,7 @@ def test_an_option_that_a_client_repeats_is_not_shown():
     ):
         raise ValueError(f"{SECRET} is wrong for https://me:pw@host/a?sig=1&b=2 today")
     assert str(caught.value) == "Cannot read a: ... is wrong for https://host/a today."
+    assert caught.value.__context__ is None
 
 
 @pytest.mark.parametrize("scheme", ["http", "hf", "s3"])
