@@ -1,16 +1,19 @@
 """The memory that editing takes, against the same edits of a tenth of the data.
 
-The robot set is LeRobot's, with a 320 x 240 camera as H.264 and 8 steps to an episode. It loses
-an episode, and is cropped, resampled, renamed, resized and written as H.264: by `convert`, by the
-same views in Python, and from a generator of its episodes. The flat set is the D4RL file of
-`converting`, which `convert` crops and resamples to Parquet. Each figure is the peak resident
-memory of a process of its own.
+Each set loses an episode, and is cropped and resampled. The two LeRobot sets are written as LeRobot
+sets again: by `convert`, by the same views in Python, and from a generator of their episodes.
 
-The larger sets have 3,000 episodes and 0.7 GB. The episodes are short and many so that what is kept
-for each episode shows. `--scale` multiplies those sizes.
+- A 320 x 240 camera as H.264, 8 steps to an episode. It is also renamed, resized and encoded again.
+  The episodes are short, so that what is kept for each one shows.
+- A state of 2,048 floats, 200 steps to an episode.
+- The D4RL file of `converting`, which `convert` writes as Parquet.
+
+Each figure is the peak resident memory of a process of its own. Reading and writing have buffers of
+16 to 64 MiB, so the smaller sets must be large enough to fill them. `--scale` multiplies all sizes.
 """
 
 import argparse
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -21,69 +24,79 @@ import garage_batches as gb
 from benchmarks.converting import peak, write_source
 from benchmarks.harness import Row, report
 
-_STEPS, _SIZE = 8, (240, 320)
 _VIEWS = """
-import sys
+import json, sys
 import garage_batches as gb
 
-view = gb.Dataset(sys.argv[1]).select(slice(1, None)).crop(1, -1).resample(15, actions="sum")
-view = view.rename({"top": "base"}).map(observations={"base": lambda x: x[:, ::2, ::2]})
-options = {"format": "lerobot", "compression": "h264", "metadata": {"fps": 15}}
+view = gb.Dataset(sys.argv[1]).select(slice(1, None)).crop(1, -1).resample(5, actions="sum")
+options = {"format": "lerobot", "metadata": {"fps": 5}}
+if "top" in view.env_spec.observation_space.keys():
+    view = view.rename({"top": "base"}).map(observations={"base": lambda x: x[:, ::2, ::2]})
+    options["compression"] = "h264"
 gb.write(%s, sys.argv[2], **options)
-print(f"Wrote {gb.Dataset(sys.argv[2]).num_steps:,} steps")
+with open(f"{sys.argv[2]}/meta/info.json") as file:
+    print(f"Wrote {json.load(file)['total_frames']:,} steps")
 """
-_OPTIONS = "--drop-episodes 0 --crop 1:-1 --resample 15 --actions sum"
-_CAMERA_OPTIONS = "--rename top=base --resize 160x120 --to lerobot --compression h264"
+_OPTIONS = "--drop-episodes 0 --crop 1:-1 --resample 5 --actions sum"
+_CAMERA_OPTIONS = "--rename top=base --resize 160x120 --compression h264"
+_SOURCES = {
+    "write a view of": "view",
+    "write the episodes of": "map(view.__getitem__, range(len(view)))",
+}
 
 
-def write_robot_set(path, episodes):
-    """A texture that slides past the camera. One episode is encoded, and the others copy it."""
-    rng = np.random.default_rng(0)
-    texture = rng.integers(0, 256, (30, 40, 3), np.uint8).repeat(8, 0).repeat(8, 1)
-    seen = {
-        "top": np.stack([np.roll(texture, step, 1) for step in range(_STEPS + 1)]),
-        "state": rng.random((_STEPS + 1, 14), np.float32),
-    }
-    joints = spaces.Box(0, 1, (14,))
-    step_types = [gb.StepType.FIRST, *[gb.StepType.MID] * (_STEPS - 2), gb.StepType.TERMINAL]
+def write_robot_set(path, episodes, seen, compression=None):
+    """One episode of these observations is encoded, and the others copy it."""
+    steps = len(seen["state"]) - 1
+    boxes = {key: spaces.Box(0, 255, x.shape[1:], x.dtype.type) for key, x in seen.items()}
+    step_types = [gb.StepType.FIRST, *[gb.StepType.MID] * (steps - 2), gb.StepType.TERMINAL]
     episode = gb.EpisodeBatch.from_arrays(
-        env_spec=gb.EnvSpec(
-            spaces.Dict(top=spaces.Box(0, 255, (*_SIZE, 3), np.uint8), state=joints), joints
-        ),
+        env_spec=gb.EnvSpec(spaces.Dict(boxes), spaces.Box(0, 1, (14,))),
         observations={key: x[:-1] for key, x in seen.items()},
         last_observations={key: x[-1:] for key, x in seen.items()},
-        actions=seen["state"][1:],
-        rewards=np.zeros(_STEPS),
+        actions=seen["state"][1:, :14],
+        rewards=np.zeros(steps),
         step_types=np.array(step_types, gb.StepType),
-        lengths=[_STEPS],
+        lengths=[steps],
     )
     one = path.with_name("one")
-    gb.write(episode, one, format="lerobot", compression="h264", metadata={"fps": 30})
+    gb.write(episode, one, format="lerobot", compression=compression, metadata={"fps": 10})
     with gb.Dataset(one) as dataset:
         gb.write(dataset.select([0] * episodes), path, format="lerobot")
 
 
-def peaks(episodes, gigabytes):
-    found = {}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_robot_set(robot := folder / "robot", episodes)
-        steps = (episodes - 1) * (_STEPS - 2) // 2
-        options = f"{_OPTIONS} {_CAMERA_OPTIONS}".split()
-        found["convert a robot set"] = peak(steps, "convert", robot, folder / "a", *options)
-        one_by_one = "(view[i] for i in range(len(view)))"
-        for work, source in (("write a view of it", "view"), ("write its episodes", one_by_one)):
-            found[work] = peak(steps, robot, folder / work, program=("-c", _VIEWS % source))
-        steps = (write_source(flat := folder / "flat", gigabytes) // 1000 - 1) * 998 // 2
-        options = [*_OPTIONS.split(), "--fps", "30"]
-        found["convert a flat file"] = peak(steps, "convert", flat, folder / "b.parquet", *options)
-    return found
+def robot_peaks(name, episodes, seen):
+    has_camera, steps = "top" in seen, (episodes - 1) * (len(seen["state"]) - 3) // 2
+    options = f"{_OPTIONS} --to lerobot {_CAMERA_OPTIONS * has_camera}".split()
+    with tempfile.TemporaryDirectory() as folder:
+        source, out = Path(folder, "source"), Path(folder, "out")
+        write_robot_set(source, episodes, seen, "h264" if has_camera else None)
+        yield f"convert {name}", peak(steps, "convert", source, out, *options)
+        for work, runs in _SOURCES.items():
+            shutil.rmtree(out)
+            yield f"{work} {name}", peak(steps, source, out, program=("-c", _VIEWS % runs))
+
+
+def peaks(scale):
+    rng = np.random.default_rng(0)
+    texture = rng.integers(0, 256, (30, 40, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+    filmed = {
+        "top": np.stack([np.roll(texture, step, 1) for step in range(9)]),
+        "state": rng.random((9, 14), np.float32),
+    }
+    yield from robot_peaks("a filmed set", max(2, round(80 * scale)), filmed)
+    wide = {"state": rng.random((201, 2048), np.float32)}
+    yield from robot_peaks("wide states", max(2, round(25 * scale)), wide)
+    with tempfile.TemporaryDirectory() as folder:
+        source, out = Path(folder, "source"), Path(folder, "out.parquet")
+        steps = (write_source(source, 0.066 * scale) // 1000 - 1) * 998 // 2
+        options = [*_OPTIONS.split(), "--fps", "10"]
+        yield "convert a flat file", peak(steps, "convert", source, out, *options)
 
 
 def run(scale=1.0):
-    small, large = (peaks(max(2, round(300 * scale)) * n, 0.066 * scale * n) for n in (1, 10))
-    for work, most in large.items():
-        yield Row(f"Peak memory, with edits: {work}", most, "a tenth of it", small[work], 1.1, "B")
+    for (work, small), (_, large) in zip(peaks(scale), peaks(10 * scale), strict=True):
+        yield Row(f"Peak memory, with edits: {work}", large, "a tenth of it", small, 1.1, "B")
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ class OpenTable:
         metadata: As `check_metadata` gives it.
         batch_type: `TrajectoryBatch`, or `EpisodeBatch` if the data was stored as one.
         roots: Those that must stay open while this one is.
+        keeps_pages: Whether what is read counts as the process's memory until `release`.
     """
 
     path: Path | None
@@ -47,6 +48,7 @@ class OpenTable:
     metadata: Mapping[str, Any]
     batch_type: Any = TrajectoryBatch
     roots: tuple["OpenTable", ...] = ()
+    keeps_pages = False
 
     def table(self) -> Table:
         """The runs. It is called often, so it keeps the table that it made."""
@@ -96,6 +98,8 @@ class OpenTable:
 
     def spans(self, unread: Collection[KeyPath] = ()) -> Iterator[slice]:
         """The runs of each of `batches`. They may be more if some observations stay `unread`."""
+        if any(x.keeps_pages for x in self.roots or [self]):
+            unread = ()  # however few are read at a time, they add up
         for span in spans_of(self.table(), BATCH_BYTES, unread):
             if span.start:
                 self.release()

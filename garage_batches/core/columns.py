@@ -32,6 +32,7 @@ class Column:
         encoded: Whether its rows are frames that cost far more to read than to copy.
         any_order: Whether `gather` gains nothing from rows that are sorted and unique.
         remote: Whether its rows come over a network, and so gain by `prefetch`.
+        mapped: Whether its rows are drawn about as fast as an array's, and so need not be held.
         statistics: Gives those that its file states of the rows from a start to a stop, or None.
     """
 
@@ -40,6 +41,7 @@ class Column:
     encoded = False
     any_order = False
     remote = False
+    mapped = False
     statistics: Callable[[int, int], Any] | None = None
 
     def gather(self, rows: Rows) -> NDArray[Any]:
@@ -144,6 +146,11 @@ def is_encoded(x: Column | Array) -> bool:
 def is_remote(x: Column | Array) -> bool:
     """`Column.remote`, for a column or an array."""
     return isinstance(x, Column) and x.remote
+
+
+def is_mapped(x: object) -> bool:
+    """`Column.mapped`, for a column or an array."""
+    return isinstance(x, Column) and x.mapped
 
 
 def prefetch(columns: Nest, rows: slice | Rows) -> None:

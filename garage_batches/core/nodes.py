@@ -14,6 +14,7 @@ from garage_batches.core.arrays import Array, Rows, offsets_of, ranges, take
 from garage_batches.core.columns import (
     Column,
     is_encoded,
+    is_mapped,
     is_remote,
     origin,
     positions,
@@ -104,6 +105,7 @@ class _Rearranged(Column):
         self.shape, self.dtype = (rows.offsets.item(-1), *row_type.shape), row_type.dtype
         self.encoded = any(map(is_encoded, sources))
         self.remote = any(map(is_remote, sources))
+        self.mapped = all(map(is_mapped, sources))
 
     def gather(self, rows: Rows) -> NDArray[Any]:
         return self._assemble(len(rows), self._locate(rows))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Places
 from garage_batches.core.arrays import Rows, take
-from garage_batches.core.columns import Column, is_encoded, join_rows, row_bytes
+from garage_batches.core.columns import Column, is_encoded, is_mapped, join_rows, row_bytes
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError
 from garage_batches.core.images import is_image
@@ -121,7 +121,11 @@ def load(
             if stays:
                 return _InFile(name, column, rows, RowType.of(x))
             if rows is step_rows and x.dtype.kind in "biuf" and is_large(column):
-                in_file[key, *path] = _InFile(name, column, rows, RowType.of(x))
+                # The pieces of a column that needs no change join into one `Take` of it.
+                is_same = is_mapped(column) and RowType.of(column) == RowType.of(x)
+                in_file[key, *path] = (
+                    Take(column, rows) if is_same else _InFile(name, column, rows, RowType.of(x))
+                )
             return x
 
         if (specs := field.specs(env_spec)) is None:

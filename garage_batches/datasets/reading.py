@@ -12,7 +12,7 @@ from garage_batches.audit.findings import NOWHERE, Finding, Places, Remedy
 from garage_batches.audit.values import OUT_OF_BOUNDS, invalid_values
 from garage_batches.batches.runs import TrajectoryBatch, no_episodes
 from garage_batches.core.arguments import choose
-from garage_batches.core.columns import Column, row_bytes
+from garage_batches.core.columns import Column, is_mapped, row_bytes
 from garage_batches.core.env_spec import EnvSpec, episode_limit, require_spec
 from garage_batches.core.errors import (
     BatchError,
@@ -76,7 +76,7 @@ OnInvalid = Literal["raise", "skip"]
 Keeps = Literal["all", "small", "none"]
 
 HELD_BYTES = 1 << 28
-"""A `Dataset` holds a column in memory unless it is larger than this, or is of images."""
+"""A `Dataset` holds a column in memory unless it is larger than this, is of images or is mapped."""
 
 _SKIP = Remedy("{} leaves out each such episode.", "on_invalid", "skip")
 _OPEN_REST = Remedy("{} opens the rest.", "on_invalid", "skip")
@@ -368,7 +368,9 @@ class Reader:
 
         def is_large(column: Column) -> bool:
             return keeps != "all" and (
-                is_image(column) or row_bytes(column) * rows_at_a_guess > HELD_BYTES
+                is_image(column)
+                or is_mapped(column)
+                or row_bytes(column) * rows_at_a_guess > HELD_BYTES
             )
 
         is_dropped = is_large if keeps != "none" else lambda column: True

@@ -1,5 +1,6 @@
-"""Byte strings that wait on the disk instead of in memory."""
+"""Byte strings and rows that wait on the disk instead of in memory."""
 
+import mmap
 import tempfile
 import weakref
 from pathlib import Path
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
 from garage_batches.core.columns import Column
+from garage_batches.core.layout import RowType
 from garage_batches.files.errors import failing_as
 
 
@@ -53,3 +55,30 @@ class Spool(Column):
     def gather(self, rows: Rows) -> NDArray[Any]:
         """These rows."""
         return np.array(list(map(self.row, rows.tolist())), object)
+
+    def map(self) -> mmap.mmap:
+        """All the rows end to end, which must not be empty, in a new map."""
+        with failing_as("read in", self._where):
+            return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+class MappedRows(Column):
+    """The bytes of a finished spool, as rows of one type.
+
+    Rows in order, as a pass asks for them, are read through a map of their own, which takes its
+    pages with it. Those that a sampler draws stay mapped.
+    """
+
+    any_order = mapped = True
+
+    def __init__(self, spool: Spool, row_type: RowType) -> None:
+        self._spool, self._row_shape, self.dtype = spool, row_type.shape, row_type.dtype
+        self._drawn = self._map()
+        self.shape = self._drawn.shape
+
+    def gather(self, rows: Rows) -> NDArray[Any]:
+        """These rows."""
+        return (self._map() if (rows[1:] >= rows[:-1]).all() else self._drawn).take(rows, 0)
+
+    def _map(self) -> NDArray[Any]:
+        return np.frombuffer(self._spool.map(), self.dtype).reshape(-1, *self._row_shape)

@@ -67,6 +67,7 @@ class StoredFolder(OpenTable):
     """
 
     path: Path
+    keeps_pages = True
 
     def __init__(self, path: PathLike, count: int | None = None) -> None:
         self.path = locate(path)

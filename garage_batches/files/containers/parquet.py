@@ -20,14 +20,15 @@ from garage_batches.files.errors import as_storage_error
 from garage_batches.files.file import File
 
 SIGNATURE = b"PAR1"
+_BUFFER_BYTES = 1 << 16
 
 
 @contextlib.contextmanager
-def open_parquet(file: File, extra: str) -> Iterator[Any]:
+def open_parquet(file: File, extra: str, **options: Any) -> Iterator[Any]:
     """pyarrow's `ParquetFile`, to read whole columns. Any error meanwhile names the file."""
     pq = require("pyarrow.parquet", extra)
     with as_storage_error(file.path), open_source(file, extra) as opened:
-        yield pq.ParquetFile(opened, pre_buffer=False, page_checksum_verification=True)
+        yield pq.ParquetFile(opened, pre_buffer=False, page_checksum_verification=True, **options)
 
 
 def prefetch_columns(
@@ -59,6 +60,15 @@ def read_table(
         return table
 
 
+def column_blocks(file: File, extra: str, name: str, rows: int) -> Iterator[Any]:
+    """One column of a file, as record batches of so many rows."""
+    with open_parquet(file, extra, buffer_size=_BUFFER_BYTES) as opened:
+        prefetch_columns(file, opened.metadata, [name])
+        for block in opened.iter_batches(rows, columns=[name], use_threads=False):
+            block.validate(full=True)
+            yield block.select([name])
+
+
 @contextlib.contextmanager
 def create(path: Path, schema: Any, extra: str, *, use_dictionary: bool = True) -> Iterator[Any]:
     """pyarrow's `ParquetWriter` of a new file, whose pages get checksums."""
@@ -86,7 +96,7 @@ class _Handle:
         self._open = functools.partial(
             require("pyarrow.parquet", "parquet").ParquetFile,
             stack.enter_context(open_source(file, "parquet")),
-            buffer_size=1 << 16,
+            buffer_size=_BUFFER_BYTES,
             pre_buffer=False,
             page_checksum_verification=True,
         )

@@ -1,4 +1,4 @@
-"""Opening a LeRobot folder. Everything but the cameras is read into memory."""
+"""Opening a LeRobot folder. Everything but the cameras and wide columns is read into memory."""
 
 import itertools
 from typing import Any

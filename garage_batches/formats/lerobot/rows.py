@@ -1,4 +1,4 @@
-"""The rows of a LeRobot folder's Parquet files: arrays in memory, and images that stay there."""
+"""The rows of a LeRobot folder's Parquet files: arrays, and images that stay there."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
@@ -10,17 +10,19 @@ from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows, offsets_of
-from garage_batches.core.columns import NO_ROWS, Column
+from garage_batches.core.columns import NO_ROWS, Column, is_mapped
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.nest import Nest, map_leaves
+from garage_batches.core.nodes import Take
 from garage_batches.files.containers.arrow import from_arrow
-from garage_batches.files.containers.parquet import open_parquet, prefetch_columns
+from garage_batches.files.containers.parquet import open_parquet, prefetch_columns, read_table
 from garage_batches.files.errors import as_storage_error
 from garage_batches.files.file import File, with_ends_fetched
 from garage_batches.files.paths import files_in
 from garage_batches.formats.lerobot.folder import FileKey, Folder
 from garage_batches.formats.lerobot.tasks import annotation_texts, read_tasks
 from garage_batches.formats.lerobot.texts import LANGUAGE, Texts, as_json
+from garage_batches.formats.lerobot.wide import unpacked, wide_type
 from garage_batches.tables.columns import is_numbers
 from garage_batches.tables.errors import check_interrupt
 from garage_batches.tables.refusals import lance
@@ -61,15 +63,15 @@ class Episodes(NamedTuple):
 
     def select(self, runs: slice | NDArray[np.bool_]) -> "Episodes":
         """Some of the episodes."""
-        rows: slice | NDArray[np.bool_]
+        rows: slice | Rows
         if isinstance(runs, slice):
             rows = slice(*offsets_of(self.lengths)[[runs.start, runs.stop]])
         else:
-            rows = runs.repeat(self.lengths)
+            rows = np.flatnonzero(runs.repeat(self.lengths))
         return self._replace(
             ids=self.ids[runs],
             lengths=self.lengths[runs],
-            arrays=dict(map_leaves(lambda x: x[rows], self.arrays)),
+            arrays=_rows_of(self.arrays, rows),
             places=self.places[rows],
             tasks=self.tasks and self.tasks[rows],
         )
@@ -111,14 +113,22 @@ class Episodes(NamedTuple):
         return offsets_of(self.lengths)[:-1]
 
 
+def _rows_of(arrays: dict[str, Nest], rows: slice | Rows) -> dict[str, Nest]:
+    return dict(map_leaves(lambda x: Take(x, rows) if is_mapped(x) else x[rows], arrays))
+
+
 class _DataFile(NamedTuple):
-    """A file's columns but its images, the episode of each row, and where its images are."""
+    """A file's columns but its images, the episode of each row, and where its images are.
+
+    Those that are `wide` are unread, and nulls hold their places in the table.
+    """
 
     path: Path
     table: Any
     episodes: Rows
     images: list[str]
     groups: list[RowGroup]
+    wide: dict[str, Any]
 
 
 def read_episodes(
@@ -133,15 +143,17 @@ def read_episodes(
     if not files:
         message = f"It has no data files with rows in them, at {folder.looked_in('data_path')}."
         raise StorageError(lance(folder.path) or message)
+    wide = dict(_wide_columns(folder, files))
+    files = [_with_columns(file, file.wide.keys() - wide.keys()) for file in files]
     for file in files:
         with as_storage_error(file.path):  # so that a column of another type names its file
             shared = pa.unify_schemas([shared, file.table.schema], promote_options="permissive")
     table = pa.concat_tables([file.table for file in files], promote_options="permissive")
-    arrays = dict(_arrays(table, pa))
+    arrays = dict(_arrays(table, wide, pa))
     episodes = np.concatenate([file.episodes for file in files])
     places = _order(episodes, arrays.get("frame_index"), files, findings)
     if (np.diff(places) != 1).any():
-        arrays = dict(map_leaves(lambda x: x[places], arrays))
+        arrays = _rows_of(arrays, places)
     tasks = read_tasks(folder, arrays, episodes[places], findings)
     arrays |= annotation_texts(folder, arrays)
     images = list(dict.fromkeys(name for file in files for name in file.images))
@@ -150,6 +162,27 @@ def read_episodes(
         *np.unique(episodes, return_counts=True), arrays, places, tasks, images, groups
     )
     return found if only is None else found.select(np.isin(found.ids, list(only)))
+
+
+def _wide_columns(folder: Folder, files: list[_DataFile]) -> Iterator[tuple[str, Column]]:
+    """Those that every file has as they are stated."""
+    sources, rows = [x.groups[0].file for x in files if x.groups], sum(len(x.table) for x in files)
+    for name in files[0].wide if rows else ():
+        stated = wide_type(folder, name) if all(name in file.wide for file in files) else None
+        if stated and (column := unpacked(name, stated, sources, rows)):
+            yield name, column
+
+
+def _with_columns(file: _DataFile, names: Collection[str]) -> _DataFile:
+    """A file with some of its wide columns read after all."""
+    table = file.table
+    if names and file.groups:
+        read = read_table(file.groups[0].file, "lerobot", lambda field: field.name in names)
+        read = _plain(read, require("pyarrow", "lerobot"))
+        with as_storage_error(file.path):
+            for field, column in zip(read.schema, read.columns, strict=True):
+                table = table.set_column(table.schema.get_field_index(field.name), field, column)
+    return file._replace(table=table)
 
 
 def _files_with(folder: Folder, episodes: Collection[int]) -> list[_DataFile]:
@@ -192,7 +225,7 @@ def _data_files(folder: Folder, findings: list[Finding]) -> list[_DataFile]:
 
 
 def _types(file: _DataFile) -> Iterator[tuple[str, Any]]:
-    return ((field.name, field.type) for field in file.table.schema)
+    return ((x.name, file.wide.get(x.name, x.type)) for x in file.table.schema)
 
 
 def _data_file(folder: Folder, key: FileKey, path: Path) -> _DataFile:
@@ -202,14 +235,19 @@ def _data_file(folder: Folder, key: FileKey, path: Path) -> _DataFile:
         schema = opened.schema_arrow
         images = [field.name for field in schema if _is_image(field, folder)]
         names = [name for name in schema.names if name not in (*images, "__index_level_0__")]
-        prefetch_columns(file, opened.metadata, names)
-        table = opened.read(names, use_threads=False).select(names)
+        kinds = {x.name: getattr(x.type, "storage_type", x.type) for x in schema if x.name in names}
+        wide = {n: x for n, x in kinds.items() if x.num_fields and wide_type(folder, n)}
+        narrow = [name for name in names if name not in wide]
+        prefetch_columns(file, opened.metadata, narrow)
+        table = opened.read(narrow, use_threads=False).select(narrow)
         table.validate(full=True)
+        for name in wide:
+            table = table.add_column(names.index(name), name, pa.nulls(len(table)))
         groups = row_groups(file, opened)
         if (rows := sum(group.rows for group in groups)) != len(table):
             raise StorageError(f"It claims {rows:,} rows, but holds {len(table):,}.")
         episodes = _episode_ids(table, key) if rows else NO_ROWS
-        return _DataFile(path, _plain(table, pa) if rows else table, episodes, images, groups)
+        return _DataFile(path, _plain(table, pa) if rows else table, episodes, images, groups, wide)
 
 
 def row_groups(file: File, opened: Any) -> list[RowGroup]:
@@ -218,9 +256,12 @@ def row_groups(file: File, opened: Any) -> list[RowGroup]:
     return [RowGroup(file, i, size) for i, size in enumerate(sizes) if size]
 
 
-def _arrays(table: Any, pa: Any) -> Iterator[tuple[str, Nest]]:
+def _arrays(table: Any, wide: dict[str, Column], pa: Any) -> Iterator[tuple[str, Nest]]:
     """Each column. An info whose rows differ in size becomes JSON, and null text gets a mark."""
     for field, column in zip(table.schema, table.columns, strict=True):
+        if field.name in wide:
+            yield field.name, wide[field.name]
+            continue
         if field.type == pa.dictionary(pa.int32(), pa.string()):
             yield field.name, Texts.from_arrow(column)
             if column.null_count and f"_{field.name}" not in table.schema.names:
@@ -295,7 +336,10 @@ def _order(episodes: Rows, frames: Any, files: list[_DataFile], findings: list[F
 
 
 class ImageBytes(Column):
-    """A column of encoded images. The row groups that it read last stay in memory, undecoded."""
+    """A column of encoded images. The row groups that it read last stay in memory, undecoded.
+
+    A pass, which reads on from where it stopped, lets go of those that it has left behind.
+    """
 
     dtype = np.dtype(object)
 
@@ -303,6 +347,7 @@ class ImageBytes(Column):
         self._name, self._groups, self._places = name, groups, places
         self._offsets = offsets_of(np.array([group.rows for group in groups]))
         self._held: dict[int, Any] = {}
+        self._last_groups: list[int] = []
         self.shape = (len(places),)
         self.remote = any(group.file.is_remote for group in groups[:1])
         self._footers: dict[File, Any] = {}
@@ -324,7 +369,12 @@ class ImageBytes(Column):
         places = self._places[rows]
         groups = self._offsets.searchsorted(places, "right") - 1
         found = np.empty(places.shape, object)
-        for group in np.unique(groups).tolist():
+        last, wanted = self._last_groups, np.unique(groups).tolist()
+        self._last_groups = last if {*last} >= {*wanted} else wanted
+        if last and last[-1] <= wanted[0] and not self._held.keys() >= {*wanted}:
+            behind = {*last} - {*wanted}
+            self._held = {group: x for group, x in self._held.items() if group not in behind}
+        for group in wanted:
             images, here = self._images(group), groups == group
             found[here] = [
                 images[i].as_py() for i in (places[here] - self._offsets[group]).tolist()

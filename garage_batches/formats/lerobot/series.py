@@ -76,7 +76,10 @@ class Tables(Series):
     def _write_group(self) -> None:
         waiting, self._waiting, self._waiting_bytes = self._waiting, (), 0
         if waiting:
-            self._file.write_table(require("pyarrow", "lerobot").concat_tables(waiting))
+            table = require("pyarrow", "lerobot").concat_tables(waiting)
+            # Encoding a group takes several times its size.
+            groups = max(table.get_total_buffer_size() // (2 * _GROUP_BYTES), 1)
+            self._file.write_table(table, -(-len(table) // groups) or None)
 
 
 class Records(Tables):

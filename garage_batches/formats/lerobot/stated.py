@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from garage_batches.core.arrays import Rows
 from garage_batches.core.errors import StorageError
@@ -20,7 +21,7 @@ class StatedStatistics:
 
     def __init__(self, folder: Folder, camera: str) -> None:
         self._folder, self._camera = folder, camera
-        self._episodes: dict[int, Summary] | None = None
+        self._episodes: dict[int, NDArray[Any] | None] | None = None
 
     def of_rows(self, ids: Rows, offsets: Rows, start: int, stop: int) -> Summary | None:
         """`Column.statistics`, for a column of these episodes, which begin at these rows."""
@@ -32,8 +33,10 @@ class StatedStatistics:
             with contextlib.suppress(StorageError, ValueError, TypeError, KeyError):
                 found = {episode: _checked(stated) for episode, stated in self._read()}
             self._episodes = found
-        summary = self._episodes.get(int(ids[number]))
-        return summary | {"count": np.array([stop - start])} if summary else None
+        if (values := self._episodes.get(int(ids[number]))) is None:
+            return None
+        summary = dict(zip((*MOMENTS, *QUANTILES), values[..., None, None], strict=False))
+        return summary | {"count": np.array([stop - start])}
 
     def _read(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
         folder, prefix = self._folder, f"stats/{self._camera}/"
@@ -44,14 +47,14 @@ class StatedStatistics:
             table = read_table(
                 folder.file(name), "lerobot", lambda f: f.name.startswith(("episode_index", prefix))
             )
-            for row in table.to_pylist():
+            for row in (row for block in table.to_batches(256) for row in block.to_pylist()):
                 yield row["episode_index"], {k.removeprefix(prefix): x for k, x in row.items()}
 
 
-def _checked(stated: Mapping[str, Any]) -> Summary:
-    """Nothing, if they cannot be true. Some versions of lerobot gave every deviation as 0."""
+def _checked(stated: Mapping[str, Any]) -> NDArray[Any] | None:
+    """A row for each, if they can be true. Some versions of lerobot gave every deviation as 0."""
     keys = [*MOMENTS, *(QUANTILES if all(stated.get(q) for q in QUANTILES) else ())]
-    values = np.array([stated[key] for key in keys], np.float64).reshape(len(keys), -1, 1, 1)
+    values = np.array([stated[key] for key in keys], np.float64).reshape(len(keys), -1)
     low, high, mean, deviation = values[:4]
     is_sound = (low <= mean + 1e-6) & (mean <= high + 1e-6) & ((deviation > 0) | (low == high))
-    return dict(zip(keys, values, strict=True)) if is_sound.all() else {}
+    return values.copy() if is_sound.all() else None

@@ -16,7 +16,7 @@ MOMENTS = ("min", "max", "mean", "std")
 _EXTREMES = (("min", np.fmin), ("max", np.fmax))
 _SHARES = np.array([*QUANTILES.values()])
 _SAMPLE_VALUES, _MIN_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 1 << 20, 100, 1 << 15
-_BLOCK_VALUES = 1 << 20
+_BLOCK_VALUES = 1 << 18
 _PIXELS_OF_FRAME = 256
 # A row with more values than this, on one axis or on several, has statistics by channel.
 _MOST_IN_VECTOR, _MOST_IN_GRID, _MOST_CHANNELS = 1 << 14, 1 << 10, 32
@@ -57,6 +57,13 @@ class Statistics:
                 own.add(block)
                 self.add(block)
             return {key: x[None] for key, x in own.summary().items()}
+        if len(rows) > size and not self._is_camera:  # since several copies are made, as float64
+            half = len(lengths) // 2
+            halves = zip(
+                np.split(rows, [lengths[:half].sum()]), np.split(lengths, [half]), strict=True
+            )
+            first, second = itertools.starmap(self.add, halves)
+            return {key: np.concatenate([x, second[key]]) for key, x in first.items()}
         x, shape, each = rows, self._shape(rows.shape[1:]), 1
         if self._is_camera or shape != rows.shape[1:]:
             x = np.moveaxis(x, 1, -1) if shape[0] > 1 and not self._is_camera else x
