@@ -9,12 +9,13 @@ sets again: by `convert`, by the same views in Python, and from a generator of t
 - The D4RL file of `converting`, which `convert` writes as Parquet.
 
 Each figure is the peak resident memory of a process of its own. Reading and writing have buffers of
-16 to 64 MiB, so the smaller sets must be large enough to fill them. `--scale` multiplies all sizes.
+up to 32 MiB, so the smaller sets must be large enough to fill them. `--scale` multiplies all sizes.
 """
 
 import argparse
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -77,26 +78,37 @@ def robot_peaks(name, episodes, seen):
             yield f"{work} {name}", peak(steps, source, out, program=("-c", _VIEWS % runs))
 
 
-def peaks(scale):
+def filmed(scale):
     rng = np.random.default_rng(0)
     texture = rng.integers(0, 256, (30, 40, 3), np.uint8).repeat(8, 0).repeat(8, 1)
-    filmed = {
+    seen = {
         "top": np.stack([np.roll(texture, step, 1) for step in range(9)]),
         "state": rng.random((9, 14), np.float32),
     }
-    yield from robot_peaks("a filmed set", max(2, round(80 * scale)), filmed)
-    wide = {"state": rng.random((201, 2048), np.float32)}
-    yield from robot_peaks("wide states", max(2, round(25 * scale)), wide)
+    return list(robot_peaks("a filmed set", max(2, round(60 * scale)), seen))
+
+
+def wide(scale):
+    seen = {"state": np.random.default_rng(0).integers(256, size=(201, 2048)).astype(np.float32)}
+    return list(robot_peaks("wide states", max(2, round(22 * scale)), seen))
+
+
+def flat(scale):
     with tempfile.TemporaryDirectory() as folder:
         source, out = Path(folder, "source"), Path(folder, "out.parquet")
-        steps = (write_source(source, 0.066 * scale) // 1000 - 1) * 998 // 2
+        steps = (write_source(source, 0.049 * scale) // 1000 - 1) * 998 // 2
         options = [*_OPTIONS.split(), "--fps", "10"]
-        yield "convert a flat file", peak(steps, "convert", source, out, *options)
+        return [("convert a flat file", peak(steps, "convert", source, out, *options))]
 
 
 def run(scale=1.0):
-    for (work, small), (_, large) in zip(peaks(scale), peaks(10 * scale), strict=True):
-        yield Row(f"Peak memory, with edits: {work}", large, "a tenth of it", small, 1.1, "B")
+    with ThreadPoolExecutor(2) as pool:  # nothing is timed
+        jobs = [[pool.submit(f, n * scale) for n in (10, 1)] for f in (filmed, wide, flat)]
+        for larger, smaller in jobs:
+            for (work, most), (_, least) in zip(larger.result(), smaller.result(), strict=True):
+                yield Row(
+                    f"Peak memory, with edits: {work}", most, "a tenth of it", least, 1.1, "B"
+                )
 
 
 if __name__ == "__main__":

@@ -98,8 +98,6 @@ class OpenTable:
 
     def spans(self, unread: Collection[KeyPath] = ()) -> Iterator[slice]:
         """The runs of each of `batches`. They may be more if some observations stay `unread`."""
-        if any(x.keeps_pages for x in self.roots or [self]):
-            unread = ()  # however few are read at a time, they add up
         for span in spans_of(self.table(), BATCH_BYTES, unread):
             if span.start:
                 self.release()

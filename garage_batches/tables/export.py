@@ -14,7 +14,7 @@ from garage_batches.core.arrays import take
 from garage_batches.core.env_spec import EnvSpec
 from garage_batches.core.errors import KeyPath, StorageError, place
 from garage_batches.core.layout import RowType
-from garage_batches.core.nest import Nest, map_leaves, map_with_paths
+from garage_batches.core.nest import Nest, leaves, map_leaves, map_with_paths
 from garage_batches.core.nodes import Take
 from garage_batches.core.schema import Field, contents, schema, trusted
 from garage_batches.core.table import Table, index_fields
@@ -26,6 +26,7 @@ CHUNK_BYTES = 16 << 20
 """Streaming reads and writes about this much at a time, or one episode if that is larger."""
 
 _CHUNK_STEPS = 1 << 14  # for what a writer adds to each, such as the text of its task
+_STEP_BYTES = CHUNK_BYTES // 4  # a writer of tables makes several copies
 
 
 class Export(NamedTuple):
@@ -68,11 +69,20 @@ class Export(NamedTuple):
 
     def tables(self, unread: Collection[KeyPath] = ()) -> Iterator[Table]:
         """The runs a few at a time, for a writer that reads all but some observations at once."""
-        for span in self.source.spans(unread):
-            table = self.source.table().select(span)
-            for part in map(table.select, table.index.spans(_CHUNK_STEPS)):
+        source = self.source
+        if keeps_pages := any(x.keeps_pages for x in source.roots or [source]):
+            unread = ()  # however few frames are read at a time, they add up
+        row_types = leaves({name: source.table().layout[name] for name in source.table().steps})
+        skipped = {("observations", *path) for path in unread}
+        size = sum(x.row_bytes for path, x in row_types if x and path not in skipped)
+        steps = min(_STEP_BYTES // max(size, 1) + 1, _CHUNK_STEPS)
+        for span in source.spans(unread):
+            table = source.table().select(span)
+            for part in map(table.select, table.index.spans(steps)):
                 check_interrupt()
                 yield from map(part.select, spans_of(part, CHUNK_BYTES, unread))
+                if keeps_pages:
+                    source.release()
 
     def fields(self, table: Table, unread: Callable[[Any], bool]) -> dict[str, Nest]:
         """Those of some runs, as in `batches`. Observations that pass a test stay columns."""

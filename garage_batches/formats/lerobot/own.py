@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from garage_batches.audit.findings import Finding
 from garage_batches.core.arrays import Rows, offsets_of, take
-from garage_batches.core.columns import Column, is_mapped
+from garage_batches.core.columns import Column
 from garage_batches.core.errors import StorageError, require
 from garage_batches.core.layout import RowType
 from garage_batches.core.nest import Nest, leaves, map_leaves
@@ -286,7 +286,7 @@ class OwnPart:
                 x = x.take(slice(None))
             if self._channels_first.get(name) and x is not None:
                 return channels_first(x)
-            if is_mapped(x) and list(x.shape[1:]) != shape:
+            if isinstance(x, Column) and x.mapped and list(x.shape[1:]) != shape:
                 x = x.take(slice(None))
             if isinstance(x, np.ndarray):
                 fits = math.prod(x.shape[1:]) == math.prod(shape)

@@ -50,7 +50,7 @@ from garage_batches.tables.export import Export
 
 _MIN_FPS, _MAX_FPS = 0.01, 1000
 _EPISODES = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_IMAGE_BYTES = 1 << 24
+_IMAGE_BYTES, _FINAL_BYTES = 1 << 24, 1 << 21
 _COUNTED = ("total_episodes", "total_frames", "total_tasks", "splits")
 
 _Arrays = dict[str, NDArray[Any]]
@@ -178,8 +178,7 @@ class Writer:
             steps[name] = numbers.astype(np.result_type(steps[name], np.int32))
         digests = np.array(fingerprints(index.lengths, map(steps.get, self._fingerprinted)))
         missing = missing_finals(fields["episode_infos_by_episode"])
-        runs |= {n: self._finals(n, x, missing) for n, x in runs.items() if n in layout.cameras}
-        self._runs.write(self._table(runs | {"lengths": fields["lengths"], "fingerprint": digests}))
+        self._write_runs(runs | {"lengths": fields["lengths"], "fingerprint": digests}, missing)
         self._data.turn(series.DATA_MB)
         records = self._records(index, tasks) | self._write_frames(steps, index)
         if "image" not in map(layout.cameras.get, steps):
@@ -200,13 +199,26 @@ class Writer:
         cameras = self._layout.cameras
         return {n: x if n in cameras else take(x, slice(None)) for n, x in found.items()}
 
-    def _finals(self, name: str, column: Any, missing: Any) -> list[bytes | None]:
-        """A camera's final frames. One that is missing reads as the last, and is not stored."""
-        files: list[bytes | None] = [None] * column.shape[0]
-        for run in range(len(files)) if missing is None else np.flatnonzero(~missing).tolist():
-            frames = Frames(column, np.array([run]), self._layout.channels_first[name])
-            (files[run],), _ = frames.image_files()
-        return files
+    def _write_runs(self, runs: Mapping[str, Any], missing: Any) -> None:
+        """A few at a time. A final frame that is missing reads as the last, and is not stored."""
+        cameras, count = runs.keys() & self._layout.cameras, len(runs["lengths"])
+        size = _FINAL_BYTES // max(sum(row_bytes(runs[name]) for name in cameras), 1) + 1
+
+        def final(name: str, run: int) -> bytes | None:
+            if missing is not None and missing[run]:
+                return None
+            frames = Frames(runs[name], np.array([run]), self._layout.channels_first[name])
+            return frames.image_files()[0][0]
+
+        for first in range(0, count, size):
+            rows = range(first, min(first + size, count))
+            block = {
+                name: [final(name, run) for run in rows]
+                if name in cameras
+                else x[first : rows.stop]
+                for name, x in runs.items()
+            }
+            self._runs.write(self._table(block))
 
     def _task_texts(
         self, fields: Mapping[str, Nest], of_steps: Any, of_runs: Any

@@ -189,7 +189,9 @@ def test_processes_keep_the_cache_within_its_limit(opener, cache, monkeypatch):
 
 
 def told(error):
-    return "".join(traceback.format_exception_only(error)) + repr((error.__cause__, error.__context__))
+    return "".join(traceback.format_exception_only(error)) + repr(
+        (error.__cause__, error.__context__)
+    )
 
 
 def test_a_signed_query_and_a_password_are_used_and_never_shown(tmp_path, server, cache, capsys):
