@@ -311,6 +311,15 @@ def is_in_memory(x: Column | Array) -> bool:
     return all(isinstance(source, np.ndarray | Fill) for source in sources)
 
 
+def simplified(x: Column | Array) -> Column | Array:
+    """The column under `x`, if `x` is just all of that in order. Otherwise `x`."""
+    if isinstance(x, _Rearranged) and x._ranges.starts.tolist() == [0]:
+        source = x._sources[x._ranges.sources.item(0)]
+        if (source.shape, source.dtype) == (x.shape, x.dtype):
+            return source
+    return x
+
+
 def take_together(first: Column | Array, second: Column | Array) -> tuple[Array, Array]:
     """All the rows of two columns. If they lie in the same columns, each of those is read once."""
     if isinstance(first, _Rearranged) and isinstance(second, _Rearranged):

@@ -13,7 +13,7 @@ from garage_batches.batches.open_table import OpenTable
 from garage_batches.core.arrays import take
 from garage_batches.core.errors import BatchError, StorageError
 from garage_batches.core.nest import map_leaves
-from garage_batches.core.nodes import is_in_memory
+from garage_batches.core.nodes import is_in_memory, simplified
 from garage_batches.core.table import Table
 from garage_batches.datasets.outline import Outline
 from garage_batches.datasets.reading import OnInvalid, Reader
@@ -160,7 +160,7 @@ def _held(table: Table) -> Table:
     """The table with one array for each column that is all in memory."""
 
     def as_array(x: Any) -> Any:
-        return take(x, slice(None)) if is_in_memory(x) else x
+        return take(x, slice(None)) if is_in_memory(x) else simplified(x)
 
     steps, runs = map_leaves(as_array, (dict(table.steps), dict(table.runs)))
     return Table(table.env_spec, table.index, steps, runs)
