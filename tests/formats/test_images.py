@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import garage_batches as gb
+from garage_batches.core.columns import Column
 from garage_batches.files.containers.images import Images
 from tests.formats.builders import encode
 
@@ -12,7 +13,7 @@ pytest.importorskip("PIL.Image")
 FRAMES = np.random.default_rng(0).integers(0, 256, (4, 6, 8, 3), np.uint8)
 
 
-class Rows:
+class Rows(Column):
     """A column of bytes that notes which rows were asked for."""
 
     def __init__(self, rows):

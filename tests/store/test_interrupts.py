@@ -15,7 +15,8 @@ from tests.store.samples import manifest_of, shard_names
 
 # Only these files change a writer, and to them a line elsewhere is the line that called it.
 # GARAGE_BATCHES_INTERRUPT=store/ tries the whole store, which takes minutes, and "" the package.
-WITHIN = os.environ.get("GARAGE_BATCHES_INTERRUPT", "store/writer store/transaction").split()
+WRITER = "datasets/writer datasets/appending store/draft store/transaction"
+WITHIN = os.environ.get("GARAGE_BATCHES_INTERRUPT", WRITER).split()
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 

@@ -14,7 +14,7 @@ from garage_batches import strategies as gbst
 from garage_batches.core.nest import leaves
 from garage_batches.core.spaces import leaf_specs
 from tests.builders import FIRST, MID, SCALAR_SPEC, TERMINAL, TIMEOUT, two_episodes
-from tests.laws.model import each_type
+from tests.laws.model import each_type, time_step_batches
 
 
 def assert_reaches(strategy, describe, wanted):
@@ -75,7 +75,7 @@ IMAGES = gb.EnvSpec(spaces.Box(0, 255, (84, 84, 3), np.uint8), spaces.Box(-1, 1,
 @settings(max_examples=10)
 @given(data=st.data(), max_reward=st.sampled_from([0.1, 0, 1e300]))
 def test_options_are_kept_even_for_images(batches, data, max_reward):
-    lengths = {} if batches is gbst.time_step_batches else {"min_length": 2, "max_length": 2}
+    lengths = {} if batches is time_step_batches else {"min_length": 2, "max_length": 2}
     options = {"infos": False, "exact_dtypes": True, "max_reward": max_reward}
     batch = data.draw(batches(env_spec=IMAGES, min_size=2, max_size=3, **lengths, **options))
     assert batch.env_spec is IMAGES
