@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 
 import gymnasium as gym
 import numpy as np
@@ -34,7 +33,7 @@ class Counter(gym.Env):
     action_space = spaces.Discrete(2)
 
     def __init__(self, lengths=(2,), start=0, step_info=None, reset_info=None):
-        self.lengths, self.starts = itertools.cycle(lengths), itertools.count(start, 10)
+        self.lengths, self.start, self.resets = list(lengths), start, 0
         self.step_info, self.reset_info = step_info, reset_info
 
     def observe(self):
@@ -42,7 +41,8 @@ class Counter(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.length, self.count = next(self.lengths), next(self.starts)
+        self.length = self.lengths[self.resets % len(self.lengths)]
+        self.count, self.resets = self.start + 10 * self.resets, self.resets + 1
         self.last = self.count + abs(self.length)
         return self.observe(), self.reset_info(self.count) if self.reset_info else {}
 

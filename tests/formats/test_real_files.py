@@ -144,7 +144,7 @@ def test_the_manuals_recipe_reads_a_csv_file(real_data):
     (path,) = (real_data / "csv/cartpole-arrays").glob("*.csv")
     with pytest.raises(gb.StorageError, match="CSV"):
         gb.read(path)
-    manual = (Path(__file__).parents[2] / "docs/reference/formats.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/formats.md").read_text("utf-8")
     (recipe,) = re.findall(r"```python\n(import pandas.*?)```", manual, re.DOTALL)
     exec(recipe.replace('"steps.csv"', repr(str(path))), names := {"gb": gb, "np": np})
     batch = names["batch"]

@@ -77,7 +77,7 @@ def jitted(batch):
 
 
 def through_ray_rows(runs, _):
-    pytest.importorskip("pyarrow")
+    pytest.importorskip("ray")
     from garage_batches.ray import rows
 
     return rows.to_batch(rows.to_table(runs))
