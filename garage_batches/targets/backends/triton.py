@@ -9,7 +9,6 @@ wrong results on GPUs. Loops are `while`, which Triton's interpreter needs for r
 """
 
 import contextlib
-import math
 from typing import Any, NamedTuple
 
 from garage_batches.core.arrays import Array
@@ -20,8 +19,8 @@ torch = require("torch", "torch")
 triton = require("triton", "triton")
 tl = triton.language
 
-TILE = 1024
-"""The number of elements that a program holds at once."""
+TILE = 512
+"""The number of elements that a program holds at once. On an H100, 1,024 take 1.4 times as long."""
 ENOUGH_PROGRAMS = 256
 """With fewer row tiles than this, long rows are cut into chunks."""
 _ASSERTING = {"debug": True, "sanitize_overflow": False}
@@ -38,18 +37,17 @@ class Plan(NamedTuple):
 
 
 def plan(outer: int, length: int, inner: int) -> Plan:
-    """Choose a tile with a whole warp's width, or all of itself, along contiguous memory.
+    """Choose a tile that is long in time. The shapes are the fastest of those tried on an H100.
 
     Each shape of tile is compiled apart, so the length picks one of only two.
     """
-    side = math.isqrt(TILE)
     if inner == 1:
-        rows = side if 2 * length <= TILE else 1
+        rows = 4 if 2 * length <= TILE else 1
         row_tiles = _ceil_div(outer, rows)
     else:
-        rows = min(side, 1 << (inner - 1).bit_length())
+        rows = min(16, 1 << (inner - 1).bit_length())
         row_tiles = outer * _ceil_div(inner, rows)
-    block = TILE // rows
+    block = (2 * TILE if rows == 16 else TILE) // rows
     blocks = _ceil_div(length, block)
     whole = row_tiles >= ENOUGH_PROGRAMS or blocks <= 4 or length * inner <= TILE
     chunk_length = block * (blocks if whole else _ceil_div(blocks, block))
