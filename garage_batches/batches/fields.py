@@ -61,6 +61,10 @@ def batch_type(cls: type[T]) -> type[T]:
             for k, v in defaults.items()
         ]
     )
+    # A second name for `__dict__`. torch.compile up to 2.11 takes `batch.__dict__[name]` for the
+    # attribute of that name, so a property that read it would call itself. Later versions find
+    # this one empty in a batch that the compiled code made.
+    made._values = next(vars(x)["__dict__"] for x in made.__mro__ if "__dict__" in vars(x))
     for field in schema(made):
         if field.holds == "infos":
             setattr(made, field.name, _infos_property(field.name))
@@ -75,7 +79,7 @@ def _gated_property(name: str, needs: str) -> property:
     def read(batch: Any) -> Any:
         if needs in batch._unknown and not batch._omits(name):
             require_known(batch._unknown, name, needs)
-        return batch.__dict__[name]
+        return (batch._values or batch.__dict__)[name]
 
     return property(read)
 
@@ -87,7 +91,7 @@ def _infos_property(name: str) -> property:
     """
 
     def read(batch: Any) -> Any:
-        values = stored(batch)
+        values = batch._values or batch.__dict__
         given = values.get("_given_infos", {}).get(name)
         return given if given is not None and same_leaves(given, values[name]) else values[name]
 

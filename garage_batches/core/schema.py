@@ -127,7 +127,11 @@ def unchecked(cls: type[B], env_spec: EnvSpec, fields: Mapping[str, Nest], unkno
     """A batch of whatever a tree map made of one's leaves, which are neither checked nor frozen."""
     if not is_tensor(fields["step_types"]):  # tensors are checked on their way out in any case
         _UNCHECKED_TYPES.add(cls)
-    return assemble(cls, env_spec, [*fields.items(), ("_unchecked", True)], unknown)
+    batch = object.__new__(cls)
+    marks = {"env_spec": env_spec, "_unchecked": True, "_unknown": unknown}
+    for name, value in (*fields.items(), *marks.items()):  # torch 2.11 cannot compile `update`
+        batch.__dict__[name] = value
+    return batch
 
 
 def any_unchecked() -> bool:

@@ -67,6 +67,18 @@ def test_compile_takes_and_gives_batches(batch):
     assert negate(result) == moved
 
 
+def test_compile_reads_a_batch_that_it_made():
+    @torch.compile(fullgraph=True, backend="eager")
+    def doubled(batch):
+        made = pytree.tree_map(lambda x: x + x, batch)
+        return made.rewards, made.agent_infos["policy"]["value"]
+
+    batch = dict_steps()
+    rewards, values = doubled(to_torch(batch))
+    assert rewards.tolist() == (2 * batch.rewards).tolist()
+    assert values.tolist() == (2 * batch.agent_infos["policy"]["value"]).tolist()
+
+
 def test_one_compilation_serves_every_sample():
     graphs = []
 
