@@ -85,7 +85,8 @@ def test_a_simulators_tensors_never_come_to_the_host(torch, device, tensor, monk
     numpy = torch.Tensor.numpy
 
     def refuse(x, *_, **__):  # indices go the other way through pinned memory
-        return numpy(x) if x.is_cpu and x.is_pinned() else pytest.fail("copied to the host")
+        staged = x.is_cpu and (x.is_pinned() or not x.numel())  # nothing is pinned for no entries
+        return numpy(x) if staged else pytest.fail("copied to the host")
 
     with monkeypatch.context() as patch:
         for name in ("numpy", "cpu", "__array__"):

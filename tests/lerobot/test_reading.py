@@ -113,7 +113,7 @@ def test_depths(tmp_path, kind, unit, dtype, scale):
     theirs, copy = (reference.load(x, depth_output_unit=unit) for x in (folder, copy_of(folder)))
     # lerobot works in float32, so it may round a millimetre the other way.
     np.testing.assert_allclose(depths, reference.column(theirs, name), 1e-5, unit == "mm")
-    np.testing.assert_array_equal(depths, reference.column(copy, name))
+    np.testing.assert_array_equal(reference.column(copy, name), reference.column(theirs, name))
     np.testing.assert_allclose(copy.meta.stats[name]["mean"], theirs.meta.stats[name]["mean"], 0.02)
 
 

@@ -370,7 +370,10 @@ def test_on_a_device_it_holds_and_gives_the_same(torch, device, mode, tmp_path):
         lambda x: gb.TransitionSampler(x, n_steps=3, gamma=0.5, frames=gb.FrameStack(2), seed=0),
         lambda x: gb.WindowSampler(x, 3, padding="zero", seed=0),
     ):
-        assert make(buffer).sample(9) == make(host).sample(9).to(device)
+        found, expected = make(buffer).sample(9), make(host).sample(9).to(device)
+        # A GPU adds the n rewards in another order.
+        torch.testing.assert_close(found.rewards, expected.rewards, rtol=1e-6, atol=1e-6)
+        assert found.evolve(rewards=expected.rewards) == expected
 
 
 @pytest.mark.parametrize("num_envs", [None, 2])

@@ -138,7 +138,7 @@ def test_on_any_spaces_a_row_has_the_steps_of_its_runs(batch, length):
         with pytest.raises(ValueError, match="nothing to sample"):
             gb.SegmentSampler(batch, length)
         return
-    segment, firsts = gb.SegmentSampler(batch, length)[:], np.cumsum([0, *batch.lengths])
+    segment, firsts = gb.SegmentSampler(batch, length)[:], np.cumsum([0, *batch.lengths.tolist()])
     steps = [firsts[run] + t for row in rows.values() for run, t in row]
     assert segment.evolve().to_time_steps() == batch.to_time_steps().evolve(episode_infos={})[steps]
 

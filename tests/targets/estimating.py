@@ -12,13 +12,13 @@ from tests.builders import TERMINAL, TIMEOUT
 each_backend = pytest.mark.parametrize("backend", ["numpy", "numba", "torch"])
 
 
-def estimate(module, **arguments):
+def estimate(module, without=(), **arguments):
     """Every estimator's results by name. Each gets those of the arguments that it takes."""
     results = {}
     if "values" in arguments:
         arguments["q_values"] = arguments["values"]
     for name in reference.__all__:
-        if not (fn := getattr(module, name, None)):  # retrace has no batch form
+        if name in without or not (fn := getattr(module, name, None)):  # retrace has no batch form
             continue
         taken = inspect.signature(fn).parameters.keys() & arguments.keys()
         results[name] = fn(**{key: arguments[key] for key in taken})

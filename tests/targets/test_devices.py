@@ -41,7 +41,10 @@ def test_only_the_first_call_on_a_tensor_segment_waits(
     batch = make().to(device) if on_device else make()
     for most in (on_device and make is segment, 0):
         with waits() as waited:
-            estimate(gb, batch=batch, **values, **factors)
+            # With no values to follow, a numpy batch's returns stay on the host.
+            estimate(
+                gb, without=[] if on_device else ["returns_to_go"], batch=batch, **values, **factors
+            )
         assert len(waited) <= most
 
 
