@@ -14,18 +14,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.namespace import isolated, why_not_isolated
+
 VERSION = "2.61.0"
 ROOT = Path(__file__).parents[2]
 _SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _CONFIG = "ray_bootstrap_config.yaml"
-
-
-def _isolated(*command):
-    unshare = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    unshare += ["--map-root-user"] if os.geteuid() else []
-    # The shell stays, as process 1, to reap the workers that Ray leaves to it.
-    script = 'PATH="$PATH:/usr/sbin:/sbin"; ip link set lo up && "$@"; exit $?'
-    return [*unshare, "sh", "-c", script, "sh", *command]
 
 
 def why_unavailable():
@@ -36,16 +30,7 @@ def why_unavailable():
         return "ray is not installed"
     if version != VERSION:
         return f"only ray {VERSION} is known to stay on loopback, and this is {version}"
-    probe = "import socket; print(*(name for _, name in socket.if_nameindex()))"
-    try:
-        done = subprocess.run(
-            _isolated(sys.executable, "-c", probe), capture_output=True, text=True
-        )
-    except (OSError, AttributeError) as error:
-        return f"there are no network namespaces here: {error}"
-    if done.stdout.split() != ["lo"]:
-        return f"cannot make a namespace with only loopback: {done.stdout} {done.stderr}"
-    return None
+    return why_not_isolated()
 
 
 def run_isolated(*arguments, timeout):
@@ -55,7 +40,7 @@ def run_isolated(*arguments, timeout):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
         own = {"HOME": home, "RAY_TMPDIR": home, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
         return subprocess.run(
-            _isolated(sys.executable, *arguments),
+            isolated(sys.executable, *arguments),
             env=inherited | own | _SETTINGS,
             cwd=ROOT,
             capture_output=True,

@@ -14,6 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.namespace import isolated, why_not_isolated
+
 ROOT = Path(__file__).parents[2]
 SETTINGS = {
     "AWS_ACCESS_KEY_ID": "dummy-key",
@@ -23,13 +25,6 @@ SETTINGS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 _NOT_INHERITED = ("AWS_", "HF_", "HUGGING", "XDG_", "FSSPEC_", "GARAGE_BATCHES_CACHE")
-
-
-def _isolated(*command):
-    unshare = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    unshare += ["--map-root-user"] if os.geteuid() else []
-    script = 'PATH="$PATH:/usr/sbin:/sbin"; ip link set lo up && "$@"; exit $?'
-    return [*unshare, "sh", "-c", script, "sh", *command]
 
 
 def is_isolated():
@@ -44,16 +39,7 @@ def why_unavailable():
     for module in ("fsspec", "aiohttp", "huggingface_hub", "s3fs", "moto"):
         if importlib.util.find_spec(module) is None:
             return f"{module} is not installed"
-    probe = "import socket; print(*(name for _, name in socket.if_nameindex()))"
-    try:
-        done = subprocess.run(
-            _isolated(sys.executable, "-c", probe), capture_output=True, text=True
-        )
-    except (OSError, AttributeError) as error:
-        return f"there are no network namespaces here: {error}"
-    if done.stdout.split() != ["lo"]:
-        return f"cannot make a namespace with only loopback: {done.stdout} {done.stderr}"
-    return None
+    return why_not_isolated()
 
 
 def run_isolated(*arguments, **options):
@@ -65,7 +51,7 @@ def run_isolated(*arguments, **options):
     }
     with tempfile.TemporaryDirectory(prefix="gb") as home:
         env = inherited | SETTINGS | {"HOME": home, "PYTHONPATH": str(ROOT)}
-        return subprocess.run(_isolated(sys.executable, *arguments), env=env, cwd=ROOT, **options)
+        return subprocess.run(isolated(sys.executable, *arguments), env=env, cwd=ROOT, **options)
 
 
 if __name__ == "__main__":
