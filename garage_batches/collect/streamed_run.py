@@ -88,7 +88,8 @@ class StreamedRun:
         self._runs.reset((), infos)
         self._first_position, self._calls = steps.storage.position, steps.storage.length
         self._recent = {0: first}  # the observations that have not been passed on, by number
-        self._held: list[list[NDArray[Any]]] = [[] for _ in first]
+        # Not an array for each step: those would lie between the frames and fragment the heap.
+        self._held = [np.empty_like(x) for x in first]
         self._encoders: dict[int, Background] = {}
         self._batch: TrajectoryBatch | None = None
         self._final_length: int | None = None
@@ -137,8 +138,10 @@ class StreamedRun:
             for i, x in enumerate(observation):
                 if i in self._encoders:
                     self._encoders[i].put(number, x[0])
-                else:
-                    self._held[i][number:] = [x]
+                    continue
+                if number == len(self._held[i]):
+                    self._held[i] = np.concatenate([self._held[i]] * 2)
+                self._held[i][number] = x[0]
             del self._recent[number]
 
     def finish(self) -> TrajectoryBatch:
@@ -148,7 +151,7 @@ class StreamedRun:
             self._pass_on()
             seen, encoders = self._steps.seen, self._encoders
             columns = [
-                encoders[i].finish() if i in encoders else as_text(np.concatenate(rows))
+                encoders[i].finish() if i in encoders else as_text(rows[: len(self)].copy())
                 for i, rows in enumerate(self._held)
             ]
             fields: Mapping[str, Nest] = contents(self._runs.runs()) | {

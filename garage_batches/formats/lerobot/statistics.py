@@ -18,6 +18,7 @@ _SHARES = np.array([*QUANTILES.values()])
 _SAMPLE_VALUES, _MIN_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 1 << 20, 100, 1 << 15
 _BLOCK_VALUES = 1 << 18
 _PIXELS_OF_FRAME = 256
+_MOST_PIECES = 16
 # A row with more values than this, on one axis or on several, has statistics by channel.
 _MOST_IN_VECTOR, _MOST_IN_GRID, _MOST_CHANNELS = 1 << 14, 1 << 10, 32
 
@@ -111,6 +112,8 @@ class Statistics:
         kept = x if self._chance == 1 else x[self._rng.random(len(x)) < self._chance]
         self._sample += [kept] * bool(len(kept))
         self._sampled += len(kept)
+        if len(self._sample) > _MOST_PIECES:  # one for each frame would fragment the heap
+            self._sample = [np.concatenate(self._sample)]
         most = min(max(_SAMPLE_VALUES // x[0].size, _MIN_SAMPLE_ROWS), _MOST_SAMPLE_ROWS)
         while self._sampled > most:
             kept = np.concatenate(self._sample)[self._rng.random(self._sampled) < 0.5]
