@@ -21,6 +21,7 @@ import itertools
 import os
 import sys
 import tempfile
+import timeit
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -86,6 +87,13 @@ def against_memory(batch, folder):
             writer.append(batch)
         with gb.Dataset(folder / shards) as dataset:
             assert dataset[:] == batch  # which also touches every page
+            first, in_memory = (samplers["transitions"](x) for x in (dataset, batch))
+            times = [
+                timeit.timeit(lambda x=x: x.sample(256), number=100) for x in (first, in_memory)
+            ]
+            work = f"the first 100 draws from a Dataset of {shards}, which check its blocks"
+            yield Row(work, times[0], "in memory", times[1], None)
+            draw_from(dataset)
             for name, make in samplers.items():
                 stored, in_memory = make(dataset), make(batch)
                 yield race(
