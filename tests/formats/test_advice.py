@@ -6,9 +6,11 @@ Unless a test says otherwise, the data is that of `test_home_made`.
 import collections
 import gzip
 import json
+import os
 import pickle
 import re
 import shutil
+import subprocess
 import tarfile
 import warnings
 import zipfile
@@ -533,6 +535,26 @@ def test_what_rllibs_own_writer_wrote(tmp_path, pandas, packed):
 
 
 @pytest.mark.slow
+def test_one_agent_of_rllibs_json_for_several(tmp_path):
+    for module in ("tree", "lz4"):
+        pytest.importorskip(module)
+    offline = pytest.importorskip("ray.rllib.offline")
+    from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch, concat_samples
+
+    writer = offline.JsonWriter(str(tmp_path))
+    for rows in ([0, 1], [2, 3, 4]):
+        both = {key: x[rows * 2] for key, x in RLLIB_STEPS.items()}
+        both["agent_index"] = np.repeat([0, 1], len(rows))
+        both["obs"][: len(rows)] = -1
+        writer.write(MultiAgentBatch({"shared": SampleBatch(both)}, len(rows)))
+    writer.cur_file.close()
+    (path,) = map(str, tmp_path.iterdir())
+    assert "pass the rows of one agent_index as a dict of arrays" in refusal(path)
+    joined = concat_samples([x["shared"] for x in offline.JsonReader(path).read_all_files()])
+    assert_whole(gb.read({key: x[joined["agent_index"] == 1] for key, x in joined.items()}))
+
+
+@pytest.mark.slow
 def test_rllibs_packed_parquet(tmp_path, pandas):
     for module in ("tree", "lz4"):
         pytest.importorskip(module)
@@ -604,6 +626,44 @@ def test_ros_bags(tmp_path, kind):
     else:
         plugin = rosbag2.StoragePlugin[kind]
         writer = rosbag2.Writer(path := tmp_path / "a", version=9, storage_plugin=plugin)
-    with writer:
-        pass
-    assert "ROS bag" in refusal(path) and "pass a list with a dict" in refusal(path)
+    typesys, highlevel = (pytest.importorskip(f"rosbags.{x}") for x in ("typesys", "highlevel"))
+    types = typesys.get_typestore(
+        typesys.Stores.ROS1_NOETIC if kind == "ros1" else typesys.Stores.LATEST
+    )
+    serialize, name = (
+        types.serialize_ros1 if kind == "ros1" else types.serialize_cdr,
+        "std_msgs/msg/Float32",
+    )
+    with writer:  # the states come twice as often as the commands
+        for topic, period, values in (
+            ("/state", 5, np.arange(7) / 2),
+            ("/command", 10, ACTIONS[:3]),
+        ):
+            connection = writer.add_connection(topic, name, typestore=types)
+            for i, x in enumerate(values):
+                writer.write(connection, i * period, serialize(types.types[name](x), name))
+    assert "ROS bag" in refusal(path) and "sample the topics at one rate" in refusal(path)
+    topics = {"/state": [], "/command": []}
+    with highlevel.AnyReader([path]) as reader:
+        for connection, time, raw in reader.messages():
+            if time % 10 == 0:
+                topics[connection.topic].append(reader.deserialize(raw, name).data)
+    batch = gb.read([{"observations": topics["/state"], "actions": topics["/command"]}])
+    assert (seen(batch), batch.actions.tolist()) == (SEEN[:1], [0.5, 1.5, 2.5])
+
+
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="needs git-lfs")
+def test_a_clone_without_its_large_files(tmp_path):
+    def git(command, folder):
+        user = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        subprocess.run(["git", *user, *command.split()], cwd=folder, check=True, env=environment)
+
+    environment = os.environ | {"GIT_CONFIG_GLOBAL": str(tmp_path / "config")}
+    (source := tmp_path / "source").mkdir()
+    save_keys(source / "a.npz", **STEPS)
+    for command in ("init", "lfs install --skip-smudge", "lfs track *.npz", "add .", "commit -m a"):
+        git(command, source)
+    git("clone source copy", tmp_path)
+    assert "Fetch the data with git lfs pull." in refusal(tmp_path / "copy/a.npz")
+    git("lfs pull", tmp_path / "copy")
+    assert_whole(gb.read(tmp_path / "copy/a.npz"))
