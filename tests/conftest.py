@@ -41,6 +41,9 @@ if DEVICE == "cpu" or STAND_IN:
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=40, deadline=None, database=None
 )
+hypothesis.settings.register_profile(
+    "brief", hypothesis.settings.get_profile("quick"), max_examples=10
+)
 hypothesis.settings.register_profile("thorough", max_examples=2000, deadline=None)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 

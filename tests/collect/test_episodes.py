@@ -56,9 +56,14 @@ def test_a_single_environment_gives_what_a_plain_loop_gives(game):
     assert_frozen(batch)
 
 
-@pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("game", GAMES)
+@pytest.mark.parametrize(
+    ("game", "asynchronous"),
+    [
+        *((game, False) for game in GAMES),
+        *(pytest.param(x, True, marks=[pytest.mark.slow] * (x != "FrozenLake")) for x in GAMES),
+    ],
+)
 def test_vector_environments_give_what_single_ones_give(game, mode, asynchronous):
     make, action = GAMES[game]
     env = vector([make] * 2, mode, asynchronous)

@@ -9,6 +9,7 @@ import garage_batches as gb
 from garage_batches.testing import assert_batches_equal
 from tests.builders import runs
 from tests.formats.files import d4rl, d4rl_keys, flags, reported, seen
+from tests.marks import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::garage_batches.DataWarning")
 
@@ -107,7 +108,7 @@ def random_file(rng):
     return keys | values | {"rewards": rng.random(len(step))}
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(8), *slow(*range(8, 60))])
 def test_a_saved_copy_is_settled_as_its_source_is(tmp_path, seed):
     rng = np.random.default_rng(seed)
     while not (batch := gb.read(keys := random_file(rng))).unknown & {"boundaries", "endings"}:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import slow
+
 torch = pytest.importorskip("torch")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -50,6 +52,7 @@ def action_chunks(monkeypatch):
     return importlib.import_module("action_chunks")
 
 
+@pytest.mark.slow
 def test_action_chunks(action_chunks, capsys):
     action_chunks.main(short=True)
     returns = returns_in(capsys.readouterr().out)
@@ -57,6 +60,7 @@ def test_action_chunks(action_chunks, capsys):
     assert returns["clone"] >= 0.9
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(action_chunks, tmp_path, capsys):
     action_chunks.record(data := tmp_path / "data", 12, seed=0)
     per_epoch = len(action_chunks.load(data, seed=0)[0])
@@ -74,7 +78,7 @@ def test_a_resumed_run_equals_an_unbroken_one(action_chunks, tmp_path, capsys):
 
 
 @pytest.mark.filterwarnings("ignore::garage_batches.DataWarning")
-@pytest.mark.parametrize("name", ["derived-v30-video", "v30-rerun-novideo"])
+@pytest.mark.parametrize("name", [*slow("derived-v30-video"), "v30-rerun-novideo"])
 def test_action_chunks_from_real_folders(action_chunks, real_data, name, capsys):
     action_chunks.main(real_data / "lerobot" / name, updates=2)
     assert re.search(r"update 2: held-out error \d", capsys.readouterr().out)

@@ -89,6 +89,7 @@ def test_a_full_disk_at_any_call_leaves_the_old_data_or_the_new(job, tmp_path, q
 @each_job
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.posix("fork")
+@pytest.mark.slow
 def test_a_writer_resumes_after_a_real_kill(job, tmp_path):
     kill_at_random(job, tmp_path / "data", 3, random.Random(0))
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import slow
+
 pytest.importorskip("torch")
 pytest.importorskip("torchdata")
 two_ranks = importlib.import_module("tests.torch.two_ranks")
@@ -42,7 +44,7 @@ def steps(*batches):
 
 
 # One test for each library, so that its two processes start once, however tests are distributed.
-@pytest.mark.parametrize("library", ["torch", "accelerate", "lightning"])
+@pytest.mark.parametrize("library", ["torch", *slow("accelerate", "lightning")])
 def test_each_step_comes_once_an_epoch_and_shares_change(library, tmp_path):
     if not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")
