@@ -14,6 +14,7 @@ from garage_batches import strategies as gbst
 from garage_batches.testing import reference
 from tests.builders import two_episodes
 from tests.laws.model import half_as_many
+from tests.marks import slow
 from tests.targets.estimating import as_arrays, assert_close, critic, estimate
 from tests.targets.test_backends import ESTIMATORS, FLAGS, block_size, compare, rollout
 
@@ -72,11 +73,26 @@ def test_every_estimator_with_factors_for_each_entry(
     compare(on_backend, name, vectors(steps, rewards, ensemble), axis, **fractions(shape))
 
 
-@pytest.mark.parametrize("width", [1, 3, pytest.param(17, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("width", [1, 3, *slow(17)])
 def test_long_rows_that_straddle_blocks(on_backend, width):
     steps = (2, max(block_size(on_backend) // 3 // width, 150) + 3)
     data = vectors(steps, (width,), ends=0.01)
     compare(on_backend, "gae", data, **{k: x**0.01 for k, x in fractions((*steps, width)).items()})
+
+
+@pytest.mark.parametrize("varies", [False, True])
+@pytest.mark.parametrize("width", [3, *slow(1, 2, *range(4, 18))])
+def test_each_width_in_numba_keeps_a_nan_within_its_episode_and_component(width, varies):
+    pytest.importorskip("numba")
+    steps = (2, 20_011 // width)
+    data, rng = vectors(steps, (width,), ends=0.01), np.random.default_rng(2)
+    data["rewards"][rng.random(data["rewards"].shape) < 0.002] = np.nan
+    gamma = 0.99 * (rng.random((*steps, width)) > 0.01) if varies else 0.99
+    arrays = data["rewards"], *map(data.get, FLAGS)
+    expected = reference.returns_to_go(*arrays, gamma=gamma)
+    assert 0.01 < np.isnan(expected).mean() < 0.5
+    returns = gb.functional.returns_to_go(*arrays, gamma=gamma, axis=1, backend="numba")
+    assert_allclose(returns, expected, atol=1e-9)
 
 
 @pytest.mark.parametrize("name", estimators(quick=["gae"]))

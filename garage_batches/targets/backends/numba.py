@@ -15,12 +15,14 @@ import numpy as np
 
 from garage_batches.core.arrays import Array
 from garage_batches.core.errors import require
-from garage_batches.targets.backends.numba_lanes import LANES, PAIRS, scan_lanes, scan_pairs
+from garage_batches.targets.backends.numba_lanes import LANES, scan_lanes
 from garage_batches.targets.recurrence import LONG_TRACE, Recurrence
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 TILE = 1 << 14
+_FEW = 16
+"""With fewer entries to a step than this, the carried sums stay in registers."""
 _ENDED = np.uint8(2)
 """The bit that a termination sets in `stop`. Any other reason to stop sets 1."""
 
@@ -42,11 +44,9 @@ def solve(problem: Recurrence) -> Array:
     rewards, (_, length, inner), width = problem.rewards, problem.shape, problem.width
     out: Array = problem.next_values if problem.sparse else np.empty_like(rewards)
     real, lag = rewards.dtype.type, inner * width
-    plain = lag == 1 and not problem.varies
-    paired = inner == 1 and width < PAIRS and not plain
-    c_is_constant = not (paired or problem.varies)
-    unit = lag * (LANES if plain else PAIRS if paired else 1)
-    tile = unit * (1 + min(TILE if c_is_constant else TILE // 8, rewards.size) // unit)
+    in_lanes = inner == 1 and width < _FEW
+    unit = lag * LANES if in_lanes else lag
+    tile = unit * (1 + min(TILE, rewards.size) // unit)
     stop = np.empty(tile + LANES - tile % LANES, np.uint8)
     wide = LONG_TRACE < problem.trace < 1
     _solve(
@@ -64,18 +64,17 @@ def solve(problem: Recurrence) -> Array:
         width > 1 or None,
         length,
         lag,
-        (0,) * width if width < PAIRS else np.empty(width),
+        (0.0,) * width if width < _FEW else np.empty(width),
         real(problem.gamma),
         problem.trace,
         real(problem.rho_clip),
         real(problem.c_clip),
         np.empty(tile, real),
-        None if c_is_constant else np.empty(tile, np.float64 if wide else real),
+        np.empty(tile, np.float64 if wide else real) if problem.varies else None,
         stop,
         stop.view("<u8"),
-        plain or None,
-        np.zeros(PAIRS) if paired else None,
-        None if plain or paired else np.zeros(lag),
+        in_lanes or None,
+        None if in_lanes else np.zeros(lag),
     )
     if problem.valids is not None:
         np.copyto(out.reshape(-1, width), 0, where=~problem.valids.reshape(-1, 1))
@@ -116,18 +115,17 @@ def _solve(
     c: Array | None,
     stop: Array,
     words: Array,
-    plain: bool | None,
-    pair_carries: Array | None,
+    in_lanes: bool | None,
     carries: Array | None,
 ) -> None:
     """An entry's next step lies `lag` entries on. `x`, `c` and `stop` hold a tile.
 
     `words` views `stop` as one integer for each block of lanes.
 
-    `components` has the width as its length, which a tuple makes known to the compiler. Of `plain`,
-    `pair_carries` and `carries`, the one that is given chooses the way to sum.
+    `components` has the width as its length, which a tuple of zeros makes known to the compiler. Of
+    `in_lanes` and `carries`, the one that is given chooses the way to sum.
     """
-    zero, carry, period, width = gamma - gamma, 0.0, length * lag, np.uint64(len(components))
+    zero, carry, period, width = gamma - gamma, components, length * lag, np.uint64(len(components))
     # The very last step is a tile of its own, because it has no next one to read.
     first, end, ahead = len(out) - lag, len(out), 0
     while end:
@@ -158,21 +156,21 @@ def _solve(
             if ratios is not None:
                 clipped = c_clip if ratios[i] > c_clip else ratios[i]
                 factor = _select(factor == 0, factor, factor * clipped)
+            flags = stop[k]
             if c is not None:
-                c[k] = _select(stop[k], zero, factor)
+                c[k] = _select(flags, zero, factor)
+                stop[k] = flags | np.uint8(factor == 0)
             if add_values is not None:
-                baseline = _select(stop[k] | (factor == 0), zero, x.dtype.type(factor) * later)
-            x[k] = rewards[i] + discount * _select(stop[k] >= _ENDED, zero, following) - baseline
+                baseline = _select(flags | (factor == 0), zero, x.dtype.type(factor) * later)
+            x[k] = rewards[i] + discount * _select(flags >= _ENDED, zero, following) - baseline
             if ratios is not None:
                 rho = rho_clip if ratios[i] > rho_clip else ratios[i]
                 x[k] = _select(rho == 0, zero, rho * x[k])
         if trace == 0:
             for k in range(count):
                 out[start + k] = x[k]
-        elif plain is not None:
-            carry = _sum_in_blocks(out, first, end - first, x, stop, words, trace, carry)
-        elif pair_carries is not None:
-            _sum_in_pairs(out, first, end - first, x, c, components, pair_carries)
+        elif in_lanes is not None:
+            carry = _sum_in_blocks(out[first:end], x, c, stop, words, trace, carry, components)
         elif carries is not None:
             _sum_across(out, first, end - first, x, c, stop, trace, carries)
         first, end, ahead = (first - 1) // len(x) * len(x), first, lag
@@ -195,46 +193,33 @@ def _repeat(flags: Array, words: Array, count: int, width: int) -> None:
 
 @compiled
 def _sum_in_blocks(
-    out: Array,
-    first: int,
-    count: int,
+    y: Array,
     x: Array,
+    c: Array | None,
     stop: Array,
     words: Array,
     trace: float,
-    carry: float,
+    carry: Any,
+    zeros: Any,
 ) -> Any:
-    """Time is the last axis and c is constant. Blocks with no stop inside take one vector step."""
-    blocks, squared = count // LANES, trace * trace
-    block_trace = (squared * squared) * (squared * squared)
-    for t in range(count - 1, blocks * LANES - 1, -1):
-        out[first + t] = carry = _select(stop[t], x[t], x[t] + trace * carry)
-    for block in range(blocks - 1, -1, -1):
+    """A step has few entries. Blocks with no stop inside take one vector step.
+
+    `carry` is a tuple of the entries of y that follow those being summed.
+    """
+    for block in range((len(y) - 1) // LANES, -1, -1):
         flags, start = words[np.uint64(block)], block * LANES
-        if not flags:
-            carry = scan_lanes(out, first + start, x, start, trace, carry) + block_trace * carry
-        elif not flags << np.uint64(8):  # a block's last step is the top byte
-            carry = scan_lanes(out, first + start, x, start, trace, 0.0)
+        whole = start + LANES <= len(y)
+        if whole and not flags:
+            carry = scan_lanes(y, x, c, start, trace, carry)
+        elif whole and len(carry) == 1 and not flags << np.uint64(8):  # the top byte: its last step
+            carry = scan_lanes(y, x, c, start, trace, zeros)
         else:
-            for lane in range(LANES):
-                k = np.uint64(start + LANES - 1 - lane)
-                out[np.uint64(first) + k] = carry = _select(stop[k], x[k], x[k] + trace * carry)
+            for lane in range(min(LANES, len(y) - start) - 1, -1, -1):
+                k = np.uint64(start + lane)
+                factor = trace if c is None else c[k]
+                y[k] = total = _select(stop[k], np.float64(x[k]), x[k] + factor * carry[-1])
+                carry = (total,) + carry[:-1]  # noqa: RUF005 (numba cannot unpack into a tuple)
     return carry
-
-
-@compiled
-def _sum_in_pairs(
-    out: Array, first: int, count: int, x: Array, c: Array, components: Any, carries: Array
-) -> None:
-    """A step has few entries. `carries` begins with the y of the step after those being summed."""
-    blocks, width = count // PAIRS, len(components)
-    for k in range(count - 1, blocks * PAIRS - 1, -1):
-        y = _select(c[k] == 0, x[k], x[k] + c[k] * carries[width - 1])
-        for j in range(width - 1, 0, -1):
-            carries[j] = carries[j - 1]
-        out[first + k] = carries[0] = y
-    for k in range((blocks - 1) * PAIRS, -1, -PAIRS):
-        scan_pairs(out, first + k, x, c, k, components, carries)
 
 
 @compiled
@@ -253,10 +238,8 @@ def _sum_across(
         start = max(0, end - len(carries))  # without `max`, LLVM leaves the loop below scalar
         for j in range(np.uint64(len(carries))):
             i, k = np.uint64(first + start) + j, np.uint64(start) + j
-            stops, factor = stop[k] != 0, trace
-            if c is not None:
-                stops, factor = c[k] == 0, c[k]
-            out[i] = carries[j] = _select(stops, x[k], x[k] + factor * carries[j])
+            factor = trace if c is None else c[k]
+            out[i] = carries[j] = _select(stop[k], x[k], x[k] + factor * carries[j])
 
 
 @compiled

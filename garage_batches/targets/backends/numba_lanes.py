@@ -15,121 +15,94 @@ ir = require("llvmlite.ir", "fast")
 numba = require("numba", "fast")
 
 LANES = 8
-PAIRS = 16
 
 
-def _lanes_in_python(y: Array, y_start: Any, x: Array, x_start: Any, c: Any, carry: Any) -> Any:
-    """Set y[t] = x[t] + c * y[t+1] for eight steps, with `carry` as the y that follows them.
+def _scan_in_python(
+    y: Array, x: Array, c: Array | None, start: int, trace: float, carries: Any
+) -> Any:
+    """Set y[k] = x[k] + c[k] * y[k + len(carries)] for eight entries. No `c` stands for `trace`.
 
-    Returns what the earliest would be with no carry.
+    `carries` is a tuple of the entries of y that follow, in float64. Returns the next block's.
     """
-    own = 0.0
-    for t in reversed(range(LANES)):
-        own = x[x_start + t] + c * own
-        carry = y[y_start + t] = x[x_start + t] + c * carry
-    return own
-
-
-def _pairs_in_python(
-    y: Array, y_start: Any, x: Array, c: Array, start: Any, components: Any, carries: Array
-) -> None:
-    """Set y[k] = x[k] + c[k] * y[k + len(components)] for 16 entries, or x[k] where c[k] is 0.
-
-    `carries` holds the 16 entries of y that follow, in float64, and then these.
-    """
-    sums = [0.0] * PAIRS + list(carries)
-    for k in reversed(range(PAIRS)):
-        sums[k] = x[start + k] + (c[start + k] and c[start + k] * sums[k + len(components)])
-    y[y_start : y_start + PAIRS] = carries[:] = sums[:PAIRS]
+    for k in reversed(range(LANES)):
+        factor = trace if c is None else float(c[start + k])
+        carries = (float(x[start + k]) + factor * carries[-1], *carries[:-1])
+        y[start + k] = carries[0]
+    return carries
 
 
 class _Vectors:
-    """Writes operations on vectors of one length, in an intrinsic with the given arguments."""
+    """Writes operations on vectors, which lie at one index of their arrays."""
 
-    def __init__(self, size: int, context: Any, builder: Any, signature: Any, arguments: Any):
-        self.size, self.context, self.builder = size, context, builder
-        self.types, self.arguments = signature.args, arguments
+    def __init__(self, context: Any, builder: Any, start: Any):
+        self.context, self.builder, self.start = context, builder, start
 
-    def _address(self, array: int, start: int | None) -> tuple[Any, int]:
-        """The pointer and alignment of a vector, given which arguments are its array and start."""
-        kind, builder = self.types[array], self.builder
-        data = self.context.make_array(kind)(self.context, builder, self.arguments[array]).data
-        data = data if start is None else builder.gep(data, [self.arguments[start]])
-        vector = ir.VectorType(self.context.get_value_type(kind.dtype), self.size)
+    def _address(self, kind: Any, array: Any) -> tuple[Any, int]:
+        """The pointer and alignment of an array's vector."""
+        builder = self.builder
+        data = self.context.make_array(kind)(self.context, builder, array).data
+        vector = ir.VectorType(self.context.get_value_type(kind.dtype), LANES)
+        data = builder.gep(data, [self.start])
         return builder.bitcast(data, vector.as_pointer()), kind.dtype.bitwidth // 8
 
-    def load(self, array: int, start: int | None = None) -> Any:
-        address, align = self._address(array, start)
+    def load(self, kind: Any, array: Any) -> Any:
+        address, align = self._address(kind, array)
         return self.builder.load(address, align=align)
 
-    def store(self, x: Any, array: int, start: int | None = None) -> None:
-        address, align = self._address(array, start)
+    def store(self, x: Any, kind: Any, array: Any) -> None:
+        address, align = self._address(kind, array)
         self.builder.store(self.cast(x, address.type.pointee), address, align=align)
 
-    def cast(self, x: Any, vector: Any) -> Any:
-        wider = vector.element == ir.DoubleType()
-        return (self.builder.fpext if wider else self.builder.fptrunc)(x, vector)
+    def cast(self, x: Any, kind: Any) -> Any:
+        wider = getattr(kind, "element", kind) == ir.DoubleType()
+        return (self.builder.fpext if wider else self.builder.fptrunc)(x, kind)
 
     def pack(self, values: list[Any]) -> Any:
-        packed = ir.Constant(ir.VectorType(values[0].type, self.size), None)
+        packed = ir.Constant(ir.VectorType(values[0].type, LANES), None)
         for lane, value in enumerate(values):
             packed = self.builder.insert_element(packed, value, ir.IntType(32)(lane))
         return packed
 
-    def pick(self, x: Any, lanes: Iterable[int], fill: float = 0.0) -> Any:
+    def lane(self, x: Any, lane: int) -> Any:
+        """One lane, in float64."""
+        return self.cast(self.builder.extract_element(x, ir.IntType(32)(lane)), ir.DoubleType())
+
+    def pick(self, x: Any, lanes: Iterable[int], fill: float) -> Any:
         """Those lanes of `x`. One past its end gives `fill`."""
-        indices = ir.VectorType(ir.IntType(32), self.size)(list(lanes))
-        return self.builder.shuffle_vector(x, x.type([fill] * self.size), indices)
+        indices = ir.VectorType(ir.IntType(32), LANES)(list(lanes))
+        return self.builder.shuffle_vector(x, x.type([fill] * LANES), indices)
 
     def add_product(self, a: Any, b: Any, c: Any) -> Any:
-        return self.builder.fadd(a, self.builder.fmul(b, c, flags=["contract"]), flags=["contract"])
-
-    def unless_zero(self, c: Any, value: Any, otherwise: Any) -> Any:
-        is_zero = self.builder.fcmp_ordered("==", c, ir.Constant(c.type, None))
-        return self.builder.select(is_zero, otherwise, value)
+        """a + b * c, in the type of `a`."""
+        product = self.builder.fmul(self.cast(b, a.type), c, flags=["contract"])
+        return self.builder.fadd(a, product, flags=["contract"])
 
 
-def _lanes(_: Any, y: Any, y_start: Any, x: Any, x_start: Any, c: Any, carry: Any) -> Any:
+def _scan(_: Any, y: Any, x: Any, c: Any, start: Any, trace: Any, carries: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vectors = _Vectors(LANES, context, builder, signature, arguments)
-        c, carry = arguments[4:]
-        powers = [c]
-        while len(powers) < LANES:
-            powers.append(builder.fmul(powers[-1], c))
-        sums = vectors.load(2, 3)
-        for shift in (1, 2, 4):
-            later = vectors.pick(sums, range(shift, shift + LANES))
-            sums = vectors.add_product(sums, vectors.pack([powers[shift - 1]] * LANES), later)
-        result = vectors.add_product(
-            sums, vectors.pack(powers[::-1]), vectors.pack([carry] * LANES)
-        )
-        vectors.store(result, 0, 1)
-        return builder.extract_element(sums, ir.IntType(32)(0))
+        y_array, x_array, c_array, index, constant, following = arguments
+        vectors, width = _Vectors(context, builder, index), len(carries)
+        sums, shift = vectors.load(x, x_array), width
+        if c == numba.none:
+            factors = vectors.pack([constant] * LANES)
+        else:
+            factors = vectors.load(c, c_array)
+            sums = vectors.cast(sums, factors.type)
+        while shift < LANES:
+            later = range(shift, shift + LANES)
+            sums = vectors.add_product(sums, factors, vectors.pick(sums, later, 0.0))
+            factors, shift = builder.fmul(factors, vectors.pick(factors, later, 1.0)), 2 * shift
+        following = [builder.extract_value(following, k) for k in range(width)]
+        carried = [following[(k - LANES) % width] for k in range(LANES)]
+        rounded = vectors.pack([vectors.cast(carry, sums.type.element) for carry in carried])
+        vectors.store(vectors.add_product(sums, factors, rounded), y, y_array)
+        exact = [
+            vectors.add_product(vectors.lane(sums, k), vectors.lane(factors, k), carried[k])
+            for k in range(min(width, LANES))
+        ]
+        return context.make_tuple(builder, carries, (exact + following)[:width])
 
-    return y.dtype(y, y_start, x, x_start, y.dtype, y.dtype), generate
-
-
-def _pairs(
-    _: Any, y: Any, y_start: Any, x: Any, c: Any, start: Any, components: Any, carries: Any
-) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vectors, width = _Vectors(PAIRS, context, builder, signature, arguments), len(components)
-        factors, shift = vectors.load(3, 4), width
-        sums = vectors.cast(vectors.load(2, 4), factors.type)
-        while shift < PAIRS:
-            later = range(shift, shift + PAIRS)
-            summed = vectors.add_product(sums, factors, vectors.pick(sums, later))
-            product = builder.fmul(factors, vectors.pick(factors, later, 1.0))
-            sums = vectors.unless_zero(factors, summed, sums)
-            factors, shift = vectors.unless_zero(factors, product, factors), 2 * shift
-        carry = vectors.pick(vectors.load(6), [(k - PAIRS) % width for k in range(PAIRS)])
-        sums, factors = vectors.cast(sums, carry.type), vectors.cast(factors, carry.type)
-        result = vectors.unless_zero(factors, vectors.add_product(sums, factors, carry), sums)
-        vectors.store(result, 6)
-        vectors.store(result, 0, 1)
-
-    return numba.void(y, y_start, x, c, start, components, carries), generate
+    return carries(y, x, c, start, numba.float64, carries), generate
 
 
-scan_lanes = _lanes_in_python if numba.config.DISABLE_JIT else extending.intrinsic(_lanes)
-scan_pairs = _pairs_in_python if numba.config.DISABLE_JIT else extending.intrinsic(_pairs)
+scan_lanes = _scan_in_python if numba.config.DISABLE_JIT else extending.intrinsic(_scan)
