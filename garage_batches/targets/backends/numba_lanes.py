@@ -1,7 +1,7 @@
 """Many steps of the recurrence at once, in the lanes of a vector register.
 
 No compiler vectorises a carried sum, so this is written in LLVM's portable vector operations. The
-same steps in plain numba make GAE take 1.4 times as long, or twice as long where c varies.
+same steps in plain numba make GAE take 1.4 times as long.
 """
 
 from collections.abc import Iterable
