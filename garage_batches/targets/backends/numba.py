@@ -206,19 +206,35 @@ def _sum_in_blocks(
 
     `carry` is a tuple of the entries of y that follow those being summed.
     """
-    for block in range((len(y) - 1) // LANES, -1, -1):
+    blocks = len(y) // LANES
+    carry = _sum_plainly(y, x, c, stop, trace, carry, blocks * LANES, len(y) % LANES)
+    for block in range(blocks - 1, -1, -1):
         flags, start = words[np.uint64(block)], block * LANES
-        whole = start + LANES <= len(y)
-        if whole and not flags:
+        if not flags:
             carry = scan_lanes(y, x, c, start, trace, carry)
-        elif whole and len(carry) == 1 and not flags << np.uint64(8):  # the top byte: its last step
+        elif len(carry) == 1 and not flags << np.uint64(8):  # a block's last step is the top byte
             carry = scan_lanes(y, x, c, start, trace, zeros)
         else:
-            for lane in range(min(LANES, len(y) - start) - 1, -1, -1):
-                k = np.uint64(start + lane)
-                factor = trace if c is None else c[k]
-                y[k] = total = _select(stop[k], np.float64(x[k]), x[k] + factor * carry[-1])
-                carry = (total,) + carry[:-1]  # noqa: RUF005 (numba cannot unpack into a tuple)
+            carry = _sum_plainly(y, x, c, stop, trace, carry, start, LANES)
+    return carry
+
+
+@compiled
+def _sum_plainly(
+    y: Array,
+    x: Array,
+    c: Array | None,
+    stop: Array,
+    trace: float,
+    carry: Any,
+    start: int,
+    count: int,
+) -> Any:
+    for j in range(count):
+        k = np.uint64(start + count - 1 - j)
+        factor = trace if c is None else c[k]
+        y[k] = total = _select(stop[k], np.float64(x[k]), x[k] + factor * carry[-1])
+        carry = (total,) + carry[:-1]  # noqa: RUF005 (numba cannot unpack into a tuple)
     return carry
 
 
