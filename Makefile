@@ -30,6 +30,7 @@ test-slow: $(BIN)/tox
 
 test-pythons: $(BIN)/tox
 	$(BIN)/tox run -e py311,py312,py313,py314
+	$(BIN)/tox run -e oldest -- tests
 
 test-gpu: $(BIN)/tox
 	$(BIN)/tox run -e gpu

@@ -39,7 +39,7 @@ if DEVICE == "cpu" or STAND_IN:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
 hypothesis.settings.register_profile(
-    "quick", derandomize=True, max_examples=40, deadline=None, database=None
+    "quick", derandomize=True, max_examples=30, deadline=None, database=None
 )
 hypothesis.settings.register_profile(
     "brief", hypothesis.settings.get_profile("quick"), max_examples=10

@@ -12,5 +12,6 @@ def test_ppo_improves_on_a_random_policy(torch, monkeypatch, capsys):
     assert float(report.split()[-1]) > 40  # random play lasts about 22 steps
 
 
+@pytest.mark.slow
 def test_dqn_improves_on_a_random_policy(torch):
     assert runpy.run_path(str(EXAMPLE.with_name("dqn_cartpole.py")))["main"](short=True) > 60

@@ -92,6 +92,7 @@ def test_mapping_windows_waits_for_no_device(device, waits):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_loader_passes_over_mapped_items_once(workers, torch):
     from garage_batches.torch import BatchDataset
 

@@ -63,6 +63,7 @@ def test_a_kill_between_any_two_calls_leaves_the_old_data_or_the_new(job, tmp_pa
 
 
 @each_job
+@pytest.mark.slow
 def test_a_full_disk_at_any_call_leaves_the_old_data_or_the_new(job, tmp_path, quick_sync):
     refusals = 0
     for failing in itertools.count():

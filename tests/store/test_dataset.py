@@ -98,6 +98,7 @@ def test_shards_with_other_keys_and_dtypes_read_as_if_concatenated(tmp_path, lim
     assert np.array_equal(*(window.env_infos["a"]["b"] for window in windows))
 
 
+@pytest.mark.slow
 def test_a_data_loader_sees_each_step_once(folder, torch):
     from garage_batches.torch import BatchDataset
 

@@ -50,6 +50,7 @@ def test_under_torch_compile(torch, backend):
     check(torch.compile(returns, backend=backend, fullgraph=True), torch.tensor, RuntimeError)
 
 
+@pytest.mark.slow
 def test_under_torch_compile_and_vmap_together(torch):
     run = torch.compile(torch.vmap(returns), backend="eager")
     assert run(torch.tensor(GOOD > 0)).tolist() == [[2, 1, 12, 11]] * 2

@@ -109,6 +109,7 @@ def test_a_traced_array_beside_numpy_values_gives_a_jax_array(jax):
 
 
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.slow
 def test_a_long_jax_sum_stays_accurate(jax, traced):
     gamma = float(np.float32(0.99999)) if traced else 0.99999
     rewards, flags = jax.numpy.full((32_768, 2), 0.1), np.zeros((32_768, 2), bool)

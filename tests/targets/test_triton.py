@@ -16,6 +16,7 @@ from garage_batches.targets import backends
 launches = pytest.importorskip("benchmarks.launches", exc_type=ImportError)
 
 
+@pytest.mark.slow
 def test_the_kernel_compiles_for_sm_80_and_sm_90_with_64_bit_offsets():
     environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
     command, root = (
@@ -54,6 +55,7 @@ def test_gae_dispatches_one_operation_beside_its_launch(torch, device):
     assert (names, launch.call_count) == (["empty_like"], 1)
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_gives_its_table(torch, device, triton_backend, monkeypatch):
     gpu = pytest.importorskip("benchmarks.gpu", exc_type=ImportError)
     tiny = {"SHAPES": [(2, 5), (1, 9)], "AGAINST_COMPILED": (2, 5), "AGAINST_COPY": (1, 9)}

@@ -146,6 +146,7 @@ def run_rank(rank, data, results):
 
 
 @needs_fork
+@pytest.mark.slow
 def test_ranks_come_from_torch_distributed_and_reach_spawned_workers():
     context, data = torch.multiprocessing.get_context("fork"), dataset(2)
     results = context.Queue()
