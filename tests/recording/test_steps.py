@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import garage_batches as gb
+from tests.marks import slow
 from tests.recording.demos import (
     FORMATS,
     SPEC,
@@ -208,7 +209,7 @@ def test_a_writer_that_is_dropped_keeps_the_open_run(tmp_path, format):
     assert_holds(gb.read(tmp_path), {0: 3})
 
 
-@pytest.mark.parametrize("format", ["dataset", pytest.param("lerobot", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("format", ["dataset", *slow("lerobot")])
 def test_so_does_one_that_is_open_when_the_program_ends(tmp_path, format):
     open_writer(tmp_path, format).close()
     code = (

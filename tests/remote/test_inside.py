@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import slow
 from tests.remote.isolation import run_isolated, why_unavailable
 
 INSIDE = Path(__file__).with_name("inside")
 
 
-@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("marks", ["not slow", *slow("slow")])
 def test_in_isolation(marks, tmp_path):
     if reason := why_unavailable():
         pytest.skip(reason)

@@ -10,6 +10,7 @@ import garage_batches as gb
 from garage_batches.files import paths
 from garage_batches.files.file import File, files_at
 from garage_batches.files.paths import locate
+from tests.marks import slow
 
 DATA = np.random.default_rng(0).bytes(100_000)
 NAMES = ["a b+é%41.bin", "e10.npz", "e2.NPZ", "._e2.npz", ".cache/e4.npz", "in/e5.Npz", "in/.z"]
@@ -23,7 +24,7 @@ def folder(tmp_path):
     return tmp_path / "set"
 
 
-@pytest.fixture(params=["http", "hf", "s3", "local", pytest.param("moto", marks=pytest.mark.slow)])
+@pytest.fixture(params=["http", "hf", "s3", "local", *slow("moto")])
 def url(request, folder, server):
     if request.param == "moto":
         return locate(request.getfixturevalue("s3").put(folder))

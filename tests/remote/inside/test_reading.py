@@ -20,6 +20,7 @@ from tests.files.test_every_format import RUNS, SETS
 from tests.formats import builders
 from tests.formats.files import save_keys
 from tests.formats.lerobot_files import CAMERA, edit_info, lerobot_set, video_file
+from tests.marks import slow
 from tests.remote.servers import PAGE
 
 pytestmark = pytest.mark.filterwarnings("ignore::garage_batches.DataWarning")
@@ -138,9 +139,7 @@ SAMPLERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "sampler", ["transitions", pytest.param("windows", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("sampler", ["transitions", *slow("windows")])
 @pytest.mark.parametrize("name", LARGE)
 def test_a_draw_fetches_only_its_rows_and_all_at_once(name, sampler, noise, tmp_path, server):
     path = LARGE[name](tmp_path, noise)
@@ -241,7 +240,7 @@ def test_a_file_in_an_archive_at_a_url_is_read(tmp_path, server):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("scheme", ["hf", "s3"])
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["fork", *slow("spawn")])
 def test_workers_share_the_cache_and_leave_their_parent_connected(
     method, scheme, noise, tmp_path, server
 ):

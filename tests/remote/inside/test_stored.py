@@ -14,12 +14,13 @@ import garage_batches as gb
 from garage_batches.files import maps
 from garage_batches.files.remote import ranges
 from garage_batches.store import access
+from tests.marks import slow
 from tests.store import test_blocks, test_version_1
 from tests.store.samples import assert_identical, everything, pictures, write_shards
 from tests.store.test_blocks import ROWS, RUNS, file_of
 
 
-@pytest.fixture(params=["copied", pytest.param("read for each draw", marks=pytest.mark.slow)])
+@pytest.fixture(params=["copied", *slow("read for each draw")])
 def room(request, monkeypatch):
     if request.param != "copied":
         monkeypatch.setattr(access, "COPIED_BYTES", maps.Allowance(0))
@@ -30,9 +31,7 @@ def opened(server, path, scheme="http", **options):
     return gb.Dataset(url, storage_options=server.options(url), **options)
 
 
-@pytest.mark.parametrize(
-    "scheme", ["hf", *(pytest.param(x, marks=pytest.mark.slow) for x in ("http", "s3"))]
-)
+@pytest.mark.parametrize("scheme", ["hf", *slow("http", "s3")])
 def test_every_way_of_reading_gives_what_a_local_copy_does(server, tmp_path, scheme, room):
     folder = write_shards(tmp_path / "data", test_version_1.shards(), fill_missing=True)
     url, whole = server.put(folder, scheme), gb.load(folder)
